@@ -1,0 +1,112 @@
+"""What every layer needs to know about arrays: their types, and how to turn them into bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+_SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The NumPy type with a TensorFlow type's name. Strings are object arrays of `bytes`."""
+    if name == "string":
+        return np.dtype(object)
+    try:
+        return np.dtype(name)
+    except TypeError:
+        # Imported late: it takes most of a worker's start-up, and few programs need it.
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OSU" else dtype.name
+
+
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    """Whether values of this type are rounded: floats of any width, and complex numbers."""
+    return dtype.kind in "fc" or "float" in dtype.name
+
+
+def widen(array: Array) -> Array:
+    """The same values as float64, or as complex128."""
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
+
+
+def frozen(array: Array) -> Array:
+    """Marks an array read-only. State is shared by identity, so nobody may write to it."""
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A named tensor type. A dimension of `None` is open."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> Spec:
+        return cls(name, dtype_name(array.dtype), array.shape)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Spec:
+        shape = data["shape"]
+        return cls(data["name"], data["dtype"], None if shape is None else tuple(shape))
+
+    @property
+    def type(self) -> str:
+        """The type as messages show it: `f32[8,?]`."""
+        dtype = self.dtype
+        for long, short in _SHORT:
+            if dtype.startswith(long):
+                dtype = short + dtype.removeprefix(long)
+                break
+        if self.shape is None:
+            return f"{dtype}[...]"
+        return f"{dtype}[{','.join('?' if d is None else str(d) for d in self.shape)}]"
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            want in (None, got) for want, got in zip(self.shape, shape, strict=False)
+        )
+
+
+def type_of(array: Array) -> str:
+    return Spec.of("", array).type
+
+
+def to_bytes(array: Array) -> Array:
+    """A flat uint8 view of the array. Strings become their int64 lengths, then their bytes."""
+    if array.dtype.kind in "OSU":
+        items = [v.encode() if isinstance(v, str) else bytes(v) for v in array.reshape(-1)]
+        lengths = np.array([len(item) for item in items], "<i8")
+        return np.frombuffer(lengths.tobytes() + b"".join(items), np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_bytes(data: Array, dtype: str, shape: Sequence[int]) -> Array:
+    """The inverse of `to_bytes`. It copies nothing but strings."""
+    if dtype != "string":
+        return data.view(dtype_named(dtype)).reshape(shape)
+    count = math.prod(shape)
+    ends = np.cumsum(data[: 8 * count].view("<i8")) + 8 * count
+    result = np.empty(count, object)
+    start = 8 * count
+    for index, end in enumerate(ends):
+        result[index] = data[start:end].tobytes()
+        start = end
+    return result.reshape(shape)

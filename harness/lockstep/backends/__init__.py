@@ -1,0 +1,9 @@
+"""The backend interface, and the machinery that runs backends in worker processes.
+
+A backend of your own needs only the names below. See docs/backends.md.
+"""
+
+from lockstep.backends.interface import Backend, Context, Executable, Info, Program, StageError
+from lockstep.outcome import Stage
+
+__all__ = ["Backend", "Context", "Executable", "Info", "Program", "Stage", "StageError"]

@@ -1,0 +1,156 @@
+"""What a backend implements. All of it runs in a worker process."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, ClassVar, Literal
+
+from lockstep.arrays import Array, Spec, to_bytes
+from lockstep.backends.cache import Cache
+from lockstep.outcome import Stage
+
+Form = Literal["stablehlo", "saved_model"]
+
+
+class StageError(Exception):
+    """A failure that a backend can explain. Any other exception fails the current stage too."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        summary: str,
+        log: str = "",
+        *,
+        op: str | None = None,
+        evidence: Path | None = None,
+        reproduce: Sequence[str] = (),
+    ) -> None:
+        super().__init__(summary)
+        self.stage, self.log, self.op = stage, log, op
+        self.evidence, self.reproduce = evidence, tuple(reproduce)
+
+
+@dataclass(frozen=True)
+class Info:
+    """A backend that can run here."""
+
+    version: str
+    device: str
+    embeds_weights: bool = False
+    """Whether programs should hold their read-only weights, instead of taking them as inputs."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the worker lends a backend."""
+
+    cache: Cache
+    scratch: Path
+    """A private folder, removed when the test process ends."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A pure function with fixed input shapes.
+
+    Lockstep holds the variables: it passes those that a program needs after the arguments, and
+    takes their new values from after the outputs. So a backend keeps no state of its own.
+    """
+
+    name: str
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    template: str = ""
+    """The StableHLO module, with the embedded weights still as parameters of `main`."""
+    weights: Mapping[int, Array] = field(default_factory=dict)
+    """The value to embed for each such parameter."""
+    saved_model: Path | None = None
+    """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
+    explain: bool = True
+    """Whether a failure will be shown to the user, and so is worth extra work to explain."""
+
+    @property
+    def stablehlo(self) -> str:
+        """The StableHLO module. Its `main` takes `inputs` and returns `outputs`, in order."""
+        text = io.StringIO()
+        self.write_stablehlo(text)
+        return text.getvalue()
+
+    def write_stablehlo(self, file: IO[str]) -> None:
+        """Writes `stablehlo` without holding the weights' text in memory."""
+        header = re.search(r"func\.func @main\((.*)\)( -> .*\{\n)", self.template)
+        if not self.weights or not header:
+            file.write(self.template)
+            return
+        parameters = header[1].split(", ")
+        kept = [text for index, text in enumerate(parameters) if index not in self.weights]
+        file.write(f"{self.template[: header.start(1)]}{', '.join(kept)}){header[2]}")
+        for index, value in self.weights.items():
+            name, type_ = parameters[index].split(": ")
+            file.write(f"    {name} = stablehlo.constant dense<")
+            _write_literal(file, value)
+            file.write(f"> : {type_}\n")
+        file.write(self.template[header.end() :])
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of `stablehlo`, for cache keys."""
+        digest = hashlib.sha256(self.template.encode())
+        for index, value in self.weights.items():
+            digest.update(f"\n{index} {value.nbytes}\n".encode())
+            digest.update(to_bytes(value).data)
+        return digest.hexdigest()
+
+
+def _write_literal(file: IO[str], value: Array) -> None:
+    if not value.size:
+        return
+    if value.dtype == bool:
+        # MLIR versions differ in how they pack booleans as hexadecimal.
+        file.write(str(value.tolist()).lower())
+        return
+    data, step = to_bytes(value), 1 << 20
+    file.write('"0x')
+    for start in range(0, data.size, step):
+        file.write(data[start : start + step].data.hex())
+    file.write('"')
+
+
+class Executable(abc.ABC):
+    """A compiled program."""
+
+    notes: tuple[str, ...] = ()
+    """How it runs, where that varies. Shown with the result."""
+
+    @abc.abstractmethod
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """Returns the program's outputs, in order.
+
+        The inputs are read-only. A variable that has not changed since the last run arrives as
+        the same object, so its device copy may be kept.
+        """
+
+
+class Backend(abc.ABC):
+    form: ClassVar[Form] = "stablehlo"
+    """The form in which it takes programs."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Its options, with their defaults. A variant in lockstep.toml may set these and no others."""
+
+    def __init__(self, options: Mapping[str, Any], context: Context) -> None:
+        self.options = {**self.defaults, **options}
+        self.context = context
+
+    @abc.abstractmethod
+    def probe(self) -> Info:
+        """Called once, first. Raises `StageError(Stage.UNAVAILABLE, ...)` with what to install."""
+
+    @abc.abstractmethod
+    def compile(self, program: Program) -> Executable: ...

@@ -1,0 +1,160 @@
+"""Runs compiled programs on IREE's runtime."""
+
+import functools
+import importlib
+import importlib.metadata
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import Array, Spec, dtype_name, dtype_named, from_bytes, to_bytes
+from lockstep.backends.interface import Executable, StageError
+from lockstep.errors import first_line
+from lockstep.outcome import Stage
+
+_ELEMENT_TYPES = {
+    "bool": "BOOL_8",
+    "float16": "FLOAT_16",
+    "float32": "FLOAT_32",
+    "float64": "FLOAT_64",
+    "bfloat16": "BFLOAT_16",
+    "complex64": "COMPLEX_64",
+    "complex128": "COMPLEX_128",
+    "float8_e4m3fn": "FLOAT_8_E4M3_FN",
+    "float8_e5m2": "FLOAT_8_E5M2",
+    **{f"{sign}int{bits}": f"INT_{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+
+@functools.cache
+def api() -> Any:
+    """The runtime's native module. The `iree.runtime` package around it imports ml_dtypes, which
+    takes ten times as long, so it is only the fallback."""
+    try:
+        return importlib.import_module("iree._runtime.libs")._runtime
+    except (ImportError, AttributeError):
+        pass
+    try:
+        return importlib.import_module("iree.runtime")
+    except ImportError as error:
+        summary = f"IREE's runtime does not load ({error}). Run: pip install iree-base-runtime"
+        raise StageError(Stage.UNAVAILABLE, summary) from None
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("iree-base-runtime")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+class Device:
+    def __init__(self, uri: str) -> None:
+        rt = api()
+        self.uri = uri
+        try:
+            driver = rt.get_cached_hal_driver(uri.partition(":")[0])
+            self.hal = driver.create_device_by_uri(uri)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise StageError(
+                Stage.UNAVAILABLE,
+                f"IREE cannot open the device {uri!r}: {first_line(error)}. Install its driver, "
+                f"or use one of this runtime's others: {', '.join(rt.HalDriver.query())}.",
+            ) from None
+        self.instance = rt.VmInstance()
+        self.module = rt.create_hal_module(self.instance, self.hal)
+
+    def upload(self, array: Array) -> Any:
+        rt = api()
+        # Vulkan cannot allocate nothing, and reads whole words.
+        data = to_bytes(array)
+        if data.size % 4 or not data.size:
+            data = np.concatenate([data, np.zeros(4 - data.size % 4, np.uint8)])
+        buffer = self.hal.allocator.allocate_buffer_copy(
+            memory_type=rt.MemoryType.DEVICE_LOCAL,
+            allowed_usage=rt.BufferUsage.DEFAULT,
+            device=self.hal,
+            buffer=data,
+        )
+        element = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype_name(array.dtype)])
+        return rt.HalBufferView(buffer, list(array.shape), element)
+
+    def download(self, view: Any, spec: Spec) -> Array:
+        dtype, shape = _dtype_of(view, spec), tuple(view.shape)
+        size = math.prod(shape) * dtype_named(dtype).itemsize
+        if not size:
+            return np.empty(shape, dtype_named(dtype))
+        rt, buffer = api(), view.get_buffer()
+        mappable = int(buffer.memory_type()) & int(rt.MemoryType.HOST_VISIBLE) and int(
+            buffer.allowed_usage()
+        ) & int(rt.BufferUsage.MAPPING_SCOPED)
+        if not (mappable and self.uri.startswith("local")):
+            buffer = self._stage(buffer)
+        data = buffer.map().asarray([size], np.dtype(np.uint8))
+        return from_bytes(data, dtype, shape)
+
+    def _stage(self, source: Any) -> Any:
+        """Copies to memory that the host can map.
+
+        `DeviceArray.to_host()` in iree.runtime 3.14 imports a NumPy allocation instead, which
+        lavapipe refuses unless it is aligned to 4096 bytes.
+        """
+        rt = api()
+        target = self.hal.allocator.allocate_buffer(
+            memory_type=int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE),
+            allowed_usage=int(rt.BufferUsage.TRANSFER_TARGET) | int(rt.BufferUsage.MAPPING_SCOPED),
+            allocation_size=source.byte_length(),
+        )
+        semaphore = self.hal.create_semaphore(0)
+        ready, done = (rt.HalFence.create_at(semaphore, value) for value in (0, 1))
+        self.hal.queue_copy(source, target, wait_semaphores=ready, signal_semaphores=done)
+        done.wait()
+        return target
+
+
+def _dtype_of(view: Any, spec: Spec) -> str:
+    """The type that IREE really returned. Its integers have no sign, so that is the spec's."""
+    types = api().HalElementType
+    actual = types(view.element_type).name.replace("SINT", "INT").replace("UINT", "INT")
+    if actual == _ELEMENT_TYPES[spec.dtype]:
+        return spec.dtype
+    return next(dtype for dtype, element in _ELEMENT_TYPES.items() if element == actual)
+
+
+class IreeExecutable(Executable):
+    def __init__(self, device: Device, binary: bytes, outputs: Sequence[Spec]) -> None:
+        rt = api()
+        self._device, self._outputs = device, outputs
+        try:
+            module = rt.VmModule.copy_buffer(device.instance, binary)
+            self._context = rt.VmContext(device.instance, modules=[device.module, module])
+        except (RuntimeError, ValueError, IndexError) as error:
+            summary = f"The runtime cannot load the compiled program: {_status(error)}"
+            raise StageError(Stage.RUN, summary, str(error)) from None
+        self._main = module.lookup_function("main")
+        self._uploaded: dict[int, tuple[Array, Any]] = {}
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        rt = api()
+        arguments, results = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(self._outputs))
+        try:
+            for index, value in enumerate(inputs):
+                if index not in self._uploaded or self._uploaded[index][0] is not value:
+                    self._uploaded.pop(index, None)
+                    self._uploaded[index] = value, self._device.upload(value)
+                arguments.push_ref(self._uploaded[index][1])
+            self._context.invoke(self._main, arguments, results)
+            return [
+                self._device.download(results.get_as_object(index, rt.HalBufferView), spec)
+                for index, spec in enumerate(self._outputs)
+            ]
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise StageError(Stage.RUN, _status(error), str(error)) from None
+
+
+def _status(error: Exception) -> str:
+    """An IREE status without the runtime's own source position."""
+    text = first_line(error, 2000)
+    return first_line(text.split(".c:")[-1].lstrip("0123456789: ") if text.count(".c:") == 1 else text)

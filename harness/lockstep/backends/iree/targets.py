@@ -1,0 +1,114 @@
+"""The IREE backends: which flags compile for each target, and which device runs the result."""
+
+import abc
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
+from lockstep.backends.iree import runtime, vulkan
+from lockstep.backends.iree.compiler import Compiler
+from lockstep.outcome import Stage
+
+# By default IREE narrows float64 to float32, without a word.
+_INPUT_FLAGS = ("--iree-input-type=stablehlo", "--iree-input-demote-f64-to-f32=false")
+_TARGET_FLAGS = {"iree-hal-target-device", "iree-hal-target-backends"}
+
+
+def _flag_name(flag: str) -> str:
+    return flag.lstrip("-").partition("=")[0]
+
+
+class IreeBackend(Backend):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "iree_compile": None,
+        "iree_compile_flags": [],
+        "iree_weights": "argument",
+        "device": "",
+    }
+
+    @abc.abstractmethod
+    def find_device(self) -> tuple[str, str]:
+        """The runtime's URI for the device, and its name for people."""
+
+    @abc.abstractmethod
+    def target_flags(self, program: Program) -> Sequence[str]: ...
+
+    def probe(self) -> Info:
+        self.compiler = Compiler(self.options["iree_compile"], self.context)
+        given = self.options["device"]
+        uri, name = (given, given) if given else self.find_device()
+        self.device = runtime.Device(uri)
+        version = f"compiler {self.compiler.version}, runtime {runtime.version()}"
+        return Info(version, name, self.options["iree_weights"] == "constant")
+
+    def flags(self, program: Program) -> list[str]:
+        """Ours, less those that the user sets. A user who names a target replaces all of ours."""
+        theirs = list(self.options["iree_compile_flags"])
+        named = {_flag_name(flag) for flag in theirs}
+        target = () if named & _TARGET_FLAGS else self.target_flags(program)
+        return [flag for flag in (*_INPUT_FLAGS, *target) if _flag_name(flag) not in named] + theirs
+
+    def compile(self, program: Program) -> Executable:
+        flags = self.flags(program)
+        binary = self.compiler.compile(program, flags)
+        return runtime.IreeExecutable(self.device, binary, program.outputs)
+
+
+def _local(backend: str) -> list[str]:
+    return ["--iree-hal-target-device=local", f"--iree-hal-local-target-device-backends={backend}"]
+
+
+class Interpreter(IreeBackend):
+    def find_device(self) -> tuple[str, str]:
+        return "local-sync", "CPU (VMVX, local-sync)"
+
+    def target_flags(self, program: Program) -> Sequence[str]:
+        return _local("vmvx")
+
+
+class LlvmCpu(IreeBackend):
+    _NEEDS_LIBM = re.compile(
+        r"\.(tanh?|exponential\w*|log\w*|sine|cosine|power|atan2|erf\w*|cbrt|remainder"
+        r"|a?sinh?|a?cosh?|atanh?|round\w*)\b.*f64"
+    )
+
+    def find_device(self) -> tuple[str, str]:
+        return "local-task", "CPU (native, local-task)"
+
+    def target_flags(self, program: Program) -> Sequence[str]:
+        flags = [*_local("llvm-cpu"), "--iree-llvmcpu-target-cpu=host"]
+        if self._NEEDS_LIBM.search(program.template):
+            # IREE's embedded ELF files have no float64 maths library, so these need the system's.
+            flags.append("--iree-llvmcpu-link-embedded=false")
+        return flags
+
+
+class Vulkan(IreeBackend):
+    defaults: ClassVar[Mapping[str, Any]] = {**IreeBackend.defaults, "vulkan_device": None}
+
+    def _chosen(self) -> vulkan.VulkanDevice:
+        if not hasattr(self, "_vulkan"):
+            self._vulkan = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
+        return self._vulkan
+
+    def find_device(self) -> tuple[str, str]:
+        device = self._chosen()
+        listed = runtime.api().get_cached_hal_driver("vulkan").query_available_devices()
+        for entry in listed:
+            if device.uuid in entry["path"].replace("-", "").lower():
+                return f"vulkan://{entry['path']}", device.name
+        raise StageError(Stage.UNAVAILABLE, f"IREE cannot use {device.name}. {vulkan.INSTALL}")
+
+    def target_flags(self, program: Program) -> Sequence[str]:
+        plain = ["--iree-hal-target-device=vulkan"]
+        if "iree-vulkan-target" in map(_flag_name, self.options["iree_compile_flags"]):
+            return plain
+        sample = self.compiler.ask("func.func @main() { return }", [*plain, "--compile-to=flow"])
+        if target := vulkan.target_attribute(sample, self._chosen()):
+            return [f"--iree-hal-target-device={target}"]
+        raise StageError(
+            Stage.COMPILE,
+            f"{self.compiler.path} gave no Vulkan target to adapt to this device. Build it with "
+            "Vulkan, or name a target: --iree_compile_flags=--iree-vulkan-target=NAME",
+        )

@@ -1,0 +1,85 @@
+"""LiteRT, running a model that TensorFlow's converter makes from the SavedModel."""
+
+import importlib
+import importlib.metadata
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from lockstep.arrays import Array
+from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.xla import import_tensorflow
+from lockstep.errors import first_line
+from lockstep.outcome import Stage
+
+_SIGNATURE = "serving_default"
+
+
+class TfLite(Backend):
+    form: ClassVar[Form] = "saved_model"
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "xnnpack": True,
+        "float16_weights": False,
+        "flex": False,
+    }
+
+    def probe(self) -> Info:
+        try:
+            self._litert = importlib.import_module("ai_edge_litert.interpreter")
+        except ImportError as error:
+            summary = f"LiteRT does not load ({error}). Run: pip install ai-edge-litert"
+            raise StageError(Stage.UNAVAILABLE, summary) from None
+        self._tf = import_tensorflow()
+        litert = importlib.metadata.version("ai-edge-litert")
+        version = f"LiteRT {litert}, converter {self._tf.__version__}"
+        return Info(version, "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU", True)
+
+    def compile(self, program: Program) -> Executable:
+        model = self._convert(program)
+        resolvers = self._litert.OpResolverType
+        plain = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        interpreter = self._litert.Interpreter(
+            model_content=model,
+            experimental_op_resolver_type=resolvers.AUTO if self.options["xnnpack"] else plain,
+        )
+        return _TfLiteExecutable(interpreter, len(program.outputs))
+
+    def _convert(self, program: Program) -> bytes:
+        lite = self._tf.lite
+        converter = lite.TFLiteConverter.from_saved_model(
+            str(program.saved_model), signature_keys=[_SIGNATURE]
+        )
+        converter.target_spec.supported_ops = [lite.OpsSet.TFLITE_BUILTINS]
+        if self.options["flex"]:
+            converter.target_spec.supported_ops += [lite.OpsSet.SELECT_TF_OPS]
+        if self.options["float16_weights"]:
+            converter.optimizations = [lite.Optimize.DEFAULT]
+            converter.target_spec.supported_types = [self._tf.float16]
+        try:
+            return bytes(converter.convert())
+        except Exception as error:  # Its ConverterError is private, and derives from Exception.
+            log = str(error)
+            found = re.search(r'error: (?:loc\(.*\): )?(.+)', log)
+            summary = first_line(found[1] if found else log)
+            if "neither a custom op nor a flex op" in summary:
+                summary += ". TFLite has no built-in kernel for it."
+            named = re.search(r'"\w+:", "([^"@]+)@', log)
+            raise StageError(Stage.COMPILE, summary, log, op=named and named[1]) from None
+
+
+class _TfLiteExecutable(Executable):
+    def __init__(self, interpreter: Any, count: int) -> None:
+        self._interpreter, self._count = interpreter, count
+        # Tensors are bound by signature name: their positions are not in the signature's order.
+        self._runner = interpreter.get_signature_runner(_SIGNATURE)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            results = self._runner(**{f"input_{i}": value for i, value in enumerate(inputs)})
+        except (RuntimeError, ValueError) as error:
+            raise StageError(Stage.RUN, first_line(error), str(error)) from None
+        ops = [op["op_name"] for op in self._interpreter._get_ops_details()]
+        self.notes = ("XNNPACK ran" if "DELEGATE" in ops else "XNNPACK did not run",)
+        if flex := sorted({op for op in ops if op.startswith("Flex")}):
+            self.notes += (f"TensorFlow's own kernels ran {', '.join(flex)}",)
+        return [results[f"output_{index}"] for index in range(self._count)]

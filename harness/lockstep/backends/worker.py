@@ -1,0 +1,137 @@
+"""The worker's side of the protocol: it hosts one backend and answers one request at a time."""
+
+import faulthandler
+import importlib
+import importlib.util
+import os
+import resource
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import Array, Spec
+from lockstep.backends.cache import Cache
+from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
+from lockstep.backends.wire import PROTOCOL_VERSION, Channel, Message
+from lockstep.errors import LockstepError, first_line, unknown
+from lockstep.outcome import Stage
+
+Reply = tuple[Message, Sequence[Array]]
+
+
+def serve(descriptor: int) -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    # A compiler that inherited the socket would keep it open, and so hide this process's death.
+    os.set_inheritable(descriptor, False)
+    channel, host = Channel(socket.socket(fileno=descriptor)), _Host()
+    try:
+        while True:
+            channel.send(*host.answer(*channel.receive()))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+class _Host:
+    backend: Backend
+
+    def __init__(self) -> None:
+        self._programs: dict[int, tuple[Executable, dict[int, Array]]] = {}
+
+    def answer(self, request: Message, arrays: list[Array]) -> Reply:
+        handler, stage = {
+            "start": (self._start, Stage.UNAVAILABLE),
+            "compile": (self._compile, Stage.COMPILE),
+            "run": (self._run, Stage.RUN),
+        }[request["do"]]
+        for key in request.get("forget", ()):
+            self._programs.pop(key, None)
+        try:
+            return handler(request, arrays)
+        except StageError as error:
+            failure = error
+        except LockstepError as error:
+            failure = StageError(stage, str(error))
+        except Exception as error:
+            summary = f"{type(error).__name__}: {first_line(error)}"
+            failure = StageError(stage, summary, traceback.format_exc())
+        described = {
+            "stage": str(failure.stage),
+            "summary": str(failure),
+            "log": failure.log,
+            "op": failure.op,
+            "evidence": failure.evidence and str(failure.evidence),
+            "reproduce": failure.reproduce,
+        }
+        return {"failure": described}, ()
+
+    def _start(self, request: Message, arrays: list[Array]) -> Reply:
+        if request["protocol"] != PROTOCOL_VERSION:
+            raise LockstepError("Lockstep was upgraded during this run. Start the run again.")
+        sys.path += [entry for entry in request["path"] if entry not in sys.path]
+        cls = _load_class(request["factory"])
+        for key, value in request["options"].items():
+            _check_option(cls, key, value, request["origin"])
+        shared = {key: value for key, value in request["shared"].items() if key in cls.defaults}
+        cache = Cache(Path(request["cache_dir"]), request["cache_megabytes"])
+        context = Context(cache, Path(request["scratch"]))
+        self.backend = cls({**shared, **request["options"]}, context)
+        return {"form": cls.form, "info": asdict(self.backend.probe())}, ()
+
+    def _compile(self, request: Message, arrays: list[Array]) -> Reply:
+        program = Program(
+            request["name"],
+            tuple(map(Spec.from_json, request["inputs"])),
+            tuple(map(Spec.from_json, request["outputs"])),
+            request["template"],
+            dict(zip(request["weights"], arrays, strict=True)),
+            request["saved_model"] and Path(request["saved_model"]),
+            request["explain"],
+        )
+        cache = self.backend.context.cache
+        hits = cache.hits
+        self._programs[request["key"]] = self.backend.compile(program), {}
+        return {"cached": cache.hits > hits}, ()
+
+    def _run(self, request: Message, arrays: list[Array]) -> Reply:
+        executable, held = self._programs[request["key"]]
+        given = {**held, **dict(zip(request["sent"], arrays, strict=True))}
+        held.update((index, given[index]) for index in request["hold"])
+        outputs = [np.asarray(v) for v in executable.run([given[i] for i in range(len(given))])]
+        return {"notes": list(executable.notes)}, outputs
+
+
+def _load_class(factory: str) -> type[Backend]:
+    where, _, name = factory.rpartition(":")
+    try:
+        if where.endswith(".py"):
+            spec = importlib.util.spec_from_file_location(Path(where).stem, where)
+            assert spec and spec.loader
+            module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        else:
+            module = importlib.import_module(where)
+        cls = getattr(module, name)
+    except (ImportError, OSError, AttributeError, ValueError) as error:
+        raise LockstepError(
+            f"Cannot load the backend class {factory!r} with {sys.executable}: {error}. "
+            "Write it as module:Class or file.py:Class, and install what it imports."
+        ) from None
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise LockstepError(f"{factory} must be a subclass of lockstep.backends.Backend.")
+    return cls
+
+
+def _check_option(cls: type[Backend], key: str, value: Any, origin: str) -> None:
+    if key not in cls.defaults:
+        raise LockstepError(f"{origin}: {unknown('option', key, cls.defaults)}")
+    default = cls.defaults[key]
+    fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
+    if default is not None and not fits:
+        raise LockstepError(f"{origin}: {key} must be like {default!r}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Tolerances, verdicts and the text of a mismatch. Pure NumPy."""

@@ -1,0 +1,100 @@
+"""Decides whether one output agrees, by the user's tolerance or else by the referee."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from lockstep.arrays import Array, is_inexact, widen
+from lockstep.compare.precision import chunks, precision
+from lockstep.compare.rounding import Evidence, Hearing
+from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.values import (
+    Bound,
+    check_type,
+    compare_top_k,
+    compare_values,
+    stated_bound,
+    tight_bound,
+)
+from lockstep.compare.verdict import Finding, Ruling
+
+Inquiry = Callable[[], Iterable[Evidence | str]]
+"""Asks the referee. It yields ever fuller evidence, or the reason why it has none."""
+
+
+def compare_output(
+    path: str, expected: Array, actual: Array, tolerance: Tolerance, inquire: Inquiry
+) -> Finding:
+    """Compares one output. `inquire` is called only if a float differs past the tight bound."""
+    if wrong_type := check_type(path, expected, actual):
+        return wrong_type
+    if tolerance.top_k and expected.ndim and expected.size and expected.dtype.kind not in "ObSU":
+        ranks = compare_top_k(path, expected, actual, tolerance)
+        if not ranks.agrees or not tolerance.bounds_values:
+            return _flag_all_nan(ranks, expected)
+    if not is_inexact(expected.dtype):
+        finding = compare_values(path, expected, actual, tolerance, None)
+        return _flag_zeros(finding, expected, None)
+    if tolerance.bounds_values:
+        bound = stated_bound(expected, tolerance)
+        finding = compare_values(path, expected, actual, tolerance, bound)
+        if not finding.agrees and finding.max_abs > 0:
+            ruling = _hear(path, expected, actual, Tolerance(), inquire)[0].ruling
+            finding = dataclasses.replace(finding, ruling=ruling)
+    else:
+        finding, bound = _hear(path, expected, actual, tolerance, inquire)
+    return _flag_all_nan(_flag_zeros(finding, expected, bound), expected)
+
+
+def _hear(
+    path: str, expected: Array, actual: Array, tolerance: Tolerance, inquire: Inquiry
+) -> tuple[Finding, Bound]:
+    bound = tight_bound(expected)
+    finding = compare_values(path, expected, actual, tolerance, bound)
+    if finding.agrees or finding.differing == finding.misplaced:
+        return finding, bound
+    for evidence in inquire():
+        if isinstance(evidence, str):
+            bound, ruling, final = stated_bound(expected, Tolerance()), Ruling(None, evidence), True
+        else:
+            hearing = Hearing(expected, evidence)
+            bound, ruling = hearing.agrees, hearing.ruling(actual)
+            final = bool(ruling.rounding) or hearing.hopeless
+        finding = compare_values(path, expected, actual, tolerance, bound)
+        finding = dataclasses.replace(finding, ruling=ruling)
+        if final:
+            break
+    return finding, bound
+
+
+def _flag_zeros(finding: Finding, expected: Array, bound: Bound | None) -> Finding:
+    """Flags a pass that a backend returning nothing but zeros would have earned too."""
+    stated = finding.tolerance != Tolerance()
+    if not finding.agrees or not (stated or finding.ruling) or expected.dtype.kind in "OSU":
+        return finding
+    permitted = (finding.tolerance.mismatch_fraction or 0) * expected.size
+    floor = 0 if bound is None else precision(expected.dtype).floor
+    flat, caught, informative = expected.reshape(-1), 0, False
+    with np.errstate(all="ignore"):
+        for part in chunks(flat.size):
+            a = widen(flat[part])
+            matters = np.isfinite(a) & (np.abs(a) > floor)
+            informative |= bool(matters.any())
+            if bound is not None:
+                matters &= ~bound(part, a, np.zeros_like(a))
+            caught += int(matters.sum())
+            if caught > permitted:
+                return finding
+    if not informative:
+        return finding
+    cause = f"with {finding.tolerance}" if stated else "as it is all rounding error"
+    return dataclasses.replace(finding, vacuous=f"all zeros would pass for {finding.path}, {cause}")
+
+
+def _flag_all_nan(finding: Finding, expected: Array) -> Finding:
+    flat = expected.reshape(-1)
+    if finding.agrees and flat.size and is_inexact(flat.dtype):
+        if all(np.isnan(flat[part]).all() for part in chunks(flat.size)):
+            return dataclasses.replace(finding, vacuous=f"{finding.path} is all NaN")
+    return finding

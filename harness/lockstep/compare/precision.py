@@ -1,0 +1,102 @@
+"""What each float type can resolve, and the default tolerances that follow from it."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lockstep.arrays import Array, widen
+
+CHUNK = 1 << 18
+"""Values handled at a time, so that comparing a huge output needs little memory of its own."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    eps: float
+    tight: float
+    """A relative difference this small agrees without asking the referee."""
+    rtol: float
+    """The default tolerance, for where the referee cannot decide."""
+    cap: float
+    """The referee never allows more than this share of a value's size."""
+    floor: float
+    """Differences below this are underflow: devices differ in whether they flush it to zero."""
+
+
+#                 tight (in eps), rtol, cap
+_TABLE = {
+    "bfloat16": (1, 3e-2, 0.25),
+    "float16": (1, 4e-3, 0.10),
+    "float32": (4, 2e-5, 0.05),
+    "float64": (4, 1e-12, 0.05),
+}
+
+
+@functools.cache
+def precision(dtype: np.dtype[Any]) -> Precision:
+    info = ml_dtypes.finfo(dtype)
+    eps = float(info.eps)
+    tight, rtol, cap = _TABLE.get(info.dtype.name, (1, eps, 0.25))
+    # Types with a narrow range use their subnormals in earnest, and nobody flushes those.
+    narrow = float(info.tiny) > 1e-30
+    floor = float(info.smallest_subnormal) if narrow else 4 * float(info.tiny)
+    return Precision(eps, tight * eps, rtol, cap, floor)
+
+
+def chunks(size: int) -> Iterator[slice]:
+    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
+
+
+class Scale:
+    """The size of the values that each value of a tensor belongs with.
+
+    A result near zero is usually a difference of ordinary values, and carries their rounding
+    error, so its tolerance must follow their size. But a -1e9 mask is no such neighbour. So the
+    magnitudes are split into groups wherever a factor of 256 is empty, and a value's scale is the
+    lower quartile of its own group. Zeros join the smallest group, with a scale of at most 1,
+    because a tensor may hold nothing but zeros and a mask.
+    """
+
+    _GAP = 8
+    _OFFSET = 1100
+
+    def __init__(self, values: Array) -> None:
+        flat = values.reshape(-1)
+        counts = np.zeros(2 * self._OFFSET, np.int64)
+        for part in chunks(flat.size):
+            size = np.abs(widen(flat[part]))
+            counts += np.bincount(
+                self._bins(size[np.isfinite(size) & (size > 0)]), minlength=counts.size
+            )
+        self._by_bin = np.zeros(counts.size)
+        used = np.flatnonzero(counts)
+        self._of_zero = 0.0
+        if used.size:
+            for group in np.split(used, np.flatnonzero(np.diff(used) > self._GAP) + 1):
+                running = np.cumsum(counts[group])
+                quartile = group[np.searchsorted(running, running[-1] / 4)]
+                self._by_bin[group] = np.ldexp(0.75, quartile - self._OFFSET)
+            self._of_zero = min(self._by_bin[used[0]], 1.0)
+
+    def _bins(self, size: Array) -> Array:
+        return np.asarray(np.frexp(size)[1] + self._OFFSET)
+
+    def of(self, size: Array) -> Array:
+        """The scale for each of the tensor's own magnitudes."""
+        return np.where(size == 0, self._of_zero, self._by_bin[self._bins(size)])
+
+
+def ulps_between(a: Array, b: Array) -> Array:
+    """How many representable values apart two finite float arrays of one type are."""
+    if a.dtype.kind == "c":
+        return np.asarray(np.maximum(ulps_between(a.real, b.real), ulps_between(a.imag, b.imag)))
+    bits = np.dtype(f"u{a.dtype.itemsize}")
+    sign = np.uint64(1 << (8 * bits.itemsize - 1))
+    x, y = (np.ascontiguousarray(v).view(bits).astype(np.uint64) for v in (a, b))
+    same_sign = (x & sign) == (y & sign)
+    x, y = x & ~sign, y & ~sign
+    return np.where(same_sign, np.maximum(x, y) - np.minimum(x, y), x + y)

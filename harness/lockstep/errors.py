@@ -1,0 +1,51 @@
+"""The exceptions that users see, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LockstepError(Exception):
+    """An error whose message is complete: it names the cause and the fix."""
+
+
+class UsageError(LockstepError, ValueError):
+    """Bad input from the user: a flag, a file, a name or an argument."""
+
+
+class UnknownNameError(UsageError, AttributeError):
+    """A module, backend or function that does not exist was asked for as an attribute."""
+
+
+class BackendError(LockstepError):
+    """A backend, or the reference, produced no result.
+
+    This is not an `AssertionError`, so a test that expects a mismatch cannot swallow a crash.
+    """
+
+
+class MismatchError(LockstepError, AssertionError):
+    """A backend's result disagrees with the reference's."""
+
+
+class VerdictError(LockstepError, AssertionError):
+    """No backend disagreed, yet a pass would mislead: a stale marker, or nothing compared."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Words the complaint about a misspelt name, with the nearest real one."""
+    choices = list(dict.fromkeys(known))
+    nearest = difflib.get_close_matches(name[:200], choices, n=1, cutoff=0.5)
+    text = f"Unknown {kind} {name[:200]!r}."
+    if nearest:
+        text += f" Did you mean {nearest[0]!r}?"
+    if not choices:
+        return f"{text} There are none to choose from."
+    more = ", ..." if len(choices) > 24 else "."
+    return f"{text} Choose from: {', '.join(choices[:24])}{more}"
+
+
+def first_line(error: BaseException | str, limit: int = 300) -> str:
+    """The first line of an error's text that says anything, cut to fit a message."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    line = lines[0] if lines else type(error).__name__
+    return line if len(line) <= limit else line[: limit - 3] + "..."

@@ -1,0 +1,1 @@
+"""Runs a call on every backend, and judges it."""

@@ -1,0 +1,100 @@
+"""How far an honest implementation of each op may be from its exact result.
+
+Every size is in units of the op's own roundoff. They describe kinds of algorithm (a sum in any
+order, a polynomial for `exp`), not any one backend.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lockstep.arrays import Array
+
+EXACT = frozenset(
+    """Abs AssignVariableOp BatchToSpaceND Bitcast BroadcastTo Ceil CheckNumerics ClipByValue
+    Complex ConcatV2 Conj ConjugateTranspose Const DepthToSpace Diag DiagPart DynamicPartition
+    DynamicStitch EnsureShape ExpandDims ExtractImagePatches FakeParam Fill Floor Gather GatherNd
+    GatherV2 Imag MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Max MaxPool MaxPool3D
+    MaxPoolV2 Maximum Min Minimum MirrorPad Neg OneHot OnesLike OptionalFromValue OptionalGetValue
+    Pack Pad PadV2 PreventGradient ReadVariableOp Real Relu Relu6 Relu6Grad ReluGrad Reshape
+    ResizeNearestNeighbor ResourceGather ResourceGatherNd ResourceScatterNdUpdate
+    ResourceScatterUpdate ResourceStridedSliceAssign ReverseSequence ReverseV2 Rint Roll Round
+    SegmentMax SegmentMin Select SelectV2 Sign Slice Snapshot SpaceToBatchND SpaceToDepth Split
+    SplitV Squeeze StopGradient StridedSlice StridedSliceGrad TensorScatterMax TensorScatterMin
+    TensorScatterUpdate TensorStridedSliceUpdate Tile TopKV2 Transpose Unique Unpack
+    UnsortedSegmentMax UnsortedSegmentMin XlaDynamicSlice XlaDynamicUpdateSlice ZerosLike""".split()
+)
+"""Ops that move or pick values. So do those whose name starts with `TensorList`."""
+
+ROUNDED_ONCE = frozenset(
+    "Add AddV2 BiasAdd Cast LeakyRelu Mul MulNoNan Square SquaredDifference Sub".split()
+)
+"""IEEE arithmetic, which has no error at all when the result is representable."""
+
+SUMS = frozenset(
+    """AddN AvgPool AvgPool3D BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAddGrad Conv2D
+    Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2
+    Cumsum DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
+    DepthwiseConv2dNativeBackpropInput Einsum MatMul Mean ScatterNd SegmentSum SegmentSumV2 Sum
+    TensorScatterAdd UnsortedSegmentSum""".split()
+)
+"""Ops whose every result is a sum of inputs, or of products of inputs."""
+
+EXACT_INPUTS = frozenset(
+    """Div DivNoNan FloorDiv FloorMod LinSpace LogSoftmax Mod Pow Range RealDiv Reciprocal Rsqrt
+    Softmax Sqrt""".split()
+)
+"""Any other op may also act as if its inputs were slightly off (a backward error)."""
+
+INPUT_ERROR = 2.0
+
+# These are computed as a difference from 1, or the logarithm of a sum near 1, so their error does
+# not shrink with their result.
+_ABSOLUTE = frozenset(
+    "Elu LogSoftmax Selu SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits".split()
+)
+
+
+def output_error(op: str, inputs: Sequence[Array], result: Array) -> Array:
+    """For an op that is not a sum. `inputs` are its float inputs."""
+    size = np.abs(result)
+    if op in ROUNDED_ONCE:
+        return np.asarray(size)
+    if op in EXACT_INPUTS - {"Pow", "Softmax", "LogSoftmax"}:
+        return np.asarray(2 * size)
+    factor: float | Array = 4.0
+    if op in ("Pow", "Softmax"):
+        # Both end in exp(t), whose relative error is the absolute error of t.
+        factor = factor + np.abs(np.log(np.where(size > 0, size, 1)))
+    if "Softmax" in op:
+        factor = factor + math.sqrt(inputs[0].shape[-1]) / 2
+    elif op in ("Prod", "Cumprod", "L2Loss", "EuclideanNorm"):
+        factor = factor + math.sqrt(inputs[0].size / (1 if op == "Cumprod" else result.size))
+    error = factor * (size + (op in _ABSOLUTE))
+    if op.startswith("Resize"):
+        # The position of each sample is rounded too, and positions grow with the image.
+        error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
+    return np.asarray(error)
+
+
+def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain: float) -> Array:
+    """For a sum of `count` terms whose squares add up to `squares`, in the worst order.
+
+    Each addition rounds the running total, so the errors add up like a random walk. Terms that
+    are all alike round the same way every time, and then the errors add up in a straight line.
+    """
+    size, count = np.abs(total), np.maximum(count, 1)
+    walk = np.sqrt(count) * np.hypot(size / math.sqrt(3), np.sqrt(squares / 2))
+    alike = squares / count - (size / count) ** 2 < (roundoff * size) ** 2 + 1e-12 * squares / count
+    return np.asarray(walk + size + np.where(alike, count * size / (3 * gain), 0))
+
+
+def term_count(op: str, inputs: Sequence[Array], result: Array, window: Sequence[int]) -> int | None:
+    """The number of terms in an average. `None` for a plain sum, where ones count them."""
+    counts: dict[str, Callable[[], int]] = {
+        "Mean": lambda: inputs[0].size // result.size,
+        "AvgPool": lambda: math.prod(window),
+        "AvgPool3D": lambda: math.prod(window),
+    }
+    return max(counts[op](), 1) if op in counts else None

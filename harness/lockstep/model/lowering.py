@@ -1,0 +1,131 @@
+"""Lowers a graph to StableHLO, specialised to the shapes of one call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from lockstep.arrays import Array, Spec
+from lockstep.model import editing, stablehlo
+from lockstep.model.editing import PREFIX
+from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
+from lockstep.model.runtime import CPU, Installed, error_text, failing_op, new_variable, to_tensor
+
+MAX_BAKED_VALUES = 4096
+"""A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
+
+
+class LoweringError(Exception):
+    """TensorFlow cannot express the graph in the form that a backend needs."""
+
+    def __init__(self, summary: str, log: str = "") -> None:
+        super().__init__(summary)
+        self.log, self.op = log, failing_op(log)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A pure function: chosen slots in, then the outputs and the updated variables out."""
+
+    text: str
+    inputs: tuple[int, ...]
+    """The slot that feeds each parameter."""
+    outputs: tuple[Spec, ...]
+    updates: tuple[Spec, ...]
+    baked: frozenset[int]
+    """The slots whose values are part of the text, because XLA needs them as constants."""
+    uses_inputs: bool
+
+
+def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = None) -> Lowered:
+    """Lowers for one value per slot. `baked` is the choice made for earlier values, if any.
+
+    Given tensors, TensorFlow drops the arguments that it needs as constants without saying which.
+    Given specs it refuses instead. So this exports from specs; if that fails, it bakes in every
+    small value, then frees one at a time and keeps each that still exports.
+    """
+    for slot in graph.slots:
+        if slot.kind == "resource" or slot.spec.dtype == "string":
+            what = "a string" if slot.kind != "resource" else "a resource, not a variable"
+            raise LoweringError(f"{slot.name} is {what}, which StableHLO cannot hold.")
+    best = _try_export(graph, values, baked or frozenset())
+    if isinstance(best, Lowered):
+        return best
+    baked = frozenset(i for i, value in enumerate(values) if value.size <= MAX_BAKED_VALUES)
+    attempt = _try_export(graph, values, baked) if baked and _may_need_constants(best) else best
+    if not isinstance(attempt, Lowered):
+        raise attempt
+    # Floats are rarely needed as constants, and a model has hundreds, so they go first and at once.
+    floats = frozenset(i for i in baked if values[i].dtype.kind not in "iub")
+    lowered = attempt
+    for group in [floats, *(frozenset([i]) for i in sorted(baked))]:
+        if group & lowered.baked:
+            attempt = _try_export(graph, values, lowered.baked - group)
+            lowered = attempt if isinstance(attempt, Lowered) else lowered
+    return lowered
+
+
+def _may_need_constants(error: LoweringError) -> bool:
+    return "unsupported operations" not in error.log
+
+
+def _try_export(
+    graph: Graph, values: Sequence[Array], baked: frozenset[int]
+) -> Lowered | LoweringError:
+    variables = [i for i, slot in enumerate(graph.slots) if slot.kind == "variable"]
+    tensors = [i for i, slot in enumerate(graph.slots) if slot.kind != "variable" and i not in baked]
+    main = _bake(graph, {index: values[index] for index in sorted(baked)})
+    editing.keep_arguments(main, tensors + variables)
+    installed = Installed({**graph.functions, MAIN: main})
+    try:
+        with tf.device(CPU):
+            exported = context.context().get_compiler_ir(
+                device_name=CPU,
+                platform_name=None,
+                function_name=installed.main,
+                flat_args=[tf.TensorSpec(values[i].shape, values[i].dtype) for i in tensors],
+                captured_inputs=[new_variable(to_tensor(values[i])) for i in variables],
+                stage="stablehlo",
+            )
+    except (ValueError, RuntimeError, tf.errors.OpError) as error:
+        summary = error_text(error).removeprefix("Failed getting HLO text: '")
+        return LoweringError(summary.replace(installed.prefix + MAIN, graph.name), str(error))
+    module = stablehlo.parse(exported.decode())
+    if module.is_dynamic:
+        return LoweringError(
+            "A shape in this function depends on the data (as with boolean_mask, unique, or where "
+            "with one argument), which the export to static shapes cannot express.",
+            module.text,
+        )
+    inputs, count = tuple(tensors + variables), len(graph.outputs)
+    if len(module.parameters) != len(inputs) or set(module.aliases) != set(
+        range(count, len(module.results))
+    ):
+        return LoweringError("TensorFlow's export dropped a parameter or a result.", module.text)
+    names = [*graph.outputs]
+    names += [graph.slots[inputs[module.aliases[i]]].name for i in sorted(module.aliases)]
+    specs = [Spec(n, *stablehlo.read_type(t)) for n, t in zip(names, module.results, strict=True)]
+    return Lowered(
+        module.text, inputs, tuple(specs[:count]), tuple(specs[count:]), baked, module.uses_parameters
+    )
+
+
+def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
+    """A copy of the main function that takes these slots' values from constants."""
+    main = copy_of(graph.main)
+    for index, value in values.items():
+        argument = main.signature.input_arg[index].name
+        name = f"{PREFIX}baked{index}"
+        if graph.slots[index].kind != "variable":
+            editing.replace_uses(main, argument, f"{name}:output:0")
+            editing.add_constant(main, name, value)
+            continue
+        # XLA follows a constant through a variable, so assigning one first is enough.
+        editing.replace_uses(main, argument, f"{name}_handle:output:0")
+        inputs = [argument, editing.add_constant(main, name, value)]
+        dtype = editing.type_enum(value.dtype)
+        editing.add_node(main, f"{name}_assign", "AssignVariableOp", inputs, dtype=dtype)
+        inputs = [argument, f"^{name}_assign"]
+        editing.add_node(main, f"{name}_handle", "Identity", inputs, T=editing.type_enum("resource"))
+    return main

@@ -1,0 +1,132 @@
+"""Runs graphs on TensorFlow's eager runtime, on the CPU."""
+
+import contextlib
+import itertools
+import re
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+
+from lockstep.arrays import Array, frozen
+from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of, references
+from lockstep.outcome import State
+
+CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+
+_serials = itertools.count()
+
+
+def keep_off_gpus() -> None:
+    """Leaves any GPU's memory to the backends. Too late is harmless: calls also name the CPU."""
+    with contextlib.suppress(RuntimeError):
+        tf.config.set_visible_devices([], "GPU")
+
+
+def to_tensor(array: Array) -> Any:
+    """A tensor that may share the array's memory. `tf.constant` would copy it."""
+    context.ensure_initialized()
+    return ops.EagerTensor(array, CPU, tf.string.as_datatype_enum if array.dtype == object else None)
+
+
+def to_array(tensor: Any) -> Array:
+    """A read-only view of the tensor's memory. `.numpy()` would copy it."""
+    return frozen(np.asarray(tensor._numpy(), object if tensor.dtype == tf.string else None))
+
+
+def new_variable(value: Any) -> Any:
+    """The handle of a new variable that holds a tensor, and lives as long as the handle."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=None, shared_name=context.anonymous_name()
+    )
+    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    return handle
+
+
+def error_text(error: BaseException) -> str:
+    """The cause in a TensorFlow error, without the stack and the graph dump around it."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    noise = ("File ", "Detected at node", "Graph execution error", "<stack traces", "[[", "in user")
+    told = [line for line in lines if line and not line.startswith(noise)]
+    if str(error).startswith("in user code"):
+        told = [line for line in told if "Error: " in line or "Exception: " in line] or told
+    text = told[0] if told else type(error).__name__
+    while text.startswith("{{") and "}}" in text:
+        text = text.partition("}}")[2].strip()
+    return text if len(text) <= 400 else text[:397] + "..."
+
+
+def failing_op(error: BaseException | str) -> str | None:
+    """The name of the node that a TensorFlow error blames."""
+    found = re.search(r"\{\{node ([^}\s]+)\}\}|Detected at node '?([^\s']+)", str(error))
+    return (found[1] or found[2]) if found else None
+
+
+class Installed:
+    """Functions that are registered with the runtime for as long as this object lives."""
+
+    def __init__(self, functions: Mapping[str, FunctionDef]) -> None:
+        self.prefix = f"lockstep{next(_serials)}_"
+        context.ensure_initialized()
+        added: list[str] = []
+        weakref.finalize(self, _remove, added).atexit = False
+        for original in reversed(list(functions.values())):
+            function = copy_of(original)
+            function.signature.name = self.prefix + function.signature.name
+            for node in function.node_def:
+                for reference in references(node):
+                    reference.name = self.prefix + reference.name
+            context.context().add_function_def(function)
+            added.append(function.signature.name)
+
+    @property
+    def main(self) -> str:
+        return self.prefix + MAIN
+
+
+def _remove(names: Sequence[str]) -> None:
+    for name in names:
+        with contextlib.suppress(tf.errors.OpError):
+            context.remove_function(name)
+
+
+class Runner:
+    """Runs a graph as a pure function of its arguments and state."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._slots, self._written, self._resources = graph.slots, graph.written, graph.resources
+        self._count = len(graph.outputs)
+        self._installed = Installed(graph.functions)
+        self._held: dict[str, tuple[Array, Any]] = {}
+
+    def _hold(self, name: str, value: Array, as_variable: bool) -> Any:
+        """Read-only state is converted once, not at every call."""
+        if name not in self._held or self._held[name][0] is not value:
+            tensor = to_tensor(value)
+            self._held[name] = value, new_variable(tensor) if as_variable else tensor
+        return self._held[name][1]
+
+    def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
+        arguments = iter(args)
+        inputs, written = [], {}
+        with tf.device(CPU):
+            for slot in self._slots:
+                if slot.kind == "argument":
+                    inputs.append(to_tensor(next(arguments)))
+                elif slot.kind == "resource":
+                    inputs.append(self._resources[slot.name].resource_handle)
+                elif slot.name in self._written:
+                    written[slot.name] = new_variable(to_tensor(state[slot.name]))
+                    inputs.append(written[slot.name])
+                else:
+                    inputs.append(self._hold(slot.name, state[slot.name], slot.kind == "variable"))
+            outputs = context.context().call_function(self._installed.main.encode(), inputs, self._count)
+            updates = {
+                name: to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=state[name].dtype))
+                for name, handle in written.items()
+            }
+        return tuple(to_array(output) for output in outputs or ()), updates

@@ -1,0 +1,53 @@
+"""Finds the line of the user's code that created each op."""
+
+import functools
+import linecache
+import os
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorflow.python.eager import context
+
+from lockstep.model.graph import Site, Sites
+
+_FRAMEWORKS = tuple(
+    f"{os.sep}{name}{os.sep}"
+    for name in ("tensorflow", "keras", "tf_keras", "absl", "_pytest", "pluggy", "optree")
+)
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    if file.startswith(("<frozen", _PACKAGE)) or "__autograph_generated_file" in file:
+        return False
+    _, installed, rest = file.rpartition("-packages")
+    if installed:
+        return not rest.startswith(_FRAMEWORKS)
+    return not file.startswith(_STDLIB)
+
+
+def traced_sites(names: Mapping[str, str], concrete: Any) -> Sites:
+    """The innermost line outside the frameworks, for each op of freshly traced functions.
+
+    `names` maps their names in the runtime to ours. `concrete` only keeps them registered.
+    """
+    sites = {}
+    for runtime_name, name in names.items():
+        info = context.context().get_graph_debug_info(runtime_name)
+        for key, trace in info.name_to_trace_id.items():
+            for frame_id in reversed(info.traces_by_id[trace].frame_id):
+                frame = info.frames_by_id[frame_id]
+                file = info.files[frame.file_index]
+                if _is_users(file):
+                    code = linecache.getline(file, frame.line).strip()
+                    sites[name, key.partition("@")[0]] = Site(_shorten(file), frame.line, code)
+                    break
+    return sites
+
+
+def _shorten(file: str) -> str:
+    return file.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,91 @@
+"""Mends the StableHLO text that TensorFlow exports, so that other compilers accept it."""
+
+import re
+from dataclasses import dataclass
+
+_DTYPES = {
+    "i1": "bool",
+    "bf16": "bfloat16",
+    "complex<f32>": "complex64",
+    "complex<f64>": "complex128",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E5M2": "float8_e5m2",
+}
+_PREFIXES = {"f": "float", "i": "int", "ui": "uint"}
+_TENSOR = r"tensor<(?:[^<>]|<[^<>]*>)*>"
+_MAIN = re.compile(r"^ *func\.func (?:public )?@main\(.*\{$", re.MULTILINE)
+
+# TensorFlow 2.22 leaves these in MHLO, a dialect that IREE 3.14 cannot parse.
+_CHLO_UNARY = "erf|acos|acosh|asin|asinh|atanh|cosh|sinh"
+
+
+@dataclass(frozen=True)
+class Module:
+    """An exported module. `main` has the parameters `%arg0`, `%arg1`, ... on one line."""
+
+    text: str
+    parameters: tuple[str, ...]
+    results: tuple[str, ...]
+    aliases: dict[int, int]
+    """For each result that is a variable's new value, the parameter that held the old one."""
+
+    @property
+    def is_dynamic(self) -> bool:
+        return "#stablehlo.bounds" in self.text or "set_dimension_size" in self.text
+
+    @property
+    def uses_parameters(self) -> bool:
+        body = _MAIN.split(self.text)[1].partition("\n  }")[0]
+        return any(int(n) < len(self.parameters) for n in re.findall(r"%arg(\d+)", body))
+
+
+def parse(text: str) -> Module:
+    header = _MAIN.search(text)
+    assert header, "TensorFlow's export has no main function"
+    inputs, _, outputs = header.group().partition(") -> ")
+    parameters = tuple(re.findall(rf"%arg\d+: ({_TENSOR})", inputs))
+    results = tuple(re.findall(_TENSOR, outputs))
+    attributes = re.search(r"^module .*\{$", text, re.MULTILINE)
+    assert attributes, "TensorFlow's export has no module"
+    aliases = {
+        int(result or 0): int(parameter)
+        for parameter, result in re.findall(
+            r"parameter_number = (\d+)[^}]*\}, output_index = array<i64(?:: (\d+))?>",
+            attributes.group(),
+        )
+    }
+    typed = ", ".join(f"%arg{index}: {type_}" for index, type_ in enumerate(parameters))
+    signature = f"  func.func @main({typed}) -> ({', '.join(results)}) {{"
+    text = text[: header.start()] + signature + text[header.end() :]
+    text = text.replace(attributes.group(), "module @module {", 1)
+    return Module(_number_symbols(_replace_mhlo(text)), parameters, results, aliases)
+
+
+def _replace_mhlo(text: str) -> str:
+    text = re.sub(r"\bmhlo\.copy ", "stablehlo.convert ", text)
+    text = re.sub(
+        rf"\bmhlo\.({_CHLO_UNARY}) (%[\w#]+)(?: \{{[^}}]*\}})? : ({_TENSOR})",
+        r"chlo.\1 \2 : \3 -> \3",
+        text,
+    )
+    text = re.sub(r"\bmhlo\.topk\((%[\w#]+), k = (\d+)(?:, largest = true)?\)", r"chlo.top_k(\1, k = \2)", text)
+    # Locations name the op, and the TensorFlow file that created it. The file differs between
+    # machines, and would only distract in a compiler's error.
+    text = re.sub(r"^(#loc\d+ = loc\()fused\[(#loc\d+), #loc\d+\]\)$", r"\1\2)", text, flags=re.M)
+    return re.sub(r'^(#loc\d+ = loc\()"[^"\n]*\.py":[^\n]*$', r"\1unknown)", text, flags=re.M)
+
+
+def _number_symbols(text: str) -> str:
+    """Symbols carry counters that differ between exports, which would defeat the compile cache."""
+    defined = re.findall(r"func\.func private (@[\w.$-]+)", text)
+    names = {name: f"@function{index}" for index, name in enumerate(defined)}
+    return re.sub(r"@[\w.$-]+", lambda match: names.get(match.group(), match.group()), text)
+
+
+def read_type(type_: str) -> tuple[str, tuple[int | None, ...]]:
+    """The dtype and shape of `tensor<2x?xf32>`."""
+    match = re.fullmatch(r"tensor<((?:(?:\d+|\?)x)*)(complex<\w+>|\w+).*>", type_)
+    assert match, type_
+    shape = tuple(None if size == "?" else int(size) for size in match[1].split("x")[:-1])
+    kind = match[2].rstrip("0123456789")
+    return _DTYPES.get(match[2]) or _PREFIXES[kind] + match[2][len(kind) :], shape

@@ -1,0 +1,69 @@
+"""Finds reasons, other than a bug, why two backends may differ on a call."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from lockstep.arrays import Array, widen
+from lockstep.model.graph import Graph
+from lockstep.model.interpreter import Interpreter, Op, OutOfSteps, Tensor
+from lockstep.model.runtime import to_array
+
+_RANDOM = ("Random", "TruncatedNormal", "Multinomial", "StatefulUniform", "StatefulStandardNormal")
+_MAX_STEPS = 100_000
+_SHIFTS = ("LeftShift", "RightShift")
+_OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
+
+
+def _describe(graph: Graph, function: str, name: str, op_type: str) -> str:
+    site = graph.sites.get((function, name))
+    return f'{op_type} "{name}"' + (f" at {site}" if site else "")
+
+
+def random_ops(graph: Graph, stateless: bool) -> list[str]:
+    return [
+        _describe(graph, name, node.name, node.op)
+        for name, function in graph.functions.items()
+        for node in function.node_def
+        if any(word in node.op for word in _RANDOM)
+        and (stateless or not node.op.startswith("Stateless"))
+    ]
+
+
+def likely_causes(graph: Graph, values: Sequence[Array | None]) -> list[str]:
+    """One sentence for a random op, and one for each kind of undefined behaviour that occurs."""
+    causes = {}
+    if found := random_ops(graph, stateless=True):
+        causes["random"] = (
+            f"{found[0]} is random, and backends draw different numbers even from one seed. "
+            "Pass the random values in as an argument."
+        )
+
+    def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if what := _undefined(op, inputs):
+            where = _describe(graph, op.function, op.node.name, op.type)
+            causes.setdefault(op.type, f"{where} {what}. The result of that is undefined.")
+        return op.execute(inputs)
+
+    if not graph.resources and graph.op_types & {"Cast", *_SHIFTS, *_OVERWRITES}:
+        with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
+            Interpreter(graph).run(values, watch, _MAX_STEPS)
+    return list(causes.values())
+
+
+def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
+    if op.type == "Cast" and op.input_types[0].is_floating and op.output_types[0].is_integer:
+        target, whole = op.output_types[0], np.trunc(widen(to_array(inputs[0])))
+        if not ((whole >= float(target.min)) & (whole < float(target.max + 1))).all():
+            return f"casts NaN or an out-of-range value to {target.name}"
+    elif op.type in _SHIFTS:
+        amounts = to_array(inputs[1])
+        if ((amounts < 0) | (amounts >= 8 * amounts.itemsize)).any():
+            return "shifts by a negative amount, or by the type's width or more"
+    elif op.type in _OVERWRITES and (indices := to_array(inputs[1])).size:
+        rows = indices.reshape(-1, indices.shape[-1])
+        if len(np.unique(rows, axis=0)) < len(rows):
+            return "writes to one index twice"
+    return None

@@ -1,0 +1,271 @@
+"""Builds a module once, and turns calls of its functions into graphs and flat arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import auto_control_deps_utils
+
+from lockstep.arrays import Array, Spec, dtype_name
+from lockstep.errors import UnknownNameError, UsageError, unknown
+from lockstep.model import nests
+from lockstep.model.graph import Graph, Slot, canonical_functions
+from lockstep.model.runtime import CPU, error_text, keep_off_gpus, to_array
+from lockstep.model.seeding import seeded
+from lockstep.model.sites import traced_sites
+from lockstep.model.variables import Captures
+
+_FUNCTION_TYPES = (tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A call, ready for any backend."""
+
+    graph: Graph
+    args: tuple[Array, ...]
+    structure: Any
+    """The nest that the function returns, for `nests.pack`."""
+
+
+class Model:
+    """One instance of a module. Every backend starts from its graphs and its `initial` state."""
+
+    def __init__(self, name: str, root: Any, functions: Mapping[str, Any]) -> None:
+        self.name = name
+        self.functions = functions
+        self._root = root
+        self._captures = Captures(root)
+        self._graphs: dict[tuple[str, int], tuple[Any, Graph]] = {}
+        self._fixed: dict[str, Any] = {}
+
+    @classmethod
+    def build(cls, name: str, constructor: Callable[[], Any], exported: Sequence[str]) -> Model:
+        keep_off_gpus()
+        label = getattr(constructor, "__name__", repr(constructor))
+        try:
+            with seeded(0), tf.device(CPU):
+                root = constructor()
+        except Exception as error:
+            raise UsageError(
+                f"The constructor of module {name!r} ({label}) raised "
+                f"{type(error).__name__}: {error_text(error)}\n"
+                "It is called with no arguments. To pass some, give a lambda."
+            ) from error
+        if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
+            raise UsageError(
+                f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
+                "not a tf.Module. Derive the class from tf.Module."
+            )
+        functions = _functions_of(root)
+        for wanted in exported:
+            if wanted not in functions:
+                raise UsageError(f"In the exported names of {name!r}: {_missing(root, wanted)}")
+        if not functions:
+            raise UsageError(f"Module {name!r} has no tf.function. Decorate a method with it.")
+        return cls(name, root, {key: functions[key] for key in exported or functions})
+
+    @property
+    def initial(self) -> Mapping[str, Array]:
+        """The saved state. It grows as functions are traced."""
+        return self._captures.initial
+
+    def require(self, function: str) -> None:
+        if function in self.functions:
+            return
+        if function in _functions_of(self._root):
+            raise UnknownNameError(
+                f"{self.name}.{function} is not exported. Add it to the exported names in "
+                f"compile_modules, which are: {', '.join(self.functions)}."
+            )
+        raise UnknownNameError(f"In module {self.name!r}: {_missing(self._root, function)}")
+
+    def bind(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        self.require(function)
+        label = f"{self.name}.{function}"
+        with tf.device(CPU):
+            concrete = self.fixed_signature(function)
+            try:
+                args, kwargs = tf.nest.map_structure(_plain, (tuple(args), dict(kwargs)))
+                if concrete is None:
+                    args, kwargs = tf.nest.map_structure(_tensor_if_array, (args, kwargs))
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"An argument of {label} is no tensor: {error}") from None
+            concrete = concrete or self._trace(function, args, kwargs)
+            graph = self.graph_of(function, concrete)
+            defaults = getattr(self.functions[function], "_default_values", {})
+            flat = _flatten_arguments(label, concrete, graph, args, kwargs, defaults)
+        return Binding(graph, flat, concrete.structured_outputs)
+
+    def fixed_signature(self, function: str) -> Any:
+        """The one trace of a function that has a signature, or `None`."""
+        if function not in self._fixed:
+            target = self.functions[function]
+            if isinstance(target, tf.types.experimental.ConcreteFunction):
+                self._fixed[function] = target
+            elif target.input_signature is not None:
+                self._fixed[function] = self._trace(function, (), {})
+            else:
+                self._fixed[function] = None
+        return self._fixed[function]
+
+    def _trace(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        target = self.functions[function]
+        try:
+            if target.experimental_get_tracing_count():
+                return target.get_concrete_function(*args, **kwargs)
+            # Lazy layers draw their weights in the first trace. A seed for each function keeps
+            # them the same whichever test runs first.
+            with seeded(zlib.crc32(function.encode()) >> 1):
+                return target.get_concrete_function(*args, **kwargs)
+        except Exception as error:
+            raise UsageError(
+                f"TensorFlow cannot trace {self.name}.{function} with these arguments. "
+                f"{error_text(error)}"
+            ) from error
+
+    def graph_of(self, function: str, concrete: Any) -> Graph:
+        key = function, id(concrete)
+        if key not in self._graphs:
+            # The trace is kept so that its id is never reused.
+            self._graphs[key] = concrete, self._new_graph(f"{self.name}.{function}", concrete)
+        return self._graphs[key][1]
+
+    def _new_graph(self, name: str, concrete: Any) -> Graph:
+        functions, names = canonical_functions(concrete.function_def, context.get_function_def)
+        captured = self._captures.slots_of(concrete)
+        tensors = concrete.inputs[: len(concrete.inputs) - len(captured)]
+        paths, literals = _argument_paths(concrete)
+        if len(paths) != len(tensors):
+            paths = [tensor.op.name for tensor in tensors]
+        slots = [
+            Slot("argument", _spec(path, tensor))
+            for path, tensor in zip(paths, tensors, strict=True)
+        ]
+        slots += captured
+        read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(
+            concrete.graph
+        )
+        outputs = nests.output_paths(concrete.structured_outputs)
+        for path, tensor in zip(outputs, concrete.outputs, strict=False):
+            if tensor.dtype in (tf.variant, tf.resource):
+                raise UsageError(
+                    f"{name} returns a {tensor.dtype.name} as {path}, which has no values to "
+                    "compare. Return a tensor instead, such as a TensorArray's stack()."
+                )
+        return Graph(
+            name,
+            functions,
+            tuple(slots),
+            outputs,
+            written=tuple(
+                slot.name
+                for index, slot in enumerate(slots)
+                if slot.kind == "variable" and index not in read_only
+            ),
+            resources={
+                s.name: self._captures.resources[s.name] for s in slots if s.kind == "resource"
+            },
+            literals=tuple(literals),
+            find_sites=functools.partial(traced_sites, names, concrete),
+        )
+
+
+def _functions_of(root: Any) -> dict[str, Any]:
+    # Properties are not evaluated: they may raise, or build things.
+    names = [
+        name
+        for name in dir(root)
+        if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
+    ]
+    return {name: getattr(root, name) for name in names}
+
+
+def _missing(root: Any, name: str) -> str:
+    if inspect.isfunction(inspect.getattr_static(root, name, None)):
+        return f"{name!r} is a plain method. Decorate it with @tf.function."
+    return unknown("function", name, _functions_of(root))
+
+
+def _plain(value: Any) -> Any:
+    """A variable, TensorFlow's or Keras's, is passed by value."""
+    is_keras = type(value).__module__.startswith("keras") and hasattr(value, "assign")
+    return tf.convert_to_tensor(value) if is_keras or isinstance(value, tf.Variable) else value
+
+
+def _tensor_if_array(value: Any) -> Any:
+    is_array = hasattr(value, "__array__") and not tf.is_tensor(value)
+    return tf.convert_to_tensor(np.asarray(value)) if is_array else value
+
+
+def _spec(name: str, tensor: Any) -> Spec:
+    shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+    return Spec(name, tensor.dtype.name, shape)
+
+
+def _argument_paths(concrete: Any) -> tuple[list[str], list[str]]:
+    """The paths of the tensor arguments, and of the Python ones."""
+    positional, keywords = concrete.structured_input_signature or ((), {})
+    names = [
+        parameter.name
+        for parameter in concrete.function_type.parameters.values()
+        if parameter.kind is not parameter.KEYWORD_ONLY
+    ]
+    named = [*zip(names, positional, strict=False), *sorted(keywords.items())]
+    found = [leaf for name, value in named for leaf in nests.leaves(value, name)]
+    return (
+        [path for path, leaf in found if isinstance(leaf, tf.TensorSpec)],
+        [path for path, leaf in found if isinstance(leaf, int | float | complex)],
+    )
+
+
+def _flatten_arguments(
+    label: str,
+    concrete: Any,
+    graph: Graph,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+) -> tuple[Array, ...]:
+    """Converts arguments exactly as a call of the `tf.function` would."""
+    function_type = concrete.function_type
+    try:
+        bound = _bind(concrete, args, kwargs, defaults)
+        tensors = function_type.unpack_inputs(bound)
+    except Exception as error:
+        wanted = ", ".join(f"{spec.name}: {spec.type}" for spec in graph.arguments)
+        given = [_describe(value) for value in args]
+        given += [f"{key}={_describe(value)}" for key, value in kwargs.items()]
+        raise UsageError(
+            f"The arguments do not fit the signature of {label}({wanted}).\n"
+            f"It was given ({', '.join(given)}). {error_text(error.__cause__ or error)}"
+        ) from None
+    return tuple(to_array(tensor) for tensor in tensors)
+
+
+def _bind(
+    concrete: Any, args: Sequence[Any], kwargs: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> Any:
+    function_type = concrete.function_type
+    parameters = function_type.parameters
+    # A trace has its *args and **kwargs spelled out as parameters, and marks nothing as optional.
+    given = set(list(parameters)[: len(args)]) | set(kwargs)
+    filled = {name: value for name, value in defaults.items() if name in parameters}
+    kwargs = {**{k: v for k, v in filled.items() if k not in given}, **kwargs}
+    return function_type.bind_with_defaults(tuple(args), kwargs, filled)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return Spec("", dtype_name(value.dtype), value.shape).type
+    if isinstance(value, tf.Tensor):
+        return _spec("", value).type
+    return f"a {type(value).__name__}"

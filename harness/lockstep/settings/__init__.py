@@ -1,0 +1,64 @@
+"""Flags, the environment and `lockstep.toml` become one frozen `Settings`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from lockstep.settings import config_file
+from lockstep.settings.config_file import ConfigFile
+from lockstep.settings.options import OPTIONS
+
+DEFAULT_BACKENDS = ("tf", "iree_interpreter")
+
+# A test may change directory. Paths on the command line mean what they meant when it started.
+_START = Path.cwd()
+
+
+@dataclass(frozen=True)
+class Settings:
+    artifacts_dir: Path
+    cache_dir: Path
+    target_backends: tuple[str, ...] | None = None
+    """What the user selected, or `None` where nothing is selected."""
+    reference_backend: str = "tf"
+    backend_timeout: float = 600.0
+    cache_megabytes: float = 4096.0
+    iree_compile: str | None = None
+    iree_compile_flags: tuple[str, ...] = ()
+    iree_weights: str = "argument"
+    vulkan_device: str | None = None
+    strict: bool = False
+    config: ConfigFile = field(default_factory=ConfigFile)
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """Where each option that the user set came from, for messages."""
+
+
+def resolve(
+    flags: Mapping[str, Any] | None = None,
+    start: Path | None = None,
+    environ: Mapping[str, str] | None = None,
+) -> Settings:
+    """A flag beats the environment, which beats the config file found from `start` upwards."""
+    flags = flags or {}
+    environ = os.environ if environ is None else environ
+    config = config_file.find(start or _START)
+    values = dict(config.values)
+    origins = {name: f"{config.path}: {name}" for name in values}
+    if bazel_outputs := environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
+        values["artifacts_dir"] = Path(bazel_outputs)
+    for name, option in OPTIONS.items():
+        for origin, value in (
+            (f"--{name}", flags.get(name)),
+            (option.variable, environ.get(option.variable)),
+        ):
+            if value is not None and str(value).strip():
+                values[name] = option.read(value, _START, origin)
+                origins[name] = origin
+                break
+    values.setdefault("artifacts_dir", _START / ".lockstep")
+    values.setdefault("cache_dir", platformdirs.user_cache_path("lockstep"))
+    return Settings(**values, config=config, origins=origins)

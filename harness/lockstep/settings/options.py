@@ -1,0 +1,129 @@
+"""The options, as one table. absl flags, pytest options, the command line, environment variables
+and `lockstep.toml` are all derived from it, so they cannot drift apart."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import UsageError, unknown
+
+BACKENDS_VARIABLE = "IREE_TEST_BACKENDS"
+
+Parser = Callable[[Any, Path], Any]
+"""Turns what the user typed into a value. Relative paths start from the given folder."""
+
+
+def text(value: Any, base: Path) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise UsageError(f"Expected text, not {value!r}.")
+    return str(value).strip()
+
+
+def name(value: Any, base: Path) -> str:
+    return text(value, base).lower()
+
+
+def names(value: Any, base: Path) -> tuple[str, ...]:
+    """Backend names. Spaces, letter case, repeats and stray commas do not matter."""
+    items = value if isinstance(value, list | tuple) else [value]
+    found = [part for item in items for part in re.split(r"[\s,]+", name(item, base)) if part]
+    if not found:
+        raise UsageError("It names no backend. Write, for example, tf,iree_interpreter.")
+    return tuple(dict.fromkeys(found))
+
+
+def path(value: Any, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text(value, base))))
+
+
+def program(value: Any, base: Path) -> str:
+    """A path to an executable, or a bare name to look up on PATH."""
+    typed = text(value, base)
+    return str(path(typed, base)) if os.sep in typed or (base / typed).is_file() else typed
+
+
+def arguments(value: Any, base: Path) -> tuple[str, ...]:
+    if isinstance(value, list | tuple):
+        return tuple(text(item, base) for item in value)
+    try:
+        words = shlex.split(text(value, base))
+    except ValueError as error:
+        raise UsageError(f"{error}. Quote it as in a shell.") from None
+    # absl's list flags are comma-separated, so people write these that way too.
+    return tuple(part for word in words for part in re.split(r",(?=--|$)", word) if part)
+
+
+def positive(value: Any, base: Path) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UsageError(f"Expected a number above zero, not {value!r}.")
+    return number
+
+
+def boolean(value: Any, base: Path) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise UsageError(f"Expected true or false, not {value!r}.")
+    return word in ("true", "1", "yes", "on")
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any, base: Path) -> str:
+        if name(value, base) not in choices:
+            raise UsageError(unknown("value", str(value), choices))
+        return name(value, base)
+
+    return parse
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    parse: Parser
+    help: str
+
+    @property
+    def variable(self) -> str:
+        if self.name == "target_backends":
+            return BACKENDS_VARIABLE
+        return f"LOCKSTEP_{self.name.upper()}"
+
+    @property
+    def is_switch(self) -> bool:
+        return self.parse is boolean
+
+    def read(self, value: Any, base: Path, origin: str) -> Any:
+        try:
+            return self.parse(value, base)
+        except UsageError as error:
+            raise UsageError(f"{origin}: {error}") from None
+
+
+OPTIONS = {
+    option.name: option
+    for option in (
+        Option("target_backends", names, "Backends to run, separated by commas."),
+        Option("reference_backend", name, "The backend that the others are compared with."),
+        Option("backend_timeout", positive, "Seconds that one compile or one run may take."),
+        Option("artifacts_dir", path, "The folder that receives failures/."),
+        Option("cache_dir", path, "The folder that holds compiled programs."),
+        Option("cache_megabytes", positive, "The size that the compile cache is kept within."),
+        Option("iree_compile", program, "The iree-compile to use instead of the installed one."),
+        Option("iree_compile_flags", arguments, "More flags for iree-compile, as in a shell."),
+        Option(
+            "iree_weights",
+            one_of("argument", "constant"),
+            "argument: pass weights at run time. constant: embed them in the program.",
+        ),
+        Option("vulkan_device", text, "The Vulkan device: its number, or part of its name."),
+        Option("strict", boolean, "Fail comparisons that cannot fail, instead of warning."),
+    )
+}
