@@ -14,6 +14,8 @@ from lockstep.execution.call import Call, results_by_path
 from lockstep.execution.referee import Referee
 from lockstep.model.suspects import likely_causes
 
+NOTHING_TO_COMPUTE = "its arguments are baked in as constants, so the backend has nothing to compute"
+
 
 def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[str, Verdict]:
     """A verdict for each backend that gave a result. `twins` are the reference by other names."""
@@ -77,9 +79,7 @@ def _warnings(call: Call, backend: str, findings: list[Finding], twins: Collecti
     if not any(finding.total or finding.problem for finding in findings):
         warnings.append("the result is empty" if findings else "it returns and updates nothing")
     if call.outcomes[backend].precomputed:
-        warnings.append(
-            "its arguments are baked in as constants, which leaves the backend nothing to compute"
-        )
+        warnings.append(NOTHING_TO_COMPUTE)
     if backend in twins:
         warnings.append(f"{backend} is the reference, {call.reference}, under another name")
     return warnings

@@ -3,7 +3,9 @@
 import functools
 import linecache
 import os
+import re
 import sysconfig
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,11 +44,22 @@ def traced_sites(names: Mapping[str, str], concrete: Any) -> Sites:
             for frame_id in reversed(info.traces_by_id[trace].frame_id):
                 frame = info.frames_by_id[frame_id]
                 file = info.files[frame.file_index]
+                if file.startswith(_PACKAGE):
+                    break  # Beyond this lies the test that called us, not the function.
                 if _is_users(file):
                     code = linecache.getline(file, frame.line).strip()
                     sites[name, key.partition("@")[0]] = Site(_shorten(file), frame.line, code)
                     break
     return sites
+
+
+def raised_at(error: BaseException) -> str:
+    """` at file:line`, for the innermost line of the user's that an error came through."""
+    frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+    # AutoGraph gives the lines of the code that it converted in the message instead.
+    frames += re.findall(r'File "([^"]+)", line (\d+)', str(error))
+    users = [f" at {_shorten(file)}:{line}" for file, line in frames if _is_users(file)]
+    return users[-1] if users else ""
 
 
 def _shorten(file: str) -> str:

@@ -31,7 +31,7 @@ class Module:
 
     @property
     def is_dynamic(self) -> bool:
-        return "#stablehlo.bounds" in self.text or "set_dimension_size" in self.text
+        return "#stablehlo.bounds" in self.text
 
     @property
     def uses_parameters(self) -> bool:
@@ -58,17 +58,22 @@ def parse(text: str) -> Module:
     signature = f"  func.func @main({typed}) -> ({', '.join(results)}) {{"
     text = text[: header.start()] + signature + text[header.end() :]
     text = text.replace(attributes.group(), "module @module {", 1)
-    return Module(_number_symbols(_replace_mhlo(text)), parameters, results, aliases)
+    return Module(_number_symbols(_mend(text)), parameters, results, aliases)
 
 
-def _replace_mhlo(text: str) -> str:
+def _mend(text: str) -> str:
     text = re.sub(r"\bmhlo\.copy ", "stablehlo.convert ", text)
     text = re.sub(
         rf"\bmhlo\.({_CHLO_UNARY}) (%[\w#]+)(?: \{{[^}}]*\}})? : ({_TENSOR})",
         r"chlo.\1 \2 : \3 -> \3",
         text,
     )
-    text = re.sub(r"\bmhlo\.topk\((%[\w#]+), k = (\d+)(?:, largest = true)?\)", r"chlo.top_k(\1, k = \2)", text)
+    # top_k sets a dimension to the size that it already has, with an op that IREE lacks.
+    text = re.sub(
+        rf"stablehlo\.set_dimension_size (%[\w#]+), .* : \(({_TENSOR}), tensor<i32>\) -> \2",
+        r"stablehlo.convert \1 : \2",
+        text,
+    )
     # Locations name the op, and the TensorFlow file that created it. The file differs between
     # machines, and would only distract in a compiler's error.
     text = re.sub(r"^(#loc\d+ = loc\()fused\[(#loc\d+), #loc\d+\]\)$", r"\1\2)", text, flags=re.M)

@@ -20,7 +20,7 @@ from lockstep.model import nests
 from lockstep.model.graph import Graph, Slot, canonical_functions
 from lockstep.model.runtime import CPU, error_text, keep_off_gpus, to_array
 from lockstep.model.seeding import seeded
-from lockstep.model.sites import traced_sites
+from lockstep.model.sites import raised_at, traced_sites
 from lockstep.model.variables import Captures
 
 _FUNCTION_TYPES = (tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction)
@@ -57,9 +57,9 @@ class Model:
         except Exception as error:
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) raised "
-                f"{type(error).__name__}: {error_text(error)}\n"
+                f"{type(error).__name__}{raised_at(error)}: {error_text(error)}\n"
                 "It is called with no arguments. To pass some, give a lambda."
-            ) from error
+            ) from None
         if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
@@ -128,9 +128,9 @@ class Model:
                 return target.get_concrete_function(*args, **kwargs)
         except Exception as error:
             raise UsageError(
-                f"TensorFlow cannot trace {self.name}.{function} with these arguments. "
+                f"TensorFlow cannot trace {self.name}.{function}{raised_at(error)}: "
                 f"{error_text(error)}"
-            ) from error
+            ) from None
 
     def graph_of(self, function: str, concrete: Any) -> Graph:
         key = function, id(concrete)

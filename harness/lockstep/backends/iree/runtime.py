@@ -1,5 +1,6 @@
 """Runs compiled programs on IREE's runtime."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -32,12 +33,11 @@ _ELEMENT_TYPES = {
 def api() -> Any:
     """The runtime's native module. The `iree.runtime` package around it imports ml_dtypes, which
     takes ten times as long, so it is only the fallback."""
+    with contextlib.suppress(ImportError):
+        libraries = importlib.import_module("iree._runtime.libs")
+        return importlib.import_module(f"{libraries.__name__}._runtime")
     try:
-        return importlib.import_module("iree._runtime.libs")._runtime
-    except (ImportError, AttributeError):
-        pass
-    try:
-        return importlib.import_module("iree.runtime")
+        return importlib.import_module("iree.runtime._binding")
     except ImportError as error:
         summary = f"IREE's runtime does not load ({error}). Run: pip install iree-base-runtime"
         raise StageError(Stage.UNAVAILABLE, summary) from None

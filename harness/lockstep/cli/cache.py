@@ -1,0 +1,31 @@
+"""Show or clear the compile cache."""
+
+import argparse
+import json
+
+from lockstep.backends.cache import Cache
+from lockstep.settings import Settings
+
+OPTIONS = ("cache_dir",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    parser.add_argument("--clear", action="store_true", help="The same as the action `clear`.")
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    cache = Cache(settings.cache_dir, settings.cache_megabytes)
+    before, _ = cache.usage()
+    clearing = arguments.clear or arguments.action == "clear"
+    if clearing:
+        cache.clear()
+    programs, size = cache.usage()
+    if arguments.json:
+        facts = {"path": str(cache.root), "programs": programs, "bytes": size, "limit": cache.limit}
+        print(json.dumps({"format_version": 1, **facts}, indent=2))
+    elif clearing:
+        print(f"Removed {before} compiled programs from {cache.root}")
+    else:
+        print(f"{cache.root}: {programs} programs, {size / 2**20:.1f} of {cache.limit / 2**20:g} MiB")
+    return 0

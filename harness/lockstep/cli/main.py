@@ -1,0 +1,36 @@
+"""Parses the command line, and turns errors into exit codes."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import lockstep
+from lockstep.cli import backends, cache
+from lockstep.errors import UsageError
+from lockstep.settings import resolve
+from lockstep.settings.options import OPTIONS
+
+_COMMANDS = {"backends": backends, "cache": cache}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="lockstep",
+        description="Tests whether a TensorFlow model computes the same thing on every backend.",
+    )
+    parser.add_argument("--version", action="version", version=lockstep.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="Print the result as JSON.")
+        module.add_arguments(command)
+        for option in module.OPTIONS:
+            command.add_argument(f"--{option}", help=OPTIONS[option].help)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(_COMMANDS[arguments.command].run(arguments, resolve(vars(arguments))))
+    except UsageError as error:
+        print(f"lockstep: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
