@@ -27,10 +27,14 @@ def normal(*shape):
 @tf_test_utils.compile_modules(conv=Convolutions)
 class ConvTest(tf_test_utils.SavedModelTestCase):
     def test_same_padding(self):
-        self.modules.conv.all.conv(normal(2, 9, 9, 3), normal(3, 3, 3, 4), 1, "SAME").assert_all_close()
+        self.modules.conv.all.conv(
+            normal(2, 9, 9, 3), normal(3, 3, 3, 4), 1, "SAME"
+        ).assert_all_close()
 
     def test_strided(self):
-        self.modules.conv.all.conv(normal(1, 11, 8, 2), normal(3, 2, 2, 5), 2, "VALID").assert_all_close()
+        self.modules.conv.all.conv(
+            normal(1, 11, 8, 2), normal(3, 2, 2, 5), 2, "VALID"
+        ).assert_all_close()
 
     def test_depthwise(self):
         self.modules.conv.all.depthwise(normal(1, 8, 8, 4), normal(3, 3, 4, 1)).assert_all_close()

@@ -20,6 +20,11 @@ class Dtypes(tf.Module):
         return tf.tanh(x)
 
 
+no_small_floats = tf_test_utils.expect_failure(
+    backends=["iree_interpreter"], stage="compile", reason="VMVX has no 16-bit floats"
+)
+
+
 @tf_test_utils.compile_modules(dtypes=Dtypes)
 class DtypesTest(tf_test_utils.SavedModelTestCase):
     def check(self, dtype, scale=1):
@@ -47,9 +52,11 @@ class DtypesTest(tf_test_utils.SavedModelTestCase):
     def test_uint8(self):
         self.check(tf.uint8, 4)
 
+    @no_small_floats
     def test_float16(self):
         self.check(tf.float16, 0.3)
 
+    @no_small_floats
     def test_bfloat16(self):
         self.check(tf.bfloat16, 0.3)
 
@@ -59,9 +66,15 @@ class DtypesTest(tf_test_utils.SavedModelTestCase):
     def test_float64(self):
         self.check(tf.float64, 1 + 1e-11)
 
+    @tf_test_utils.expect_failure(
+        backends=["iree_vulkan"], stage="compile", reason="SPIR-V's Tanh stops at 32 bits"
+    )
     def test_float64_tanh(self):
         self.modules.dtypes.all.tanh(np.linspace(-2, 2, 7)).assert_all_close()
 
+    @tf_test_utils.expect_failure(
+        backends=["iree_interpreter"], stage="compile", reason="VMVX cannot load complex values"
+    )
     def test_complex64(self):
         self.check(tf.complex64, 0.3 + 0.7j)
 

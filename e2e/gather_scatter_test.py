@@ -37,10 +37,14 @@ class GatherScatterTest(tf_test_utils.SavedModelTestCase):
         self.modules.indexing.all.gather_nd(TABLE, np.int32([[0, 2], [3, 1]])).assert_all_equal()
 
     def test_scatter_update(self):
-        self.modules.indexing.all.scatter_update(TABLE, np.int32([[3], [1]]), VALUES).assert_all_equal()
+        self.modules.indexing.all.scatter_update(
+            TABLE, np.int32([[3], [1]]), VALUES
+        ).assert_all_equal()
 
     def test_scatter_add(self):
-        self.modules.indexing.all.scatter_add(TABLE, np.int32([[2], [0]]), VALUES).assert_all_equal()
+        self.modules.indexing.all.scatter_add(
+            TABLE, np.int32([[2], [0]]), VALUES
+        ).assert_all_equal()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ from lockstep import tf_test_utils
 
 
 class Constants(tf.Module):
-    @tf.function(input_signature=[tf.TensorSpec([]), tf.TensorSpec([]), tf.TensorSpec([], tf.int32)])
+    @tf.function(
+        input_signature=[tf.TensorSpec([]), tf.TensorSpec([]), tf.TensorSpec([], tf.int32)]
+    )
     def linspace(self, start, stop, count):
         return tf.linspace(start, stop, count)
 

@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from lockstep import tf_test_utils
 
-
 SIZE = 32
 
 

@@ -115,4 +115,6 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         "cache_dir": settings.cache_dir,
         "cache_megabytes": settings.cache_megabytes,
     }
-    return BackendSpec(name, factory, python, json.dumps(setup, default=str, sort_keys=True), origin)
+    return BackendSpec(
+        name, factory, python, json.dumps(setup, default=str, sort_keys=True), origin
+    )

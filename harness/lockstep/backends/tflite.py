@@ -59,7 +59,7 @@ class TfLite(Backend):
             return bytes(converter.convert())
         except Exception as error:  # Its ConverterError is private, and derives from Exception.
             log = str(error)
-            found = re.search(r'error: (?:loc\(.*\): )?(.+)', log)
+            found = re.search(r"error: (?:loc\(.*\): )?(.+)", log)
             summary = first_line(found[1] if found else log)
             if "neither a custom op nor a flex op" in summary:
                 summary += ". TFLite has no built-in kernel for it."

@@ -47,7 +47,9 @@ class _XlaExecutable(Executable):
         except tf.errors.OpError as error:
             # XLA compiles at the first run, and again for new values of a compile-time constant.
             lines = [line.strip() for line in error.message.splitlines()]
-            told = [line for line in lines if line and not line.startswith(("File ", "Detected at"))]
+            told = [
+                line for line in lines if line and not line.startswith(("File ", "Detected at"))
+            ]
             stage = Stage.RUN if self._compiles(tensors) else Stage.COMPILE
             raise StageError(stage, "".join(told[:1])[:400], error.message) from None
         return [np.asarray(results[f"output_{index}"]) for index in range(self._count)]

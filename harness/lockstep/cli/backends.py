@@ -40,7 +40,11 @@ def _status(spec: registry.BackendSpec, settings: Settings) -> dict[str, Any]:
         # Its metadata is read, because importing TensorFlow takes seconds.
         for package in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
             for found in importlib.metadata.distributions(name=package):
-                return {"available": True, "version": f"TensorFlow {found.version}", "device": "CPU"}
+                return {
+                    "available": True,
+                    "version": f"TensorFlow {found.version}",
+                    "device": "CPU",
+                }
         return {"available": False, "reason": "TensorFlow is missing. Run: pip install tensorflow"}
     status = client_for(spec).status(settings.backend_timeout)
     if isinstance(status, Failure):

@@ -27,5 +27,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     elif clearing:
         print(f"Removed {before} compiled programs from {cache.root}")
     else:
-        print(f"{cache.root}: {programs} programs, {size / 2**20:.1f} of {cache.limit / 2**20:g} MiB")
+        print(
+            f"{cache.root}: {programs} programs, {size / 2**20:.1f} of {cache.limit / 2**20:g} MiB"
+        )
     return 0

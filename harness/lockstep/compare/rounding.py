@@ -74,7 +74,7 @@ class Hearing:
 
     def ruling(self, actual: Array) -> Ruling:
         flat = actual.reshape(-1)
-        worst = (-1.0, 0.0, 0.0, 0.0)
+        worst, largest = (-1.0, 0.0, 0.0, 0.0), np.zeros(3)
         convicted = untrusted = capped = reference_off = backend_off = False
         with np.errstate(all="ignore"):
             for part in chunks(flat.size):
@@ -97,6 +97,8 @@ class Hearing:
                 i = int(excess.argmax())
                 figures = excess[i], error_a[i], error_b[i], allowed[i]
                 worst = max(worst, figures)
+                sizes = error_a, error_b, self._limits.eps * np.abs(exact)
+                largest = np.fmax(largest, [np.fmax.reduce(size) for size in sizes])
         _, off_a, off_b, allowance = map(float, worst)
         rounding: bool | None = not (convicted or capped)
         reason = ""
@@ -107,6 +109,7 @@ class Hearing:
             )
         elif untrusted and rounding:
             rounding, reason = None, "tf is further from float64 than rounding explains"
-        far_worse = bool(rounding) and off_a > 16 * off_b and off_a > allowance / 100
+        # Either side is luckier on some values, so this compares their worst.
+        far_worse = bool(rounding) and largest[0] > 16 * max(largest[1:])
         blames_reference = (reference_off and not backend_off) or far_worse
         return Ruling(rounding, reason, off_a, off_b, allowance, blames_reference)

@@ -62,7 +62,9 @@ def _what_would_pass(finding: Finding) -> str:
     if not finding.inexact:
         return f"{given}Values of this type must be equal."
     relative = f" or rtol={_round_up(finding.max_rel)}" if math.isfinite(finding.max_rel) else ""
-    return f"{given}Smallest tolerance that would pass: atol={_round_up(finding.max_abs)}{relative}."
+    return (
+        f"{given}Smallest tolerance that would pass: atol={_round_up(finding.max_abs)}{relative}."
+    )
 
 
 def ruling_lines(ruling: Ruling, reference: str) -> list[str]:

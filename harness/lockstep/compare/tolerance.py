@@ -119,7 +119,9 @@ def as_tolerances(value: Tolerance | Iterable[Tolerance] | None) -> tuple[Tolera
     return rules
 
 
-def governing(rules: Rules, path: str, backend: str, dtype: str, is_output: bool = True) -> Tolerance:
+def governing(
+    rules: Rules, path: str, backend: str, dtype: str, is_output: bool = True
+) -> Tolerance:
     """Merges the rules that match, limit by limit.
 
     A stronger level wins. Within a level the rule with more selectors wins, then the later one.

@@ -14,7 +14,9 @@ from lockstep.execution.call import Call, results_by_path
 from lockstep.execution.referee import Referee
 from lockstep.model.suspects import likely_causes
 
-NOTHING_TO_COMPUTE = "its arguments are baked in as constants, so the backend has nothing to compute"
+NOTHING_TO_COMPUTE = (
+    "its arguments are baked in as constants, so the backend has nothing to compute"
+)
 
 
 def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[str, Verdict]:
@@ -49,7 +51,9 @@ def check_paths(call: Call, rules: Rules) -> None:
     paths = list(results_by_path(call.graph, call.outcomes[call.reference]))
     for rule in (rule for level in rules for rule in level):
         if rule.output is not None and not any(map(rule.covers, paths)):
-            raise UsageError(f"In a tolerance for {call.title}: {unknown('output', rule.output, paths)}")
+            raise UsageError(
+                f"In a tolerance for {call.title}: {unknown('output', rule.output, paths)}"
+            )
 
 
 def _stale_state(call: Call, backend: str) -> list[str]:
@@ -74,7 +78,9 @@ def _reference_notes(call: Call, findings: list[Finding]) -> list[str]:
     ][:1]
 
 
-def _warnings(call: Call, backend: str, findings: list[Finding], twins: Collection[str]) -> list[str]:
+def _warnings(
+    call: Call, backend: str, findings: list[Finding], twins: Collection[str]
+) -> list[str]:
     warnings = [finding.vacuous for finding in findings if finding.vacuous]
     if not any(finding.total or finding.problem for finding in findings):
         warnings.append("the result is empty" if findings else "it returns and updates nothing")

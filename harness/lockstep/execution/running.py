@@ -51,7 +51,9 @@ def run_everywhere(
             for client in clients:
                 name = client.spec.name
                 values, ready = slot_values(graph, args, states[name]), client.status(timeout)
-                plan = ready if isinstance(ready, Failure) else plan_for(graph, values, initial, ready)
+                plan = (
+                    ready if isinstance(ready, Failure) else plan_for(graph, values, initial, ready)
+                )
                 if isinstance(plan, Failure):
                     outcomes[name] = Outcome(failure=plan)
                 else:
@@ -96,7 +98,9 @@ def _run_in_worker(
         return Outcome(failure=result)
     results, notes = result
     if len(results) != len(plan.program.outputs):
-        summary = f"It returned {len(results)} results. The program has {len(plan.program.outputs)}."
+        summary = (
+            f"It returned {len(results)} results. The program has {len(plan.program.outputs)}."
+        )
         return Outcome(failure=Failure(Stage.RUN, summary))
     count = len(graph.outputs)
     pairs = zip(graph.slots, values, strict=True)

@@ -51,7 +51,9 @@ def replace_uses(function: FunctionDef, argument: str, tensor: str) -> None:
 
 def keep_arguments(function: FunctionDef, order: Sequence[int]) -> None:
     """Keeps these arguments, in this order, and forgets their traced shapes."""
-    arguments = [type(arg).FromString(arg.SerializeToString()) for arg in function.signature.input_arg]
+    arguments = [
+        type(arg).FromString(arg.SerializeToString()) for arg in function.signature.input_arg
+    ]
     del function.signature.input_arg[:]
     function.signature.input_arg.extend(arguments[index] for index in order)
     function.arg_attr.clear()

@@ -90,7 +90,9 @@ def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain:
     return np.asarray(walk + size + np.where(alike, count * size / (3 * gain), 0))
 
 
-def term_count(op: str, inputs: Sequence[Array], result: Array, window: Sequence[int]) -> int | None:
+def term_count(
+    op: str, inputs: Sequence[Array], result: Array, window: Sequence[int]
+) -> int | None:
     """The number of terms in an average. `None` for a plain sum, where ones count them."""
     counts: dict[str, Callable[[], int]] = {
         "Mean": lambda: inputs[0].size // result.size,

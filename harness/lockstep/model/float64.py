@@ -71,7 +71,9 @@ class Float64:
         except OutOfSteps:
             raise CannotWiden(f"the call runs more than {MAX_STEPS:,} ops") from None
         except (tf.errors.OpError, TypeError, ValueError) as error:
-            raise CannotWiden(f"TensorFlow cannot run it in float64 ({error_text(error)})") from None
+            raise CannotWiden(
+                f"TensorFlow cannot run it in float64 ({error_text(error)})"
+            ) from None
 
     def rounded(self, values: Sequence[Array | None], run: int, steps: int) -> dict[str, Array]:
         """One seeded run with simulated rounding. Empty if the noise sent it astray.
@@ -107,7 +109,11 @@ class Float64:
         wide = self._wide_ops[op]
         try:
             outputs = wide.execute(_cast(inputs, wide.input_types))
-        except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+        except (
+            tf.errors.NotFoundError,
+            tf.errors.InvalidArgumentError,
+            tf.errors.UnimplementedError,
+        ):
             outputs = op.execute(_cast(inputs, op.input_types))
             self._wide_ops[op] = op
         outputs = _cast(outputs, [_wide(output.dtype) for output in outputs])

@@ -74,7 +74,9 @@ def _try_export(
     graph: Graph, values: Sequence[Array], baked: frozenset[int]
 ) -> Lowered | LoweringError:
     variables = [i for i, slot in enumerate(graph.slots) if slot.kind == "variable"]
-    tensors = [i for i, slot in enumerate(graph.slots) if slot.kind != "variable" and i not in baked]
+    tensors = [
+        i for i, slot in enumerate(graph.slots) if slot.kind != "variable" and i not in baked
+    ]
     main = _bake(graph, {index: values[index] for index in sorted(baked)})
     editing.keep_arguments(main, tensors + variables)
     installed = Installed({**graph.functions, MAIN: main})
@@ -107,7 +109,12 @@ def _try_export(
     names += [graph.slots[inputs[module.aliases[i]]].name for i in sorted(module.aliases)]
     specs = [Spec(n, *stablehlo.read_type(t)) for n, t in zip(names, module.results, strict=True)]
     return Lowered(
-        module.text, inputs, tuple(specs[:count]), tuple(specs[count:]), baked, module.uses_parameters
+        module.text,
+        inputs,
+        tuple(specs[:count]),
+        tuple(specs[count:]),
+        baked,
+        module.uses_parameters,
     )
 
 
@@ -127,5 +134,7 @@ def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
         dtype = editing.type_enum(value.dtype)
         editing.add_node(main, f"{name}_assign", "AssignVariableOp", inputs, dtype=dtype)
         inputs = [argument, f"^{name}_assign"]
-        editing.add_node(main, f"{name}_handle", "Identity", inputs, T=editing.type_enum("resource"))
+        editing.add_node(
+            main, f"{name}_handle", "Identity", inputs, T=editing.type_enum("resource")
+        )
     return main

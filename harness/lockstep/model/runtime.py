@@ -30,7 +30,9 @@ def keep_off_gpus() -> None:
 def to_tensor(array: Array) -> Any:
     """A tensor that may share the array's memory. `tf.constant` would copy it."""
     context.ensure_initialized()
-    return ops.EagerTensor(array, CPU, tf.string.as_datatype_enum if array.dtype == object else None)
+    return ops.EagerTensor(
+        array, CPU, tf.string.as_datatype_enum if array.dtype == object else None
+    )
 
 
 def to_array(tensor: Any) -> Array:
@@ -124,7 +126,9 @@ class Runner:
                     inputs.append(written[slot.name])
                 else:
                     inputs.append(self._hold(slot.name, state[slot.name], slot.kind == "variable"))
-            outputs = context.context().call_function(self._installed.main.encode(), inputs, self._count)
+            outputs = context.context().call_function(
+                self._installed.main.encode(), inputs, self._count
+            )
             updates = {
                 name: to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=state[name].dtype))
                 for name, handle in written.items()

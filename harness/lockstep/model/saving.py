@@ -19,7 +19,11 @@ SIGNATURE = "serving_default"
 
 
 def save(
-    graph: Graph, values: Sequence[Array | None], fed: Sequence[int], updates: Sequence[str], folder: Path
+    graph: Graph,
+    values: Sequence[Array | None],
+    fed: Sequence[int],
+    updates: Sequence[str],
+    folder: Path,
 ) -> None:
     """Saves one function, whose inputs `input_0`, ... are the `fed` slots.
 

@@ -23,7 +23,10 @@ from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
 from lockstep.model.variables import Captures
 
-_FUNCTION_TYPES = (tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction)
+_FUNCTION_TYPES = (
+    tf.types.experimental.PolymorphicFunction,
+    tf.types.experimental.ConcreteFunction,
+)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ def _unwritable(folder: Path, error: OSError) -> UsageError:
 
 def check_writable(artifacts_dir: Path) -> None:
     """Finds out now, not at the first failure. It creates nothing."""
-    nearest = next(path for path in (artifacts_dir, *artifacts_dir.parents) if os.path.lexists(path))
+    nearest = next(
+        path for path in (artifacts_dir, *artifacts_dir.parents) if os.path.lexists(path)
+    )
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
@@ -37,7 +39,9 @@ def new_folder(artifacts_dir: Path, test: str) -> Path:
     return artifacts_dir / "failures" / f"{name}-{os.urandom(3).hex()}"
 
 
-def write(folder: Path, test: str, call: str, message: str, failures: Mapping[str, Failure]) -> None:
+def write(
+    folder: Path, test: str, call: str, message: str, failures: Mapping[str, Failure]
+) -> None:
     """The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     manifest = {

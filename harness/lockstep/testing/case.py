@@ -108,7 +108,9 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         if "_lockstep_models" not in vars(cls):
             cls._lockstep_models = {}
         if module not in cls._lockstep_models:
-            cls._lockstep_models[module] = Model.build(module.name, module.constructor, module.exported)
+            cls._lockstep_models[module] = Model.build(
+                module.name, module.constructor, module.exported
+            )
             cls.addClassCleanup(cls._lockstep_models.clear)
         return cls._lockstep_models[module]
 
@@ -133,7 +135,9 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         for backend in selection.skipped:
             record.count(backend, "skipped")
         record.notes += [f"{b} was left out: {why}" for b, why in selection.left_out.items()]
-        if selection.skipped and (len(selection.specs) < 2 or selection.reference in selection.skipped):
+        if selection.skipped and (
+            len(selection.specs) < 2 or selection.reference in selection.skipped
+        ):
             self.skipTest(selection.why_not(next(iter(selection.skipped))))
         modules = {module.name: module for item in declarations for module in item.modules}
         models = {key: self._lockstep_model(module) for key, module in modules.items()}

@@ -100,7 +100,9 @@ def _module(name: str, value: Any) -> ModuleDeclaration:
             f"(that, exported_names), but it got a {type(constructor).__name__}. "
             f"Write {name}=MyModule, or {name}=lambda: MyModule(...)."
         )
-    if not isinstance(exported, tuple | list | set) or not all(isinstance(e, str) for e in exported):
+    if not isinstance(exported, tuple | list | set) or not all(
+        isinstance(e, str) for e in exported
+    ):
         raise UsageError(f"The exported names of {name!r} must be a list of function names.")
     return ModuleDeclaration(name, constructor, tuple(exported))
 

@@ -25,7 +25,9 @@ def define_absl_flags() -> None:
 def _from_absl() -> dict[str, Any]:
     flags = sys.modules.get("absl.flags")
     defined = [flags.FLAGS[name] for name in OPTIONS if name in flags.FLAGS] if flags else []
-    return {flag.name: flag.value for flag in defined if not flag.using_default_value or flag.present}
+    return {
+        flag.name: flag.value for flag in defined if not flag.using_default_value or flag.present
+    }
 
 
 def settings_for(test_file: Path | None) -> Settings:

@@ -49,7 +49,9 @@ class Module:
         known = registry.known_names(selection.settings)
         named = [registry.ALIASES.get(n, n) for n in (*known, *registry.ALIASES) if search(n)]
         if not named:
-            raise UsageError(f"multi({pattern!r}) matches no backend. There are: {', '.join(known)}.")
+            raise UsageError(
+                f"multi({pattern!r}) matches no backend. There are: {', '.join(known)}."
+            )
         if matched := [name for name in selection.specs if name in named]:
             return Functions(self._trial, self._name, matched)
         raise unittest.SkipTest(f"multi({pattern!r}): {selection.why_not(named[0])}")
@@ -62,7 +64,9 @@ class Module:
             return Functions(self._trial, self._name, backend)
         selection.skip_if_unselected(backend)
         if name in self._trial.instances[self._name].model.functions:
-            raise UnknownNameError(f"Name a backend first: self.modules.{self._name}.all.{name}(...)")
+            raise UnknownNameError(
+                f"Name a backend first: self.modules.{self._name}.all.{name}(...)"
+            )
         known = ["all", "multi", *registry.known_names(selection.settings)]
         raise UnknownNameError(unknown("backend", name, known))
 

@@ -21,7 +21,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         flag = f"--lockstep_{name}" if name == "strict" else f"--{name}"
         action = "store_true" if option.is_switch else "store"
         with contextlib.suppress(ValueError):  # Another plugin has the name.
-            group.addoption(flag, dest=f"lockstep_{name}", action=action, default=None, help=option.help)
+            group.addoption(
+                flag, dest=f"lockstep_{name}", action=action, default=None, help=option.help
+            )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -44,7 +46,9 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, Any]:
+def pytest_runtest_protocol(
+    item: pytest.Item, nextitem: pytest.Item | None
+) -> Generator[None, Any, Any]:
     """A file may also set the variable while its tests run, as in `setUpClass`."""
     stash = item.config.stash
     before = stash.setdefault(_BEFORE_FILE, [os.environ.get(BACKENDS_VARIABLE)])[0]

@@ -92,7 +92,11 @@ class Results:
         the limits; `tolerances` takes those for one output, backend or dtype.
         """
         whole = Tolerance(
-            rtol=rtol, atol=atol, max_ulps=max_ulps, mismatch_fraction=mismatch_fraction, top_k=top_k
+            rtol=rtol,
+            atol=atol,
+            max_ulps=max_ulps,
+            mismatch_fraction=mismatch_fraction,
+            top_k=top_k,
         )
         self._handle.trial.check(self._handle.entry, [[whole, *as_tolerances(tolerances)]])
         return self

@@ -55,7 +55,9 @@ def select(
     wanted = limits[0] if from_class else registry.selected_names(settings)
     names = [reference, *(name for name in wanted if all(name in limit for limit in limits))]
     markers = [
-        dataclasses.replace(marker, backends=registry.canonical_names(marker.backends, settings, origin))
+        dataclasses.replace(
+            marker, backends=registry.canonical_names(marker.backends, settings, origin)
+        )
         for marker in markers
         for origin in ["expect_failure" if marker.stage else "skip_on"]
     ]

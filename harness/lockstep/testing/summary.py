@@ -49,7 +49,9 @@ def _backend_line(counts: Counter[str]) -> str:
         parts += [f"{counts['failed']} failed"] if counts["failed"] else []
     else:
         failed = counts["mismatched"] + counts["failed"]
-        parts = [f"{_plural(compared, 'call')} compared, {counts['agreed']} agreed, {failed} failed"]
+        parts = [
+            f"{_plural(compared, 'call')} compared, {counts['agreed']} agreed, {failed} failed"
+        ]
     extras = (
         ("expected", _plural(counts["expected"], "expected failure")),
         ("skipped", f"{_plural(counts['skipped'], 'test')} skipped"),

@@ -66,7 +66,9 @@ class Trial:
             record.count(name, "cached", -client.cached)
 
     def _canonical(self, rules: Sequence[Tolerance]) -> list[Tolerance]:
-        name = functools.partial(registry.canonical, settings=self.selection.settings, origin="Tolerance")
+        name = functools.partial(
+            registry.canonical, settings=self.selection.settings, origin="Tolerance"
+        )
         return [
             Tolerance(**{**rule.to_json(), "backend": name(rule.backend)}) if rule.backend else rule
             for rule in rules
@@ -129,7 +131,9 @@ class Trial:
                 self._stand(entry, name, "agreed" if verdict.agrees else "expected")
             if verdict.agrees:
                 for note in set(verdict.notes) - set(call.outcomes[name].notes):
-                    self._note(f"{name}, {call.graph.name}: {note}", once_for=f"{name}, {call.graph.name}:")
+                    self._note(
+                        f"{name}, {call.graph.name}: {note}", once_for=f"{name}, {call.graph.name}:"
+                    )
         if unexpected := [name for name in wrong if name not in expected]:
             absent = [name for name in call.targets if name not in verdicts]
             text = messages.mismatch_message(call, verdicts, [*expected, *absent])
@@ -160,7 +164,9 @@ class Trial:
     def _warn(self, call: Call, warnings: Sequence[str]) -> None:
         if warnings and self.selection.settings.strict:
             reasons = "; ".join(dict.fromkeys(warnings))
-            raise VerdictError(f"--strict: comparing {call.title} proves nothing, because {reasons}.")
+            raise VerdictError(
+                f"--strict: comparing {call.title} proves nothing, because {reasons}."
+            )
         for warning in warnings:
             text = f"{call.graph.name}: {warning}" if call.targets else warning
             if text not in self.record.warnings and len(self.record.warnings) < MAX_WARNINGS:

@@ -61,7 +61,9 @@ class Compiler:
 
         def run() -> str:
             command = [str(self.path), "-", *flags]
-            done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+            done = subprocess.run(
+                command, input=source, capture_output=True, text=True, check=False
+            )
             return "" if done.returncode else done.stdout
 
         return self._context.cache.fact([self._tool.identity(), source, flags], run)
@@ -95,16 +97,21 @@ class Compiler:
             shutil.rmtree(folder)
             return binary
         output.unlink(missing_ok=True)
+        reproduce = None
+        if program.explain:
+            reproduce, log = self._reproducer(folder, flags) or (None, log)
         log = log.replace(f"{folder}{os.sep}", "")
         # A wrapper script reports its child's signal as a shell does, or as Python does.
         signal = code if code < 0 else 128 - code if 128 < code < 160 else code - 256 * (code > 224)
         if signal < 0:
             stage, summary = Stage.CRASH, f"iree-compile {describe_exit(signal)}."
         else:
-            stage, summary = Stage.COMPILE, _first_error(log) or f"iree-compile {describe_exit(code)}."
+            stage, summary = (
+                Stage.COMPILE,
+                _first_error(log) or f"iree-compile {describe_exit(code)}.",
+            )
         command = [str(self.path), INPUT, *flags, "-o", output.name]
         (folder / "compile.sh").write_text(f"#!/bin/sh\n{shlex.join(command)}\n")
-        reproduce = self._reproducer(folder, flags, log) if program.explain else None
         raise StageError(
             stage,
             summary,
@@ -114,25 +121,25 @@ class Compiler:
             reproduce=reproduce or ["sh", "compile.sh"],
         )
 
-    def _reproducer(self, folder: Path, flags: Sequence[str], log: str) -> list[str] | None:
+    def _reproducer(self, folder: Path, flags: Sequence[str]) -> tuple[list[str], str] | None:
         """Has MLIR write a reproducer, and returns its command only if that shows the same error.
 
         IREE's pipelines do not all survive being printed and parsed, so the reproducer of the
-        failing pass alone is tried first.
+        failing pass alone is tried first. The log comes back too: threads change which error is first.
         """
         beside = self.path.with_name("iree-opt")
         opt = beside if beside.is_file() else _installed("iree-opt")
-        wanted = _first_error(log)
         local = ["--mlir-pass-pipeline-local-reproducer", "--mlir-disable-threading"]
         for mode in (local, []) if opt else ():
             write = f"--mlir-pass-pipeline-crash-reproducer={folder / REPRODUCER}"
-            _run([self.path, folder / INPUT, *flags, write, *mode, "-o", os.devnull])
+            _, log = _run([self.path, folder / INPUT, *flags, write, *mode, "-o", os.devnull])
             if not (folder / REPRODUCER).exists():
                 return None
             command = [str(opt), REPRODUCER, "--run-reproducer"]
             code, replayed = _run([*command, "-o", os.devnull], folder)
-            if _gist(_first_error(replayed)) == _gist(wanted) and (code > 0 if wanted else code < 0):
-                return command
+            crashed = "A signal was caught" in log or not _first_error(log)
+            if code < 0 if crashed else code and _gist(_first_error(log)) in _gist(replayed, None):
+                return command, log
         return None
 
 
@@ -145,12 +152,12 @@ def _run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[int
 
 def _first_error(log: str) -> str:
     found = re.search(r"(?:error: |LLVM ERROR: |(?=Unknown command line)|(?=for the --))(.+)", log)
-    return first_line(found[1]) if found else ""
+    return first_line(re.sub(r"^loc\(.*?\): ", "", found[1])) if found else ""
 
 
-def _gist(error: str) -> str:
+def _gist(error: str, length: int | None = 80) -> str:
     """An error without the numbers of its SSA values."""
-    return re.sub(r"%\w+", "%", error)[:80]
+    return re.sub(r"%\w+", "%", error)[:length]
 
 
 def _op_name(log: str, template: str) -> str | None:

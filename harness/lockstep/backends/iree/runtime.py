@@ -157,4 +157,6 @@ class IreeExecutable(Executable):
 def _status(error: Exception) -> str:
     """An IREE status without the runtime's own source position."""
     text = first_line(error, 2000)
-    return first_line(text.split(".c:")[-1].lstrip("0123456789: ") if text.count(".c:") == 1 else text)
+    return first_line(
+        text.split(".c:")[-1].lstrip("0123456789: ") if text.count(".c:") == 1 else text
+    )

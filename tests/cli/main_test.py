@@ -1,0 +1,58 @@
+import json
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from lockstep.backends.cache import Cache
+
+
+def test_help_does_not_import_tensorflow(python):
+    code, output = python("-X", "importtime", "-m", "lockstep", "--help")
+    assert code == 0
+    assert " tensorflow" not in output
+
+
+def test_backends_says_what_to_install(python):
+    arguments = "backends", "--target_backends=tf,iree_llvmcpu,iree_vulkan", "--json"
+    code, output = python(
+        "-m", "lockstep", *arguments, VK_ICD_FILENAMES="/none", VK_DRIVER_FILES="/none"
+    )
+    tf, cpu, vulkan = json.loads(output)["backends"]
+    assert code == 1
+    assert tf["available"] and "compiler 3." in cpu["version"]
+    assert "mesa-vulkan-drivers" in vulkan["reason"]
+
+
+def test_an_unknown_vulkan_device_lists_the_real_ones(python, vulkan):
+    _, output = python(
+        "-m", "lockstep", "backends", "--target_backends=iree_vulkan", "--vulkan_device=99"
+    )
+    assert "Choose from 0: " in output
+
+
+def test_a_worker_runs_under_an_interpreter_that_lacks_lockstep(python, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
+    (site,) = (tmp_path / "other").glob("lib/*/site-packages")
+    config = '[backends.mine]\nbase = "iree_interpreter"\npython = "other/bin/python"'
+    (tmp_path / "lockstep.toml").write_text(config)
+    command = "-m", "lockstep", "backends", "--target_backends=mine"
+    code, output = python(*command)
+    assert code == 1 and "with NumPy" in output
+    for name in ("numpy", "numpy.libs", "iree"):
+        (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    code, output = python(*command)
+    assert code == 0 and "VMVX" in output
+
+
+def test_cache_shows_and_clears(python, tmp_path):
+    Cache(tmp_path, 1).program("key", lambda: b"x")
+    command = "-m", "lockstep", "cache", f"--cache_dir={tmp_path}"
+    assert "1 programs" in python(*command)[1]
+    assert "Removed 1" in python(*command, "clear")[1]
+    assert json.loads(python(*command, "--json")[1])["programs"] == 0
+
+
+def test_bad_usage_exits_2(python):
+    code, output = python("-m", "lockstep", "backends", "--target_backends=tflight")
+    assert code == 2 and "Did you mean 'tflite'" in output
