@@ -1,5 +1,7 @@
 """A network whose batch size is open."""
 
+import itertools
+
 import numpy as np
 import tensorflow as tf
 
@@ -11,7 +13,7 @@ class Mlp(tf.Module):
         sizes = [784, 64, 32, 10]
         self.weights = [
             tf.Variable(tf.random.normal([rows, columns], stddev=rows**-0.5))
-            for rows, columns in zip(sizes, sizes[1:], strict=False)
+            for rows, columns in itertools.pairwise(sizes)
         ]
         self.biases = [tf.Variable(tf.random.normal([size], stddev=0.1)) for size in sizes[1:]]
 

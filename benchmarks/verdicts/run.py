@@ -7,7 +7,6 @@ import collections
 import dataclasses
 import re
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +55,7 @@ def measure(case, specs):
     model = Model.build("case", case.module, ())
     instances, random = Instances(model, "tf", 600), np.random.default_rng(0)
     red, changed = collections.defaultdict(set), set(BACKENDS)
+    errors = collections.defaultdict(float)
     for _ in range(case.calls):
         binding = model.bind("f", case.inputs(random), {})
         call = instances.call(binding, specs, unexplained=[spec.name for spec in specs])
@@ -69,21 +69,24 @@ def measure(case, specs):
                 pairs = zip(values(call, name), values(call, UNFAULTED), strict=True)
                 if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
                     changed.add(name)
+            errors[name] = max(errors[name], verdict.max_abs)
     for name in BACKENDS:
         if failure := call.outcomes[name].failure:
             print(f"  {name}: {failure.stage}: {failure.summary[:150]}", file=sys.stderr)
+    honest = max(errors[name] for name in BACKENDS if name in red and "Lockstep" not in red[name])
+    for name in changed.intersection(FAULTS):
+        if "Lockstep" not in red[name]:
+            print(f"Missed | {case.name} | {name} | {errors[name]:.1e} | {honest:.1e} |")
     return {name: judges for name, judges in red.items() if name in changed}
 
 
 def main():
     specs, rows = backend_specs(), []
     cases = [case for case in CASES if re.search(sys.argv[1] if sys.argv[1:] else "", case.name)]
+    print("       | Case | Fault | Its difference from tf | The honest backends' largest |")
     for case in cases:
         print(case.name, file=sys.stderr)
-        start, found = time.monotonic(), measure(case, specs)
-        rows += [(case.name, name, red) for name, red in found.items()]
-        missed = [name for name, red in found.items() if name in FAULTS and "Lockstep" not in red]
-        print(f"  {time.monotonic() - start:.0f} s, missed: {missed}", file=sys.stderr)
+        rows += [(case.name, name, red) for name, red in measure(case, specs).items()]
     honest = [row for row in rows if row[1] in BACKENDS]
     planted = [row for row in rows if row[1] in FAULTS]
     print(
@@ -98,11 +101,6 @@ def main():
     print(
         "\nLockstep's alarms:",
         *(f"{c}: {b}" for c, b, red in honest if "Lockstep" in red),
-        sep="\n- ",
-    )
-    print(
-        "\nIts misses:",
-        *(f"{c}: {f}" for c, f, red in planted if "Lockstep" not in red),
         sep="\n- ",
     )
 

@@ -37,7 +37,7 @@ class Channel:
             for array, buffer in zip(arrays, buffers, strict=True)
         ]
         header = json.dumps({**message, "arrays": layout}).encode()
-        for data in (_LENGTH.pack(len(header)) + header, *(buffer.data for buffer in buffers)):
+        for data in [memoryview(_LENGTH.pack(len(header)) + header), *(b.data for b in buffers)]:
             self._arm()
             self.connection.sendall(data)
 

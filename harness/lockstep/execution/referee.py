@@ -95,4 +95,4 @@ def _distance(value: Array | None, exact: Array) -> Array:
     if value is None or value.shape != exact.shape:
         return np.zeros(exact.shape)
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.asarray(np.abs(value - exact)), nan=0, posinf=0)
+        return np.asarray(np.nan_to_num(np.abs(value - exact), nan=0, posinf=0))

@@ -49,14 +49,15 @@ EXACT_INPUTS = frozenset(
 
 INPUT_ERROR = 2.0
 
-# These are computed as a difference from 1, or the logarithm of a sum near 1, so their error does
-# not shrink with their result.
+# These are computed as a difference from 1, as the logarithm of a sum near 1, or after a shift by a
+# multiple of pi, so their error does not shrink with their result.
 _ABSOLUTE = frozenset(
-    "Elu LogSoftmax Selu SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits".split()
+    """Cos Elu LogSoftmax Selu Sin SoftmaxCrossEntropyWithLogits Softplus
+    SparseSoftmaxCrossEntropyWithLogits""".split()
 )
 
 
-def output_error(op: str, inputs: Sequence[Array], result: Array) -> Array:
+def output_error(op: str, name: str, inputs: Sequence[Array], result: Array) -> Array:
     """For an op that is not a sum. `inputs` are its float inputs."""
     size = np.abs(result)
     if op in ROUNDED_ONCE:
@@ -71,7 +72,9 @@ def output_error(op: str, inputs: Sequence[Array], result: Array) -> Array:
         factor = factor + math.sqrt(inputs[0].shape[-1]) / 2
     elif op in ("Prod", "Cumprod", "L2Loss", "EuclideanNorm"):
         factor = factor + math.sqrt(inputs[0].size / (1 if op == "Cumprod" else result.size))
-    error = factor * (size + (op in _ABSOLUTE))
+    # TensorFlow writes GELU with erfc, but it is defined, and fused elsewhere, with 1 + erf.
+    absolute = op in _ABSOLUTE or (op == "Erfc" and "gelu" in name.lower())
+    error = factor * (size + absolute)
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])

@@ -38,7 +38,7 @@ class Op:
         definition = op_def_registry.get(node.op)
         attrs = {}
         for attr in definition.attr:
-            value = node.attr[attr.name] if attr.name in node.attr else attr.default_value
+            value = node.attr.get(attr.name, attr.default_value)
             attrs[attr.name] = _attr_value(attr.type, value, retype)
 
         def types(argument: Any) -> list[Any]:

@@ -76,7 +76,7 @@ def _build(
         return {f"output_{index}": output for index, output in enumerate(outputs)}
 
     signature = [
-        tf.TensorSpec(np.shape(values[index]), graph.slots[index].spec.dtype, f"input_{n}")
+        tf.TensorSpec(np.asarray(values[index]).shape, graph.slots[index].spec.dtype, f"input_{n}")
         for n, index in enumerate(fed)
     ]
     module.call = tf.function(call, input_signature=signature, autograph=False)

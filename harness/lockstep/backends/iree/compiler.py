@@ -125,7 +125,8 @@ class Compiler:
         """Has MLIR write a reproducer, and returns its command only if that shows the same error.
 
         IREE's pipelines do not all survive being printed and parsed, so the reproducer of the
-        failing pass alone is tried first. The log comes back too: threads change which error is first.
+        failing pass alone is tried first. Its log comes back too, as threads change the order of
+        the errors.
         """
         beside = self.path.with_name("iree-opt")
         opt = beside if beside.is_file() else _installed("iree-opt")
