@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from lockstep.backends import registry
 from lockstep.backends.client import client_for
+from lockstep.cli.main import main
 from lockstep.outcome import Failure
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
@@ -112,5 +113,16 @@ def python(tmp_path):
             timeout=600,
         )
         return done.returncode, done.stdout
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the `lockstep` command in this process: its exit status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
 
     return run

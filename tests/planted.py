@@ -1,11 +1,14 @@
 """IREE's interpreter with a planted fault, which fires when a call's first value is 13."""
 
 import ctypes
+import itertools
 import os
 from pathlib import Path
 
 from lockstep.backends import Executable
 from lockstep.backends.iree import Interpreter
+
+_runs = itertools.count()
 
 
 class Planted(Interpreter):
@@ -22,6 +25,8 @@ class _Executable(Executable):
     def run(self, inputs):
         *others, last = self.honest.run(inputs)
         if inputs[0].flat[0] != 13:
+            return [*others, last]
+        if self.fault == "flicker" and next(_runs) % 2:
             return [*others, last]
         print("last words", flush=True)
         if self.fault == "segfault":

@@ -59,7 +59,7 @@ def test_no_tolerance_forgives(a, b):
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
 def test_the_default_follows_the_size_of_the_values(scale):
-    a = f32(scale * np.array([1, -2, 0.01, 3]))
+    a = f32(scale * np.array([1, -2, 0.01, 3, 1.5, -2.5]))
     assert compare(a, a + f32(1e-6 * scale)).agrees
     assert not compare(a, a * f32(1.001)).agrees
     assert not compare(a, np.zeros_like(a)).agrees

@@ -15,7 +15,11 @@ def differ(*backends, stage="mismatch"):
 
 
 CASES = {
-    "abs of a wrapped square": (lambda x: tf.abs(x * x), [np.int8([3, 14, -2, 10])], differ(VMVX)),
+    "abs of a wrapped square": (
+        lambda x: tf.abs(x * x),
+        [np.int8([3, 14, -2, 10])],
+        {VMVX: "mismatch", LITE: "compile"},
+    ),
     "negative base": (tf.pow, [f32([-3, -2, 4]), f32([2, 4, 2])], differ(CPU, VULKAN)),
     "top_k": (
         lambda x: tf.math.top_k(x, 2).values,

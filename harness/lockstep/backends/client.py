@@ -142,6 +142,16 @@ class Client:
             return failed.failure
         return outputs, tuple(reply["notes"])
 
+    def describe(self, program: Program, timeout: float) -> Message:
+        """The backend's account of how it builds a program. Empty if it can give none."""
+        if isinstance(self.status(timeout), Failure):
+            return {}
+        try:
+            request = {"do": "describe", **_fields(program, False)}
+            return dict(self._exchange(request, (), timeout, "describing")[0]["facts"])
+        except _Failed:
+            return {}
+
     def _load(self, program: Program, held_bytes: int, timeout: float, explain: bool) -> _Loaded:
         while self._dropped:
             if gone := self._loaded.pop(self._dropped.pop(), None):
@@ -155,17 +165,7 @@ class Client:
             or loaded.size + sum(other.size for other in self._loaded.values()) > MAX_LOADED_BYTES
         ):
             self._forget.append(self._loaded.popitem(last=False)[1].key)
-        request = {
-            "do": "compile",
-            "key": loaded.key,
-            "name": program.name,
-            "inputs": [asdict(spec) for spec in program.inputs],
-            "outputs": [asdict(spec) for spec in program.outputs],
-            "template": program.template,
-            "weights": list(program.weights),
-            "saved_model": program.saved_model and str(program.saved_model),
-            "explain": explain,
-        }
+        request = {"do": "compile", "key": loaded.key, **_fields(program, explain)}
         reply, _ = self._exchange(request, list(program.weights.values()), timeout, "compiling")
         self.cached += reply["cached"]
         self.compiled += not reply["cached"]
@@ -216,6 +216,18 @@ class Client:
         log = process.take_log()
         self.stop()
         return _Failed(Failure(stage, summary, log))
+
+
+def _fields(program: Program, explain: bool) -> Message:
+    return {
+        "name": program.name,
+        "inputs": [asdict(spec) for spec in program.inputs],
+        "outputs": [asdict(spec) for spec in program.outputs],
+        "template": program.template,
+        "weights": list(program.weights),
+        "saved_model": program.saved_model and str(program.saved_model),
+        "explain": explain,
+    }
 
 
 _clients: dict[BackendSpec, Client] = {}

@@ -154,3 +154,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def compile(self, program: Program) -> Executable: ...
+
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        """How this program is built and run, as JSON, for bundles and bug reports."""
+        return {}

@@ -9,13 +9,14 @@ from typing import Any
 
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import DEFAULT_BACKENDS, Settings
+from lockstep.settings.config_file import SHARED_KEYS
 
 ENTRY_POINTS = "lockstep.backends"
 TF = "tf"
 
 ALIASES = {"iree_vmvx": "iree_interpreter"}
 
-_BUILT_IN = {
+BUILT_IN = {
     TF: "",
     "iree_interpreter": "lockstep.backends.iree:Interpreter",
     "iree_llvmcpu": "lockstep.backends.iree:LlvmCpu",
@@ -50,7 +51,7 @@ def _plugins() -> Mapping[str, str]:
 
 
 def known_names(settings: Settings) -> list[str]:
-    return list(dict.fromkeys([*_BUILT_IN, *_plugins(), *settings.config.variants]))
+    return list(dict.fromkeys([*BUILT_IN, *_plugins(), *settings.config.variants]))
 
 
 def canonical(name: str, settings: Settings, origin: str) -> str:
@@ -59,7 +60,7 @@ def canonical(name: str, settings: Settings, origin: str) -> str:
         raise UsageError(f"{origin}: a backend is named by text such as 'tf', not by {name!r}.")
     name = name.strip().lower()
     name = ALIASES.get(name, name)
-    if name in _BUILT_IN or name in settings.config.variants or name in _plugins():
+    if name in BUILT_IN or name in settings.config.variants or name in _plugins():
         return name
     raise UsageError(f"{origin}: {unknown('backend', name, known_names(settings))}")
 
@@ -85,7 +86,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
     chain, variants = [name], settings.config.variants
     origin = variants[name].origin if name in variants else name
     while factory is None and (variant := variants.get(chain[-1])):
-        if chain[-1] in _BUILT_IN or chain[-1] in ALIASES:
+        if chain[-1] in BUILT_IN or chain[-1] in ALIASES:
             raise UsageError(f"{variant.origin}: that name is built in. Give the variant its own.")
         options = {**variant.options, **options}
         python, factory = python or variant.python, variant.factory
@@ -95,7 +96,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
                 raise UsageError(f"{origin}: its bases form a loop: {' -> '.join([*chain, base])}.")
             chain.append(base)
     if factory is None:
-        factory = _BUILT_IN[chain[-1]] if chain[-1] in _BUILT_IN else _plugins()[chain[-1]]
+        factory = BUILT_IN[chain[-1]] if chain[-1] in BUILT_IN else _plugins()[chain[-1]]
     if not factory:
         if options or python:
             raise UsageError(f"{origin}: tf runs in the test's own process, and has no options.")
@@ -104,17 +105,15 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]
         options["iree_compile_flags"] = [*settings.iree_compile_flags, *flags]
-    setup = {
-        "options": options,
-        "shared": {
-            "iree_compile": settings.iree_compile,
-            "iree_compile_flags": settings.iree_compile_flags,
-            "iree_weights": settings.iree_weights,
-            "vulkan_device": settings.vulkan_device,
-        },
-        "cache_dir": settings.cache_dir,
-        "cache_megabytes": settings.cache_megabytes,
-    }
-    return BackendSpec(
-        name, factory, python, json.dumps(setup, default=str, sort_keys=True), origin
-    )
+    setup = worker_setup(options, shared_options(settings), settings)
+    return BackendSpec(name, factory, python, setup, origin)
+
+
+def shared_options(settings: Settings) -> dict[str, Any]:
+    """The settings that reach every backend which has an option of the same name."""
+    return {key: getattr(settings, key) for key in SHARED_KEYS}
+
+
+def worker_setup(options: Mapping[str, Any], shared: Mapping[str, Any], settings: Settings) -> str:
+    cache = {"cache_dir": settings.cache_dir, "cache_megabytes": settings.cache_megabytes}
+    return json.dumps({"options": options, "shared": shared, **cache}, default=str, sort_keys=True)

@@ -48,6 +48,7 @@ class _Host:
         handler, stage = {
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
+            "describe": (self._describe, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
         }[request["do"]]
         for key in request.get("forget", ()):
@@ -85,19 +86,14 @@ class _Host:
         return {"form": cls.form, "info": asdict(self.backend.probe())}, ()
 
     def _compile(self, request: Message, arrays: list[Array]) -> Reply:
-        program = Program(
-            request["name"],
-            tuple(map(Spec.from_json, request["inputs"])),
-            tuple(map(Spec.from_json, request["outputs"])),
-            request["template"],
-            dict(zip(request["weights"], arrays, strict=True)),
-            request["saved_model"] and Path(request["saved_model"]),
-            request["explain"],
-        )
+        program = _program(request, arrays)
         cache = self.backend.context.cache
         hits = cache.hits
         self._programs[request["key"]] = self.backend.compile(program), {}
         return {"cached": cache.hits > hits}, ()
+
+    def _describe(self, request: Message, arrays: list[Array]) -> Reply:
+        return {"facts": dict(self.backend.describe(_program({**request, "weights": []}, [])))}, ()
 
     def _run(self, request: Message, arrays: list[Array]) -> Reply:
         executable, held = self._programs[request["key"]]
@@ -105,6 +101,18 @@ class _Host:
         held.update((index, given[index]) for index in request["hold"])
         outputs = [np.asarray(v) for v in executable.run([given[i] for i in range(len(given))])]
         return {"notes": list(executable.notes)}, outputs
+
+
+def _program(request: Message, arrays: list[Array]) -> Program:
+    return Program(
+        request["name"],
+        tuple(map(Spec.from_json, request["inputs"])),
+        tuple(map(Spec.from_json, request["outputs"])),
+        request["template"],
+        dict(zip(request["weights"], arrays, strict=True)),
+        request["saved_model"] and Path(request["saved_model"]),
+        request["explain"],
+    )
 
 
 def _load_class(factory: str) -> type[Backend]:

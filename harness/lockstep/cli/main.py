@@ -5,12 +5,19 @@ import sys
 from collections.abc import Sequence
 
 import lockstep
-from lockstep.cli import backends, cache
+from lockstep.cli import backends, cache, dump, locate, reduce, replay
 from lockstep.errors import UsageError
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
 
-_COMMANDS = {"backends": backends, "cache": cache}
+_COMMANDS = {
+    "backends": backends,
+    "replay": replay,
+    "locate": locate,
+    "reduce": reduce,
+    "dump": dump,
+    "cache": cache,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -32,6 +32,8 @@ class Call:
     receipt: Receipt = field(default_factory=Receipt)
     writers: Mapping[str, Sequence[Receipt | None]] = field(default_factory=dict)
     """For each backend, the call that last wrote each of the graph's variables."""
+    astray: frozenset[str] = frozenset()
+    """For a call without that history: the backends whose state was not in step."""
 
     @property
     def targets(self) -> list[str]:
@@ -48,6 +50,8 @@ class Call:
 
     def in_step(self, backend: str) -> bool:
         """Whether the backend's prior state came from the reference's own calls, all accepted."""
+        if backend in self.astray:
+            return False
         own, theirs = self.writers.get(backend, ()), self.writers.get(self.reference, ())
         return list(own) == list(theirs) and not any(r and backend in r.doubted for r in own)
 

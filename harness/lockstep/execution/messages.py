@@ -24,7 +24,7 @@ def failure_message(
     failures: Mapping[str, Failure],
     verdicts: Mapping[str, Verdict],
     expected: Collection[str],
-    folder: Path,
+    folder: Path | None,
 ) -> str:
     if call.reference in failures:
         headline = f"The reference, {call.reference}, gave no result for {call.title}"
@@ -32,7 +32,6 @@ def failure_message(
     else:
         lines = [f"No result from {', '.join(failures)} for {call.title}", ""]
     width = max(map(len, call.outcomes))
-    shown = Path(str(folder).removeprefix(os.getcwd() + os.sep))
     told: dict[tuple[str, str | None], str] = {}
     for name, failure in failures.items():
         label = f"  {name:<{width}}   {failure.stage}:"
@@ -41,20 +40,29 @@ def failure_message(
             continue
         lines.append(f"{label} {failure.summary}")
         lines += [f"    Op:  {failure.op}"] if failure.op else []
-        if failure.reproduce:
-            command = f"cd {shlex.quote(str(shown / name))} && {shlex.join(failure.reproduce)}"
+        if failure.reproduce and folder:
+            command = f"cd {_quoted(folder / name)} && {shlex.join(failure.reproduce)}"
             lines.append(f"    Reproduce:  {command}")
+            lines.append("    That folder holds input.mlir and the full log.txt.")
         elif failure.stage in (Stage.CRASH, Stage.TIMEOUT):
             lines += [f"    | {line}" for line in _log_excerpt(failure.log, len(failures))]
-    lines += _other_lines(call, verdicts, expected, failures)
-    if needs_folder(failures):
-        files = "Input MLIR and logs" if any(f.evidence for f in failures.values()) else "Logs"
-        lines += ["", f"  {files}:  {shown}"]
-    return "\n".join(lines)
+    return "\n".join(lines + _other_lines(call, verdicts, expected, failures))
 
 
-def needs_folder(failures: Mapping[str, Failure]) -> bool:
-    return any(failure.log or failure.evidence for failure in failures.values())
+def agreement_message(call: Call, verdicts: Mapping[str, Verdict]) -> str:
+    if not verdicts:
+        return f"Nothing was compared in {call.title}: only the reference ran."
+    lines = [f"Every backend agrees with {call.reference} in {call.title}", ""]
+    return "\n".join(lines + _other_lines(call, verdicts, (), ()))
+
+
+def next_command(command: str, bundle: Path) -> str:
+    label = {"replay": "Run it again", "locate": "Find the op", "reduce": "Write a bug report"}
+    return f"  {label[command]}:  lockstep {command} {_quoted(bundle)}"
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path).removeprefix(os.getcwd() + os.sep))
 
 
 def _log_excerpt(log: str, sharing: int) -> list[str]:

@@ -54,7 +54,7 @@ def plan_for(
         if ready.info.embeds_weights
         and slot.kind in ("variable", "constant")
         and slot.name not in graph.written
-        and slots[index] is initial[slot.name]
+        and slots[index] is initial.get(slot.name)
     )
     memory = _memories.setdefault(graph, _Memory())
     shapes = tuple(None if value is None else value.shape for value in slots)

@@ -59,6 +59,33 @@ class Op:
     def type(self) -> str:
         return str(self.node.op)
 
+    @property
+    def kind(self) -> str:
+        """The type, with `StatelessWhile` as `While` and so on."""
+        return self.type.removeprefix("Stateless").removeprefix("Stateful")
+
+    @property
+    def input_groups(self) -> list[int | None]:
+        """For each input of the op's definition, its number of tensors, or `None` for just one."""
+        return [
+            len(self.attrs[arg.type_list_attr])
+            if arg.type_list_attr
+            else self.attrs.get(arg.number_attr)
+            for arg in op_def_registry.get(self.type).input_arg
+        ]
+
+    @property
+    def returns_list(self) -> bool:
+        outputs = op_def_registry.get(self.type).output_arg
+        return any(arg.number_attr or arg.type_list_attr for arg in outputs)
+
+    def branch(self, selector: Tensor) -> str:
+        """The function that an `If` or a `Case` takes."""
+        if self.kind == "If":
+            return str(self.attrs["then_branch" if truth(selector) else "else_branch"])
+        index, branches = int(selector), self.attrs["branches"]
+        return str(branches[index if 0 <= index < len(branches) else -1])
+
     def execute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self.type == "Const":
             return [tf.constant(tf.make_ndarray(self.attrs["value"]), self.node.attr["dtype"].type)]
@@ -112,7 +139,7 @@ class Interpreter:
 
     def run(self, values: Sequence[Array | None], apply: Apply, budget: int) -> dict[str, Array]:
         """Takes one value for each slot. Returns the outputs and the written variables, by name."""
-        self.steps, self._budget, self._apply = 0, budget, apply
+        self.begin(apply, budget)
         graph, inputs, written = self.graph, [], {}
         with tf.device(CPU):
             for slot, value in zip(graph.slots, values, strict=True):
@@ -123,12 +150,15 @@ class Interpreter:
                 inputs.append(new_variable(tensor) if slot.kind == "variable" else tensor)
                 if slot.name in graph.written:
                     written[variable_path(slot.name)] = inputs[-1], tensor.dtype
-            results = dict(zip(graph.outputs, self._call(MAIN, inputs), strict=True))
+            results = dict(zip(graph.outputs, self.call(MAIN, inputs), strict=True))
             for path, (handle, dtype) in written.items():
                 results[path] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
         return {path: to_array(tensor) for path, tensor in results.items()}
 
-    def _call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def begin(self, apply: Apply, budget: int) -> None:
+        self.steps, self._budget, self._apply = 0, budget, apply
+
+    def call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         if name not in self._schedules:
             self._schedules[name] = _schedule(name, self.graph.functions[name])
         schedule = self._schedules[name]
@@ -138,25 +168,21 @@ class Interpreter:
             self.steps += 1
             if self.steps > self._budget:
                 raise OutOfSteps
-            values[op.node.name] = self._step(op, [values[node][i] for node, i in places])
+            values[op.node.name] = self.step(op, [values[node][i] for node, i in places])
             for node, _ in places:
                 if schedule.last_use[node] == position:
                     values.pop(node, None)
         return [values[node][index] for node, index in schedule.results]
 
-    def _step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        kind, attrs = op.type.removeprefix("Stateless").removeprefix("Stateful"), op.attrs
+    def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        kind, attrs = op.kind, op.attrs
         if kind == "PartitionedCall":
-            return self._call(attrs["f"], inputs)
-        if kind == "If":
-            branch = "then_branch" if _truth(inputs[0]) else "else_branch"
-            return self._call(attrs[branch], inputs[1:])
-        if kind == "Case":
-            index, branches = int(inputs[0]), attrs["branches"]
-            return self._call(branches[index if 0 <= index < len(branches) else -1], inputs[1:])
+            return self.call(attrs["f"], inputs)
+        if kind in ("If", "Case"):
+            return self.call(op.branch(inputs[0]), inputs[1:])
         if kind == "While":
-            while _truth(self._call(attrs["cond"], inputs)[0]):
-                inputs = self._call(attrs["body"], inputs)
+            while truth(self.call(attrs["cond"], inputs)[0]):
+                inputs = self.call(attrs["body"], inputs)
             return inputs
         if kind in ("Identity", "IdentityN", "NoOp", "PrintV2"):
             return [] if kind == "PrintV2" else inputs
@@ -168,7 +194,7 @@ def variable_path(name: str) -> str:
     return f"variable {name}"
 
 
-def _truth(tensor: Tensor) -> bool:
+def truth(tensor: Tensor) -> bool:
     value = to_array(tensor)
     return bool(value.size if value.ndim else value)
 

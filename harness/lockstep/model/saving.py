@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework import function_pb2
 from tensorflow.python.saved_model import function_deserialization
 
 from lockstep.arrays import Array
-from lockstep.model.graph import MAIN, Graph
+from lockstep.model.graph import MAIN, Graph, Slot
 from lockstep.model.lowering import LoweringError
-from lockstep.model.runtime import CPU, error_text
+from lockstep.model.runtime import CPU, error_text, keep_off_gpus
 
 SIGNATURE = "serving_default"
+
+# Loading a SavedModel renames its functions, which would cut ops off from their source lines.
+_GRAPH_FILE = "assets.extra/lockstep_functions.pb"
 
 
 def save(
@@ -37,6 +41,29 @@ def save(
             tf.saved_model.save(module, str(folder), {SIGNATURE: function}, options)
     except (ValueError, TypeError, AssertionError, tf.errors.OpError) as error:
         raise LoweringError(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None
+
+
+def save_complete(graph: Graph, values: Sequence[Array | None], folder: Path) -> None:
+    """Saves the function as users would load it, and beside it the graph with its own op names."""
+    arguments = [index for index, slot in enumerate(graph.slots) if slot.kind == "argument"]
+    try:
+        save(graph, values, arguments, graph.written, folder)
+    except LoweringError as error:
+        # The failure that is being recorded may be exactly this one.
+        folder.mkdir(exist_ok=True)
+        (folder / "not_saved.txt").write_text(f"{error}\n", "utf-8")
+    (folder / _GRAPH_FILE).parent.mkdir()
+    (folder / _GRAPH_FILE).write_bytes(graph.library().SerializeToString())
+
+
+def load_complete(folder: Path, slots: Sequence[Slot]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `functions` and `resources` of a graph that `save_complete` wrote."""
+    keep_off_gpus()
+    library = function_pb2.FunctionDefLibrary.FromString((folder / _GRAPH_FILE).read_bytes())
+    names = [slot.name for slot in slots if slot.kind == "resource"]
+    owners = tf.saved_model.load(str(folder)).resources if names else ()
+    functions = {function.signature.name: function for function in library.function}
+    return functions, dict(zip(names, owners, strict=True))
 
 
 def output_types(graph: Graph) -> dict[str, str]:

@@ -32,6 +32,8 @@ class Settings:
     iree_weights: str = "argument"
     vulkan_device: str | None = None
     strict: bool = False
+    locate: bool = False
+    dump_config: Path | None = None
     config: ConfigFile = field(default_factory=ConfigFile)
     origins: Mapping[str, str] = field(default_factory=dict)
     """Where each option that the user set came from, for messages."""

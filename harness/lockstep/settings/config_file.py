@@ -20,7 +20,7 @@ FILE_NAME = "lockstep.toml"
 _RESERVED_NAMES = frozenset(
     "all multi print ignore notes count index assert_all_close assert_all_equal".split()
 )
-_SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "vulkan_device")
+SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "vulkan_device")
 
 
 @dataclass(frozen=True)
@@ -104,5 +104,5 @@ def _variant(path: Path, name: str, table: Any) -> Variant:
     factory = take("class", options.text)
     if factory and factory.partition(":")[0].endswith(".py"):
         factory = str(path.parent / factory)
-    shared = {key: take(key, OPTIONS[key].parse) for key in _SHARED_KEYS if key in rest}
+    shared = {key: take(key, OPTIONS[key].parse) for key in SHARED_KEYS if key in rest}
     return Variant(origin, base, factory, python, {**rest, **shared})

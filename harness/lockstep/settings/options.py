@@ -124,6 +124,8 @@ OPTIONS = {
             "argument: pass weights at run time. constant: embed them in the program.",
         ),
         Option("vulkan_device", text, "The Vulkan device: its number, or part of its name."),
+        Option("locate", boolean, "Find the op at fault as soon as a test fails."),
+        Option("dump_config", path, "A JSON file that switches tensor dumps on."),
         Option("strict", boolean, "Fail comparisons that cannot fail, instead of warning."),
     )
 }

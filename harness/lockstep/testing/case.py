@@ -13,13 +13,13 @@ import tensorflow as tf
 from lockstep.errors import LockstepError, UsageError, VerdictError
 from lockstep.model.runtime import keep_off_gpus
 from lockstep.model.tracing import Model
-from lockstep.record.failures import check_writable
-from lockstep.testing import file_scope, flags, summary, tracebacks
+from lockstep.record.folders import check_writable
+from lockstep.testing import charges, file_scope, flags, summary, tracebacks
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration, declarations_of
 from lockstep.testing.expectations import ExpectedStop
 from lockstep.testing.proxies import Modules
 from lockstep.testing.selection import select
-from lockstep.testing.trial import Trial, charge_for
+from lockstep.testing.trial import Trial
 
 # unittest and pytest leave the frames of a module that has this name out of tracebacks.
 __unittest = True
@@ -39,7 +39,7 @@ class _Guard:
         if isinstance(error, LockstepError):
             tracebacks.trim(traceback)
         if not isinstance(error, unittest.SkipTest):
-            charge_for(error)
+            charges.charge(error)
         return isinstance(error, ExpectedStop)
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lockstep.settings import Settings, resolve
+from lockstep.settings import Settings, dump_config, resolve
 from lockstep.settings.options import OPTIONS
 from lockstep.testing import file_scope
 
@@ -35,10 +35,17 @@ def settings_for(test_file: Path | None) -> Settings:
     return resolve({**_from_absl(), **from_pytest}, start, file_scope.environment_for(test_file))
 
 
+def check_dump_config(settings: Settings) -> None:
+    """A bad dump config is bad usage of the whole run, not a failure of each test."""
+    if settings.dump_config:
+        dump_config.load(settings.dump_config)
+
+
 def start_workers_early() -> None:
     """Lets the workers start while TensorFlow is imported, before absl has parsed anything.
 
-    This is a guess. A wrong one costs an idle process, and errors are reported by the first test.
+    This is a guess. A wrong one costs an idle process, and the first test reports any
+    error in the settings, except a bad dump config, which ends the script here.
     """
     from lockstep.backends import registry
     from lockstep.backends.client import client_for
@@ -51,6 +58,11 @@ def start_workers_early() -> None:
     given = {name: value for name, _, value in words if name in OPTIONS}
     with contextlib.suppress(UsageError):
         settings = resolve(given, Path(script).absolute().parent)
+        try:
+            check_dump_config(settings)
+        except UsageError as error:
+            print(f"lockstep: {error}", file=sys.stderr)
+            sys.exit(2)
         for name in registry.selected_names(settings):
             if (spec := registry.spec_of(name, settings)).factory:
                 client_for(spec).start()

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from lockstep.errors import UsageError
 from lockstep.settings.options import BACKENDS_VARIABLE, OPTIONS
 from lockstep.testing import file_scope, flags, summary
 
@@ -31,6 +32,11 @@ def pytest_configure(config: pytest.Config) -> None:
     if "--strict" in config.invocation_params.args:
         given["strict"] = True
     flags.from_pytest.update({name: value for name, value in given.items() if value is not None})
+    if given["dump_config"] or os.environ.get(OPTIONS["dump_config"].variable):
+        try:
+            flags.check_dump_config(flags.settings_for(None))
+        except UsageError as error:
+            pytest.exit(str(error), returncode=2)
     config.pluginmanager.register(_Summary(), "lockstep-summary")
 
 

@@ -6,13 +6,14 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 from lockstep.backends import registry
 from lockstep.backends.client import client_for
 from lockstep.compare.tolerance import Rules, Tolerance
+from lockstep.compare.verdict import Verdict
 from lockstep.errors import BackendError, LockstepError, MismatchError, VerdictError
 from lockstep.execution import messages
 from lockstep.execution.call import Call
@@ -20,8 +21,11 @@ from lockstep.execution.instances import Instances
 from lockstep.execution.judging import check_paths, judge
 from lockstep.model.tracing import Binding, Model
 from lockstep.outcome import Failure, Stage
-from lockstep.record import failures as failure_folders
-from lockstep.testing import summary, tracebacks
+from lockstep.record import folders
+from lockstep.record.bundle import Bundle
+from lockstep.record.dumping import dumper_for
+from lockstep.settings import dump_config
+from lockstep.testing import charges, summary, tracebacks
 from lockstep.testing.expectations import Expectations, ExpectedStop
 from lockstep.testing.selection import Selection
 
@@ -33,6 +37,7 @@ class Entry:
     """A compared call, and how it stands in the summary."""
 
     call: Call
+    module: str
     where: types.TracebackType | None
     standing: dict[str, str] = field(default_factory=dict)
 
@@ -55,6 +60,8 @@ class Trial:
         origin = f"{settings.config.path}: [[tolerances]]"
         configured = [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances]
         self._rules = [self._canonical(configured), self._canonical(tolerances)]
+        config = settings.dump_config
+        self._dumper = dumper_for(dump_config.load(config)) if config else None
         self._expectations = Expectations(selection)
         self._unasserted: dict[Entry, None] = {}
         self._dropped: list[Entry] = []
@@ -79,12 +86,16 @@ class Trial:
         self._judge_dropped()
         specs = [spec for name, spec in self.selection.specs.items() if name in backends]
         call = self.instances[module].call(binding, specs, self._expectations.compile_failures)
+        if self._dumper:
+            timeout = self.selection.settings.backend_timeout
+            for problem in self._dumper.dump(call, module, self.selection.specs, timeout):
+                self._note(problem)
         failed = {name: out.failure for name, out in call.outcomes.items() if out.failure}
         expected = self._expectations.sort(backends, {n: f.stage for n, f in failed.items()})
         for name in expected:
             self.record.count(name, "expected")
         if unexpected := {name: f for name, f in failed.items() if name not in expected}:
-            raise self._backend_error(call, unexpected, expected)
+            raise self._backend_error(module, call, unexpected, expected)
         if expected and (len(backends) == 1 or call.reference in expected):
             raise ExpectedStop
         for name, outcome in call.outcomes.items():
@@ -100,7 +111,7 @@ class Trial:
     def call_many(self, module: str, binding: Binding, backends: Sequence[str]) -> Entry:
         reference = self.selection.reference
         call = self._run(module, binding, list(dict.fromkeys([reference, *backends])))
-        entry = Entry(call, tracebacks.users_line(sys._getframe()))
+        entry = Entry(call, module, tracebacks.users_line(sys._getframe()))
         self._unasserted[entry] = None
         return entry
 
@@ -120,7 +131,8 @@ class Trial:
         """Judges a call, and raises if a backend disagrees."""
         call, rules = entry.call, [self._canonical(level) for level in rules]
         check_paths(call, rules)
-        verdicts = judge(call, [*self._rules, *rules] if inherit else rules, self.selection.twins)
+        levels = [*self._rules, *rules] if inherit else rules
+        verdicts = judge(call, levels, self.selection.twins)
         self._unasserted.pop(entry, None)
         wrong = {name: Stage.MISMATCH for name, verdict in verdicts.items() if not verdict.agrees}
         expected = self._expectations.sort((), wrong)
@@ -138,10 +150,8 @@ class Trial:
             absent = [name for name in call.targets if name not in verdicts]
             text = messages.mismatch_message(call, verdicts, [*expected, *absent])
             text += self._expectations.remarks({name: wrong[name] for name in unexpected})
-            raise _charged(
-                MismatchError(text),
-                lambda: [self._stand(entry, name, "mismatched") for name in unexpected],
-            )
+            failed = {name: wrong[name] for name in unexpected}
+            raise self._charged(MismatchError(text), self._new_folder(), entry, failed, {}, levels)
         warnings = [w for verdict in verdicts.values() if verdict.agrees for w in verdict.warnings]
         self._warn(call, warnings if call.targets else ["only the reference ran"])
 
@@ -173,25 +183,43 @@ class Trial:
                 self.record.warnings.append(text)
 
     def _backend_error(
-        self, call: Call, failed: Mapping[str, Failure], expected: Sequence[str]
+        self, module: str, call: Call, failed: Mapping[str, Failure], expected: Sequence[str]
     ) -> BaseException:
         verdicts = judge(call, self._rules) if call.reference in call.outcomes else {}
-        folder = failure_folders.new_folder(self.selection.settings.artifacts_dir, self._test)
+        folder = self._new_folder()
         text = messages.failure_message(call, failed, verdicts, expected, folder)
         text += self._expectations.remarks({name: f.stage for name, f in failed.items()})
-
-        def charge() -> None:
-            entry = Entry(call, None)
-            for name in failed:
-                self.record.count(name, "failed")
-            for name, verdict in verdicts.items():
-                self._stand(entry, name, "agreed" if verdict.agrees else "mismatched")
-            if messages.needs_folder(failed):
-                failure_folders.write(folder, self._test, call.title, text, failed)
-
-        own = next(iter(failed.values())).error if len(call.outcomes) == 1 else None
+        stages = {name: failure.stage for name, failure in failed.items()}
+        stages.update((n, Stage.MISMATCH) for n, verdict in verdicts.items() if not verdict.agrees)
         # A call on `tf` alone raises what TensorFlow raised, as calling the module would.
-        return _charged(own or BackendError(text), charge)
+        own = next(iter(failed.values())).error if len(call.outcomes) == 1 else None
+        error = own or BackendError(text)
+        return self._charged(
+            error, folder, Entry(call, module, None), stages, verdicts, self._rules
+        )
+
+    def _new_folder(self) -> Path:
+        return folders.new_bundle_path(self.selection.settings.artifacts_dir, self._test)
+
+    def _charged(
+        self,
+        error: BaseException,
+        folder: Path,
+        entry: Entry,
+        failed: Mapping[str, Stage],
+        others: Mapping[str, Verdict],
+        rules: Rules,
+    ) -> BaseException:
+        def count() -> None:
+            for name in others.keys() - failed.keys():
+                self._stand(entry, name, "agreed")
+            for name, stage in failed.items():
+                self._stand(entry, name, "mismatched" if stage is Stage.MISMATCH else "failed")
+
+        initial = self.instances[entry.module].model.initial
+        specs, stated = self.selection.specs, [level for level in rules if any(map(str, level))]
+        bundle = Bundle(self._test, entry.call, initial, specs, failed, stated, str(error))
+        return charges.attach(error, count, folder, bundle, self.selection)
 
     def _judge_dropped(self) -> None:
         while self._dropped:
@@ -201,7 +229,7 @@ class Trial:
             try:
                 self.check(entry)
             except LockstepError as error:
-                charge_for(error)
+                charges.charge(error, with_bundle=not self._late)
                 self._late_count += 1
                 if not self._late:
                     self._late.append(type(error)(str(error)).with_traceback(entry.where))
@@ -214,8 +242,8 @@ class Trial:
             error, others, self._late_count = self._late.pop(), self._late_count - 1, 0
             more = f" So did {others} more." if others else ""
             error.args = (
-                f"{error}\n\n  The test never asserted on this result, so it was judged anyway, "
-                f"and failed.{more} To leave a result out, call .ignore() on it.",
+                f"The test never asserted on this result, so it was judged anyway, and failed."
+                f"{more} To leave a result out, call .ignore() on it.\n\n{error}",
             )
             raise error
 
@@ -247,19 +275,3 @@ class Trial:
 def _drop(dropped: list[Entry], reference: weakref.ref[Entry]) -> None:
     if entry := reference():
         dropped.append(entry)
-
-
-def _charged(error: BaseException, charge: Callable[[], Any]) -> BaseException:
-    """A failure is counted, and its folder written, only if the test does not catch it."""
-    vars(error)["_lockstep_charge"] = charge
-    return error
-
-
-def charge_for(error: BaseException | None) -> None:
-    """Counts an error that ended a test, and those that the test raised it from."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if charge := vars(error).pop("_lockstep_charge", None):
-            charge()
-        error = error.__cause__ or error.__context__

@@ -154,6 +154,22 @@ class IreeExecutable(Executable):
             raise StageError(Stage.RUN, _status(error), str(error)) from None
 
 
+class Contained(Executable):
+    """Gives each run a device of its own, and frees it before answering.
+
+    IREE 3.14 does not bound a scatter's indices, and a stray write damages the allocator's records
+    beside the buffer. That crashes only when the memory is freed: without this, the bad call would
+    pass and some later test would take the blame.
+    """
+
+    def __init__(self, uri: str, binary: bytes, outputs: Sequence[Spec]) -> None:
+        self._uri, self._binary, self._outputs = uri, binary, outputs
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        executable = IreeExecutable(Device(self._uri), self._binary, self._outputs)
+        return [value.copy() for value in executable.run(inputs)]
+
+
 def _status(error: Exception) -> str:
     """An IREE status without the runtime's own source position."""
     text = first_line(error, 2000)

@@ -49,9 +49,13 @@ class IreeBackend(Backend):
         target = () if named & _TARGET_FLAGS else self.target_flags(program)
         return [flag for flag in (*_INPUT_FLAGS, *target) if _flag_name(flag) not in named] + theirs
 
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        return {"iree_flags": self.flags(program), "iree_device": self.device.uri}
+
     def compile(self, program: Program) -> Executable:
-        flags = self.flags(program)
-        binary = self.compiler.compile(program, flags)
+        binary = self.compiler.compile(program, self.flags(program))
+        if "stablehlo.scatter" in program.template and self.device.uri.startswith("local"):
+            return runtime.Contained(self.device.uri, binary, program.outputs)
         return runtime.IreeExecutable(self.device, binary, program.outputs)
 
 

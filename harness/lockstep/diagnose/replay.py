@@ -1,0 +1,80 @@
+"""Runs a bundle's call again."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lockstep.backends import registry
+from lockstep.backends.registry import BackendSpec
+from lockstep.compare.tolerance import Rules
+from lockstep.compare.verdict import Verdict
+from lockstep.execution.call import Call
+from lockstep.execution.judging import judge
+from lockstep.execution.running import run_everywhere
+from lockstep.outcome import Stage
+from lockstep.record.bundle import Bundle
+from lockstep.settings import Settings
+
+
+@dataclass(frozen=True)
+class Rerun:
+    call: Call
+    verdicts: Mapping[str, Verdict]
+
+    def stage(self, backend: str) -> Stage | None:
+        """Where the backend failed, or `None` if it did not."""
+        if failure := self.call.outcomes[backend].failure:
+            return failure.stage
+        verdict = self.verdicts.get(backend)
+        return Stage.MISMATCH if verdict and not verdict.agrees else None
+
+
+def spec_for(bundle: Bundle, name: str, settings: Settings) -> BackendSpec:
+    """A backend as the bundle recorded it, with this machine's cache and the flags given now."""
+    if name not in bundle.specs:
+        return registry.spec_of(registry.canonical(name, settings, "--target_backends"), settings)
+    spec = bundle.specs[name]
+    file = spec.factory.rpartition(":")[0]
+    moved = any(p and os.path.isabs(p) and not os.path.exists(p) for p in (file, spec.python))
+    if moved and name in registry.known_names(settings):
+        return registry.spec_of(name, settings)
+    if not spec.factory:
+        return spec
+    setup = json.loads(spec.setup)
+    for key, value in registry.shared_options(settings).items():
+        if key in settings.origins and not settings.origins[key].startswith(
+            f"{settings.config.path}"
+        ):
+            setup["shared"][key] = value
+            setup["options"].pop(key, None)
+    setup = registry.worker_setup(setup["options"], setup["shared"], settings)
+    return dataclasses.replace(spec, setup=setup)
+
+
+def specs_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> list[BackendSpec]:
+    """The reference, then these backends."""
+    asked = settings.origins.get("reference_backend") == "--reference_backend"
+    reference = settings.reference_backend if asked else bundle.call.reference
+    specs = [spec_for(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
+    return list({spec.name: spec for spec in specs}.values())
+
+
+def rerun(
+    bundle: Bundle,
+    specs: Sequence[BackendSpec],
+    timeout: float,
+    rules: Rules | None = None,
+    explain: bool = False,
+) -> Rerun:
+    """The first spec is the reference. A backend that is new to the bundle starts from the state
+    that the bundle's reference had."""
+    old = bundle.call
+    fallback = old.states.get(old.reference) or next(iter(old.states.values()))
+    states = {spec.name: old.states.get(spec.name, fallback) for spec in specs}
+    quiet = () if explain else states
+    outcomes = run_everywhere(old.graph, old.args, specs, states, bundle.initial, timeout, quiet)
+    astray = frozenset(name for name in old.states if not old.in_step(name))
+    call = Call(old.graph, old.args, specs[0].name, states, outcomes, astray=astray)
+    return Rerun(call, judge(call, bundle.rules if rules is None else rules))

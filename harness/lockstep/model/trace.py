@@ -1,0 +1,211 @@
+"""Records one run of a function as a flat list of steps over immutable values.
+
+Calls are inlined. A loop or a branch is one step, whose inside can be traced in turn. Reads and
+assignments of variables vanish: a variable is just whichever value it holds at the time. So any
+set of steps is a pure computation, which is what lets `slicing` cut anywhere.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+from lockstep.arrays import Array
+from lockstep.model.graph import MAIN, Graph, Site
+from lockstep.model.interpreter import Interpreter, Op, Tensor, truth
+from lockstep.model.runtime import CPU, new_variable, to_array, to_tensor
+
+MAX_STEPS = 2_000_000
+
+CONTROL_FLOW = ("While", "If", "Case")
+
+
+@dataclass(eq=False)
+class Value:
+    tensor: Tensor
+    name: str
+    producer: Step | None = None
+    origin: str = "computed"
+    """`literal` for a constant in the graph, and `weight` for state that is only read."""
+
+    @property
+    def opaque(self) -> bool:
+        """A tensor list or a table: it has no array, so it cannot cross a cut."""
+        return self.tensor.dtype in (tf.variant, tf.resource)
+
+    @property
+    def array(self) -> Array:
+        return to_array(self.tensor)
+
+
+@dataclass(eq=False)
+class Step:
+    index: int
+    op: Op
+    name: str
+    site: Site | None
+    inputs: list[Value]
+    """Where the op takes a variable, this is the variable's value at the time."""
+    variables: dict[int, Value | None]
+    """For each input that is a variable, its value afterwards, if the op may have changed it."""
+    outputs: dict[int, Value] = field(default_factory=dict)
+    cuttable: bool = True
+    """False if it needs an opaque value that no step of this trace makes."""
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.outputs.values(), *(value for value in self.variables.values() if value)]
+
+    def __str__(self) -> str:
+        return f'{self.op.type} "{self.name}"' + (f" at {self.site}" if self.site else "")
+
+
+@dataclass(eq=False)
+class Trace:
+    graph: Graph
+    where: str = ""
+    """Which turn of which loop this is, or which branch. Empty for the function itself."""
+    steps: list[Step] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class _Variable:
+    handle: Tensor
+    value: Value
+    writable: bool
+
+
+class _Recorder(Interpreter):
+    """The interpreter hands tensors on untouched, so a tensor's identity names its value."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace.graph)
+        self.begin(Op.execute, MAX_STEPS)
+        self._trace, self._prefix = trace, ""
+        self._plain = Interpreter(trace.graph)
+        self._values: dict[int, Value] = {}
+        self._variables: dict[int, _Variable] = {}
+
+    def give(self, value: Value, as_variable: bool, writable: bool = True) -> Tensor:
+        self._values[id(value.tensor)] = value
+        if not as_variable:
+            return value.tensor
+        handle = new_variable(value.tensor)
+        self._variables[id(handle)] = _Variable(handle, value, writable)
+        return handle
+
+    def current(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, or for a variable's handle the value that it now holds."""
+        variable = self._variables.get(id(tensor))
+        return variable.value.tensor if variable else tensor
+
+    def record(self, function: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        before = [variable.value for variable in self._variables.values()]
+        outputs = self.call(function, inputs)
+        self._trace.results = [self._values[id(t)] for t in outputs if id(t) in self._values]
+        self._trace.results += [v.value for v in self._variables.values() if v.value not in before]
+        return outputs
+
+    def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if op.kind == "PartitionedCall":
+            outer, self._prefix = self._prefix, f"{self._prefix}{op.node.name}/"
+            outputs = super().step(op, inputs)
+            self._prefix = outer
+            return outputs
+        if op.type in ("Identity", "IdentityN", "NoOp", "PrintV2"):
+            return super().step(op, inputs)
+        name = self._prefix + op.node.name
+        held = {i: self._variables[id(t)] for i, t in enumerate(inputs) if id(t) in self._variables}
+        if op.type == "ReadVariableOp" and held:
+            return [held[0].value.tensor]
+        self._plain.begin(Op.execute, MAX_STEPS)
+        outputs = self._plain.step(op, inputs)
+        if op.type == "Const":
+            self.give(Value(outputs[0], name, origin="literal"), False)
+        elif op.type == "AssignVariableOp" and held:
+            held[0].value = self._values[id(inputs[1])]
+        elif outputs or held:
+            return self._add(op, name, inputs, held, outputs)
+        return outputs
+
+    def _add(
+        self,
+        op: Op,
+        name: str,
+        inputs: list[Tensor],
+        held: dict[int, _Variable],
+        outputs: list[Tensor],
+    ) -> list[Tensor]:
+        values = [held[i].value if i in held else self._values[id(t)] for i, t in enumerate(inputs)]
+        site = self.graph.sites.get((op.function, op.node.name))
+        step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
+        step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
+        self._trace.steps.append(step)
+        for index, tensor in enumerate(outputs):
+            # A loop hands back the very tensors that it does not change, variables among them.
+            if id(tensor) not in self._variables and id(tensor) not in self._values:
+                step.outputs[index] = Value(tensor, f"{name}:{index}", step)
+                self.give(step.outputs[index], False)
+        for index, variable in held.items():
+            if variable.writable and not op.type.startswith(("ResourceGather", "VariableShape")):
+                dtype = variable.value.tensor.dtype
+                after = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=dtype)
+                step.variables[index] = variable.value = Value(
+                    after, f"{name}:variable{index}", step
+                )
+                self.give(variable.value, False)
+        return outputs
+
+
+def trace_call(graph: Graph, values: Sequence[Array | None]) -> Trace:
+    """Traces the graph on one value for each slot."""
+    trace = Trace(graph)
+    recorder, inputs = _Recorder(trace), []
+    with tf.device(CPU):
+        for slot, array in zip(graph.slots, values, strict=True):
+            tensor = (
+                graph.resources[slot.name].resource_handle if array is None else to_tensor(array)
+            )
+            fixed = slot.kind != "argument" and slot.name not in graph.written
+            value = Value(tensor, slot.name, origin="weight" if fixed else "computed")
+            inputs.append(recorder.give(value, slot.kind == "variable", not fixed))
+        recorder.record(MAIN, inputs)
+    return trace
+
+
+def traces_inside(outer: Trace, step: Step) -> Iterator[Trace]:
+    """The branch that a step took, or its condition and body for each turn of its loop."""
+    op = step.op
+    first = 0 if op.kind == "While" else 1
+    current = [value.tensor for value in step.inputs]
+
+    def run(function: str, where: str) -> tuple[Trace, list[Tensor]]:
+        trace = Trace(outer.graph, f"{where}, in {outer.where}" if outer.where else where)
+        recorder, given = _Recorder(trace), []
+        with tf.device(CPU):
+            for index, before in list(enumerate(step.inputs))[first:]:
+                # A literal is fed, not baked in, so that every turn shares one program.
+                fixed = before.origin == "weight" and current[index] is before.tensor
+                value = Value(current[index], before.name, origin="weight" if fixed else "computed")
+                writable = step.variables.get(index) is not None
+                given.append(recorder.give(value, index in step.variables, writable))
+            outputs = recorder.record(function, given)
+        return trace, [recorder.current(tensor) for tensor in outputs]
+
+    if op.kind != "While":
+        with tf.device(CPU):
+            branch = op.branch(current[0])
+        yield run(branch, f"the branch taken by {step}")[0]
+        return
+    turn = 0
+    while True:
+        condition, (proceed,) = run(op.attrs["cond"], f"the condition before turn {turn} of {step}")
+        yield condition
+        if not truth(proceed):
+            return
+        body, current = run(op.attrs["body"], f"turn {turn} of {step}")
+        yield body
+        turn += 1

@@ -1,0 +1,57 @@
+"""Where bundles go, and how a folder is written whole or not at all."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from lockstep.errors import UsageError
+
+
+def _unwritable(folder: Path, error: OSError) -> UsageError:
+    return UsageError(
+        f"Cannot write to {folder}: {error.strerror}. "
+        "Set --artifacts_dir or LOCKSTEP_ARTIFACTS_DIR to a folder that you can write to."
+    )
+
+
+def check_writable(artifacts_dir: Path) -> None:
+    """Finds out now, not at the first failure. It creates nothing."""
+    nearest = next(p for p in (artifacts_dir, *artifacts_dir.parents) if os.path.lexists(p))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(artifacts_dir, error) from None
+
+
+def safe_name(text: str) -> str:
+    """A user's text as one component of a path."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._-")[:120] or "_"
+
+
+def new_bundle_path(artifacts_dir: Path, test: str) -> Path:
+    """A name for a failure's bundle, which is written only if the test does not catch it."""
+    return artifacts_dir / "failures" / f"{safe_name(test)}-{os.urandom(3).hex()}"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, which then takes the place of `folder`."""
+    partial = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
+    old = partial.with_suffix(".old")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,0 +1,62 @@
+"""A bundle's `bundle.json`: its version, and a checksum of every file that belongs to it."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import UsageError
+from lockstep.textfile import read_text
+
+FORMAT_VERSION = 1
+FILE_NAME = "bundle.json"
+
+_MAX_BYTES = 256 << 20
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def damaged(folder: Path, what: str) -> UsageError:
+    return UsageError(
+        f"The bundle {folder} is damaged: {what}. Copy it again, or rerun the test for a new one."
+    )
+
+
+def write(folder: Path, contents: dict[str, Any]) -> None:
+    """Checksums what replaying depends on. Logs and MLIR are the user's to edit."""
+    files = [p for name in ("arrays", "saved_model") for p in sorted((folder / name).rglob("*"))]
+    checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
+    data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
+    (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """Imports neither TensorFlow nor NumPy, so that a wrong path is refused at once."""
+    if not (folder / FILE_NAME).is_file():
+        if not folder.exists():
+            raise UsageError(f"There is no bundle at {folder}. A failed test prints its path.")
+        inside = sorted(folder.glob(f"*/{FILE_NAME}")) + sorted(folder.glob(f"*/*/{FILE_NAME}"))
+        hint = f" Did you mean {inside[0].parent}?" if inside else " Give a folder under failures/."
+        raise UsageError(f"{folder} is not a bundle: it has no {FILE_NAME}.{hint}")
+    try:
+        data = json.loads(read_text(folder / FILE_NAME, _MAX_BYTES))
+        version = data["format_version"]
+        if version > FORMAT_VERSION:
+            raise UsageError(
+                f"The bundle {folder} has format version {version}, and this Lockstep reads up to "
+                f"{FORMAT_VERSION}. Upgrade Lockstep."
+            )
+        for name, digest in data["files"].items():
+            if os.path.isabs(name) or ".." in Path(name).parts or not (folder / name).is_file():
+                raise damaged(folder, f"{name} is missing")
+            if _digest(folder / name) != digest:
+                raise damaged(folder, f"{name} does not match its checksum")
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError) as error:
+        raise damaged(folder, f"{FILE_NAME} cannot be read ({error})") from None
+    return dict(data)

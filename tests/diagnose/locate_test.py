@@ -1,0 +1,210 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+f32, NAN = np.float32, np.nan
+
+
+def buried(function):
+    """The function in the middle of 30 or more other ops, which keep its inputs exact."""
+
+    def model(x, *rest):
+        for _ in range(5):
+            x = tf.reverse(tf.reverse(x + x, [0]), [0]) - x
+        y = tf.cast(function(x, *rest), tf.float32)
+        for _ in range(6):
+            y = y * 3.0 - y
+        return y
+
+    return model
+
+
+@pytest.fixture
+def fail(run_body):
+    """Runs a function as a test that fails, and returns its bundle."""
+
+    def run(function, args, backend, **given):
+        def build():
+            module = tf.Module()
+            module.f = tf.function(lambda *values: function(*values), autograph=False)
+            return module
+
+        report = run_body(build, lambda m, _: m.all.f(*args).assert_all_close(), [backend], **given)
+        (folder,) = report.folders
+        assert report.text.rstrip().endswith(str(folder))
+        run.text = report.text
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def locate(fail, cli):
+    def run(*arguments):
+        code, output, _ = cli("locate", fail(*arguments), "--json")
+        (found,) = json.loads(output)["locations"]
+        assert code == 1
+        found["types"] = [op["type"] for op in found["ops"]]
+        return found
+
+    return run
+
+
+LOWERING, OWN = "TensorFlow's lowering", "XLA gives the right answer"
+
+REAL_BUGS = [
+    (lambda x: tf.abs(x * x), [np.int8([3, 14, -2, 10])], "iree_interpreter", ["Mul", "Abs"], OWN),
+    (lambda x, y: tf.pow(x, y), [f32([-3, -2, 4]), f32([2, 4, 2])], "iree_llvmcpu", ["Pow"], OWN),
+    (
+        lambda x: tf.math.top_k(x, 2).values,
+        [f32([10, 30, 20, NAN])],
+        "iree_llvmcpu",
+        ["TopKV2"],
+        LOWERING,
+    ),
+    (
+        lambda x: tf.argmax(x, output_type=tf.int32),
+        [f32([1, 6, NAN])],
+        "iree_llvmcpu",
+        ["ArgMax"],
+        LOWERING,
+    ),
+    (lambda x: tf.reduce_max(x), [f32([2, NAN, 8, 5])], "tf_xla", ["Max"], "tf_xla's"),
+    (
+        lambda x: tf.math.l2_normalize(x),
+        [f32([[3], [4]])],
+        "tflite",
+        ["Square", "Sum", "Maximum", "Rsqrt", "Mul"],
+        "tflite's",
+    ),
+    (lambda x: tf.exp(x), [f32([0, NAN, 1])], "tflite", ["Exp"], "tflite's"),
+    (lambda x: tf.math.log1p(x), [f32([1e-9, 3e-9])], "tflite", ["Log1p"], "tflite's"),
+    (
+        lambda x, i: tf.math.unsorted_segment_sum(x, i, 2),
+        [f32([1, 20, 300]), np.int32([0, -1, 1])],
+        "iree_interpreter",
+        ["UnsortedSegmentSum"],
+        OWN,
+    ),
+    (
+        lambda x: tf.abs(tf.signal.rfft(x)),
+        [f32([1, 2, 3, 5, 8, 13])],
+        "iree_interpreter",
+        ["RFFT"],
+        OWN,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    "function, args, backend, types, whose", REAL_BUGS, ids=[row[3][-1] for row in REAL_BUGS]
+)
+def test_a_real_bug_is_located_to_its_op_and_line(locate, function, args, backend, types, whose):
+    found = locate(buried(function), args, backend)
+    assert found["types"] == types
+    line = function.__code__.co_firstlineno
+    assert {op["source"].rpartition("/")[2] for op in found["ops"]} == {f"locate_test.py:{line}"}
+    assert whose in found["whose_bug"]
+
+
+def test_a_fault_that_hides_when_intermediates_are_returned(locate):
+    function = buried(lambda x: tf.tanh(tf.add(x, 0.5, name="first"), name="second"))
+    assert locate(function, [f32([0.1, 0.2])], "bad_fusion")["types"] == ["AddV2", "Tanh"]
+
+
+def test_inside_a_loop_in_a_nested_function(locate):
+    @tf.function(autograph=False)
+    def inner(x):
+        def body(turn, y):
+            return turn + 1, tf.tanh(y * tf.cast(turn, tf.float32), name="culprit") + x
+
+        return tf.while_loop(lambda turn, _: turn < 4, body, (0, x))[1]
+
+    found = locate(lambda x: inner(x + 1) * 2, [f32([0.1, 0.2])], "bad_tanh")
+    assert found["types"] == ["Tanh"]
+    assert found["inside"].startswith("turn 1 of")
+    assert 'name="culprit"' in found["ops"][0]["code"]
+
+
+def test_inside_a_branch(locate):
+    def function(x):
+        return tf.cond(x[0] > 0, lambda: tf.sin(x + 1, name="culprit") * 2, lambda: x)
+
+    found = locate(function, [f32([0.1, 0.2])], "bad_branch")
+    assert found["types"] == ["Sin"]
+    assert "branch" in found["inside"]
+
+
+def test_through_variables(locate):
+    weights = tf.Variable([1.0, 2.0])
+
+    def function(x):
+        weights.assign_add(x)
+        weights.assign_sub(tf.multiply(weights, x, name="step"))
+        return weights * 2
+
+    assert locate(function, [f32([0.1, 0.2])], "bad_gradient")["ops"][0]["name"] == "step"
+
+
+def test_a_flaky_failure_is_called_flaky(locate):
+    assert "flaky" in locate(lambda x: x * 2, [f32([13, 1])], "flickers")["flaky"]
+
+
+def test_rounding_is_not_blamed_on_an_op(fail, cli):
+    from lockstep.tf_test_utils import Tolerance
+
+    exact = {"tolerances": Tolerance(rtol=0, atol=0)}
+    values = np.random.default_rng(0).random(100_000, f32)
+    folder = fail(tf.reduce_sum, [values], "iree_interpreter", declare=exact)
+    assert "No op is at fault" in cli("locate", folder)[1]
+
+
+def test_locate_on_the_spot(fail):
+    fail(*REAL_BUGS[0][:3], locate=True)
+    assert "fail only together" in fail.text
+
+
+def test_a_moved_bundle_replays_anywhere(fail, cli, tmp_path):
+    folder = shutil.move(fail(*REAL_BUGS[0][:3]), tmp_path / "elsewhere")
+    code, output, _ = cli("replay", folder)
+    assert code == 1 and "Disagreements" in output
+    code, output, _ = cli("replay", folder, "--target_backends=iree_llvmcpu")
+    assert code == 0 and "iree_llvmcpu   agrees" in output
+    assert "--iree_compile" in cli("replay", folder, "--iree_compile=/no/such")[1]
+    code, output, _ = cli("locate", folder, "--target_backends=iree_llvmcpu")
+    assert code == 0 and "no longer reproduces" in output
+    loaded = tf.saved_model.load(str(folder / "saved_model"))
+    assert loaded.call(np.int8([1, 2, 3, 14]))["output_0"][3] == 60
+
+
+@pytest.mark.parametrize(
+    "damage, complaint",
+    [
+        (shutil.rmtree, "There is no bundle"),
+        (lambda folder: (folder / "arrays/0.npy").unlink(), "0.npy is missing"),
+        (lambda folder: (folder / "saved_model/saved_model.pb").write_text(""), "checksum"),
+        (lambda folder: (folder / "bundle.json").write_text("{"), "cannot be read"),
+        (
+            lambda folder: (folder / "bundle.json").write_text(
+                '{"format_version": 1, "files": {}}'
+            ),
+            "damaged",
+        ),
+        (lambda folder: (folder / "bundle.json").write_text('{"format_version": 9}'), "Upgrade"),
+    ],
+)
+def test_a_bad_bundle_exits_2(fail, cli, damage, complaint):
+    folder = fail(*REAL_BUGS[0][:3])
+    damage(folder)
+    for command in ("replay", "locate", "reduce"):
+        code, _, errors = cli(command, folder)
+        assert code == 2 and complaint in errors
+
+
+def test_reduce_keeps_its_best_when_time_runs_out(fail, cli):
+    folder = fail(*REAL_BUGS[1][:3])
+    assert "out of time" in cli("reduce", folder, "--time_budget=0.001")[1]
+    assert "Pow" in (folder / "reduced" / "report.md").read_text()
