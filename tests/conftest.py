@@ -126,3 +126,17 @@ def cli(capsys):
         return main(list(map(str, arguments))), *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def tf1_model(tmp_path):
+    """y = a * [2, 3] - b, as a TF1 SavedModel."""
+    import tensorflow as tf
+
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        b, a = (v1.placeholder(tf.float32, [None, 2]) for _ in range(2))
+        y = a * tf.Variable([2.0, 3.0]) - b
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "tf1"), {"b": b, "a": a}, {"y": y})
+    return tmp_path / "tf1"

@@ -126,9 +126,7 @@ def plant(bundle, op, partner):
 
 
 def main():
-    print(
-        "| Model | Ops | Fault | Exactly right | Largest slice | Compiles: median, most | Median seconds |"
-    )
+    print("| Model | Ops | Fault | Right | Largest slice | Compiles: median, most | Median s |")
     print("|---|---|---|---|---|---|---|")
     for name in sys.argv[1:] or MODELS:
         ops, rows = measure(name)

@@ -52,3 +52,7 @@ class Outcome:
     """How it ran, where a backend can run in more than one way."""
     precomputed: bool = False
     """Baked-in arguments left the backend nothing to compute."""
+    hides_variables: bool = False
+    """A shipped file keeps its variables to itself, so only its outputs can be compared."""
+    route: str = ""
+    """For IREE: `static` or `dynamic` shapes."""

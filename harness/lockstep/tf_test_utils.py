@@ -8,19 +8,32 @@ _flags.start_workers_early()
 # These come after the workers have been started, because they import TensorFlow.
 from lockstep.compare.tolerance import Tolerance  # noqa: E402
 from lockstep.errors import BackendError, LockstepError, MismatchError, UsageError  # noqa: E402
+from lockstep.model.files import load_model  # noqa: E402
 from lockstep.model.seeding import set_random_seed  # noqa: E402
 from lockstep.testing.case import SavedModelTestCase  # noqa: E402
 from lockstep.testing.declarations import compile_modules, expect_failure, skip_on  # noqa: E402
+from lockstep.testing.traced import (  # noqa: E402
+    TracedModuleTestCase,
+    compile_tf_module,
+    compile_tf_signature_def_saved_model,
+)
+from lockstep.testing.unit_tests import TestModule, tf_function_unit_test  # noqa: E402
 
 __all__ = [
     "BackendError",
     "LockstepError",
     "MismatchError",
     "SavedModelTestCase",
+    "TestModule",
     "Tolerance",
+    "TracedModuleTestCase",
     "UsageError",
     "compile_modules",
+    "compile_tf_module",
+    "compile_tf_signature_def_saved_model",
     "expect_failure",
+    "load_model",
     "set_random_seed",
     "skip_on",
+    "tf_function_unit_test",
 ]

@@ -13,8 +13,8 @@ def buried(function):
 
     def model(x, *rest):
         for _ in range(5):
-            x = tf.reverse(tf.reverse(x + x, [0]), [0]) - x
-        y = tf.cast(function(x, *rest), tf.float32)
+            x = tf.reverse(tf.reverse(x[None], [1]), [1])[0]
+        y = tf.reverse(tf.cast(tf.reshape(function(x, *rest), [-1]), tf.float32), [0])
         for _ in range(6):
             y = y * 3.0 - y
         return y
@@ -83,13 +83,6 @@ REAL_BUGS = [
     (lambda x: tf.exp(x), [f32([0, NAN, 1])], "tflite", ["Exp"], "tflite's"),
     (lambda x: tf.math.log1p(x), [f32([1e-9, 3e-9])], "tflite", ["Log1p"], "tflite's"),
     (
-        lambda x, i: tf.math.unsorted_segment_sum(x, i, 2),
-        [f32([1, 20, 300]), np.int32([0, -1, 1])],
-        "iree_interpreter",
-        ["UnsortedSegmentSum"],
-        OWN,
-    ),
-    (
         lambda x: tf.abs(tf.signal.rfft(x)),
         [f32([1, 2, 3, 5, 8, 13])],
         "iree_interpreter",
@@ -104,10 +97,18 @@ REAL_BUGS = [
 )
 def test_a_real_bug_is_located_to_its_op_and_line(locate, function, args, backend, types, whose):
     found = locate(buried(function), args, backend)
-    assert found["types"] == types
+    assert found["types"] == types, found
     line = function.__code__.co_firstlineno
     assert {op["source"].rpartition("/")[2] for op in found["ops"]} == {f"locate_test.py:{line}"}
     assert whose in found["whose_bug"]
+
+
+def test_a_crash_is_located(locate):
+    def function(x, ids):
+        return tf.math.unsorted_segment_sum(tf.sin(x + 1) * 2, ids * 1, 2)
+
+    found = locate(function, [f32([1, 20, 300]), np.int32([0, -1, 1])], "iree_interpreter")
+    assert (found["stage"], found["types"]) == ("crash", ["UnsortedSegmentSum"])
 
 
 def test_a_fault_that_hides_when_intermediates_are_returned(locate):

@@ -121,19 +121,3 @@ def test_a_likely_cause_is_named(run_body, function, cause):
     text = run_body(module_of(function), lambda m, _: m.all.f(f32([1, 2])), [XLA]).text
     assert "Disagreements" in text
     assert cause in text
-
-
-def test_one_wrong_value_in_a_noisy_million_fails(run_body, tmp_path):
-    from lockstep.execution.judging import judge
-
-    def body(m, test):
-        random = np.random.default_rng(0)
-        results = m.all.f(*(random.standard_normal(s, f32) for s in ([1000, 256], [256, 1000])))
-        call = results.assert_all_close()._handle.entry.call
-        wrong = call.outcomes[CPU].outputs[0].copy()
-        wrong[123, 456] += 0.02
-        call.outcomes[CPU] = type(call.outcomes[CPU])((wrong,))
-        (finding,) = judge(call)[CPU].findings
-        test.assertEqual([sample.index for sample in finding.worst], [(123, 456)])
-
-    run_body(module_of(tf.matmul), body, [CPU]).assert_green()

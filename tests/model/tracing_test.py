@@ -102,3 +102,31 @@ def test_float64_keeps_the_meaning_of_ops_that_need_float32(function):
 def test_float64_declines_a_stateful_random_op():
     with pytest.raises(CannotWiden, match="RandomUniform"):
         exact(bound(lambda x: x + tf.random.uniform([]), np.float32(1)))
+
+
+def test_defaults_and_keywords_beside_star_args():
+    class Star(tf.Module):
+        @tf.function
+        def f(self, x, k=2.0, *rest):
+            return x * k
+
+    model = Model.build("m", Star, ())
+    for call in (model.bind("f", [np.float32(3)], {}), model.bind("f", [], {"x": np.float32(3)})):
+        assert Runner(call.graph).run(call.args, {})[0] == (6,)
+
+
+def test_a_mutable_table_is_restored():
+    class Counts(tf.Module):
+        def __init__(self):
+            self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+
+        @tf.function
+        def f(self, key):
+            self.table.insert(key, self.table.lookup(key) + 1)
+            return self.table.lookup(key)
+
+    model = Model.build("m", Counts, ())
+    call = model.bind("f", [np.int64(7)], {})
+    for _ in range(2):
+        assert [Runner(call.graph).run(call.args, {})[0] for _ in range(2)] == [(1,), (2,)]
+        model.restore_tables()

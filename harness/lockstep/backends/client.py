@@ -226,6 +226,8 @@ def _fields(program: Program, explain: bool) -> Message:
         "template": program.template,
         "weights": list(program.weights),
         "saved_model": program.saved_model and str(program.saved_model),
+        "arguments": program.arguments,
+        "results": program.results,
         "explain": explain,
     }
 

@@ -15,7 +15,8 @@ from lockstep.arrays import Array, Spec, to_bytes
 from lockstep.backends.cache import Cache
 from lockstep.outcome import Stage
 
-Form = Literal["stablehlo", "saved_model"]
+Form = Literal["stablehlo", "saved_model", "signature"]
+"""`signature` gives a backend only the types, for one that has its program already."""
 
 
 class StageError(Exception):
@@ -44,6 +45,8 @@ class Info:
     device: str
     embeds_weights: bool = False
     """Whether programs should hold their read-only weights, instead of taking them as inputs."""
+    shapes: str = ""
+    """For IREE, the route: `static` or `dynamic`."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,10 @@ class Program:
     """The value to embed for each such parameter."""
     saved_model: Path | None = None
     """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
+    arguments: int | None = None
+    """With dynamic shapes, how many of the inputs `main` takes. `set_state` takes the others."""
+    results: int | None = None
+    """With dynamic shapes, how many outputs `main` gives. `get_state` gives the others."""
     explain: bool = True
     """Whether a failure will be shown to the user, and so is worth extra work to explain."""
 

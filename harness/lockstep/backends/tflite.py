@@ -15,6 +15,24 @@ from lockstep.outcome import Stage
 _SIGNATURE = "serving_default"
 
 
+def import_litert() -> tuple[Any, str]:
+    """LiteRT's interpreter module, and its version."""
+    try:
+        module = importlib.import_module("ai_edge_litert.interpreter")
+    except ImportError as error:
+        summary = f"LiteRT does not load ({error}). Run: pip install ai-edge-litert"
+        raise StageError(Stage.UNAVAILABLE, summary) from None
+    return module, importlib.metadata.version("ai-edge-litert")
+
+
+def how_it_ran(interpreter: Any) -> tuple[str, ...]:
+    ops = [op["op_name"] for op in interpreter._get_ops_details()]
+    notes = ["XNNPACK ran" if "DELEGATE" in ops else "XNNPACK did not run"]
+    if flex := sorted({op for op in ops if op.startswith("Flex")}):
+        notes.append(f"TensorFlow's own kernels ran {', '.join(flex)}")
+    return tuple(notes)
+
+
 class TfLite(Backend):
     form: ClassVar[Form] = "saved_model"
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -24,13 +42,8 @@ class TfLite(Backend):
     }
 
     def probe(self) -> Info:
-        try:
-            self._litert = importlib.import_module("ai_edge_litert.interpreter")
-        except ImportError as error:
-            summary = f"LiteRT does not load ({error}). Run: pip install ai-edge-litert"
-            raise StageError(Stage.UNAVAILABLE, summary) from None
+        self._litert, litert = import_litert()
         self._tf = import_tensorflow()
-        litert = importlib.metadata.version("ai-edge-litert")
         version = f"LiteRT {litert}, converter {self._tf.__version__}"
         return Info(version, "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU", True)
 
@@ -78,8 +91,5 @@ class _TfLiteExecutable(Executable):
             results = self._runner(**{f"input_{i}": value for i, value in enumerate(inputs)})
         except (RuntimeError, ValueError) as error:
             raise StageError(Stage.RUN, first_line(error), str(error)) from None
-        ops = [op["op_name"] for op in self._interpreter._get_ops_details()]
-        self.notes = ("XNNPACK ran" if "DELEGATE" in ops else "XNNPACK did not run",)
-        if flex := sorted({op for op in ops if op.startswith("Flex")}):
-            self.notes += (f"TensorFlow's own kernels ran {', '.join(flex)}",)
+        self.notes = how_it_ran(self._interpreter)
         return [results[f"output_{index}"] for index in range(self._count)]

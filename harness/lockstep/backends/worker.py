@@ -111,6 +111,8 @@ def _program(request: Message, arrays: list[Array]) -> Program:
         request["template"],
         dict(zip(request["weights"], arrays, strict=True)),
         request["saved_model"] and Path(request["saved_model"]),
+        request["arguments"],
+        request["results"],
         request["explain"],
     )
 

@@ -22,6 +22,7 @@ OPTIONS = (
     "iree_compile",
     "iree_compile_flags",
     "iree_weights",
+    "iree_shapes",
     "vulkan_device",
     "backend_timeout",
     "cache_dir",

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import lockstep
-from lockstep.cli import backends, cache, dump, locate, reduce, replay
+from lockstep.cli import backends, cache, check, dump, locate, reduce, replay
 from lockstep.errors import UsageError
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
 
 _COMMANDS = {
     "backends": backends,
+    "check": check,
     "replay": replay,
     "locate": locate,
     "reduce": reduce,
@@ -32,8 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="Print the result as JSON.")
         module.add_arguments(command)
         for option in module.OPTIONS:
-            command.add_argument(f"--{option}", help=OPTIONS[option].help)
-    arguments = parser.parse_args(argv)
+            action = "store_true" if OPTIONS[option].is_switch else "store"
+            command.add_argument(
+                f"--{option}", action=action, default=None, help=OPTIONS[option].help
+            )
+    arguments = parser.parse_args(_join_values(sys.argv[1:] if argv is None else argv))
     try:
         return int(_COMMANDS[arguments.command].run(arguments, resolve(vars(arguments))))
     except UsageError as error:
@@ -41,3 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _join_values(words: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--range -1,1` for a flag of its own."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1] in ("--range", "--iree_compile_flags"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

@@ -57,10 +57,16 @@ class Hearing:
         exact, limits = self._exact[part], self._limits
         size = np.abs(exact)
         explained = MARGIN * self._spread[part] + limits.tight * size + limits.floor
-        trusted = np.isfinite(size) & (np.abs(widen(self._witness[part]) - exact) <= explained)
+        tf_error = np.abs(widen(self._witness[part]) - exact)
+        trusted = np.isfinite(size) & (tf_error <= explained)
+        # tf gets hardly a digit of a value that cancels. It may be lucky on a few of many.
+        lost = tf_error > size / 100
+        cancelled = lost | (size == 0) | (2 * lost.sum() > np.count_nonzero(size))
         if self._drift is not None:
             explained = explained + self._drift[part]
-        cap = np.maximum(limits.cap * np.maximum(size, self._scale.of(size)), self._least_cap)
+        cap = np.maximum(
+            limits.cap * np.maximum(size, self._scale.of(size)), cancelled * self._least_cap
+        )
         return explained, np.minimum(explained, cap + limits.floor), trusted
 
     def agrees(self, part: slice, a: Array, b: Array) -> Array:

@@ -26,7 +26,7 @@ def stablehlo_plan(probe: Probe, prober: Prober) -> Plan | None:
     if not prober.backend.factory:
         return None
     ready = client_for(prober.backend).status(prober.timeout)
-    if isinstance(ready, Failure) or ready.form != "stablehlo":
+    if isinstance(ready, Failure) or ready.form != "stablehlo" or ready.info.shapes == "dynamic":
         return None
     values = probe.call.values(prober.backend.name)
     plan = plan_for(probe.piece.graph, values, probe.piece.state, ready)
@@ -51,7 +51,7 @@ def whose_bug(probe: Probe, prober: Prober) -> str:
         return f"The reference's: {backend} matches float64, and {reference} does not."
     plan = stablehlo_plan(probe, prober)
     if not plan:
-        return f"{backend}'s. It does not take the StableHLO export, so there is no second opinion."
+        return f"{backend}'s. It does not take the static StableHLO export, so XLA cannot be asked."
     inputs = [value for slot in plan.inputs if (value := values[slot]) is not None]
     results = run_stablehlo(plan.program.stablehlo, inputs, plan.program.outputs)
     if results is None:

@@ -39,7 +39,7 @@ def write_script(
         plan.program.write_stablehlo(file)
     values, reference = probe.call.values(backend), probe.call.outcomes[probe.call.reference]
     inputs = [value for slot in plan.inputs if (value := values[slot]) is not None]
-    expected = [*reference.outputs, *(reference.updates[name] for name in plan.updates)]
+    expected = [*reference.outputs, *(reference.updates[name] for name in plan.updates or ())]
     # A Vulkan device's address is this machine's own.
     arguments = [f"--device={facts['iree_device'].partition('://')[0]}"]
     arguments += [f"--input={_buffer(folder, f'input_{i}.bin', v)}" for i, v in enumerate(inputs)]

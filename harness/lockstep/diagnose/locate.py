@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lockstep.backends import shipped
 from lockstep.backends.registry import BackendSpec
 from lockstep.diagnose import search
 from lockstep.diagnose.probes import Probe, Prober, Progress, Symptom
@@ -69,6 +70,8 @@ def locate(
             True,
             "No op is at fault. The difference is rounding, which the test's tolerance forbids.",
         )
+    if specs[-1].factory.startswith(shipped.__name__):
+        return Location(name, True, "A shipped file cannot be cut into slices, so no op is named.")
     symptom = Symptom.of(failure) if failure else Symptom(Stage.MISMATCH)
     prober = Prober(specs, symptom, timeout, progress)
     flaky = len(stages) > 1
@@ -136,7 +139,7 @@ class _Search:
         """One program that returns every intermediate usually shows where things first go wrong."""
         if self._prober.symptom.stage is not Stage.MISMATCH:
             return None
-        values = [value for step in self._steps for value in step.results if not value.opaque]
+        values = slicing.intermediates(self._trace, self._steps)
         probe = self._probe(slicing.cut(self._trace, self._steps, values))
         if not (probe and probe.verdict):
             return None

@@ -34,6 +34,8 @@ class Call:
     """For each backend, the call that last wrote each of the graph's variables."""
     astray: frozenset[str] = frozenset()
     """For a call without that history: the backends whose state was not in step."""
+    own_args: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
+    """In a trace, each backend's arguments may come from its own earlier results."""
 
     @property
     def targets(self) -> list[str]:
@@ -56,7 +58,7 @@ class Call:
         return list(own) == list(theirs) and not any(r and backend in r.doubted for r in own)
 
     def values(self, backend: str) -> list[Array | None]:
-        return slot_values(self.graph, self.args, self.states[backend])
+        return slot_values(self.graph, self.own_args.get(backend, self.args), self.states[backend])
 
 
 def slot_values(graph: Graph, args: Sequence[Array], state: State) -> list[Array | None]:

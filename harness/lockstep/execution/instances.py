@@ -13,6 +13,7 @@ from lockstep.model.tracing import Binding, Model
 class Instances:
     def __init__(self, model: Model, reference: str, timeout: float) -> None:
         self.model = model
+        model.restore_tables()
         self._reference, self._timeout = reference, timeout
         self._changed: defaultdict[str, dict[str, Array]] = defaultdict(dict)
         self._writers: defaultdict[str, dict[str, Receipt]] = defaultdict(dict)

@@ -34,6 +34,8 @@ def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[st
         actual, findings = results_by_path(call.graph, outcome), []
         for path, value in expected.items():
             is_output = path in call.graph.outputs
+            if outcome.hides_variables and not is_output:
+                continue
             tolerance = governing(rules, path, backend, dtype_name(value.dtype), is_output)
             inquire = functools.partial(referee.inquire, backend, path, value.shape)
             findings.append(compare_output(path, value, actual[path], tolerance, inquire))

@@ -11,6 +11,7 @@ from lockstep.backends.client import Ready
 from lockstep.backends.interface import Program
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
+from lockstep.model import dynamic as dynamic_import
 from lockstep.model import lowering, saving
 from lockstep.model.graph import Graph
 from lockstep.outcome import Failure, Stage, State
@@ -24,8 +25,8 @@ class Plan:
     program: Program
     inputs: tuple[int, ...]
     """The slot that feeds each input of the program."""
-    updates: tuple[str, ...]
-    """The variable that each result after the outputs belongs to."""
+    updates: tuple[str, ...] | None
+    """The variable that each result after the outputs belongs to. `None` if they are hidden."""
     precomputed: bool = False
     refusals: dict[tuple[BackendSpec, bool], Failure] = field(default_factory=dict)
     """Compile errors, so that calling in a loop does not compile in a loop."""
@@ -48,10 +49,11 @@ def plan_for(
     A weight is embedded only while it still has its saved value. Once some call has changed it, it
     becomes an input, so a program is never stale and training does not compile at every step.
     """
+    dynamic = ready.info.shapes == "dynamic"
     embedded = tuple(
         index
         for index, slot in enumerate(graph.slots)
-        if ready.info.embeds_weights
+        if (ready.info.embeds_weights or dynamic)
         and slot.kind in ("variable", "constant")
         and slot.name not in graph.written
         and slots[index] is initial.get(slot.name)
@@ -60,6 +62,8 @@ def plan_for(
     shapes = tuple(None if value is None else value.shape for value in slots)
 
     def key() -> Hashable:
+        if dynamic or ready.form == "signature":
+            return ready.form, embedded
         baked = sorted(memory.baked) if ready.form == "stablehlo" else ()
         constants = tuple((i, v.tobytes()) for i in baked if (v := slots[i]) is not None)
         return ready.form, shapes, embedded, constants
@@ -69,7 +73,13 @@ def plan_for(
         memory.items.move_to_end(key())
         return found
     try:
-        if ready.form == "stablehlo":
+        if ready.form == "signature":
+            arguments = [i for i, slot in enumerate(graph.slots) if slot.kind == "argument"]
+            program = Program(graph.name, graph.arguments, _outputs(graph)[: len(graph.outputs)])
+            plan = Plan(program, tuple(arguments), None)
+        elif dynamic:
+            plan = _dynamic_plan(graph, slots, embedded)
+        elif ready.form == "stablehlo":
             plan = _lowered_plan(graph, slots, embedded, memory)
         else:
             plan = _saved_plan(graph, slots, embedded)
@@ -109,9 +119,29 @@ def _saved_plan(graph: Graph, slots: Sequence[Array | None], embedded: Sequence[
     fed = {i: value for i, value in enumerate(slots) if value is not None and i not in embedded}
     folder = scratch_folder("model")
     saving.save(graph, slots, list(fed), graph.written, folder)
-    outputs = [Spec(path, dtype, None) for path, dtype in saving.output_types(graph).items()]
-    outputs += [slot.spec for slot in graph.slots if slot.name in graph.written]
     inputs = tuple(Spec.of(graph.slots[index].name, value) for index, value in fed.items())
-    program = Program(graph.name, inputs, tuple(outputs), saved_model=folder)
+    program = Program(graph.name, inputs, _outputs(graph), saved_model=folder)
     weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
     return Plan(program, tuple(fed), graph.written, bool(graph.literals) and not graph.slots)
+
+
+def _dynamic_plan(graph: Graph, slots: Sequence[Array | None], embedded: Sequence[int]) -> Plan:
+    arguments = [i for i, slot in enumerate(graph.slots) if slot.kind == "argument"]
+    fed = [i for i, slot in enumerate(graph.slots) if slot.kind == "variable" and i not in embedded]
+    text = dynamic_import.import_dynamic(graph, slots, fed, scratch_folder("import"))
+    inputs = tuple(graph.slots[index].spec for index in arguments + fed)
+    program = Program(
+        graph.name,
+        inputs,
+        _outputs(graph),
+        text,
+        arguments=len(arguments),
+        results=len(graph.outputs),
+    )
+    return Plan(program, tuple(arguments + fed), graph.written)
+
+
+def _outputs(graph: Graph) -> tuple[Spec, ...]:
+    """The outputs, whose shapes are not known, and then the written variables."""
+    outputs = [Spec(path, dtype, None) for path, dtype in saving.output_types(graph).items()]
+    return (*outputs, *(slot.spec for slot in graph.slots if slot.name in graph.written))

@@ -76,14 +76,16 @@ class Referee:
         self._spreads.append(spread)
 
     def _drift(self, backend: str, path: str, exact: Array) -> Array | None:
-        """Rounding that earlier calls left in the variables is not this call's fault."""
+        """Rounding that earlier calls left in state or arguments is not this call's fault."""
         call = self._call
-        own, theirs = call.states[backend], call.states[call.reference]
+        pairs = zip(call.values(backend), call.values(call.reference), strict=True)
         if not call.in_step(backend):
             return None
         if backend not in self._drifted:
             self._drifted[backend] = {}
-            if any(own[k] is not theirs[k] and not np.array_equal(own[k], theirs[k]) for k in own):
+            if any(
+                a is not b and not np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs
+            ):
                 with contextlib.suppress(CannotWiden):
                     values = Float64.widen_all(call.values(backend))
                     self._drifted[backend] = self._evaluator.exact(values)[0]

@@ -42,6 +42,7 @@ def run_everywhere(
     """Each backend's outcome. Failures on the `unexplained` ones will not be shown in full."""
     clients = [client_for(spec) for spec in backends if spec.factory]
     outcomes: dict[str, Outcome] = {}
+    routes: dict[str, str] = {}
     waiting: dict[str, Future[Outcome]] = {}
     for client in clients:
         client.start()
@@ -54,6 +55,7 @@ def run_everywhere(
                 plan = (
                     ready if isinstance(ready, Failure) else plan_for(graph, values, initial, ready)
                 )
+                routes[name] = "" if isinstance(ready, Failure) else ready.info.shapes
                 if isinstance(plan, Failure):
                     outcomes[name] = Outcome(failure=plan)
                 else:
@@ -68,15 +70,20 @@ def run_everywhere(
                 if client.spec.name in waiting and not waiting[client.spec.name].done():
                     client.interrupt()
             raise
-    return {spec.name: _name_op(graph, outcomes[spec.name], spec) for spec in backends}
+    return {
+        spec.name: _complete(graph, outcomes[spec.name], spec, routes.get(spec.name, ""))
+        for spec in backends
+    }
 
 
-def _name_op(graph: Graph, outcome: Outcome, spec: BackendSpec) -> Outcome:
-    """A worker knows an op by its name alone. This adds its type and source line."""
+def _complete(graph: Graph, outcome: Outcome, spec: BackendSpec, route: str) -> Outcome:
+    """Adds the route that ran, and the type and source line of an op that a worker named."""
     failure = outcome.failure
-    if not (failure and failure.op and spec.factory) or failure.stage is Stage.IMPORT:
-        return outcome
-    return Outcome(failure=dataclasses.replace(failure, op=graph.describe_op(failure.op)))
+    if failure and failure.op and spec.factory and failure.stage is not Stage.IMPORT:
+        failure = dataclasses.replace(failure, op=graph.describe_op(failure.op))
+    if failure and route == "dynamic":
+        failure = dataclasses.replace(failure, summary=f"{failure.summary} (with dynamic shapes)")
+    return dataclasses.replace(outcome, failure=failure, route=route)
 
 
 def _run_in_worker(
@@ -103,6 +110,8 @@ def _run_in_worker(
         )
         return Outcome(failure=Failure(Stage.RUN, summary))
     count = len(graph.outputs)
+    if plan.updates is None:
+        return Outcome(tuple(results), notes=notes, hides_variables=True)
     pairs = zip(graph.slots, values, strict=True)
     updates = {s.name: value for s, value in pairs if s.name in graph.written and value is not None}
     updates.update(zip(plan.updates, results[count:], strict=True))

@@ -41,10 +41,13 @@ SUMS = frozenset(
 )
 """Ops whose every result is a sum of inputs, or of products of inputs."""
 
-EXACT_INPUTS = frozenset(
-    """Div DivNoNan FloorDiv FloorMod LinSpace LogSoftmax Mod Pow Range RealDiv Reciprocal Rsqrt
-    Softmax Sqrt""".split()
+DIVISIONS = frozenset(
+    "Div DivNoNan FloorDiv FloorMod LinSpace Mod Range RealDiv Reciprocal Rsqrt Sqrt".split()
 )
+"""Off by up to two roundings on a GPU. A representable result must still be exact: any slack there
+would be multiplied by a -1e9 mask, or tip a `floor`."""
+
+EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | {"LogSoftmax", "Pow", "Softmax"}
 """Any other op may also act as if its inputs were slightly off (a backward error)."""
 
 INPUT_ERROR = 2.0
@@ -62,7 +65,7 @@ def output_error(op: str, name: str, inputs: Sequence[Array], result: Array) -> 
     size = np.abs(result)
     if op in ROUNDED_ONCE:
         return np.asarray(size)
-    if op in EXACT_INPUTS - {"Pow", "Softmax", "LogSoftmax"}:
+    if op in DIVISIONS:
         return np.asarray(2 * size)
     factor: float | Array = 4.0
     if op in ("Pow", "Softmax"):
@@ -91,6 +94,14 @@ def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain:
     walk = np.sqrt(count) * np.hypot(size / math.sqrt(3), np.sqrt(squares / 2))
     alike = squares / count - (size / count) ** 2 < (roundoff * size) ** 2 + 1e-12 * squares / count
     return np.asarray(walk + size + np.where(alike, count * size / (3 * gain), 0))
+
+
+def sums_exactly(inputs: Sequence[Array], squares: Array, count: Array, roundoff: float) -> Array:
+    """Where no order of adding can round: whole numbers whose magnitudes add up to little."""
+    whole = all(np.array_equal(x.flat[:8], np.rint(x.flat[:8])) for x in inputs) and all(
+        np.array_equal(x, np.rint(x)) for x in inputs
+    )
+    return np.asarray(whole & (np.sqrt(count * squares) * roundoff <= 1))
 
 
 def term_count(

@@ -27,6 +27,8 @@ _GAIN, _GAIN_16_BIT = 4.0, 2.0
 # These depend on the width of their floats, so they run in the real type.
 _WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated", "AsString")
 
+_EXACT_IF_REPRESENTABLE = error_model.ROUNDED_ONCE | error_model.DIVISIONS
+
 
 class CannotWiden(Exception):
     """The graph has no float64 evaluation. The text says why."""
@@ -56,6 +58,8 @@ class Float64:
         """The results, the typical size of the largest tensor on the way, and the ops it took."""
         if found := random_ops(self._interpreter.graph, stateless=False):
             raise CannotWiden(f"{found[0]} draws other numbers each time it runs")
+        if any("Table" in op and "Find" not in op for op in self._interpreter.graph.op_types):
+            raise CannotWiden("running the call again would change its lookup table")
         largest = 0.0
 
         def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -137,17 +141,14 @@ class Float64:
                 error = self._sum_error(op, inputs, floats, result, dtype)
             else:
                 error = error_model.output_error(op.type, op.node.name, floats, result)
-            if op.type in error_model.ROUNDED_ONCE and _wide(dtype) != dtype:
+            if op.type in _EXACT_IF_REPRESENTABLE and _wide(dtype) != dtype:
                 error = np.where(result.astype(dtype.as_numpy_dtype) == result, 0, error)
             outputs = [*outputs[:index], noise.add(result, error, dtype), *outputs[index + 1 :]]
         return outputs
 
     def _execute_near(self, op: Op, inputs: list[Tensor], noise: "_Noise") -> list[Tensor]:
         """Runs an op on slightly wrong inputs, if it is of a kind that may act so."""
-        if any(
-            op.type in kind
-            for kind in (error_model.ROUNDED_ONCE, error_model.SUMS, error_model.EXACT_INPUTS)
-        ):
+        if op.type in error_model.EXACT_INPUTS:
             return self._execute(op, inputs)
         nudged = [
             noise.add(to_array(t), error_model.INPUT_ERROR * np.abs(to_array(t)), dtype)
@@ -205,7 +206,11 @@ class Float64:
                 count = on(np.ones_like)
                 self._counts[op] = shapes, count if np.ptp(count) else np.asarray(count.max())
             count = self._counts[op][1]
-        return error_model.sum_error(result, squares, count, *_roundoff(dtype))
+        roundoff, gain = _roundoff(dtype)
+        error = error_model.sum_error(result, squares, count, roundoff, gain)
+        exact = error_model.sums_exactly(floats, squares * (terms or 1) ** 2, count, roundoff)
+        # An average still has its division.
+        return np.where(exact, 2 * np.abs(result) if terms else 0, error)
 
 
 def _roundoff(dtype: Any) -> tuple[float, float]:

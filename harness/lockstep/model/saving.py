@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from tensorflow.python.saved_model import function_deserialization
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Slot
 from lockstep.model.lowering import LoweringError
-from lockstep.model.runtime import CPU, error_text, keep_off_gpus
+from lockstep.model.runtime import CPU, error_text, keep_off_gpus, to_tensor
 
 SIGNATURE = "serving_default"
+
+_OPTIONS = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
 
 # Loading a SavedModel renames its functions, which would cut ops off from their source lines.
 _GRAPH_FILE = "assets.extra/lockstep_functions.pb"
@@ -34,13 +36,55 @@ def save(
     The other slots are saved with their `values`. Its outputs `output_0`, ... are the graph's,
     then the new values of the variables named in `updates`.
     """
-    try:
-        with tf.device(CPU), _quiet():
-            module, function = _build(graph, values, fed, updates)
-            options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-            tf.saved_model.save(module, str(folder), {SIGNATURE: function}, options)
-    except (ValueError, TypeError, AssertionError, tf.errors.OpError) as error:
-        raise LoweringError(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None
+    with _saving():
+        module, body = _build(graph, values)
+
+        def call(*inputs: Any) -> dict[str, Any]:
+            outputs = body(dict(zip(fed, inputs, strict=True)))
+            outputs += [module.held[name].read_value() for name in updates]
+            return {f"output_{index}": output for index, output in enumerate(outputs)}
+
+        signature = [
+            tf.TensorSpec(
+                np.asarray(values[index]).shape, graph.slots[index].spec.dtype, f"input_{n}"
+            )
+            for n, index in enumerate(fed)
+        ]
+        module.call = tf.function(call, input_signature=signature, autograph=False)
+        tf.saved_model.save(module, str(folder), {SIGNATURE: module.call}, _OPTIONS)
+
+
+def save_stateful(
+    graph: Graph, values: Sequence[Array | None], fed: Sequence[int], folder: Path
+) -> list[str]:
+    """Saves the functions of `dynamic.import_dynamic`, and returns their names."""
+    arguments = [index for index, slot in enumerate(graph.slots) if slot.kind == "argument"]
+    with _saving():
+        module, body = _build(graph, values)
+
+        def main(*inputs: Any) -> Any:
+            return body(dict(zip(arguments, inputs, strict=True)))
+
+        def set_state(*inputs: Any) -> None:
+            for index, value in zip(fed, inputs, strict=True):
+                module.held[graph.slots[index].name].assign(value)
+
+        def get_state() -> Any:
+            return [module.held[name].read_value() for name in graph.written]
+
+        wanted: list[tuple[Any, Sequence[int]]] = [(main, arguments)]
+        wanted += [(set_state, fed)] * bool(fed) + [(get_state, ())] * bool(graph.written)
+        for function, slots in wanted:
+            specs = [
+                tf.TensorSpec(graph.slots[i].spec.shape, graph.slots[i].spec.dtype) for i in slots
+            ]
+            setattr(
+                module,
+                function.__name__,
+                tf.function(function, input_signature=specs, autograph=False),
+            )
+        tf.saved_model.save(module, str(folder), {}, _OPTIONS)
+    return [function.__name__ for function, _ in wanted]
 
 
 def save_complete(graph: Graph, values: Sequence[Array | None], folder: Path) -> None:
@@ -72,50 +116,49 @@ def output_types(graph: Graph) -> dict[str, str]:
 
 
 def _build(
-    graph: Graph, values: Sequence[Array | None], fed: Sequence[int], updates: Sequence[str]
-) -> tuple[Any, Any]:
+    graph: Graph, values: Sequence[Array | None]
+) -> tuple[Any, Callable[[Mapping[int, Any]], list[Any]]]:
+    """A module that holds the variables, and a function that calls the graph inside a trace.
+
+    That function takes tensors for some of the slots. The others keep their `values`.
+    """
     main = function_deserialization.load_function_def_library(graph.library())[MAIN]
     module = tf.Module()
     module.resources = list(graph.resources.values())
-    variables = {
-        slot.name: tf.Variable(value, trainable=False)
+    module.held = {
+        slot.name: tf.Variable(to_tensor(value), trainable=False)
         for slot, value in zip(graph.slots, values, strict=True)
-        if slot.kind == "variable"
+        if slot.kind == "variable" and value is not None
     }
-    module.weights = list(variables.values())
 
-    def call(*inputs: Any) -> dict[str, Any]:
-        given = dict(zip(fed, inputs, strict=True))
+    def body(given: Mapping[int, Any]) -> list[Any]:
         operands = []
         for index, slot in enumerate(graph.slots):
             if slot.kind == "resource":
                 operands.append(graph.resources[slot.name].resource_handle)
             elif slot.kind == "variable":
                 if index in given:
-                    variables[slot.name].assign(given[index])
-                operands.append(variables[slot.name].handle)
+                    module.held[slot.name].assign(given[index])
+                operands.append(module.held[slot.name].handle)
             else:
                 operands.append(given[index] if index in given else tf.constant(values[index]))
         main.add_to_graph()
         types = [argument.type for argument in graph.main.signature.output_arg]
         results = tf.raw_ops.StatefulPartitionedCall(args=operands, Tout=types, f=main)
-        outputs = [*(results if types else ()), *(variables[n].read_value() for n in updates)]
-        return {f"output_{index}": output for index, output in enumerate(outputs)}
+        return list(results) if types else []
 
-    signature = [
-        tf.TensorSpec(np.asarray(values[index]).shape, graph.slots[index].spec.dtype, f"input_{n}")
-        for n, index in enumerate(fed)
-    ]
-    module.call = tf.function(call, input_signature=signature, autograph=False)
-    return module, module.call.get_concrete_function()
+    return module, body
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Saving logs a few lines of chatter each time."""
+def _saving() -> Iterator[None]:
+    """Keeps to the CPU, silences the chatter that saving logs, and words its errors."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        yield
+        with tf.device(CPU):
+            yield
+    except (ValueError, TypeError, AssertionError, tf.errors.OpError) as error:
+        raise LoweringError(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None
     finally:
         logging.disable(before)

@@ -42,9 +42,12 @@ def ends(trace: Trace, steps: Sequence[Step]) -> list[Value]:
     Returning more would keep a compiler from fusing, and so hide the faults of fusion.
     """
     used = {value for step in steps for value in step.inputs} - set(trace.results)
-    return [
-        value for step in steps for value in step.results if not value.opaque and value not in used
-    ]
+    return [value for value in intermediates(trace, steps) if value not in used]
+
+
+def intermediates(trace: Trace, steps: Sequence[Step]) -> list[Value]:
+    """Every value of these steps that a program can return."""
+    return [v for step in steps for v in step.results if v in trace.live and not v.opaque]
 
 
 def cut(

@@ -7,6 +7,7 @@ set of steps is a pure computation, which is what lets `slicing` cut anywhere.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -69,6 +70,11 @@ class Trace:
     """Which turn of which loop this is, or which branch. Empty for the function itself."""
     steps: list[Step] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+
+    @functools.cached_property
+    def live(self) -> set[Value]:
+        """The values that something uses. A compiler drops the others, and so must a slice."""
+        return {*self.results, *(value for step in self.steps for value in step.inputs)}
 
 
 @dataclass

@@ -57,6 +57,8 @@ class Model:
         try:
             with seeded(0), tf.device(CPU):
                 root = constructor()
+        except UsageError:
+            raise
         except Exception as error:
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) raised "
@@ -104,9 +106,29 @@ class Model:
                 raise UsageError(f"An argument of {label} is no tensor: {error}") from None
             concrete = concrete or self._trace(function, args, kwargs)
             graph = self.graph_of(function, concrete)
-            defaults = getattr(self.functions[function], "_default_values", {})
-            flat = _flatten_arguments(label, concrete, graph, args, kwargs, defaults)
+            flat = _flatten_arguments(
+                label, self.functions[function], concrete, graph, args, kwargs
+            )
         return Binding(graph, flat, concrete.structured_outputs)
+
+    def signature_binding(self, function: str, args: tuple[Array, ...] = ()) -> Binding:
+        """For flat arguments that are known to fit the function's one signature."""
+        concrete = self.fixed_signature(function)
+        return Binding(self.graph_of(function, concrete), args, concrete.structured_outputs)
+
+    def bind_arrays(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        """For values from a file, and a function with no signature. Floats become float32."""
+
+        def convert(value: Any) -> Array:
+            array = np.asarray(value)
+            return array.astype(np.float32) if array.dtype == np.float64 else array
+
+        return self.bind(
+            function, [*map(convert, args)], {k: convert(v) for k, v in kwargs.items()}
+        )
+
+    def restore_tables(self) -> None:
+        self._captures.restore_tables()
 
     def fixed_signature(self, function: str) -> Any:
         """The one trace of a function that has a signature, or `None`."""
@@ -133,6 +155,7 @@ class Model:
             raise UsageError(
                 f"TensorFlow cannot trace {self.name}.{function}{raised_at(error)}: "
                 f"{error_text(error)}"
+                + (" A variable is passed by value." if "attribute 'assign" in str(error) else "")
             ) from None
 
     def graph_of(self, function: str, concrete: Any) -> Graph:
@@ -147,6 +170,10 @@ class Model:
         captured = self._captures.slots_of(concrete)
         tensors = concrete.inputs[: len(concrete.inputs) - len(captured)]
         paths, literals = _argument_paths(concrete)
+        keywords = getattr(concrete, "_arg_keywords", None) or ()
+        flat = not any("[" in path or "." in path for path in paths)
+        if concrete in self.functions.values() and flat and len(set(keywords)) == len(tensors):
+            paths = list(keywords)  # A signature's own names for its inputs, in their order.
         if len(paths) != len(tensors):
             paths = [tensor.op.name for tensor in tensors]
         slots = [
@@ -232,17 +259,22 @@ def _argument_paths(concrete: Any) -> tuple[list[str], list[str]]:
 
 def _flatten_arguments(
     label: str,
+    target: Any,
     concrete: Any,
     graph: Graph,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    defaults: Mapping[str, Any],
 ) -> tuple[Array, ...]:
-    """Converts arguments exactly as a call of the `tf.function` would."""
-    function_type = concrete.function_type
+    """Converts arguments exactly as a call of the function would."""
     try:
-        bound = _bind(concrete, args, kwargs, defaults)
-        tensors = function_type.unpack_inputs(bound)
+        if target is not concrete:
+            bound = target._function_type.bind_with_defaults(args, kwargs, target._default_values)
+            tensors = _unpack(concrete, bound.args, bound.kwargs)
+        elif _is_flat_call(graph, args, kwargs):
+            values = [*args, *(kwargs[spec.name] for spec in graph.arguments[len(args) :])]
+            tensors = list(map(_flat_tensor, values, graph.arguments))
+        else:
+            tensors = _unpack(concrete, args, kwargs)
     except Exception as error:
         wanted = ", ".join(f"{spec.name}: {spec.type}" for spec in graph.arguments)
         given = [_describe(value) for value in args]
@@ -251,19 +283,28 @@ def _flatten_arguments(
             f"The arguments do not fit the signature of {label}({wanted}).\n"
             f"It was given ({', '.join(given)}). {error_text(error.__cause__ or error)}"
         ) from None
+    if any(tensor.dtype in (tf.variant, tf.resource) for tensor in tensors):
+        raise UsageError(f"{label} was given a dataset or a handle. Pass its values as arrays.")
     return tuple(to_array(tensor) for tensor in tensors)
 
 
-def _bind(
-    concrete: Any, args: Sequence[Any], kwargs: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> Any:
+def _unpack(concrete: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     function_type = concrete.function_type
-    parameters = function_type.parameters
-    # A trace has its *args and **kwargs spelled out as parameters, and marks nothing as optional.
-    given = set(list(parameters)[: len(args)]) | set(kwargs)
-    filled = {name: value for name, value in defaults.items() if name in parameters}
-    kwargs = {**{k: v for k, v in filled.items() if k not in given}, **kwargs}
-    return function_type.bind_with_defaults(tuple(args), kwargs, filled)
+    return function_type.unpack_inputs(function_type.bind_with_defaults(args, kwargs, {}))
+
+
+def _is_flat_call(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """A concrete function, such as a SavedModel's signature, also takes its tensors one by one."""
+    rest = {spec.name for spec in graph.arguments[len(args) :]}
+    nested = any(isinstance(value, dict | tuple) for value in (*args, *kwargs.values()))
+    return len(args) <= len(graph.arguments) and set(kwargs) == rest and not nested
+
+
+def _flat_tensor(value: Any, spec: Spec) -> Any:
+    tensor = tf.convert_to_tensor(value, spec.dtype)
+    if not spec.admits(tensor.shape.as_list()):
+        raise ValueError(f"{spec.name} has the wrong shape.")
+    return tensor
 
 
 def _describe(value: Any) -> str:

@@ -27,6 +27,12 @@ class Captures:
         self._slots: dict[int, tuple[Any, Slot]] = {}
         self.initial: dict[str, Array] = {}
         self.resources: dict[str, Any] = {}
+        self._tables: list[tuple[Any, Any, Any]] = []
+
+    def restore_tables(self) -> None:
+        """Calls do change a mutable table in place, so each test first puts its contents back."""
+        for handle, keys, values in self._tables:
+            tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
 
     def slots_of(self, concrete: Any) -> list[Slot]:
         variables = {id(v.handle): v for v in concrete.graph.variables if hasattr(v, "handle")}
@@ -54,6 +60,8 @@ class Captures:
         elif owner := self._resource_owner(tensor):
             name = self._unique(type(owner).__name__)
             self.resources[name] = owner
+            if hasattr(owner, "insert"):
+                self._tables.append((tensor, *owner.export()))
             return Slot("resource", Spec(name, "resource", ()))
         elif held := handle_data_util.get_resource_handle_data(tensor).shape_and_type:
             dtype = held[0].dtype

@@ -82,6 +82,7 @@ def write(folder: Path, bundle: Bundle, timeout: float) -> None:
                 "python": spec.python,
                 "options": {key: setup.get(key, {}) for key in ("options", "shared")},
                 "state": store_all(call.states[name]),
+                "args": [store(value) for value in call.own_args.get(name, call.args)],
                 "in_step": call.in_step(name),
                 "outputs": [store(value) for value in outcome.outputs],
                 "updates": store_all(outcome.updates),
@@ -186,10 +187,19 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
             Stage(entry["failure"]["stage"]), entry["failure"]["summary"]
         )
         outcomes[name] = Outcome(values(entry["outputs"]), state(entry["updates"]), failure)
+    own_args = {name: values(entry["args"]) for name, entry in data["backends"].items()}
     astray = frozenset(name for name, entry in data["backends"].items() if not entry["in_step"])
     return Bundle(
         data["test"],
-        Call(graph, values(data["args"]), data["reference"], states, outcomes, astray=astray),
+        Call(
+            graph,
+            values(data["args"]),
+            data["reference"],
+            states,
+            outcomes,
+            astray=astray,
+            own_args=own_args,
+        ),
         state(data["initial"]),
         specs,
         {name: Stage(stage) for name, stage in data["failed"].items()},

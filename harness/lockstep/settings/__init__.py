@@ -31,6 +31,10 @@ class Settings:
     iree_compile_flags: tuple[str, ...] = ()
     iree_weights: str = "argument"
     vulkan_device: str | None = None
+    iree_shapes: str = "static"
+    capture_crash_reproducer: bool = True
+    log_all_traces: bool = False
+    summarize: bool = True
     strict: bool = False
     locate: bool = False
     dump_config: Path | None = None

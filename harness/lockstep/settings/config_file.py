@@ -18,9 +18,9 @@ FILE_NAME = "lockstep.toml"
 
 # A backend's name is an attribute of a module and a field of the result tuple.
 _RESERVED_NAMES = frozenset(
-    "all multi print ignore notes count index assert_all_close assert_all_equal".split()
+    "all multi print ignore notes routes count index assert_all_close assert_all_equal".split()
 )
-SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "vulkan_device")
+SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "iree_shapes", "vulkan_device")
 
 
 @dataclass(frozen=True)

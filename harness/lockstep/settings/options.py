@@ -123,9 +123,17 @@ OPTIONS = {
             one_of("argument", "constant"),
             "argument: pass weights at run time. constant: embed them in the program.",
         ),
+        Option(
+            "iree_shapes",
+            one_of("static", "dynamic"),
+            "static: compile for each call's shapes. dynamic: compile once, from the signature.",
+        ),
         Option("vulkan_device", text, "The Vulkan device: its number, or part of its name."),
         Option("locate", boolean, "Find the op at fault as soon as a test fails."),
         Option("dump_config", path, "A JSON file that switches tensor dumps on."),
+        Option("capture_crash_reproducer", boolean, "Write MLIR's reproducer of a compile error."),
+        Option("log_all_traces", boolean, "Print every call that compare_backends compares."),
+        Option("summarize", boolean, "Abbreviate large arrays in those logs."),
         Option("strict", boolean, "Fail comparisons that cannot fail, instead of warning."),
     )
 }

@@ -1,6 +1,7 @@
 """The test case: it ties a `Trial` to unittest's steps."""
 
 import contextlib
+import dataclasses
 import sys
 import types
 import unittest
@@ -122,6 +123,8 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         if not declarations:
             return
         settings = flags.settings_for(self._lockstep_file())
+        for item in declarations:
+            settings = dataclasses.replace(settings, **item.settings)  # type: ignore[arg-type]
         check_writable(settings.artifacts_dir)
         method = getattr(self, self._testMethodName)
         selection = select(

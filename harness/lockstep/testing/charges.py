@@ -7,10 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lockstep.diagnose import blame
-from lockstep.diagnose.locate import locate
-from lockstep.errors import LockstepError, UsageError
-from lockstep.execution import messages
+from lockstep.diagnose.filing import file_bundle
+from lockstep.errors import LockstepError
 from lockstep.outcome import Stage
 from lockstep.record import bundle as bundles
 from lockstep.testing.selection import Selection
@@ -48,21 +46,9 @@ def _record(
     error: BaseException, folder: Path, bundle: bundles.Bundle, selection: Selection
 ) -> None:
     """Writes the bundle, and ends the error's message with what to do next."""
-    settings, reference = selection.settings, selection.reference
     if all(stage is Stage.UNAVAILABLE for stage in bundle.failed.values()):
         return
-    try:
-        bundles.write(folder, bundle, settings.backend_timeout)
-    except UsageError as problem:
-        ending = [f"  No bundle was written. {problem}"]
-    else:
-        step = "replay" if reference in bundle.failed else "reduce" if settings.locate else "locate"
-        ending = []
-        for name in bundle.failed if step == "reduce" else ():
-            specs = [selection.specs[reference], selection.specs[name]]
-            location = locate(bundle, specs, settings.backend_timeout, lambda _: None)
-            ending += [*blame.lines(blame.summarise(location)), ""]
-        ending.append(messages.next_command(step, folder))
+    ending = file_bundle(folder, bundle, selection.settings)
     if isinstance(error, LockstepError):
         error.args = ("\n".join([str(error), "", *ending]),)
     else:

@@ -1,6 +1,6 @@
 """The decorators. They only record what the user said: nothing is built until a test runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from lockstep.compare.tolerance import Tolerance, as_tolerances
 from lockstep.errors import UsageError, unknown
 from lockstep.outcome import Stage
-from lockstep.settings.options import Option, names
+from lockstep.settings.options import OPTIONS, Option, names
 
 Target = TypeVar("Target")
 
@@ -30,6 +30,7 @@ class Declaration:
     modules: tuple[ModuleDeclaration, ...]
     backends: tuple[str, ...] | None
     tolerances: tuple[Tolerance, ...]
+    settings: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def _backend_names(value: Any, origin: str) -> tuple[str, ...]:
 def compile_modules(
     backends: Sequence[str] | None = None,
     tolerances: Tolerance | Sequence[Tolerance] | None = None,
+    iree_shapes: str | None = None,
+    iree_weights: str | None = None,
     **modules: Any,
 ) -> Callable[[Target], Target]:
     """Gives a `SavedModelTestCase` its `self.modules`.
@@ -57,18 +60,21 @@ def compile_modules(
     Args:
         backends: Limits the class to these backends. The reference always runs.
         tolerances: Tolerances for every call in the class.
+        iree_shapes, iree_weights: These settings for this class, whatever the run says.
         **modules: `name=constructor` or `name=(constructor, exported_names)`. The constructor takes
-            no arguments and returns a `tf.Module`. `backends` and `tolerances` are reserved.
+            no arguments and returns a `tf.Module`. The keywords above are reserved.
     """
-    if not modules or callable(backends) or callable(tolerances):
+    settings = {"iree_shapes": iree_shapes, "iree_weights": iree_weights}
+    if not modules or any(map(callable, (backends, tolerances, *settings.values()))):
         raise UsageError(
-            "compile_modules takes each module by a keyword other than `backends` and "
-            "`tolerances`: @tf_test_utils.compile_modules(my_module=MyModule)"
+            "compile_modules takes each module by a keyword other than backends, tolerances, "
+            "iree_shapes and iree_weights: @tf_test_utils.compile_modules(my_module=MyModule)"
         )
     declaration = Declaration(
         tuple(_module(name, value) for name, value in modules.items()),
         None if backends is None else _backend_names(backends, "compile_modules"),
         as_tolerances(tolerances),
+        {key: OPTIONS[key].read(value, Path(), key) for key, value in settings.items() if value},
     )
 
     def decorate(cls: Target) -> Target:

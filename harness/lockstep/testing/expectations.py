@@ -31,6 +31,10 @@ class Expectations:
     def compile_failures(self) -> list[str]:
         return [name for name, stage in self._markers if stage is Stage.COMPILE]
 
+    @property
+    def any_met(self) -> bool:
+        return bool(self._met)
+
     def sort(self, ran: Iterable[str], failed: Mapping[str, Stage]) -> list[str]:
         """Takes note of a call, and returns the backends that failed as expected."""
         self._ran.update(ran)

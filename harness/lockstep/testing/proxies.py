@@ -98,7 +98,12 @@ class Functions:
         return call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__getattr__("__call__")(*args, **kwargs)
+        return self["__call__"](*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        """A function by a name that is held in a variable, or is no identifier."""
+        self.__model.require(name)
+        return self.__getattr__(name)
 
     def __dir__(self) -> list[str]:
         return list(self.__model.functions)

@@ -67,6 +67,11 @@ class Results:
             for name, outcome in self._handle.entry.call.outcomes.items()
         }
 
+    @property
+    def routes(self) -> dict[str, str]:
+        """For each IREE backend, whether it compiled for `static` or `dynamic` shapes."""
+        return {n: out.route for n, out in self._handle.entry.call.outcomes.items() if out.route}
+
     def print(self) -> Self:
         print(self._handle.entry.call.title)
         for name in self._fields:

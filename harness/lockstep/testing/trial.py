@@ -6,7 +6,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,10 +53,9 @@ class Trial:
     ) -> None:
         self.selection, self.record, self._test = selection, record, test
         settings = selection.settings
-        self.instances = {
-            name: Instances(model, selection.reference, settings.backend_timeout)
-            for name, model in models.items()
-        }
+        self.instances: dict[str, Instances] = {}
+        for name, model in models.items():
+            self.add_model(name, model)
         origin = f"{settings.config.path}: [[tolerances]]"
         configured = [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances]
         self._rules = [self._canonical(configured), self._canonical(tolerances)]
@@ -81,11 +80,26 @@ class Trial:
             for rule in rules
         ]
 
+    @property
+    def unexplained(self) -> Collection[str]:
+        """The backends whose compile errors need no reproducer."""
+        wanted = self.selection.settings.capture_crash_reproducer
+        return self._expectations.compile_failures if wanted else self.selection.specs
+
+    def add_model(self, name: str, model: Model) -> None:
+        selection = self.selection
+        self.instances[name] = Instances(
+            model, selection.reference, selection.settings.backend_timeout
+        )
+
     def _run(self, module: str, binding: Binding, backends: Sequence[str]) -> Call:
-        """Runs a call, and raises if a backend fails in a way that the test does not expect."""
         self._judge_dropped()
         specs = [spec for name, spec in self.selection.specs.items() if name in backends]
-        call = self.instances[module].call(binding, specs, self._expectations.compile_failures)
+        return self.instances[module].call(binding, specs, self.unexplained)
+
+    def admit(self, module: str, call: Call) -> Entry:
+        """Takes in a call, and raises if a backend failed in an unexpected way."""
+        backends = list(call.outcomes)
         if self._dumper:
             timeout = self.selection.settings.backend_timeout
             for problem in self._dumper.dump(call, module, self.selection.specs, timeout):
@@ -101,17 +115,17 @@ class Trial:
         for name, outcome in call.outcomes.items():
             for note in outcome.notes:
                 self._note(f"{name}: {note} in some calls.")
-        return call
+        return Entry(call, module, tracebacks.users_line(sys._getframe()))
 
     def call_one(self, module: str, binding: Binding, backend: str) -> Call:
-        call = self._run(module, binding, [backend])
+        entry = self.admit(module, self._run(module, binding, [backend]))
         self.record.count(backend, "alone")
-        return call
+        return entry.call
 
     def call_many(self, module: str, binding: Binding, backends: Sequence[str]) -> Entry:
-        reference = self.selection.reference
-        call = self._run(module, binding, list(dict.fromkeys([reference, *backends])))
-        entry = Entry(call, module, tracebacks.users_line(sys._getframe()))
+        entry = self.admit(
+            module, self._run(module, binding, [self.selection.reference, *backends])
+        )
         self._unasserted[entry] = None
         return entry
 
@@ -153,7 +167,9 @@ class Trial:
             failed = {name: wrong[name] for name in unexpected}
             raise self._charged(MismatchError(text), self._new_folder(), entry, failed, {}, levels)
         warnings = [w for verdict in verdicts.values() if verdict.agrees for w in verdict.warnings]
-        self._warn(call, warnings if call.targets else ["only the reference ran"])
+        self.warn(call.graph.name, warnings)
+        if not call.targets and not self._expectations.any_met:
+            self.warn(None, ["only the reference ran"])
 
     def _stand(self, entry: Entry, backend: str, standing: str) -> None:
         """A call counts once for each backend, however often it is asserted on."""
@@ -171,14 +187,12 @@ class Trial:
         if not any(other.startswith(once_for or note) for other in self.record.notes):
             self.record.notes.append(note)
 
-    def _warn(self, call: Call, warnings: Sequence[str]) -> None:
+    def warn(self, subject: str | None, warnings: Sequence[str]) -> None:
         if warnings and self.selection.settings.strict:
             reasons = "; ".join(dict.fromkeys(warnings))
-            raise VerdictError(
-                f"--strict: comparing {call.title} proves nothing, because {reasons}."
-            )
+            raise VerdictError(f"--strict: {subject or 'this call'} proves nothing: {reasons}.")
         for warning in warnings:
-            text = f"{call.graph.name}: {warning}" if call.targets else warning
+            text = f"{subject}: {warning}" if subject else warning
             if text not in self.record.warnings and len(self.record.warnings) < MAX_WARNINGS:
                 self.record.warnings.append(text)
 

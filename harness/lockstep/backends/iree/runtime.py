@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name, dtype_named, from_bytes, to_bytes
-from lockstep.backends.interface import Executable, StageError
+from lockstep.backends.interface import Executable, Program, StageError
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 
@@ -123,35 +123,82 @@ def _dtype_of(view: Any, spec: Spec) -> str:
     return next(dtype for dtype, element in _ELEMENT_TYPES.items() if element == actual)
 
 
-class IreeExecutable(Executable):
-    def __init__(self, device: Device, binary: bytes, outputs: Sequence[Spec]) -> None:
+class Loaded:
+    """A compiled module on a device."""
+
+    def __init__(self, device: Device, binary: bytes) -> None:
         rt = api()
-        self._device, self._outputs = device, outputs
+        self._device = device
         try:
-            module = rt.VmModule.copy_buffer(device.instance, binary)
-            self._context = rt.VmContext(device.instance, modules=[device.module, module])
+            self._module = rt.VmModule.copy_buffer(device.instance, binary)
+            self._context = rt.VmContext(device.instance, modules=[device.module, self._module])
         except (RuntimeError, ValueError, IndexError) as error:
             summary = f"The runtime cannot load the compiled program: {_status(error)}"
             raise StageError(Stage.RUN, summary, str(error)) from None
-        self._main = module.lookup_function("main")
-        self._uploaded: dict[int, tuple[Array, Any]] = {}
+        self._uploaded: dict[tuple[str, int], tuple[Array, Any]] = {}
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def call(self, name: str, inputs: Sequence[Array], outputs: Sequence[Spec]) -> list[Array]:
         rt = api()
-        arguments, results = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(self._outputs))
+        arguments, results = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(outputs))
         try:
             for index, value in enumerate(inputs):
-                if index not in self._uploaded or self._uploaded[index][0] is not value:
-                    self._uploaded.pop(index, None)
-                    self._uploaded[index] = value, self._device.upload(value)
-                arguments.push_ref(self._uploaded[index][1])
-            self._context.invoke(self._main, arguments, results)
+                key = name, index
+                if key not in self._uploaded or self._uploaded[key][0] is not value:
+                    self._uploaded.pop(key, None)
+                    self._uploaded[key] = value, self._device.upload(value)
+                arguments.push_ref(self._uploaded[key][1])
+            self._context.invoke(self._module.lookup_function(name), arguments, results)
+            if len(results) != len(outputs):
+                raise ValueError(f"{name} returned {len(results)} results, not {len(outputs)}.")
             return [
                 self._device.download(results.get_as_object(index, rt.HalBufferView), spec)
-                for index, spec in enumerate(self._outputs)
+                for index, spec in enumerate(outputs)
             ]
         except (RuntimeError, ValueError, IndexError) as error:
             raise StageError(Stage.RUN, _status(error), str(error)) from None
+
+
+class IreeExecutable(Executable):
+    def __init__(
+        self, device: Device, binary: bytes, outputs: Sequence[Spec], entry: str = "main"
+    ) -> None:
+        self._loaded, self._outputs, self._entry = Loaded(device, binary), outputs, entry
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._loaded.call(self._entry, inputs, self._outputs)
+
+
+class Stateful(Executable):
+    """A program with dynamic shapes, whose variables stay inside IREE from call to call.
+
+    They are set only when they are not what IREE already holds: at the start of a test, or after
+    another function has changed them.
+    """
+
+    notes = ("compiled once, with dynamic shapes",)
+
+    def __init__(self, device: Device, binary: bytes, program: Program) -> None:
+        self._loaded, self._program = Loaded(device, binary), program
+        self._held: dict[str, Array] = {}
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        program, call = self._program, self._loaded.call
+        count, results = program.arguments, program.results
+        state = dict(
+            zip((spec.name for spec in program.inputs[count:]), inputs[count:], strict=True)
+        )
+        if not all(_identical(self._held.get(name), value) for name, value in state.items()):
+            call("set_state", [value.copy() for value in state.values()], ())
+        self._held = {}
+        outputs = call("main", inputs[:count], program.outputs[:results])
+        written = program.outputs[results:]
+        updates = [value.copy() for value in call("get_state", (), written)] if written else []
+        self._held = {**state, **{spec.name: v for spec, v in zip(written, updates, strict=True)}}
+        return outputs + updates
+
+
+def _identical(a: Array | None, b: Array) -> bool:
+    return a is b or (a is not None and a.shape == b.shape and a.tobytes() == b.tobytes())
 
 
 class Contained(Executable):

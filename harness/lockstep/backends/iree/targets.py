@@ -11,7 +11,7 @@ from lockstep.backends.iree.compiler import Compiler
 from lockstep.outcome import Stage
 
 # By default IREE narrows float64 to float32, without a word.
-_INPUT_FLAGS = ("--iree-input-type=stablehlo", "--iree-input-demote-f64-to-f32=false")
+_KEEP_FLOAT64 = "--iree-input-demote-f64-to-f32=false"
 _TARGET_FLAGS = {"iree-hal-target-device", "iree-hal-target-backends"}
 
 
@@ -24,6 +24,7 @@ class IreeBackend(Backend):
         "iree_compile": None,
         "iree_compile_flags": [],
         "iree_weights": "argument",
+        "iree_shapes": "static",
         "device": "",
     }
 
@@ -40,20 +41,26 @@ class IreeBackend(Backend):
         uri, name = (given, given) if given else self.find_device()
         self.device = runtime.Device(uri)
         version = f"compiler {self.compiler.version}, runtime {runtime.version()}"
-        return Info(version, name, self.options["iree_weights"] == "constant")
+        return Info(
+            version, name, self.options["iree_weights"] == "constant", self.options["iree_shapes"]
+        )
 
     def flags(self, program: Program) -> list[str]:
         """Ours, less those that the user sets. A user who names a target replaces all of ours."""
         theirs = list(self.options["iree_compile_flags"])
         named = {_flag_name(flag) for flag in theirs}
         target = () if named & _TARGET_FLAGS else self.target_flags(program)
-        return [flag for flag in (*_INPUT_FLAGS, *target) if _flag_name(flag) not in named] + theirs
+        kind = "stablehlo" if program.arguments is None else "stablehlo_xla"
+        ours = f"--iree-input-type={kind}", _KEEP_FLOAT64, *target
+        return [flag for flag in ours if _flag_name(flag) not in named] + theirs
 
     def describe(self, program: Program) -> Mapping[str, Any]:
         return {"iree_flags": self.flags(program), "iree_device": self.device.uri}
 
     def compile(self, program: Program) -> Executable:
         binary = self.compiler.compile(program, self.flags(program))
+        if program.arguments is not None:
+            return runtime.Stateful(self.device, binary, program)
         if "stablehlo.scatter" in program.template and self.device.uri.startswith("local"):
             return runtime.Contained(self.device.uri, binary, program.outputs)
         return runtime.IreeExecutable(self.device, binary, program.outputs)
@@ -97,12 +104,7 @@ class Vulkan(IreeBackend):
         return self._vulkan
 
     def find_device(self) -> tuple[str, str]:
-        device = self._chosen()
-        listed = runtime.api().get_cached_hal_driver("vulkan").query_available_devices()
-        for entry in listed:
-            if device.uuid in entry["path"].replace("-", "").lower():
-                return f"vulkan://{entry['path']}", device.name
-        raise StageError(Stage.UNAVAILABLE, f"IREE cannot use {device.name}. {vulkan.INSTALL}")
+        return vulkan.uri_of(self._chosen()), self._chosen().name
 
     def target_flags(self, program: Program) -> Sequence[str]:
         plain = ["--iree-hal-target-device=vulkan"]

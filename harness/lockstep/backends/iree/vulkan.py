@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.backends.interface import StageError
+from lockstep.backends.iree import runtime
 from lockstep.outcome import Stage
 
 INSTALL = (
@@ -118,6 +119,13 @@ def choose(found: list[VulkanDevice], wanted: str | None) -> VulkanDevice:
     raise StageError(
         Stage.UNAVAILABLE, f"--vulkan_device={wanted} matches no device. Choose from {listing}."
     )
+
+
+def uri_of(device: VulkanDevice) -> str:
+    for entry in runtime.api().get_cached_hal_driver("vulkan").query_available_devices():
+        if device.uuid in entry["path"].replace("-", "").lower():
+            return f"vulkan://{entry['path']}"
+    raise StageError(Stage.UNAVAILABLE, f"IREE cannot use {device.name}. {INSTALL}")
 
 
 def target_attribute(sample: str, device: VulkanDevice) -> str | None:

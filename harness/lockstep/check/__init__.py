@@ -1,0 +1,1 @@
+"""Checks a model on disk, with no test code."""

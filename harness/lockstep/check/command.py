@@ -1,0 +1,167 @@
+"""One `lockstep check`, from its arguments to its table."""
+
+import argparse
+import json
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lockstep.backends.registry import BackendSpec
+from lockstep.check import generation, written_test
+from lockstep.check.run import Cell, Checker
+from lockstep.check.samples import plan_samples
+from lockstep.compare.quality import Thresholds
+from lockstep.compare.tolerance import Tolerance
+from lockstep.errors import UsageError
+from lockstep.model import files
+from lockstep.model.seeding import seeded
+from lockstep.model.tracing import Model
+from lockstep.settings import Settings
+
+Table = Mapping[str, Mapping[str, Cell]]
+
+
+def run(
+    arguments: argparse.Namespace,
+    settings: Settings,
+    specs: Sequence[BackendSpec],
+    progress: Callable[[str], None],
+) -> int:
+    seed = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
+    shapes, ranges = (
+        generation.parse_shapes(arguments.shape),
+        generation.parse_ranges(arguments.range),
+    )
+    count = arguments.samples or max([2, *map(len, shapes.values())])
+    recipe = generation.Recipe(seed, count, shapes, ranges, arguments.edge_values)
+    tolerance = Tolerance(rtol=arguments.rtol, atol=arguments.atol)
+    origin = f"{settings.config.path}: [[tolerances]]"
+    rules = [
+        [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances],
+        [tolerance],
+    ]
+    stated = {
+        k: v for k in ("min_snr", "top_k", "min_top_k") if (v := getattr(arguments, k)) is not None
+    }
+
+    progress(f"loading {arguments.model}")
+    load_options = {"allow_code": arguments.allow_code, "tags": _words(arguments.tags) or None}
+    with seeded(0):
+        root = files.load_model(arguments.model, **load_options)
+    named = _words(arguments.functions)
+    model = Model.build("model", lambda: root, ())
+    for name in named:
+        model.require(name)
+    functions = named or [
+        f for f in model.functions if f not in getattr(root, files.DUPLICATES, ())
+    ]
+    samples, left_out = plan_samples(
+        model, functions, bool(named), arguments.inputs, recipe, arguments.allow_code
+    )
+    if arguments.candidate and arguments.candidate_function and len(samples) > 1:
+        if arguments.candidate_function not in samples:
+            raise UsageError(f"Name the candidate's source with --functions: {', '.join(samples)}.")
+        samples = {arguments.candidate_function: samples[arguments.candidate_function]}
+    if not arguments.inputs and not arguments.json:
+        progress("")
+        print(f"Inputs are generated with --seed={seed}", flush=True)
+
+    checker = Checker(
+        model,
+        specs,
+        settings,
+        [r for r in rules if any(map(str, r))],
+        Thresholds(**stated),
+        bool(stated),
+        progress,
+    )
+    table = {name: checker.check(name, calls) for name, calls in samples.items()}
+    progress("")
+    if arguments.write_test:
+        routes = {"iree_weights": settings.iree_weights, "iree_shapes": settings.iree_shapes}
+        backends = [spec.name for spec in specs]
+        written_test.write_test(
+            arguments.write_test,
+            arguments.model,
+            load_options,
+            samples,
+            backends,
+            routes,
+            tolerance,
+        )
+    cells = [cell for row in table.values() for cell in row.values()]
+    passed = not any(cell.stage or (settings.strict and cell.warnings) for cell in cells)
+    if arguments.json:
+        result = {
+            "format_version": 1,
+            "passed": passed,
+            "reference": specs[0].name,
+            "seed": None if arguments.inputs else seed,
+            "functions": {
+                f: {b: _facts(cell) for b, cell in row.items()} for f, row in table.items()
+            },
+            "left_out": left_out,
+            "messages": checker.messages,
+        }
+        print(json.dumps(result, indent=2))
+    else:
+        for message in checker.messages:
+            print(f"\n{message}")
+        print("", *_table_lines(table), sep="\n")
+        for name, why in left_out.items():
+            print(f"Not checked: {name}. {why}")
+        if arguments.write_test:
+            print(
+                f"Wrote {arguments.write_test} and {written_test.inputs_path(arguments.write_test)}"
+            )
+    return int(not passed)
+
+
+def _words(text: str | None) -> list[str]:
+    return list(dict.fromkeys((text or "").replace(",", " ").split()))
+
+
+def _facts(cell: Cell) -> dict[str, Any]:
+    facts = {
+        "verdict": cell.stage or "agrees",
+        "calls_compared": cell.compared,
+        "max_error": cell.max_error,
+        "notes": list(cell.notes),
+        "warnings": list(cell.warnings),
+        "bundle": cell.bundle and str(cell.bundle),
+    }
+    if quality := cell.quality:
+        snr = quality.snr if math.isfinite(quality.snr) else None
+        facts.update(
+            snr_db=snr, top_k=quality.thresholds.top_k, top_k_agreement=quality.top_k_agreement
+        )
+    return facts
+
+
+def _cell_text(cell: Cell) -> str:
+    text = (
+        f"FAILS: {cell.stage}"
+        if cell.stage
+        else "agrees (rounding)"
+        if cell.by_rounding
+        else "agrees"
+    )
+    if cell.compared:
+        text += f", error {cell.max_error:.1e}"
+    return f"{text}, {cell.quality}" if cell.quality else text
+
+
+def _table_lines(table: Table) -> list[str]:
+    backends = list(next(iter(table.values())))
+    rows = [["function", *backends]]
+    rows += [[name, *map(_cell_text, row.values())] for name, row in table.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    pairs = [(f, name, cell) for f, row in table.items() for name, cell in row.items()]
+    lines += dict.fromkeys(
+        f"Note: {name}: {note}." for _, name, cell in pairs for note in cell.notes
+    )
+    return lines + list(
+        dict.fromkeys(f"Warning: {f}: {w}." for f, _, cell in pairs for w in cell.warnings)
+    )

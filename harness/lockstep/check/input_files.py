@@ -1,0 +1,155 @@
+"""Reads the user's input files, and fits them to a function's signature."""
+
+import json
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import Array, Spec, dtype_named, is_inexact, type_of
+from lockstep.errors import UsageError, first_line, unknown
+from lockstep.textfile import read_text
+
+MAX_JSON_BYTES = 256 << 20
+
+_SUFFIXES = (".npy", ".npz", ".json")
+
+
+@dataclass(frozen=True)
+class Given:
+    """One call's inputs, as the user stored them."""
+
+    origin: str
+    named: Mapping[str, Any]
+    positional: Sequence[Any] = ()
+
+
+def _natural(path: Path) -> list[Any]:
+    return [int(part) if part.isdigit() else part for part in re.split(r"([0-9]+)", path.name)]
+
+
+def read(path: Path, names: Sequence[str], allow_code: bool) -> list[Given]:
+    """In a folder, each file is a call. Its `.npy` files are one call together if the function
+    has several inputs."""
+    if not path.is_dir():
+        return [_read_file(path, len(names), allow_code)]
+    files = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=_natural)
+    files = [file for file in files if file.suffix.lower() in _SUFFIXES]
+    if not files:
+        raise UsageError(f"The folder {path} holds no .npy, .npz or .json file.")
+    parts = [file for file in files if file.suffix.lower() == ".npy" and len(names) > 1]
+    calls = [_read_file(file, len(names), allow_code) for file in files if file not in parts]
+    if parts:
+        arrays = {file.stem: _read_file(file, 1, allow_code).positional[0] for file in parts}
+        named = {stem: arrays.pop(stem) for stem in list(arrays) if find_name(stem, names)}
+        calls.append(Given(str(path), named, list(arrays.values())))
+    return calls
+
+
+def _read_file(path: Path, count: int, allow_code: bool) -> Given:
+    if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+        raise UsageError(f"--inputs takes a .npy, .npz or .json file, or a folder. {path} is none.")
+    try:
+        if path.suffix.lower() == ".json":
+            data = json.loads(read_text(path, MAX_JSON_BYTES))
+            if isinstance(data, dict):
+                return Given(str(path), data)
+            return Given(str(path), {}, data if count > 1 and isinstance(data, list) else [data])
+        loaded = np.load(path, allow_pickle=allow_code)
+        if isinstance(loaded, np.ndarray):
+            return Given(str(path), {}, [loaded])
+        with loaded:
+            arrays = dict(loaded)
+    except UsageError:
+        raise
+    except (ValueError, OSError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+        if "pickle" in str(error):
+            raise UsageError(
+                f"{path} holds pickled objects (or is no NumPy file), and loading those runs code. "
+                "Save plain arrays, or pass --allow_code if you trust it."
+            ) from None
+        raise UsageError(f"Cannot read {path}: {first_line(error)}. Save it again.") from None
+    unnamed = sorted(
+        (key for key in arrays if re.fullmatch(r"arr_[0-9]+", key)), key=lambda k: int(k[4:])
+    )
+    positional = [arrays.pop(key) for key in unnamed]
+    return Given(str(path), arrays, positional)
+
+
+def find_name(typed: str, names: Sequence[str]) -> str | None:
+    """An input by its whole path, or by its last key if that is unique: `ids` for `batch["ids"]`."""
+    if typed in names:
+        return typed
+    found = [
+        n
+        for n in names
+        if re.findall(r"\w+", n)[-1].lower() == typed.strip().lower().removesuffix(":0")
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def fit(given: Given, specs: Sequence[Spec], function: str) -> tuple[Array, ...]:
+    """By name, and then by position for the values that have none."""
+    names, values = [spec.name for spec in specs], {}
+    for typed, value in given.named.items():
+        name = find_name(typed, names)
+        if name is None:
+            raise UsageError(f"{given.origin}, for {function}: {unknown('input', typed, names)}")
+        if name in values:
+            raise UsageError(f"{given.origin} gives the input {name} twice.")
+        values[name] = value
+    rest = [name for name in names if name not in values]
+    if len(rest) != len(given.positional):
+        count = len(given.named) + len(given.positional)
+        wanted = ", ".join(f"{spec.name}: {spec.type}" for spec in specs)
+        raise UsageError(f"{given.origin} has {count} inputs, but {function} takes ({wanted}).")
+    values.update(zip(rest, given.positional, strict=True))
+    return tuple(
+        _convert(values[spec.name], spec, f"{given.origin}: {spec.name} of {function}")
+        for spec in specs
+    )
+
+
+def _convert(value: Any, spec: Spec, label: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise UsageError(f"{label} has rows of different lengths. It takes {spec.type}.") from None
+    array = _cast(array, spec, label)
+    if spec.admits(array.shape):
+        return array
+    batched, trailing = spec.admits((1, *array.shape)), spec.admits((*array.shape, 1))
+    if batched and trailing and array.size > 1:
+        raise UsageError(
+            f"{label} is {type_of(array)} and lacks one axis of {spec.type}, which could be the "
+            "first or the last. Save it with that axis."
+        )
+    if batched:
+        return array[None]
+    raise UsageError(
+        f"{label} has the wrong shape: it is {type_of(array)}, and must be {spec.type}."
+    )
+
+
+def _cast(array: Array, spec: Spec, label: str) -> Array:
+    """Floats may be rounded. Nothing else may change."""
+    dtype = dtype_named(spec.dtype)
+    if spec.dtype == "string" and array.dtype.kind in "SUO":
+        return np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, [object])(array)  # type: ignore[no-any-return]
+    if array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf") and spec.dtype != "string":
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        same = np.isfinite(cast) == np.isfinite(array) if is_inexact(dtype) else cast == array
+        if same.all():
+            return cast
+        example = array[~same].flat[0]
+        raise UsageError(
+            f"{label} has the wrong dtype: it holds {example}, which is no {spec.dtype}."
+        )
+    raise UsageError(
+        f"{label} has the wrong dtype: it holds {array.dtype.name}, and must be {spec.type}."
+    )

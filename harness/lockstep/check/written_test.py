@@ -1,0 +1,83 @@
+"""Turns a check into a test file, with its inputs stored beside it."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lockstep.check.samples import Sample
+from lockstep.compare.tolerance import Tolerance
+from lockstep.errors import UsageError
+
+_TEMPLATE = '''"""Compares a model on every backend, with the inputs of one `lockstep check`."""
+
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from lockstep import tf_test_utils
+
+HERE = Path(__file__).parent
+
+
+def load():
+    return tf_test_utils.load_model({arguments})
+
+
+@tf_test_utils.compile_modules(model=load, backends={backends!r}, {routes})
+class ModelTest(tf_test_utils.SavedModelTestCase):
+    def check(self, function, inputs):
+        with np.load(HERE / {inputs!r}) as stored:
+            for keys in inputs:
+                args = [stored[key] for key in keys]
+                self.modules.model.all[function](*args).assert_all_close({limits})
+{tests}
+
+if __name__ == "__main__":
+    tf.test.main()
+'''
+
+
+def inputs_path(path: Path) -> Path:
+    return path.with_name(f"{path.stem}_inputs.npz")
+
+
+def write_test(
+    path: Path,
+    model: str,
+    load_options: Mapping[str, object],
+    samples: Mapping[str, Sequence[Sample]],
+    backends: Sequence[str],
+    routes: Mapping[str, str],
+    tolerance: Tolerance,
+) -> None:
+    file, colon, name = model.rpartition(":") if ".py:" in model else (model, "", "")
+    relative = os.path.relpath(file, path.absolute().parent) + colon + name
+    arrays, tests = {}, []
+    for function, calls in samples.items():
+        keys = []
+        for call in calls:
+            keys.append([f"input_{len(arrays) + i}" for i in range(len(call.binding.args))])
+            for key, value in zip(keys[-1], call.binding.args, strict=True):
+                kinds = {"O": bytes, "V": np.float32}  # What NumPy cannot store without pickle.
+                arrays[key] = value.astype(kinds.get(value.dtype.kind, value.dtype))
+        method = f"test_{len(tests) + 1}_{re.sub('[^A-Za-z0-9]+', '_', function).strip('_')}"
+        tests.append(f"\n    def {method}(self):\n        self.check({function!r}, {keys!r})\n")
+    options = "".join(f", {key}={value!r}" for key, value in load_options.items() if value)
+    text = _TEMPLATE.format(
+        arguments=f"HERE / {relative!r}{options}",
+        backends=list(backends),
+        routes=", ".join(f"{key}={value!r}" for key, value in routes.items()),
+        inputs=inputs_path(path).name,
+        limits=", ".join(f"{key}={value!r}" for key, value in tolerance.to_json().items()),
+        tests="".join(tests),
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(inputs_path(path), allow_pickle=False, **arrays)
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,164 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lockstep.backends import Program
+from lockstep.model.lowering import lower
+from lockstep.model.tracing import Model
+
+layers = tf.keras.layers
+
+
+def classifier(seed=0):
+    tf.keras.utils.set_random_seed(seed)
+    return tf.keras.Sequential(
+        [tf.keras.Input([8], name="x"), layers.Dense(32, "relu"), layers.Dense(10)]
+    )
+
+
+class Embed(tf.Module):
+    def __init__(self):
+        self.table = tf.Variable(np.arange(36, dtype=np.float32).reshape(12, 3))
+
+    @tf.function(
+        input_signature=[{"ids": tf.TensorSpec([None], tf.int32), "gain": tf.TensorSpec([])}]
+    )
+    def lookup(self, batch):
+        return tf.gather(self.table, batch["ids"]) * batch["gain"]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    module = Embed()
+    tf.saved_model.save(module, str(tmp_path / "embed"))
+    return tmp_path / "embed"
+
+
+@pytest.fixture
+def check(cli):
+    def run(*arguments):
+        code, output, errors = cli("check", *arguments, "--json", "--seed=1")
+        assert code != 2, errors
+        return code, json.loads(output)["functions"]
+
+    return run
+
+
+def verdicts(functions):
+    return {
+        f: {b: (c["verdict"], c["calls_compared"]) for b, c in row.items()}
+        for f, row in functions.items()
+    }
+
+
+def test_a_saved_model_gets_usable_indices_and_is_left_untouched(check, saved):
+    before = sorted(saved.rglob("*"))
+    code, functions = check(saved, "--edge_values")
+    assert (code, verdicts(functions)) == (0, {"lookup": {"iree_interpreter": ("agrees", 8)}})
+    assert sorted(saved.rglob("*")) == before
+
+
+def test_a_tf1_model(check, tf1_model):
+    assert verdicts(check(tf1_model)[1]) == {"serving_default": {"iree_interpreter": ("agrees", 2)}}
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_a_keras_file_and_its_lambdas(check, cli, tmp_path, suffix):
+    path = tmp_path / f"model{suffix}"
+    classifier().save(path)
+    assert check(path, "--shape=x=3,8", "--samples=1")[0] == 0
+    path.write_bytes(path.read_bytes()[:900])
+    code, _, errors = cli("check", path)
+    assert code == 2 and "Cannot load" in errors
+    tf.keras.Sequential(
+        [tf.keras.Input([2]), layers.Lambda(lambda x: x + 1, output_shape=(2,))]
+    ).save(path)
+    code, _, errors = cli("check", path)
+    assert code == 2 and "--allow_code" in errors
+
+
+def test_a_class_that_fails_is_located_and_becomes_a_test(cli, python, root, tmp_path):
+    (tmp_path / "x.json").write_text("[3, 14, -2, 10]")
+    model = f"{root}/examples/disagreement_test.py:Energy"
+    test = tmp_path / "energy_test.py"
+    code, output, _ = cli(
+        "check", model, f"--inputs={tmp_path}/x.json", "--locate", f"--write_test={test}"
+    )
+    assert code == 1
+    assert "FAILS: mismatch" in output and 'Abs "Abs" at' in output
+    code, output = python(test)
+    assert code == 1 and "[1]     60   -60" in output
+
+
+@pytest.mark.parametrize(
+    "arguments, complaint",
+    [
+        (["--functions=lokup"], "Did you mean 'lookup'"),
+        (["--range", "ids=50,60"], "Set --range="),
+        (["--range=idz=0,1"], "Unknown input 'idz'"),
+        (["--shape=ids=2,2"], "which is i32[?]"),
+        (["--inputs=nowhere.npz"], "--inputs takes"),
+        (["--target_backends=tf"], "Select a backend"),
+    ],
+)
+def test_bad_input_exits_2(cli, saved, arguments, complaint):
+    code, _, errors = cli("check", saved, *arguments)
+    assert code == 2 and complaint in errors
+
+
+def test_what_is_no_model_exits_2(cli, tmp_path, saved):
+    assert "Did you mean" in cli("check", tmp_path / "embed/..", "--artifacts_dir=/tmp")[2]
+    assert "never writes" in cli("check", saved, f"--artifacts_dir={saved}/out")[2]
+    (saved / "saved_model.pb").write_bytes(b"\x08\x01\x12\xff")
+    assert cli("check", saved)[0] == cli("check", tmp_path / "nothing")[0] == 2
+
+
+def to_tflite(model, path, int8=False):
+    model.export(path.with_suffix(""), verbose=False)
+    converter = tf.lite.TFLiteConverter.from_saved_model(
+        str(path.with_suffix("")), ["serving_default"]
+    )
+    if int8:
+        data = np.random.default_rng(0).uniform(-1, 1, [50, 1, 8]).astype(np.float32)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.representative_dataset = lambda: ([x] for x in data)
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.inference_input_type = converter.inference_output_type = tf.int8
+    path.write_bytes(converter.convert())
+    return f"--candidate={path}"
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_tflite_file_from_other_weights_is_caught(check, tmp_path, int8):
+    classifier().save(source := tmp_path / "model.keras")
+    assert check(source, to_tflite(classifier(1), tmp_path / "wrong.tflite", int8))[0] == 1
+    right = to_tflite(classifier(), tmp_path / "right.tflite", int8)
+    code, functions = check(source, right, "--samples=10")
+    cell = functions["predict"]["candidate"]
+    assert (code, cell["calls_compared"]) == (0, 10)
+    if int8:
+        assert 20 < cell["snr_db"] < 60 and cell["top_k_agreement"] > 0.8
+        assert check(source, right, "--min_snr=70")[0] == 1
+
+
+def test_a_vmfb_file(check, cli, saved, tmp_path):
+    model = Model.build("m", Embed, ())
+    call = model.bind("lookup", [{"ids": [0, 1], "gain": 1.0}], {})
+
+    text = lower(call.graph, [*call.args, model.initial["table"]]).text
+    path = tmp_path / "model.vmfb"
+    compiler = Path(sys.executable).with_name("iree-compile")
+    flags = "--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=vmvx"
+    arguments = saved, f"--candidate={path}", "--shape=ids=2"
+    for error, code in ((0, 0), (1, 1)):
+        source = Program("", (), (), text, {2: model.initial["table"] + error}).stablehlo
+        subprocess.run([compiler, "-", *flags, "-o", path], input=source, text=True, check=True)
+        assert check(*arguments)[0] == code
+    assert "Did you mean 'main'" in cli("check", *arguments, "--candidate_function=mian")[2]
+    path.write_bytes(path.read_bytes()[:300])
+    assert cli("check", *arguments)[0] == 2
