@@ -128,5 +128,8 @@ def test_a_mutable_table_is_restored():
     model = Model.build("m", Counts, ())
     call = model.bind("f", [np.int64(7)], {})
     for _ in range(2):
-        assert [Runner(call.graph).run(call.args, {})[0] for _ in range(2)] == [(1,), (2,)]
+        assert [Runner(call.graph).run(call.args, model.initial)[0] for _ in range(2)] == [
+            (1,),
+            (2,),
+        ]
         model.restore_tables()

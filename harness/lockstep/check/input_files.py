@@ -81,7 +81,7 @@ def _read_file(path: Path, count: int, allow_code: bool) -> Given:
 
 
 def find_name(typed: str, names: Sequence[str]) -> str | None:
-    """An input by its whole path, or by its last key if that is unique: `ids` for `batch["ids"]`."""
+    """An input by its path, or by its last key if that is unique: `ids` for `batch["ids"]`."""
     if typed in names:
         return typed
     found = [

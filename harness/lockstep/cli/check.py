@@ -119,7 +119,9 @@ def _backends(arguments: argparse.Namespace, settings: Settings) -> list[Backend
         if file.suffix.lower() not in _CANDIDATES or not file.is_file():
             raise UsageError(f"--candidate takes a .tflite or .vmfb file. {file} is none.")
         options = {"file": str(file.absolute()), "function": arguments.candidate_function}
-        setup = registry.worker_setup(options, registry.shared_options(settings), settings)
+        # A file that is rebuilt under the same name must get a worker of its own.
+        shared = {**registry.shared_options(settings), "built": file.stat().st_ctime_ns}
+        setup = registry.worker_setup(options, shared, settings)
         factory = f"lockstep.backends.shipped:{_CANDIDATES[file.suffix.lower()]}"
         specs.append(BackendSpec("candidate", factory, None, setup, "--candidate"))
     if len(specs) < 2:

@@ -144,4 +144,4 @@ def _dynamic_plan(graph: Graph, slots: Sequence[Array | None], embedded: Sequenc
 def _outputs(graph: Graph) -> tuple[Spec, ...]:
     """The outputs, whose shapes are not known, and then the written variables."""
     outputs = [Spec(path, dtype, None) for path, dtype in saving.output_types(graph).items()]
-    return (*outputs, *(slot.spec for slot in graph.slots if slot.name in graph.written))
+    return (*outputs, *(slot.spec for slot in graph.slots if graph.writes(slot)))

@@ -113,6 +113,6 @@ def _run_in_worker(
     if plan.updates is None:
         return Outcome(tuple(results), notes=notes, hides_variables=True)
     pairs = zip(graph.slots, values, strict=True)
-    updates = {s.name: value for s, value in pairs if s.name in graph.written and value is not None}
+    updates = {s.name: value for s, value in pairs if graph.writes(s) and value is not None}
     updates.update(zip(plan.updates, results[count:], strict=True))
     return Outcome(tuple(results[:count]), updates, notes=notes, precomputed=plan.precomputed)

@@ -93,6 +93,10 @@ class Graph:
     def state_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.slots if slot.kind in ("variable", "constant"))
 
+    def writes(self, slot: Slot) -> bool:
+        """An argument may have the same name as a variable, so the name alone does not tell."""
+        return slot.kind == "variable" and slot.name in self.written
+
     @functools.cached_property
     def sites(self) -> Sites:
         """Found on first use, because only a failure needs them."""

@@ -148,7 +148,7 @@ class Interpreter:
                     continue
                 tensor = to_tensor(value)
                 inputs.append(new_variable(tensor) if slot.kind == "variable" else tensor)
-                if slot.name in graph.written:
+                if graph.writes(slot):
                     written[variable_path(slot.name)] = inputs[-1], tensor.dtype
             results = dict(zip(graph.outputs, self.call(MAIN, inputs), strict=True))
             for path, (handle, dtype) in written.items():
