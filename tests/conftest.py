@@ -128,15 +128,15 @@ def cli(capsys):
     return run
 
 
-@pytest.fixture
-def tf1_model(tmp_path):
+@pytest.fixture(params=[True, False], ids=["resource variable", "reference variable"])
+def tf1_model(tmp_path, request):
     """y = a * [2, 3] - b, as a TF1 SavedModel."""
     import tensorflow as tf
 
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
         b, a = (v1.placeholder(tf.float32, [None, 2]) for _ in range(2))
-        y = a * tf.Variable([2.0, 3.0]) - b
+        y = a * v1.Variable([2.0, 3.0], use_resource=request.param) - b
         session.run(v1.global_variables_initializer())
         v1.saved_model.simple_save(session, str(tmp_path / "tf1"), {"b": b, "a": a}, {"y": y})
     return tmp_path / "tf1"

@@ -144,6 +144,7 @@ def test_a_tflite_file_from_other_weights_is_caught(check, tmp_path, int8):
     if int8:
         assert 20 < cell["snr_db"] < 60 and cell["top_k_agreement"] > 0.8
         assert check(source, right, "--min_snr=70")[0] == 1
+        assert check(source, right, "--atol=1e-6")[0] == 1
 
 
 def test_a_vmfb_file(check, cli, saved, tmp_path):
@@ -162,3 +163,24 @@ def test_a_vmfb_file(check, cli, saved, tmp_path):
     assert "Did you mean 'main'" in cli("check", *arguments, "--candidate_function=mian")[2]
     path.write_bytes(path.read_bytes()[:300])
     assert cli("check", *arguments)[0] == 2
+
+
+def test_a_signature_that_adds_to_a_function_is_compared(check, tmp_path):
+    module = tf.Module()
+    module.f = tf.function(lambda x: x * 2, input_signature=[tf.TensorSpec([2])], autograph=False)
+    more = tf.function(
+        lambda x: module.f(x) + 1, input_signature=[tf.TensorSpec([2])], autograph=False
+    )
+    tf.saved_model.save(module, str(tmp_path / "m"), {"same": module.f, "more": more, "f": more})
+    assert sorted(check(tmp_path / "m")[1]) == ["f", "more", "signature_f"]
+
+
+@pytest.mark.parametrize("nest", [list, lambda inputs: dict(zip("ba", inputs, strict=True))])
+def test_keras_inputs_go_by_their_names(check, tmp_path, nest):
+    zeta, alpha = tf.keras.Input([2], name="zeta"), tf.keras.Input([3], name="alpha")
+    model = tf.keras.Model(nest([zeta, alpha]), layers.Concatenate()([zeta, alpha]))
+    model.save(tmp_path / "m.keras")
+    candidate = to_tflite(model, tmp_path / "m.tflite")
+    np.savez(tmp_path / "in.npz", alpha=np.ones([1, 3]), zeta=np.zeros([1, 2]))
+    for source in ("m.keras", "m"):
+        assert check(tmp_path / source, candidate, f"--inputs={tmp_path}/in.npz")[0] == 0

@@ -105,10 +105,11 @@ def _match(specs: Sequence[Spec], names: Sequence[str], what: str) -> list[str]:
     by_key = {_key(name): name for name in names}
     if len(specs) == len(names) == len(by_key):
         own = [_key(spec.name) for spec in specs]
+        stems = [_key(spec.name.partition("[")[0]) for spec in specs]
         numbered = (
             [f"{stem}_{i}" for i in range(len(specs))] for stem in ("output", "input", "args")
         )
-        for keys in (own, *numbered):
+        for keys in (own, stems, *numbered):
             if set(keys) == set(by_key):
                 return [by_key[key] for key in keys]
         if len(specs) == 1:

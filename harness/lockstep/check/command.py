@@ -67,13 +67,15 @@ def run(
         progress("")
         print(f"Inputs are generated with --seed={seed}", flush=True)
 
+    if stated and tolerance.bounds_values:
+        raise UsageError("Judge the candidate by a tolerance or by its quality, not by both.")
     checker = Checker(
         model,
         specs,
         settings,
         [r for r in rules if any(map(str, r))],
         Thresholds(**stated),
-        bool(stated),
+        True if stated else False if tolerance.bounds_values else None,
         progress,
     )
     table = {name: checker.check(name, calls) for name, calls in samples.items()}
@@ -92,6 +94,7 @@ def run(
         )
     cells = [cell for row in table.values() for cell in row.values()]
     passed = not any(cell.stage or (settings.strict and cell.warnings) for cell in cells)
+    passed = passed and not (settings.strict and left_out)
     if arguments.json:
         result = {
             "format_version": 1,
@@ -147,7 +150,9 @@ def _cell_text(cell: Cell) -> str:
         if cell.by_rounding
         else "agrees"
     )
-    if cell.compared:
+    if cell.misplaced:
+        text += ", NaN or inf differs"
+    elif cell.compared:
         text += f", error {cell.max_error:.1e}"
     return f"{text}, {cell.quality}" if cell.quality else text
 

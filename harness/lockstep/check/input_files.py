@@ -81,14 +81,11 @@ def _read_file(path: Path, count: int, allow_code: bool) -> Given:
 
 
 def find_name(typed: str, names: Sequence[str]) -> str | None:
-    """An input by its path, or by its last key if that is unique: `ids` for `batch["ids"]`."""
+    """An input by its path, or by a part that only it has: `ids` for `batch["ids"]`."""
     if typed in names:
         return typed
-    found = [
-        n
-        for n in names
-        if re.findall(r"\w+", n)[-1].lower() == typed.strip().lower().removesuffix(":0")
-    ]
+    wanted = typed.strip().lower().removesuffix(":0")
+    found = [name for name in names if wanted in re.findall(r"\w+", name.lower())]
     return found[0] if len(found) == 1 else None
 
 

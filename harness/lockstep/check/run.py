@@ -34,6 +34,7 @@ class Cell:
     """The first failure."""
     compared: int = 0
     max_error: float = 0.0
+    misplaced: bool = False
     by_rounding: bool = False
     quality: Quality | None = None
     notes: dict[str, None] = field(default_factory=dict)
@@ -49,8 +50,8 @@ class Checker:
     settings: Settings
     rules: Rules
     thresholds: Thresholds
-    by_quality: bool
-    """Judge the candidate by its quality, even if it does not look quantised."""
+    by_quality: bool | None
+    """Whether to judge the candidate by its quality. `None` does so if it is quantised."""
     progress: Callable[[str], None]
     messages: list[str] = field(default_factory=list)
 
@@ -68,9 +69,8 @@ class Checker:
             self.progress(f"{function}: {sample.label} ({count} of {len(samples)}) on {names}")
             call = instances.call(sample.binding, [self.specs[0], *running])
             self._refuse_bad_input(call, sample)
-            if CANDIDATE in call.outcomes and (
-                self.by_quality or QUANTISED in call.outcomes[CANDIDATE].notes
-            ):
+            quantised = CANDIDATE in call.outcomes and QUANTISED in call.outcomes[CANDIDATE].notes
+            if quantised if self.by_quality is None else self.by_quality:
                 cells[CANDIDATE].quality = cells[CANDIDATE].quality or Quality(self.thresholds)
             loose = [[_ANY_FINITE]] if any(cell.quality for cell in cells.values()) else []
             verdicts = judge(call, [*self.rules, *loose], twins)
@@ -78,6 +78,8 @@ class Checker:
                 _tally(cells[name], call, name, verdict)
             self._file(call, function, sample, verdicts, cells)
         for name, cell in cells.items():
+            if cell.quality and cell.quality.drowns_the_inputs:
+                cell.warnings["the error is larger than the effect that the inputs have"] = None
             if cell.quality and not cell.stage and not cell.quality.passes:
                 cell.stage, limits = Stage.MISMATCH, self.thresholds
                 self.messages.append(
@@ -130,6 +132,7 @@ class Checker:
 def _tally(cell: Cell, call: Call, name: str, verdict: Verdict) -> None:
     cell.compared += 1
     cell.max_error = max(cell.max_error, verdict.max_abs)
+    cell.misplaced |= any(finding.misplaced for finding in verdict.findings)
     cell.by_rounding |= verdict.by_rounding
     cell.notes.update(dict.fromkeys(call.outcomes[name].notes))
     warnings = [w for w in verdict.warnings if not (cell.quality and "all zeros" in w)]

@@ -43,7 +43,7 @@ def _generated(model: Model, function: str, recipe: Recipe) -> list[Sample]:
 
     def rejection(args: Sequence[Array]) -> str | None:
         failure = run_on_tf(graph, args, model.initial).failure
-        return failure and f"In {function}: {failure.summary}"
+        return f"In {function}: {failure.summary}" if failure else None
 
     return [
         Sample(label, model.signature_binding(function, tuple(map(frozen, args))))
@@ -73,13 +73,13 @@ def plan_samples(
                 )
     samples, left_out = {}, {}
     for name in functions:
-        if not inputs and name in signed:
-            samples[name] = _generated(model, name, recipe)
-            continue
         try:
-            if not inputs:
+            if inputs:
+                samples[name] = _given(model, name, inputs, allow_code)
+            elif name in signed:
+                samples[name] = _generated(model, name, recipe)
+            else:
                 raise UsageError(f"{name} has no input_signature. Give it one, or pass --inputs.")
-            samples[name] = _given(model, name, inputs, allow_code)
         except UsageError as error:
             left_out[name] = str(error)
     if left_out and (named or not samples):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,8 @@ def write_test(
 ) -> None:
     file, colon, name = model.rpartition(":") if ".py:" in model else (model, "", "")
     relative = os.path.relpath(file, path.absolute().parent) + colon + name
-    arrays, tests = {}, []
+    arrays: dict[str, Any] = {}
+    tests: list[str] = []
     for function, calls in samples.items():
         keys = []
         for call in calls:

@@ -29,6 +29,7 @@ class Quality:
         self.thresholds = thresholds
         self._sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
         self._ranks: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self._columns: dict[tuple[str, int], Array] = {}
 
     def add(self, path: str, expected: Array, actual: Array) -> None:
         """Takes two arrays of one type, with NaN and infinities in the same places."""
@@ -40,6 +41,11 @@ class Quality:
             np.sum(np.abs(a) ** 2),
             np.sum(np.abs(a - b) ** 2),
         ]
+        if expected.size and finite.all():
+            rows = widen(expected).real.reshape(-1, expected.shape[-1] if expected.ndim else 1)
+            sums = np.stack([np.full(rows.shape[1], len(rows)), rows.sum(0), (rows**2).sum(0)])
+            key = path, rows.shape[1]
+            self._columns[key] = self._columns.get(key, 0) + sums
         if expected.ndim and expected.size and expected.shape[-1] > self.thresholds.top_k:
             ranks = compare_top_k(path, expected, actual, Tolerance(top_k=self.thresholds.top_k))
             self._ranks[path] += [ranks.total - ranks.differing, ranks.total]
@@ -52,6 +58,15 @@ class Quality:
     @property
     def top_k_agreement(self) -> float | None:
         return min((float(same / rows) for same, rows in self._ranks.values()), default=None)
+
+    @property
+    def drowns_the_inputs(self) -> bool:
+        """A large bias counts as signal, and can earn a high ratio for a model that ignores its
+        inputs. So this compares the noise with how much each column varies from row to row."""
+        return any(
+            count[0] > 1 and np.sum(power - total**2 / count) < self._sums[path][3]
+            for (path, _), (count, total, power) in self._columns.items()
+        )
 
     @property
     def passes(self) -> bool:

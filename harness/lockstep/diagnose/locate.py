@@ -15,6 +15,7 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.diagnose import search
 from lockstep.diagnose.probes import Probe, Prober, Progress, Symptom
 from lockstep.diagnose.replay import rerun
+from lockstep.execution.call import Call
 from lockstep.model import slicing
 from lockstep.model.interpreter import OutOfSteps
 from lockstep.model.trace import CONTROL_FLOW, Step, Trace, trace_call, traces_inside
@@ -81,12 +82,7 @@ def locate(
     except OutOfSteps:
         return Location(name, True, "The call runs too many ops to trace.")
     if not found:
-        why = (
-            "Its variables already differed before this call, so an earlier call is at fault."
-            if not again.call.in_step(name)
-            else "It fails as a whole, but no slice of it does. The fault may be flaky, or lie in "
-            "how arguments, variables or results are passed."
-        )
+        why = _why_no_slice(again.call, name)
         return Location(name, True, why, prober=prober)
     trace, probe = found
     # A hang is repeated once: each try costs the whole timeout.
@@ -99,6 +95,19 @@ def locate(
             f"{failed} of {repeats} more runs. Treat the op as a lead, not as proof."
         )
     return Location(name, True, "", trace, probe, prober, note)
+
+
+def _why_no_slice(call: Call, backend: str) -> str:
+    outcome = call.outcomes[backend]
+    if outcome.route == "dynamic":
+        error = f" The error: {outcome.failure.summary}" if outcome.failure else ""
+        return f"Slices have fixed shapes, and none fails: it takes the open dimensions.{error}"
+    if not (call.in_step(backend) and call.same_args(backend)):
+        return "Its variables or arguments already differed, so look at the calls before this one."
+    return (
+        "It fails as a whole, but no slice of it does. The fault may be flaky, or lie in how "
+        "arguments, variables or results are passed."
+    )
 
 
 class _Search:

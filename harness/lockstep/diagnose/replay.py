@@ -74,7 +74,15 @@ def rerun(
     fallback = old.states.get(old.reference) or next(iter(old.states.values()))
     states = {spec.name: old.states.get(spec.name, fallback) for spec in specs}
     quiet = () if explain else states
-    outcomes = run_everywhere(old.graph, old.args, specs, states, bundle.initial, timeout, quiet)
+    # In a trace, a backend's arguments may have come from its own earlier results.
+    args = {spec.name: old.own_args.get(spec.name, old.args) for spec in specs}
+    outcomes = {}
+    for own in {tuple(map(id, own)): own for own in args.values()}.values():
+        group = [s for s in specs if list(map(id, args[s.name])) == list(map(id, own))]
+        outcomes.update(
+            run_everywhere(old.graph, own, group, states, bundle.initial, timeout, quiet)
+        )
+    outcomes = {spec.name: outcomes[spec.name] for spec in specs}
     astray = frozenset(name for name in old.states if not old.in_step(name))
-    call = Call(old.graph, old.args, specs[0].name, states, outcomes, astray=astray)
+    call = Call(old.graph, old.args, specs[0].name, states, outcomes, astray=astray, own_args=args)
     return Rerun(call, judge(call, bundle.rules if rules is None else rules))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lockstep.arrays import Array, type_of
+from lockstep.arrays import Array, to_bytes, type_of
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import variable_path
 from lockstep.outcome import Outcome, State
@@ -56,6 +56,12 @@ class Call:
             return False
         own, theirs = self.writers.get(backend, ()), self.writers.get(self.reference, ())
         return list(own) == list(theirs) and not any(r and backend in r.doubted for r in own)
+
+    def same_args(self, backend: str) -> bool:
+        pairs = zip(
+            *(self.own_args.get(n, self.args) for n in (backend, self.reference)), strict=True
+        )
+        return all(a is b or to_bytes(a).data == to_bytes(b).data for a, b in pairs)
 
     def values(self, backend: str) -> list[Array | None]:
         return slot_values(self.graph, self.own_args.get(backend, self.args), self.states[backend])

@@ -17,6 +17,10 @@ from lockstep.model.suspects import likely_causes
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
+_OTHER_ARGUMENTS = (
+    "its arguments differ from the reference's. They come from its own earlier results, or from "
+    "random numbers that set_random_seed does not reset."
+)
 
 
 def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[str, Verdict]:
@@ -42,6 +46,7 @@ def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[st
         notes = [*outcome.notes]
         if not all(finding.agrees for finding in findings):
             notes += [*_stale_state(call, backend), *causes()]
+            notes += [] if call.same_args(backend) else [_OTHER_ARGUMENTS]
         notes += _reference_notes(call, findings)
         warnings = _warnings(call, backend, findings, twins)
         verdicts[backend] = Verdict(tuple(findings), tuple(notes), tuple(warnings))

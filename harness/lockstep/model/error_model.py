@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lockstep.arrays import Array
+from lockstep.model.graph import NodeDef
 
 EXACT = frozenset(
     """Abs AssignVariableOp BatchToSpaceND Bitcast BroadcastTo Ceil CheckNumerics ClipByValue
@@ -41,13 +42,13 @@ SUMS = frozenset(
 )
 """Ops whose every result is a sum of inputs, or of products of inputs."""
 
-DIVISIONS = frozenset(
-    "Div DivNoNan FloorDiv FloorMod LinSpace Mod Range RealDiv Reciprocal Rsqrt Sqrt".split()
-)
+DIVISIONS = frozenset("Div DivNoNan FloorDiv LinSpace Range RealDiv Reciprocal Rsqrt Sqrt".split())
 """Off by up to two roundings on a GPU. A representable result must still be exact: any slack there
 would be multiplied by a -1e9 mask, or tip a `floor`."""
 
-EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | {"LogSoftmax", "Pow", "Softmax"}
+_REMAINDERS = frozenset({"FloorMod", "Mod", "TruncateMod"})
+
+EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | _REMAINDERS | {"LogSoftmax", "Pow", "Softmax"}
 """Any other op may also act as if its inputs were slightly off (a backward error)."""
 
 INPUT_ERROR = 2.0
@@ -55,19 +56,34 @@ INPUT_ERROR = 2.0
 # These are computed as a difference from 1, as the logarithm of a sum near 1, or after a shift by a
 # multiple of pi, so their error does not shrink with their result.
 _ABSOLUTE = frozenset(
-    """Cos Elu LogSoftmax Selu Sin SoftmaxCrossEntropyWithLogits Softplus
-    SparseSoftmaxCrossEntropyWithLogits""".split()
+    """Cos Digamma Elu Lgamma LogSoftmax Selu Sin SoftmaxCrossEntropyWithLogits Softplus
+    SparseSoftmaxCrossEntropyWithLogits Tan""".split()
 )
 
+# These exist to be accurate near zero, yet are often built from log(1 + x) or exp(x) - 1. That is
+# rounding while it keeps three digits, and a bug once it loses them.
+_NEAR_ZERO = frozenset("Asinh Atanh Expm1 Log1p Sinh".split())
+_MOST_LOST = 200.0
 
-def output_error(op: str, name: str, inputs: Sequence[Array], result: Array) -> Array:
+# Short polynomials are the norm for the inverse trigonometric functions (Vulkan allows them 4096
+# ulps), and the special functions take many steps.
+_FACTORS = {
+    **dict.fromkeys("Acos Angle Asin Atan Atan2".split(), 48.0),
+    **dict.fromkeys("Betainc Digamma Igamma Igammac Lgamma Polygamma Zeta".split(), 16.0),
+}
+
+
+def output_error(node: NodeDef, inputs: Sequence[Array], result: Array) -> Array:
     """For an op that is not a sum. `inputs` are its float inputs."""
-    size = np.abs(result)
+    op, size = node.op, np.abs(result)
     if op in ROUNDED_ONCE:
         return np.asarray(size)
     if op in DIVISIONS:
         return np.asarray(2 * size)
-    factor: float | Array = 4.0
+    if op in _REMAINDERS:
+        # A GPU takes x - y * trunc(x / y), which is exact only for whole numbers.
+        return np.where(result == np.rint(result), 0, size + np.abs(inputs[0]))
+    factor: float | Array = _FACTORS.get(op, 4.0)
     if op in ("Pow", "Softmax"):
         # Both end in exp(t), whose relative error is the absolute error of t.
         factor = factor + np.abs(np.log(np.where(size > 0, size, 1)))
@@ -75,13 +91,21 @@ def output_error(op: str, name: str, inputs: Sequence[Array], result: Array) -> 
         factor = factor + math.sqrt(inputs[0].shape[-1]) / 2
     elif op in ("Prod", "Cumprod", "L2Loss", "EuclideanNorm"):
         factor = factor + math.sqrt(inputs[0].size / (1 if op == "Cumprod" else result.size))
+    elif op.startswith("FusedBatchNorm") and "Grad" not in op and _training(node):
+        # The variance may be taken as E[x^2] - E[x]^2, which cancels.
+        x = inputs[0]
+        factor = factor + math.sqrt(x.size / inputs[1].size) * np.mean(x**2) / np.var(x)
     # TensorFlow writes GELU with erfc, but it is defined, and fused elsewhere, with 1 + erf.
-    absolute = op in _ABSOLUTE or (op == "Erfc" and "gelu" in name.lower())
-    error = factor * (size + absolute)
+    absolute = op in _ABSOLUTE or (op == "Erfc" and "gelu" in node.name.lower())
+    error = factor * (size + (np.minimum(1, _MOST_LOST * size) if op in _NEAR_ZERO else absolute))
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
     return np.asarray(error)
+
+
+def _training(node: NodeDef) -> bool:
+    return "is_training" not in node.attr or bool(node.attr["is_training"].b)
 
 
 def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain: float) -> Array:

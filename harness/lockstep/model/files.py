@@ -10,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.saved_model import loader_impl
 
 from lockstep.errors import UsageError, unknown
 from lockstep.model.runtime import error_text, keep_off_gpus
 from lockstep.model.sites import raised_at
 
 _KINDS = "a SavedModel folder, a .keras or .h5 file, or file.py:Class"
+
+_SIGNATURES = "_lockstep_signatures"
+_REFERENCE_VARIABLES = ("Variable", "VariableV2")
 
 DUPLICATES = "_lockstep_duplicates"
 """An attribute of the module: the signatures that only wrap another of its functions."""
@@ -45,6 +50,8 @@ def load_model(
     except Exception as error:  # A damaged file fails in whichever library happens to read it.
         cause = f"{type(error).__name__}{raised_at(error) if file else ''}: {error_text(error)}"
         advice = "" if file else " If the file was cut short, copy it again."
+        if "Could not locate" in cause or "Unknown layer" in cause:
+            advice = " It needs your own classes: check it as file.py:Class, or use model.export()."
         raise UsageError(f"Cannot load {model}. {cause}{advice}") from None
     hints = {".py": f" Name the class: {path}:MyModule", ".tflite": " Pass it as --candidate."}
     hints[".vmfb"] = hints[".tflite"]
@@ -66,9 +73,7 @@ def _from_source(path: Path, name: str) -> Any:
         built = getattr(source, name)()
     finally:
         sys.dont_write_bytecode = before
-    return (
-        _from_keras(built) if isinstance(built, tf.keras.Model) and _keras_inputs(built) else built
-    )
+    return _from_keras(built) if isinstance(built, tf.keras.Model) else built
 
 
 def _read_keras(path: Path, allow_code: bool) -> Any:
@@ -107,21 +112,17 @@ def _keras_inputs(model: Any) -> list[Any]:
 
 
 def _from_keras(model: Any) -> Any:
-    inputs = _keras_inputs(model)
-    specs = [tf.TensorSpec(value.shape, value.dtype, value.name) for value in inputs]
-    if not specs:
-        raise UsageError(
-            f"The Keras model {model.name!r} does not declare its inputs. Start it with "
-            "keras.Input, or write it as a SavedModel with model.export()."
-        )
-    structure = getattr(model, "_inputs_struct", inputs if len(inputs) > 1 else inputs[0])
-
-    def predict(*flat: Any) -> Any:
-        return model(tf.nest.pack_sequence_as(structure, flat), training=False)
-
+    """Its one function is `predict`, which for a subclassed model has no signature."""
     module = tf.Module()
     module.model = model
-    module.predict = tf.function(predict, autograph=False).get_concrete_function(*specs)
+    inputs = _keras_inputs(model)
+    if not inputs:
+        module.predict = tf.function(lambda x: model(x, training=False), autograph=False)
+        return module
+    structure = getattr(model, "_inputs_struct", inputs if len(inputs) > 1 else inputs[0])
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), structure)
+    predict = tf.function(lambda *args: model(args[0], training=False), autograph=False)
+    module.predict = predict.get_concrete_function(specs)
     return module
 
 
@@ -139,14 +140,56 @@ def _from_saved_model(folder: Path, tags: Collection[str] | None) -> Any:
             for count, concrete in enumerate(getattr(value, "concrete_functions", ()), 1):
                 functions[name if count == 1 else f"{name}_{count}"] = concrete
     wrapped = {concrete.name.decode() for concrete in functions.values()}
-    duplicates = []
-    for name, concrete in loaded.signatures.items():
-        if name not in functions:
-            functions[name] = concrete
-            if wrapped & set(concrete.graph._functions):
-                duplicates.append(name)
-    vars(module).update(functions, **{DUPLICATES: tuple(duplicates)})
+    signatures, duplicates = dict(loaded.signatures), []
+    if any(
+        op.type in _REFERENCE_VARIABLES
+        for s in signatures.values()
+        for op in s.graph.get_operations()
+    ):
+        signatures = _frozen_signatures(folder, tags)
+    for name, concrete in signatures.items():
+        name = f"signature_{name}" if name in functions else name
+        functions[name] = concrete
+        if _only_calls(concrete.function_def, wrapped):
+            duplicates.append(name)
+    vars(module).update(functions, **{DUPLICATES: tuple(duplicates), _SIGNATURES: signatures})
     return module
+
+
+def _only_calls(function: Any, wrapped: Collection[str]) -> bool:
+    """Whether a function does nothing but pass its arguments to one of the `wrapped`."""
+    nodes = [node for node in function.node_def if node.op not in ("Identity", "NoOp")]
+    if len(nodes) != 1 or not nodes[0].op.endswith("PartitionedCall"):
+        return False
+    callee = nodes[0].attr["f"].func.name
+    return callee in wrapped or _only_calls(context.get_function_def(callee), wrapped)
+
+
+def _frozen_signatures(folder: Path, tags: Collection[str] | None) -> dict[str, Any]:
+    """TF1's reference variables exist only in a session, so their values become constants."""
+    v1 = tf.compat.v1
+    tags = tags or loader_impl.parse_saved_model(str(folder)).meta_graphs[0].meta_info_def.tags
+    with tf.Graph().as_default(), v1.Session() as session:
+        meta = v1.saved_model.load(session, list(tags), str(folder))
+        signatures = {k: s for k, s in meta.signature_def.items() if not k.startswith("__")}
+        ends = [t.name.partition(":")[0] for s in signatures.values() for t in s.outputs.values()]
+        frozen = v1.graph_util.convert_variables_to_constants(session, meta.graph_def, ends)
+
+    def trace(signature: Any) -> Any:
+        def call(**inputs: Any) -> dict[str, Any]:
+            feeds = {signature.inputs[key].name: value for key, value in inputs.items()}
+            names = [tensor.name for tensor in signature.outputs.values()]
+            needed = v1.graph_util.extract_sub_graph(frozen, [n.partition(":")[0] for n in names])
+            used = {node.name for node in needed.node}
+            feeds = {name: value for name, value in feeds.items() if name.partition(":")[0] in used}
+            return dict(
+                zip(signature.outputs, tf.import_graph_def(needed, feeds, names, ""), strict=True)
+            )
+
+        specs = {k: tf.TensorSpec(t.tensor_shape, t.dtype, k) for k, t in signature.inputs.items()}
+        return tf.function(call, autograph=False).get_concrete_function(**specs)
+
+    return {name: trace(signature) for name, signature in signatures.items()}
 
 
 def signature_module(
@@ -154,7 +197,7 @@ def signature_module(
 ) -> Any:
     """A module with one signature of a SavedModel, taking and returning the named tensors."""
     module = load_model(folder, tags=tags)
-    signatures = module.loaded.signatures
+    signatures = getattr(module, _SIGNATURES)
     if name not in signatures:
         raise UsageError(f"In {folder}: {unknown('signature', name, signatures)}")
     signature = signatures[name]

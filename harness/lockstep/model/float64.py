@@ -140,7 +140,7 @@ class Float64:
             if op.type in error_model.SUMS:
                 error = self._sum_error(op, inputs, floats, result, dtype)
             else:
-                error = error_model.output_error(op.type, op.node.name, floats, result)
+                error = error_model.output_error(op.node, floats, result)
             if op.type in _EXACT_IF_REPRESENTABLE and _wide(dtype) != dtype:
                 error = np.where(result.astype(dtype.as_numpy_dtype) == result, 0, error)
             outputs = [*outputs[:index], noise.add(result, error, dtype), *outputs[index + 1 :]]

@@ -1,5 +1,6 @@
 """Lowers a graph to StableHLO, specialised to the shapes of one call."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -92,7 +93,9 @@ def _try_export(
             )
     except (ValueError, RuntimeError, tf.errors.OpError) as error:
         summary = error_text(error).removeprefix("Failed getting HLO text: '")
-        return LoweringError(summary.replace(installed.prefix + MAIN, graph.name), str(error))
+        return LoweringError(
+            re.sub(rf"{installed.prefix}f\d+(\[\])?", graph.name, summary), str(error)
+        )
     module = stablehlo.parse(exported.decode())
     if module.is_dynamic:
         return LoweringError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -251,8 +252,13 @@ def _argument_paths(concrete: Any) -> tuple[list[str], list[str]]:
     ]
     named = [*zip(names, positional, strict=False), *sorted(keywords.items())]
     found = [leaf for name, value in named for leaf in nests.leaves(value, name)]
+    specs = [(path, leaf.name) for path, leaf in found if isinstance(leaf, tf.TensorSpec)]
+    paths = [path for path, _ in specs]
+    if len({name for _, name in specs} - {None}) == len(specs):
+        # Keras passes its inputs as *args, whose numbers mean less to users than the inputs' names.
+        paths = [re.sub(r"^args_\d+(\[\d+\])*", lambda _, n=name: n, path) for path, name in specs]  # type: ignore[misc]
     return (
-        [path for path, leaf in found if isinstance(leaf, tf.TensorSpec)],
+        paths,
         [path for path, leaf in found if isinstance(leaf, int | float | complex)],
     )
 

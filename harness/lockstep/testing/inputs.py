@@ -10,7 +10,8 @@ from lockstep.arrays import Array, is_inexact
 
 
 def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    return np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    found: np.dtype[Any] = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    return found
 
 
 def uniform(

@@ -53,7 +53,7 @@ def tf_function_unit_test(
     def make_args() -> Sequence[Any]:
         if input_args is None and signature is None:
             raise UsageError("tf_function_unit_test needs an input_signature, or input_args.")
-        return tf.nest.map_structure(generate, signature) if input_args is None else input_args  # type: ignore[no-any-return]
+        return tf.nest.map_structure(generate, signature) if input_args is None else input_args
 
     def decorate(function: Callable[..., Any]) -> Any:
         traced = tf.function(function, input_signature=input_signature, **tf_function_kwargs)
