@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 # Runs on tf,iree_interpreter unless IREE_TEST_BACKENDS says otherwise.
 e2e: venv
-	$(BIN)/pytest e2e -n 2 $(ARGS)
+	$(BIN)/lockstep test e2e $(ARGS)
 
 test: venv
 	$(BIN)/pytest tests -n 2 --dist loadfile $(ARGS)

@@ -1,7 +1,6 @@
 """Keras MobileNetV2, with random weights."""
 
 import numpy as np
-import pytest
 import tensorflow as tf
 
 from lockstep import tf_test_utils
@@ -26,7 +25,6 @@ class MobileNet(tf.Module):
         return self.model(image, training=False)
 
 
-@pytest.mark.slow
 @tf_test_utils.compile_modules(net=MobileNet)
 class MobileNetTest(tf_test_utils.SavedModelTestCase):
     def test_predict(self):

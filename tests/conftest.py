@@ -12,6 +12,7 @@ from lockstep.backends import registry
 from lockstep.backends.client import client_for
 from lockstep.cli.main import main
 from lockstep.outcome import Failure
+from lockstep.report.summary import lines
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
 from lockstep.testing import flags, summary
@@ -27,7 +28,7 @@ def clean_settings(monkeypatch, tmp_path):
     for option in OPTIONS.values():
         if option.name != "cache_dir":
             monkeypatch.delenv(option.variable, raising=False)
-    monkeypatch.setattr(flags, "from_pytest", {})
+    monkeypatch.setattr(flags, "from_runner", {})
     monkeypatch.setenv("LOCKSTEP_ARTIFACTS_DIR", str(tmp_path / "artifacts"))
 
 
@@ -71,11 +72,11 @@ def run_case(tmp_path):
     """Runs a user's test class in this process, with the given flags."""
 
     def run(cls, backends=None, **given):
-        flags.from_pytest = {"target_backends": backends, **given}
+        flags.from_runner = {"target_backends": backends, **given}
         result = unittest.TestResult()
         unittest.defaultTestLoader.loadTestsFromTestCase(cls).run(result)
         folders = sorted((tmp_path / "artifacts").glob("failures/*"))
-        return Report(result, "\n".join(summary.lines(summary.drain())), folders)
+        return Report(result, "\n".join(lines(summary.drain())), folders)
 
     return run
 

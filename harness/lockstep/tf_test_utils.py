@@ -12,6 +12,7 @@ from lockstep.model.files import load_model  # noqa: E402
 from lockstep.model.seeding import set_random_seed  # noqa: E402
 from lockstep.testing.case import SavedModelTestCase  # noqa: E402
 from lockstep.testing.declarations import compile_modules, expect_failure, skip_on  # noqa: E402
+from lockstep.testing.tagging import distributed, slow, tags  # noqa: E402
 from lockstep.testing.traced import (  # noqa: E402
     TracedModuleTestCase,
     compile_tf_module,
@@ -31,9 +32,12 @@ __all__ = [
     "compile_modules",
     "compile_tf_module",
     "compile_tf_signature_def_saved_model",
+    "distributed",
     "expect_failure",
     "load_model",
     "set_random_seed",
     "skip_on",
+    "slow",
+    "tags",
     "tf_function_unit_test",
 ]

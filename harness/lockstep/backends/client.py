@@ -53,12 +53,19 @@ class Client:
     def __init__(self, spec: BackendSpec) -> None:
         self.spec = spec
         self.compiled = self.cached = 0
+        self.busy = False
         self._process: WorkerProcess | None = None
         self._status: Ready | Failure | None = None
         self._greeted = False
         self._loaded: OrderedDict[int, _Loaded] = OrderedDict()
         self._forget: list[int] = []
         self._dropped: list[int] = []
+
+    @property
+    def version(self) -> str:
+        """With the device. Empty until the worker has said."""
+        ready = self._status
+        return f"{ready.info.version}; {ready.info.device}" if isinstance(ready, Ready) else ""
 
     def start(self) -> None:
         """Starts the worker and does not wait for it."""
@@ -180,6 +187,7 @@ class Client:
         process = self._process
         assert process
         process.channel.deadline = time.monotonic() + timeout
+        self.busy = True
         try:
             if request:
                 forget, self._forget = self._forget, []
@@ -198,6 +206,8 @@ class Client:
         except BaseException:
             self.stop()  # The answer may still come, and must not be taken for the next one's.
             raise
+        finally:
+            self.busy = False
         printed = process.take_log()
         if failure := reply.get("failure"):
             raise _Failed(
@@ -240,3 +250,8 @@ def client_for(spec: BackendSpec) -> Client:
     if spec not in _clients:
         _clients[spec] = Client(spec)
     return _clients[spec]
+
+
+def busy_backends() -> list[str]:
+    """Those that this process is waiting for."""
+    return [spec.name for spec, client in _clients.items() if client.busy]

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, written_test
 from lockstep.check.run import Cell, Checker
@@ -17,6 +18,10 @@ from lockstep.errors import UsageError
 from lockstep.model import files
 from lockstep.model.seeding import seeded
 from lockstep.model.tracing import Model
+from lockstep.record import results
+from lockstep.record.cells import ERROR
+from lockstep.report.outputs import Outputs
+from lockstep.report.text import aligned
 from lockstep.settings import Settings
 
 Table = Mapping[str, Mapping[str, Cell]]
@@ -27,6 +32,7 @@ def run(
     settings: Settings,
     specs: Sequence[BackendSpec],
     progress: Callable[[str], None],
+    outputs: Outputs,
 ) -> int:
     seed = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
     shapes, ranges = (
@@ -95,6 +101,7 @@ def run(
     cells = [cell for row in table.values() for cell in row.values()]
     passed = not any(cell.stage or (settings.strict and cell.warnings) for cell in cells)
     passed = passed and not (settings.strict and left_out)
+    _record(outputs, arguments.model, table, left_out, specs, settings.strict)
     if arguments.json:
         result = {
             "format_version": 1,
@@ -119,6 +126,37 @@ def run(
                 f"Wrote {arguments.write_test} and {written_test.inputs_path(arguments.write_test)}"
             )
     return int(not passed)
+
+
+def _record(
+    outputs: Outputs,
+    model: str,
+    table: Table,
+    left_out: Mapping[str, str],
+    specs: Sequence[BackendSpec],
+    strict: bool,
+) -> None:
+    found = outputs.results
+    found.backends.update({spec.name: client_for(spec).version for spec in specs if spec.factory})
+    for function, row in table.items():
+        for name, cell in row.items():
+            failed = cell.stage or (strict and cell.warnings)
+            stored = results.Cell(
+                model,
+                function,
+                name,
+                results.Status.FAILED if failed else results.Status.PASSED,
+                message=cell.message or "\n".join([_cell_text(cell), *cell.warnings]),
+                compared=cell.compared,
+                warnings=list(cell.warnings),
+                rerun=found.command,
+                **{"stage": str(cell.stage or ERROR) if failed else "", **cell.facts},
+            )
+            found.add([stored])
+    for function, why in left_out.items():
+        status = results.Status.FAILED if strict else results.Status.SKIPPED
+        found.add(results.Cell(model, function, s.name, status, message=why) for s in specs[1:])
+    outputs.save(complete=True)
 
 
 def _words(text: str | None) -> list[str]:
@@ -161,8 +199,7 @@ def _table_lines(table: Table) -> list[str]:
     backends = list(next(iter(table.values())))
     rows = [["function", *backends]]
     rows += [[name, *map(_cell_text, row.values())] for name, row in table.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
     pairs = [(f, name, cell) for f, row in table.items() for name, cell in row.items()]
     lines += dict.fromkeys(
         f"Note: {name}: {note}." for _, name, cell in pairs for note in cell.notes

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.shipped import QUANTISED
@@ -40,6 +41,9 @@ class Cell:
     notes: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     bundle: Path | None = None
+    message: str = ""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What a results file keeps of the failure."""
 
 
 @dataclass
@@ -82,10 +86,11 @@ class Checker:
                 cell.warnings["the error is larger than the effect that the inputs have"] = None
             if cell.quality and not cell.stage and not cell.quality.passes:
                 cell.stage, limits = Stage.MISMATCH, self.thresholds
-                self.messages.append(
+                cell.message = (
                     f"Disagreements with {reference} in {function}: the {name} has {cell.quality}. "
                     f"It needs --min_snr={limits.min_snr:g} and --min_top_k={limits.min_top_k:g}."
                 )
+                self.messages.append(cell.message)
         return cells
 
     def _refuse_bad_input(self, call: Call, sample: Sample) -> None:
@@ -117,16 +122,17 @@ class Checker:
         else:
             text = messages.mismatch_message(call, verdicts, ())
         specs = {spec.name: spec for spec in self.specs}
-        bundle = Bundle(
-            f"{function}, {sample.label}", call, self.model.initial, specs, failed, self.rules, text
-        )
+        title = f"{function}, {sample.label}"
+        bundle = Bundle(title, call, self.model.initial, specs, failed, self.rules, text, verdicts)
         self.progress(f"{function}: writing {folder}")
         ending = filing.file_bundle(folder, bundle, self.settings)
         self.messages.append("\n".join([text, f"  Inputs: {sample.label}", "", *ending]))
+        facts = filing.failure_facts(folder, bundle)
         for name, cell in cells.items():
             # Without the reference's result, no backend can be said to agree.
-            if stage := failed.get(name) or failed.get(call.reference):
-                cell.stage, cell.bundle = cell.stage or stage, cell.bundle or folder
+            if not cell.stage and (blamed := name if name in failed else call.reference) in failed:
+                cell.stage, cell.bundle = failed[blamed], folder
+                cell.message, cell.facts = self.messages[-1], facts[blamed]
 
 
 def _tally(cell: Cell, call: Call, name: str, verdict: Verdict) -> None:

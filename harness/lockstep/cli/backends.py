@@ -15,6 +15,12 @@ OPTIONS = ("target_backends", "iree_compile", "vulkan_device", "backend_timeout"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With --target_backends it lists those alone, and exits 1 if one cannot run."
+    parser.add_argument(
+        "--dask_resources",
+        type=int,
+        metavar="JOBS",
+        help="Print a Dask worker's --resources, for this many jobs at once on each backend.",
+    )
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -27,10 +33,12 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     rows, width = [], max(map(len, names))
     for spec in specs:
         rows.append(row := {"name": spec.name, **_status(spec, settings)})
-        if not arguments.json:
+        if not (arguments.json or arguments.dask_resources):
             ready = f"{row['version']}; {row['device']}" if row["available"] else None
             print(f"{spec.name:<{width}}   {ready or 'unavailable: ' + row['reason']}", flush=True)
-    if arguments.json:
+    if count := arguments.dask_resources:
+        print(",".join(f"{row['name']}={count}" for row in rows if row["available"]))
+    elif arguments.json:
         print(json.dumps({"format_version": 1, "backends": rows}, indent=2))
     return int(asked and not all(row["available"] for row in rows))
 

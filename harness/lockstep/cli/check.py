@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from lockstep.backends import registry
@@ -12,22 +11,15 @@ from lockstep.backends.cache import Cache
 from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.cli import bundles
+from lockstep.cli.numbers import number
 from lockstep.errors import UsageError
 from lockstep.record import folders
+from lockstep.report.outputs import FILES, Outputs
 from lockstep.settings import Settings
 
 OPTIONS = (*bundles.OPTIONS, "artifacts_dir", "locate", "strict")
 
 _CANDIDATES = {".tflite": "TfLiteFile", ".vmfb": "VmfbFile"}
-
-
-def _number(kind: type, low: float, high: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not low <= kind(text) <= high:
-            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
-        return kind(text)  # type: ignore[no-any-return]
-
-    return number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tags", help="The tags of a TF1 SavedModel that has several graphs.")
     add("--allow_code", action="store_true", help="Load pickled arrays and Keras Lambda layers.")
     add("--inputs", type=Path, help="A .npz, .npy or .json file, or a folder of them.")
-    add("--seed", type=_number(int, 0, 2**63), help="The seed of the generated inputs.")
-    add("--samples", type=_number(int, 1, 10**5), help="How many inputs to generate (default 2).")
+    add("--seed", type=number(int, 0, 2**63), help="The seed of the generated inputs.")
+    add("--samples", type=number(int, 1, 10**5), help="How many inputs to generate (default 2).")
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     add("--edge_values", action="store_true", help="Add zeros, signs, huge, tiny, NaN and inf.")
@@ -47,9 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--write_test", type=Path, help="Write this run as a test file.")
     add("--candidate", type=Path, help="A .tflite or .vmfb file to compare with the model.")
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
-    add("--min_snr", type=_number(float, -1000, 1000), help="Least SNR in dB (default 20).")
-    add("--top_k", type=_number(int, 1, 10**9), help="The k of top-k agreement (default 1).")
-    add("--min_top_k", type=_number(float, 0, 1), help="Least top-k agreement (default 0).")
+    add("--min_snr", type=number(float, -1000, 1000), help="Least SNR in dB (default 20).")
+    add("--top_k", type=number(int, 1, 10**9), help="The k of top-k agreement (default 1).")
+    add("--min_top_k", type=number(float, 0, 1), help="Least top-k agreement (default 0).")
+    for name, text in FILES.items():
+        add(f"--{name}", metavar="FILE", help=text)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -60,13 +54,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     specs = _backends(arguments, settings)
     folders.check_writable(settings.artifacts_dir)
     Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
+    outputs = Outputs(arguments.typed, vars(arguments))
     for spec in specs:
         if spec.factory:
             client_for(spec).start()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     from lockstep.check import command
 
-    return command.run(arguments, settings, specs, bundles.progress)
+    return command.run(arguments, settings, specs, bundles.progress, outputs)
 
 
 def _refuse_conflicts(arguments: argparse.Namespace) -> None:
@@ -98,7 +93,8 @@ def _keep_out_of_model(arguments: argparse.Namespace, settings: Settings) -> Set
     ):
         elsewhere = Path(tempfile.gettempdir(), f"lockstep-{os.getuid()}")
         settings = dataclasses.replace(settings, artifacts_dir=elsewhere)
-    for path in (settings.artifacts_dir, settings.cache_dir, arguments.write_test):
+    files = [Path(path) for name in FILES if (path := getattr(arguments, name))]
+    for path in (settings.artifacts_dir, settings.cache_dir, arguments.write_test, *files):
         if path and path.resolve().is_relative_to(model):
             raise UsageError(f"{path} is inside the model's folder, where Lockstep never writes.")
     return settings

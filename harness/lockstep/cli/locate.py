@@ -5,6 +5,7 @@ import json
 import shlex
 
 from lockstep.cli import bundles
+from lockstep.record import manifest
 from lockstep.settings import Settings
 
 OPTIONS = bundles.OPTIONS
@@ -21,6 +22,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         answers.append(
             blame.summarise(locate(bundle, specs, settings.backend_timeout, bundles.progress))
         )
+        manifest.write_location(arguments.bundle, answers[-1])
         bundles.progress("")
         if not arguments.json:
             print(*blame.lines(answers[-1]), "", sep="\n", flush=True)

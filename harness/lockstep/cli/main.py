@@ -1,11 +1,12 @@
 """Parses the command line, and turns errors into exit codes."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 
 import lockstep
-from lockstep.cli import backends, cache, check, dump, locate, reduce, replay
+from lockstep.cli import backends, cache, check, dump, locate, reduce, replay, report, test
 from lockstep.errors import UsageError
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
@@ -13,12 +14,16 @@ from lockstep.settings.options import OPTIONS
 _COMMANDS = {
     "backends": backends,
     "check": check,
+    "test": test,
+    "report": report,
     "replay": replay,
     "locate": locate,
     "reduce": reduce,
     "dump": dump,
     "cache": cache,
 }
+
+_TAKE_DASHES = ("--range", "--iree_compile_flags", "--test_tag_filters", "--test_arg")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_argument(
                 f"--{option}", action=action, default=None, help=OPTIONS[option].help
             )
-    arguments = parser.parse_args(_join_values(sys.argv[1:] if argv is None else argv))
+    words = sys.argv[1:] if argv is None else argv
+    arguments = parser.parse_args(_join_values(words))
+    arguments.typed = shlex.join(["lockstep", *words])
     try:
         return int(_COMMANDS[arguments.command].run(arguments, resolve(vars(arguments))))
     except UsageError as error:
@@ -51,7 +58,7 @@ def _join_values(words: Sequence[str]) -> list[str]:
     """argparse would take the value in `--range -1,1` for a flag of its own."""
     joined: list[str] = []
     for word in words:
-        if joined and joined[-1] in ("--range", "--iree_compile_flags"):
+        if joined and joined[-1] in _TAKE_DASHES:
             joined[-1] += f"={word}"
         else:
             joined.append(word)

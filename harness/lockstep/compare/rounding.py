@@ -17,6 +17,9 @@ CANCELLATION_EPS = 64
 """A result that cancels to nothing has no size of its own to cap its allowance by. Its cap is
 this many eps of the largest tensor computed on the way."""
 
+DROWNED = 16.0
+"""A value that simulated rounding moves by this many times its size counts as cancelled."""
+
 HOPELESS = 300.0
 """An error this many times its allowance will not be explained by more simulated runs."""
 
@@ -62,6 +65,8 @@ class Hearing:
         # tf gets hardly a digit of a value that cancels. It may be lucky on a few of many.
         lost = tf_error > size / 100
         cancelled = lost | (size == 0) | (2 * lost.sum() > np.count_nonzero(size))
+        # Or tf has a better formula than the defining one, as for GELU far below zero.
+        cancelled |= self._spread[part] > DROWNED * size
         if self._drift is not None:
             explained = explained + self._drift[part]
         cap = np.maximum(

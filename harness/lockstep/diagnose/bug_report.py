@@ -12,7 +12,7 @@ from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
 from lockstep.outcome import Failure
 from lockstep.record import folders
-from lockstep.record.bundle import versions
+from lockstep.record.versions import versions
 
 FOLDER = "reduced"
 

@@ -13,7 +13,7 @@ from tensorflow.python.framework import op_def_registry
 
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, NodeDef
-from lockstep.model.runtime import CPU, new_variable, to_array, to_tensor
+from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
 Tensor = Any
 
@@ -141,7 +141,7 @@ class Interpreter:
         """Takes one value for each slot. Returns the outputs and the written variables, by name."""
         self.begin(apply, budget)
         graph, inputs, written = self.graph, [], {}
-        with tf.device(CPU):
+        with tf.device(cpu()):
             for slot, value in zip(graph.slots, values, strict=True):
                 if value is None:
                     inputs.append(graph.resources[slot.name].resource_handle)

@@ -11,7 +11,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.model import editing, stablehlo
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
-from lockstep.model.runtime import CPU, Installed, error_text, failing_op, new_variable, to_tensor
+from lockstep.model.runtime import Installed, cpu, error_text, failing_op, new_variable, to_tensor
 
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
@@ -82,9 +82,9 @@ def _try_export(
     editing.keep_arguments(main, tensors + variables)
     installed = Installed({**graph.functions, MAIN: main})
     try:
-        with tf.device(CPU):
+        with tf.device(cpu()):
             exported = context.context().get_compiler_ir(
-                device_name=CPU,
+                device_name=cpu(),
                 platform_name=None,
                 function_name=installed.main,
                 flat_args=[tf.TensorSpec(values[i].shape, values[i].dtype) for i in tensors],

@@ -16,9 +16,16 @@ from lockstep.arrays import Array, frozen
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of, references
 from lockstep.outcome import State
 
-CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
-
 _serials = itertools.count()
+
+
+def cpu() -> str:
+    """This process's own CPU, whose name changes when it joins a cluster."""
+    eager = context.context()
+    eager.ensure_initialized()
+    cluster = eager._collective_ops_server_def
+    job, task = (cluster.job_name, cluster.task_index) if cluster else ("localhost", 0)
+    return f"/job:{job}/replica:0/task:{task}/device:CPU:0"
 
 
 def keep_off_gpus() -> None:
@@ -29,9 +36,8 @@ def keep_off_gpus() -> None:
 
 def to_tensor(array: Array) -> Any:
     """A tensor that may share the array's memory. `tf.constant` would copy it."""
-    context.ensure_initialized()
     return ops.EagerTensor(
-        array, CPU, tf.string.as_datatype_enum if array.dtype == object else None
+        array, cpu(), tf.string.as_datatype_enum if array.dtype == object else None
     )
 
 
@@ -115,7 +121,7 @@ class Runner:
     def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
         arguments = iter(args)
         inputs, written = [], {}
-        with tf.device(CPU):
+        with tf.device(cpu()):
             for slot in self._slots:
                 if slot.kind == "argument":
                     inputs.append(to_tensor(next(arguments)))

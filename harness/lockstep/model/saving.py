@@ -14,7 +14,7 @@ from tensorflow.python.saved_model import function_deserialization
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Slot
 from lockstep.model.lowering import LoweringError
-from lockstep.model.runtime import CPU, error_text, keep_off_gpus, to_tensor
+from lockstep.model.runtime import cpu, error_text, keep_off_gpus, to_tensor
 
 SIGNATURE = "serving_default"
 
@@ -156,7 +156,7 @@ def _saving() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with tf.device(CPU):
+        with tf.device(cpu()):
             yield
     except (ValueError, TypeError, AssertionError, tf.errors.OpError) as error:
         raise LoweringError(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None

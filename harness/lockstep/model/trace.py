@@ -16,7 +16,7 @@ import tensorflow as tf
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Site
 from lockstep.model.interpreter import Interpreter, Op, Tensor, truth
-from lockstep.model.runtime import CPU, new_variable, to_array, to_tensor
+from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
 MAX_STEPS = 2_000_000
 
@@ -170,7 +170,7 @@ def trace_call(graph: Graph, values: Sequence[Array | None]) -> Trace:
     """Traces the graph on one value for each slot."""
     trace = Trace(graph)
     recorder, inputs = _Recorder(trace), []
-    with tf.device(CPU):
+    with tf.device(cpu()):
         for slot, array in zip(graph.slots, values, strict=True):
             tensor = (
                 graph.resources[slot.name].resource_handle if array is None else to_tensor(array)
@@ -191,7 +191,7 @@ def traces_inside(outer: Trace, step: Step) -> Iterator[Trace]:
     def run(function: str, where: str) -> tuple[Trace, list[Tensor]]:
         trace = Trace(outer.graph, f"{where}, in {outer.where}" if outer.where else where)
         recorder, given = _Recorder(trace), []
-        with tf.device(CPU):
+        with tf.device(cpu()):
             for index, before in list(enumerate(step.inputs))[first:]:
                 # A literal is fed, not baked in, so that every turn shares one program.
                 fixed = before.origin == "weight" and current[index] is before.tensor
@@ -202,7 +202,7 @@ def traces_inside(outer: Trace, step: Step) -> Iterator[Trace]:
         return trace, [recorder.current(tensor) for tensor in outputs]
 
     if op.kind != "While":
-        with tf.device(CPU):
+        with tf.device(cpu()):
             branch = op.branch(current[0])
         yield run(branch, f"the branch taken by {step}")[0]
         return

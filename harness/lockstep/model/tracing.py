@@ -19,7 +19,7 @@ from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UnknownNameError, UsageError, unknown
 from lockstep.model import nests
 from lockstep.model.graph import Graph, Slot, canonical_functions
-from lockstep.model.runtime import CPU, error_text, keep_off_gpus, to_array
+from lockstep.model.runtime import cpu, error_text, keep_off_gpus, to_array
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
 from lockstep.model.variables import Captures
@@ -56,7 +56,7 @@ class Model:
         keep_off_gpus()
         label = getattr(constructor, "__name__", repr(constructor))
         try:
-            with seeded(0), tf.device(CPU):
+            with seeded(0), tf.device(cpu()):
                 root = constructor()
         except UsageError:
             raise
@@ -97,7 +97,7 @@ class Model:
     def bind(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         self.require(function)
         label = f"{self.name}.{function}"
-        with tf.device(CPU):
+        with tf.device(cpu()):
             concrete = self.fixed_signature(function)
             try:
                 args, kwargs = tf.nest.map_structure(_plain, (tuple(args), dict(kwargs)))

@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep.arrays import Array, Spec
-from lockstep.model.runtime import CPU, to_array, to_tensor
+from lockstep.model.runtime import cpu, to_array, to_tensor
 
 _CALLING_CONVENTION = 9
 
@@ -27,7 +27,7 @@ def run_stablehlo(
         )
 
     try:
-        with tf.device(CPU):
+        with tf.device(cpu()):
             results = tf.function(call, jit_compile=True, autograph=False)(*map(to_tensor, inputs))
     except (tf.errors.OpError, ValueError, TypeError):
         return None

@@ -1,21 +1,18 @@
 """A failed call as one folder, complete in itself. See docs/debugging.md for the layout."""
 
-import contextlib
 import dataclasses
-import importlib.metadata
 import json
-import platform
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import lockstep
 from lockstep.arrays import Array, Spec
 from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare.tolerance import Rules, Tolerance
+from lockstep.compare.verdict import Verdict
 from lockstep.execution.call import Call
 from lockstep.execution.plans import Plan, plan_for
 from lockstep.model import saving
@@ -23,15 +20,7 @@ from lockstep.model.graph import Graph, Site, Slot
 from lockstep.model.lowering import LoweringError
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest, tensors
-
-_PACKAGES = (
-    "tensorflow",
-    "keras",
-    "numpy",
-    "iree-base-compiler",
-    "iree-base-runtime",
-    "ai-edge-litert",
-)
+from lockstep.record.versions import versions
 
 
 @dataclass(frozen=True)
@@ -44,14 +33,14 @@ class Bundle:
     failed: Mapping[str, Stage]
     rules: Rules
     message: str
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """Not stored: replaying makes them again."""
 
-
-def versions() -> dict[str, str]:
-    found = {"lockstep": lockstep.__version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return {**found, "platform": platform.platform()}
+    @property
+    def wrong_outputs(self) -> dict[str, str]:
+        """Each backend's first output that disagrees."""
+        pairs = self.verdicts.items()
+        return {n: f.path for n, verdict in pairs for f in verdict.findings[::-1] if not f.agrees}
 
 
 def write(folder: Path, bundle: Bundle, timeout: float) -> None:

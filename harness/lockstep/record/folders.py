@@ -1,4 +1,4 @@
-"""Where bundles go, and how a folder is written whole or not at all."""
+"""Where bundles go, and how a file or a folder is written whole or not at all."""
 
 import contextlib
 import os
@@ -25,6 +25,23 @@ def check_writable(artifacts_dir: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise _unwritable(artifacts_dir, error) from None
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Whenever this process is killed, the file is either the old one or the new one."""
+    partial = path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
+            path.write_text(text, "utf-8", "backslashreplace")
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text, "utf-8", "backslashreplace")
+        partial.replace(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def safe_name(text: str) -> str:

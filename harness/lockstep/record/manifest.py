@@ -1,5 +1,6 @@
 """A bundle's `bundle.json`: its version, and a checksum of every file that belongs to it."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError
+from lockstep.record import folders
 from lockstep.textfile import read_text
 
 FORMAT_VERSION = 1
@@ -32,6 +34,23 @@ def write(folder: Path, contents: dict[str, Any]) -> None:
     checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
     data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
     (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
+
+
+def write_location(folder: Path, facts: dict[str, Any]) -> None:
+    """Keeps `locate`'s answer for the report, if the bundle can be written to."""
+    with contextlib.suppress(UsageError):
+        text = json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=1)
+        folders.replace_text(_location_path(folder, facts["backend"]), text)
+
+
+def read_location(folder: Path, backend: str) -> dict[str, Any]:
+    with contextlib.suppress(UsageError, ValueError, TypeError, RecursionError):
+        return dict(json.loads(read_text(_location_path(folder, backend))))
+    return {}
+
+
+def _location_path(folder: Path, backend: str) -> Path:
+    return folder / folders.safe_name(backend) / "located.json"
 
 
 def read(folder: Path) -> dict[str, Any]:

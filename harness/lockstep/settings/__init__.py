@@ -18,6 +18,12 @@ DEFAULT_BACKENDS = ("tf", "iree_interpreter")
 _START = Path.cwd()
 
 
+def start_here() -> None:
+    """For a forked process, which starts long after it imported this."""
+    global _START
+    _START = Path.cwd()
+
+
 @dataclass(frozen=True)
 class Settings:
     artifacts_dir: Path
@@ -37,6 +43,7 @@ class Settings:
     summarize: bool = True
     strict: bool = False
     locate: bool = False
+    full_tests: bool = False
     dump_config: Path | None = None
     config: ConfigFile = field(default_factory=ConfigFile)
     origins: Mapping[str, str] = field(default_factory=dict)

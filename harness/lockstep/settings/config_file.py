@@ -20,6 +20,7 @@ FILE_NAME = "lockstep.toml"
 _RESERVED_NAMES = frozenset(
     "all multi print ignore notes routes count index assert_all_close assert_all_equal".split()
 )
+TABLES = ("defaults", "tests", "gate")
 SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "iree_shapes", "vulkan_device")
 
 
@@ -40,6 +41,10 @@ class ConfigFile:
     values: Mapping[str, Any] = field(default_factory=dict)
     variants: Mapping[str, Variant] = field(default_factory=dict)
     tolerances: tuple[Mapping[str, Any], ...] = ()
+    tables: Mapping[str, Mapping[str, Any]] = field(
+        default_factory=lambda: {key: {} for key in TABLES}
+    )
+    """Each of `TABLES` as it was written. Those who use them check them."""
 
 
 def find(start: Path) -> ConfigFile:
@@ -68,15 +73,20 @@ def _parse(path: Path, text: str) -> ConfigFile:
     rules = data.pop("tolerances", [])
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise UsageError(f"{path}: write each tolerance as a [[tolerances]] table.")
+    others = {key: data.pop(key, {}) for key in TABLES}
+    for key, table in others.items():
+        if not isinstance(table, dict):
+            raise UsageError(f"{path}: `{key}` must be a table. Write it as [{key}].")
     values = {}
     for key, value in data.items():
         if key not in OPTIONS:
-            raise UsageError(f"{path}: {unknown('key', key, [*OPTIONS, 'backends', 'tolerances'])}")
+            known = [*TABLES, "backends", "tolerances", *OPTIONS]
+            raise UsageError(f"{path}: {unknown('key', key, known)}")
         values[key] = OPTIONS[key].read(value, path.parent, f"{path}: {key}")
     variants = {name.lower(): _variant(path, name, table) for name, table in tables.items()}
     if len(variants) < len(tables):
         raise UsageError(f"{path}: two backends have names that differ only in letter case.")
-    return ConfigFile(path, values, variants, tuple(rules))
+    return ConfigFile(path, values, variants, tuple(rules), others)
 
 
 def _variant(path: Path, name: str, table: Any) -> Variant:

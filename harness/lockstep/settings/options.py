@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,12 @@ def names(value: Any, base: Path) -> tuple[str, ...]:
     if not found:
         raise UsageError("It names no backend. Write, for example, tf,iree_interpreter.")
     return tuple(dict.fromkeys(found))
+
+
+def tag(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[^\W_][\w.-]*", value):
+        raise UsageError(f"A tag is a word of letters, digits, _, . and -, not {value!r}.")
+    return value
 
 
 def path(value: Any, base: Path) -> Path:
@@ -135,5 +141,16 @@ OPTIONS = {
         Option("log_all_traces", boolean, "Print every call that compare_backends compares."),
         Option("summarize", boolean, "Abbreviate large arrays in those logs."),
         Option("strict", boolean, "Fail comparisons that cannot fail, instead of warning."),
+        Option("full_tests", boolean, "Add the slow tests, and all of the op corpus."),
     )
 }
+
+
+def peek(words: Sequence[str]) -> dict[str, str]:
+    """The options among a script's arguments, read as absl will read them."""
+    found = {}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        key, equals, value = word.lstrip("-").partition("=")
+        if word.startswith("-") and key in OPTIONS:
+            found[key] = value if equals else "true" if OPTIONS[key].is_switch else following
+    return found

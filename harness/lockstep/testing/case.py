@@ -15,6 +15,7 @@ from lockstep.errors import LockstepError, UsageError, VerdictError
 from lockstep.model.runtime import keep_off_gpus
 from lockstep.model.tracing import Model
 from lockstep.record.folders import check_writable
+from lockstep.suite.policy import Scope
 from lockstep.testing import charges, file_scope, flags, summary, tracebacks
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration, declarations_of
 from lockstep.testing.expectations import ExpectedStop
@@ -131,7 +132,13 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             settings,
             [item.backends for item in declarations if item.backends is not None],
             [*getattr(self, MARKERS, ()), *getattr(method, MARKERS, ())],
+            flags.scope or Scope(),
         )
+        record.reference = selection.reference
+        record.reasons = {
+            n: selection.why_not(n) for n in (*selection.skipped, *selection.left_out)
+        }
+        record.expectations = {n: m.reason for m in selection.markers for n in m.backends}
         record.count(selection.reference, "reference", 0)
         for backend in selection.specs:
             record.count(backend, "agreed", 0)

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from lockstep.diagnose.filing import file_bundle
+from lockstep.diagnose.filing import failure_facts, file_bundle
 from lockstep.errors import LockstepError
 from lockstep.outcome import Stage
 from lockstep.record import bundle as bundles
 from lockstep.testing.selection import Selection
+from lockstep.testing.summary import Record
 
 Error = TypeVar("Error", bound=BaseException)
 
-_COUNT, _RECORD = "_lockstep_count", "_lockstep_record"
+_SETTLE = "_lockstep_settle"
 
 
 def attach(
@@ -24,8 +25,16 @@ def attach(
     folder: Path,
     bundle: bundles.Bundle,
     selection: Selection,
+    record: Record,
 ) -> Error:
-    vars(error).update({_COUNT: count, _RECORD: lambda: _record(error, folder, bundle, selection)})
+    def settle(with_bundle: bool) -> None:
+        count()
+        if with_bundle:
+            _record(error, folder, bundle, selection)
+        if bundle.failed.keys() - record.failures.keys():
+            record.failures = {**failure_facts(folder, bundle), **record.failures}
+
+    vars(error)[_SETTLE] = settle
     return error
 
 
@@ -34,11 +43,8 @@ def charge(error: BaseException | None, with_bundle: bool = True) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        if count := vars(error).pop(_COUNT, None):
-            count()
-            record = vars(error).pop(_RECORD)
-            if with_bundle:
-                record()
+        if settle := vars(error).pop(_SETTLE, None):
+            settle(with_bundle)
         error = error.__cause__ or error.__context__
 
 

@@ -9,6 +9,7 @@ from lockstep.compare.tolerance import Tolerance, as_tolerances
 from lockstep.errors import UsageError, unknown
 from lockstep.outcome import Stage
 from lockstep.settings.options import OPTIONS, Option, names
+from lockstep.testing.tagging import attach
 
 Target = TypeVar("Target")
 
@@ -147,10 +148,7 @@ def _mark(
     listed = _backend_names(backends, origin)
 
     def decorate(target: Target) -> Target:
-        marker = Marker(listed, stage, reason, isinstance(target, type))
-        # absl's parameterized decorators hide the method in an iterable.
-        holder = getattr(target, "test_method", target) if not marker.on_class else target
-        setattr(holder, MARKERS, (*getattr(holder, MARKERS, ()), marker))
+        attach(target, MARKERS, Marker(listed, stage, reason, isinstance(target, type)))
         return target
 
     return decorate

@@ -6,6 +6,7 @@ from lockstep.errors import VerdictError
 from lockstep.outcome import Stage
 from lockstep.testing.declarations import Marker
 from lockstep.testing.selection import Selection
+from lockstep.testing.summary import Record
 
 
 class ExpectedStop(BaseException):
@@ -50,14 +51,15 @@ class Expectations:
             if name in failed
         )
 
-    def check_all_failed(self) -> None:
-        stale = [
-            f"  {name} did not fail at the {stage} stage ({marker.reason})"
+    def check_all_failed(self, record: Record) -> None:
+        stale = {
+            name: f"  {name} did not fail at the {stage} stage ({marker.reason})"
             for (name, stage), marker in self._markers.items()
             if (name, stage) not in self._met
             and (name in self._ran or not marker.on_class)
             and (name, stage) != (self._reference, Stage.MISMATCH)
-        ]
+        }
         if stale:
+            record.failures.update({name: {"stage": "unexpected pass"} for name in stale})
             advice = "If the bug is fixed, take the backend out of expect_failure."
-            raise VerdictError("\n".join(["Unexpected pass:", *stale, advice]))
+            raise VerdictError("\n".join(["Unexpected pass:", *stale.values(), advice]))

@@ -1,4 +1,4 @@
-"""The run's flags, from absl under `python x_test.py` or from pytest."""
+"""The run's flags, from absl under `python x_test.py`, or from a runner."""
 
 import contextlib
 import sys
@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.settings import Settings, dump_config, resolve
-from lockstep.settings.options import OPTIONS
+from lockstep.settings.options import OPTIONS, peek
+from lockstep.suite.policy import Scope
 from lockstep.testing import file_scope
 
-from_pytest: dict[str, Any] = {}
+from_runner: dict[str, Any] = {}
+"""The flags of pytest or of `lockstep test`. A file's own arguments beat them."""
+
+scope: Scope | None = None
+"""Set in a job of `lockstep test`."""
 
 
 def define_absl_flags() -> None:
@@ -32,7 +37,12 @@ def _from_absl() -> dict[str, Any]:
 
 def settings_for(test_file: Path | None) -> Settings:
     start = test_file.parent if test_file else None
-    return resolve({**_from_absl(), **from_pytest}, start, file_scope.environment_for(test_file))
+    return resolve({**from_runner, **_from_absl()}, start, file_scope.environment_for(test_file))
+
+
+def settings_at_import(test_file: Path) -> Settings:
+    """For code that runs before absl has parsed anything."""
+    return resolve({**from_runner, **peek(sys.argv[1:])}, test_file.parent)
 
 
 def check_dump_config(settings: Settings) -> None:
@@ -52,17 +62,17 @@ def start_workers_early() -> None:
     from lockstep.errors import UsageError
 
     script = getattr(sys.modules["__main__"], "__file__", None)
-    if not script or Path(script).name == "__main__.py" or "pytest" in sys.modules:
+    if not script or Path(script).name == "__main__.py" or (not scope and "pytest" in sys.modules):
         return
-    words = (word.lstrip("-").partition("=") for word in sys.argv[1:])
-    given = {name: value for name, _, value in words if name in OPTIONS}
     with contextlib.suppress(UsageError):
-        settings = resolve(given, Path(script).absolute().parent)
+        settings = settings_at_import(Path(script).absolute())
         try:
             check_dump_config(settings)
         except UsageError as error:
             print(f"lockstep: {error}", file=sys.stderr)
             sys.exit(2)
-        for name in registry.selected_names(settings):
-            if (spec := registry.spec_of(name, settings)).factory:
+        for name in (*registry.selected_names(settings), *(scope.add if scope else ())):
+            if (not scope or scope.covers(name)) and (
+                spec := registry.spec_of(name, settings)
+            ).factory:
                 client_for(spec).start()

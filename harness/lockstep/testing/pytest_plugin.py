@@ -1,18 +1,24 @@
-"""Lockstep's flags and summary under pytest.
+"""Lockstep's flags, tags and summary under pytest.
 
 Every pytest run in the environment loads this, so it imports neither TensorFlow nor NumPy.
 """
 
 import contextlib
+import functools
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from lockstep.errors import UsageError
+from lockstep.report.outputs import FILES
+from lockstep.report.summary import lines
+from lockstep.settings import config_file
 from lockstep.settings.options import BACKENDS_VARIABLE, OPTIONS
-from lockstep.testing import file_scope, flags, summary
+from lockstep.testing import file_scope, flags, summary, tagging
+from lockstep.testing.pytest_results import ResultsPlugin
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -25,19 +31,60 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             group.addoption(
                 flag, dest=f"lockstep_{name}", action=action, default=None, help=option.help
             )
+    for name, text in FILES.items():
+        with contextlib.suppress(ValueError):
+            group.addoption(f"--{name}", dest=f"lockstep_{name}", metavar="FILE", help=text)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     given = {name: config.getoption(f"lockstep_{name}", None) for name in OPTIONS}
     if "--strict" in config.invocation_params.args:
         given["strict"] = True
-    flags.from_pytest.update({name: value for name, value in given.items() if value is not None})
+    flags.from_runner.update({name: value for name, value in given.items() if value is not None})
     if given["dump_config"] or os.environ.get(OPTIONS["dump_config"].variable):
         try:
             flags.check_dump_config(flags.settings_for(None))
         except UsageError as error:
             pytest.exit(str(error), returncode=2)
     config.pluginmanager.register(_Summary(), "lockstep-summary")
+    paths = {name: config.getoption(f"lockstep_{name}", None) for name in FILES}
+    if any(paths.values()) and not hasattr(config, "workerinput"):
+        try:
+            config.pluginmanager.register(ResultsPlugin(config, paths), "lockstep-results")
+        except UsageError as error:
+            pytest.exit(str(error), returncode=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Turns tags, from decorators and from lockstep.toml, into marks that `-m` can pick."""
+    entries_of = functools.cache(_entries_of)
+    registered: set[str] = set()
+    for item in items:
+        try:
+            entries = entries_of(item.path)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+        classes = getattr(getattr(item, "cls", None), "__mro__", ())
+        tags = tagging.own_tags(*classes, getattr(item, "function", None))
+        tags.update(tag for entry in entries for tag in entry.tags(""))
+        for tag in sorted(tags - {"skip", "skipif", "xfail", "parametrize"}):
+            if tag not in registered:
+                registered.add(tag)
+                config.addinivalue_line("markers", f"{tag}: a Lockstep tag")
+            item.add_marker(tag)
+        if entries and all(entry.setup("").clients > 1 for entry in entries):
+            reason = "It has several clients. Run: lockstep test --run_distributed_tests"
+            item.add_marker(pytest.mark.skip(reason))
+
+
+def _entries_of(file: Path) -> Sequence[Any]:
+    tables = config_file.find(file.parent).tables
+    if not (tables["defaults"] or tables["tests"]):
+        return ()
+    from lockstep.suite import matrix
+
+    return matrix.load(flags.settings_for(file)).entries_of(file)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -85,5 +132,5 @@ class _Summary:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._records:
             terminalreporter.section("Lockstep summary")
-            for line in summary.lines(self._records):
+            for line in lines(self._records):
                 terminalreporter.line(line)

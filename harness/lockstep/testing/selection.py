@@ -11,6 +11,7 @@ from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.outcome import Failure
 from lockstep.settings import Settings
+from lockstep.suite.policy import Scope
 from lockstep.testing.declarations import Marker
 
 
@@ -46,14 +47,17 @@ class Selection:
 
 
 def select(
-    settings: Settings, limits: Sequence[Sequence[str]], markers: Sequence[Marker]
+    settings: Settings, limits: Sequence[Sequence[str]], markers: Sequence[Marker], scope: Scope
 ) -> Selection:
     """`limits` holds each `backends=` of the class."""
     reference = registry.reference_name(settings)
     limits = [registry.canonical_names(limit, settings, "backends=") for limit in limits]
     from_class = bool(limits) and settings.target_backends is None
     wanted = limits[0] if from_class else registry.selected_names(settings)
-    names = [reference, *(name for name in wanted if all(name in limit for limit in limits))]
+    wanted = tuple(n for n in (*wanted, *scope.add) if all(n in limit for limit in limits))
+    names = [reference, *filter(scope.covers, wanted)]
+    if set(names) == {reference} and (others := sorted(set(wanted) - {reference})):
+        raise unittest.SkipTest(f"its backends ({', '.join(others)}) are not in this job")
     markers = [
         dataclasses.replace(
             marker, backends=registry.canonical_names(marker.backends, settings, origin)
@@ -75,7 +79,7 @@ def select(
         client.start()
     left_out = {}
     for name, client in clients.items():
-        if from_class and name != reference:
+        if from_class and name not in (reference, *scope.add):
             if isinstance(status := client.status(settings.backend_timeout), Failure):
                 left_out[name] = status.summary
                 del specs[name]

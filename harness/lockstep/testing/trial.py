@@ -165,7 +165,9 @@ class Trial:
             text = messages.mismatch_message(call, verdicts, [*expected, *absent])
             text += self._expectations.remarks({name: wrong[name] for name in unexpected})
             failed = {name: wrong[name] for name in unexpected}
-            raise self._charged(MismatchError(text), self._new_folder(), entry, failed, {}, levels)
+            wrongs = {name: verdicts[name] for name in unexpected}
+            error = MismatchError(text)
+            raise self._charged(error, self._new_folder(), entry, failed, wrongs, levels)
         warnings = [w for verdict in verdicts.values() if verdict.agrees for w in verdict.warnings]
         self.warn(call.graph.name, warnings)
         if not call.targets and not self._expectations.any_met:
@@ -221,19 +223,21 @@ class Trial:
         folder: Path,
         entry: Entry,
         failed: Mapping[str, Stage],
-        others: Mapping[str, Verdict],
+        verdicts: Mapping[str, Verdict],
         rules: Rules,
     ) -> BaseException:
         def count() -> None:
-            for name in others.keys() - failed.keys():
+            for name in verdicts.keys() - failed.keys():
                 self._stand(entry, name, "agreed")
             for name, stage in failed.items():
                 self._stand(entry, name, "mismatched" if stage is Stage.MISMATCH else "failed")
 
         initial = self.instances[entry.module].model.initial
         specs, stated = self.selection.specs, [level for level in rules if any(map(str, level))]
-        bundle = Bundle(self._test, entry.call, initial, specs, failed, stated, str(error))
-        return charges.attach(error, count, folder, bundle, self.selection)
+        bundle = Bundle(
+            self._test, entry.call, initial, specs, failed, stated, str(error), verdicts
+        )
+        return charges.attach(error, count, folder, bundle, self.selection, self.record)
 
     def _judge_dropped(self) -> None:
         while self._dropped:
@@ -268,14 +272,16 @@ class Trial:
         for name, client in self._clients.items():
             if isinstance(status := client.status(timeout), Failure):
                 self.record.count(name, "failed")
+                self.record.failures[name] = {"stage": str(Stage.UNAVAILABLE)}
                 raise BackendError(f"{name} is selected, but unavailable: {status.summary}")
         if ran_to_end:
-            self._expectations.check_all_failed()
+            self._expectations.check_all_failed(self.record)
 
     def close(self) -> None:
         for name, client in self._clients.items():
             self.record.count(name, "compiled", client.compiled)
             self.record.count(name, "cached", client.cached)
+            self.record.versions.update({name: client.version} if client.version else {})
         self.forget_unasserted()
         self.instances.clear()
 

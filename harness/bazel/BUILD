@@ -1,0 +1,1 @@
+exports_files(["lockstep_test.bzl"])

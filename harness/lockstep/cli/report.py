@@ -1,0 +1,59 @@
+"""Turn a results file into an HTML page, a Markdown summary or JUnit XML."""
+
+import argparse
+import json
+from pathlib import Path
+
+from lockstep.errors import UsageError
+from lockstep.record import results as stored
+from lockstep.record.folders import replace_text
+from lockstep.report import junit, markdown, page
+from lockstep.report.changes import changes
+from lockstep.settings import Settings
+
+OPTIONS = ()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", type=Path, help="A file that --results wrote.")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        help="The page to write. A name that ends in .md gets Markdown.",
+    )
+    add("--baseline", type=Path, help="An older results file, to show what changed.")
+    add("--markdown", type=Path, help="Write the Markdown summary to this file.")
+    add("--junit_xml", type=Path, help="Write JUnit XML to this file.")
+    parser.epilog = "With no file to write, it prints the Markdown summary."
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    results = stored.read(arguments.results)
+    changed = changes(results, stored.read(arguments.baseline)) if arguments.baseline else None
+    output = arguments.output
+    writers = [
+        (output, markdown.summary if output and output.suffix == ".md" else page.to_html),
+        (arguments.markdown, markdown.summary),
+        (arguments.junit_xml, lambda results, _: junit.to_xml(results)),
+    ]
+    written = {path: writer for path, writer in writers if path}
+    inputs = [path.resolve() for path in (arguments.results, arguments.baseline) if path]
+    for path in written:
+        if path.resolve() in inputs:
+            raise UsageError(
+                f"{path} holds results, which this would overwrite. Give another name."
+            )
+    for path, writer in written.items():
+        replace_text(path, writer(results, changed))
+    if arguments.json:
+        lists = (
+            {kind: [c.key for c in own] for kind, own in vars(changed).items()} if changed else {}
+        )
+        print(json.dumps({"format_version": 1, "totals": results.totals(), **lists}, indent=2))
+    elif written:
+        print(f"Wrote {', '.join(map(str, written))}")
+    else:
+        print(markdown.summary(results, changed), end="")
+    return 0

@@ -1,0 +1,111 @@
+"""One run of a plan: shows jobs as they finish, keeps the results, and gives the exit status."""
+
+import dataclasses
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lockstep.cli.bundles import progress
+from lockstep.record.results import Cell, Status
+from lockstep.report import summary, text
+from lockstep.report.outputs import Outputs
+from lockstep.suite import matrix
+from lockstep.suite.jobs import WHOLE_FILE, Job, JobResult
+from lockstep.suite.planning import Plan
+
+# What a command to run one test again leaves out, or gives its own value.
+_NOT_REPEATED = ("target_backends", "artifacts_dir")
+
+
+class SuiteRun:
+    def __init__(self, plan: Plan, outputs: Outputs, test_output: str, quiet: bool = False) -> None:
+        self._outputs, self._test_output = outputs, test_output
+        self._file = sys.stderr if quiet else sys.stdout
+        self._total = sum(len(job.backends) for job in plan.jobs)
+        self._done = self._red = 0
+        self._records: list[Mapping[str, Any]] = []
+        self._notes: dict[str, None] = {}
+        self._left_out = dict.fromkeys(plan.left_out)
+        self._started = time.monotonic()
+        self._show_progress()
+
+    def _print(self, *lines: str) -> None:
+        progress("")
+        print(*lines, sep="\n", file=self._file, flush=True)
+
+    def _show_progress(self) -> None:
+        if sys.stderr.isatty():
+            progress(f"{self._done} of {self._total} jobs done, {self._red} failed")
+
+    def add(self, result: JobResult) -> None:
+        job, results = result.job, self._outputs.results
+        results.add(_with_command(cell, job) for cell in result.cells)
+        for record in result.records:
+            results.backends.update(record["versions"])
+        self._records += result.records
+        self._notes.update(dict.fromkeys(result.notes))
+        for test, why in result.left_out.items():
+            self._left_out.update({(f"{job.name} {test}", b, why): None for b in job.backends})
+        self._save()
+        self._done += len(job.backends)
+        self._red += len(result.failed)
+        ran = any(cell.status is not Status.SKIPPED for cell in result.cells)
+        word = "FAILED" if result.failed else "passed" if ran else "ran no test"
+        word += (
+            f" on {', '.join(result.failed)}" if 0 < len(result.failed) < len(job.backends) else ""
+        )
+        where = f", by {result.worker}" if result.worker else ""
+        line = f"[{self._done}/{self._total}] {job.label} {word} in {result.seconds:.1f} s{where}"
+        shown = self._test_output == "all" or (result.failed and self._test_output == "errors")
+        # The end of a process is not in its own output.
+        deaths = (c.message.partition("\n")[0] for c in result.cells if c.status is Status.FAILED)
+        remarks = dict.fromkeys(t for t in deaths if t.startswith(("The job ", "Client ")))
+        self._print(line, *([result.output.rstrip(), ""] if shown else []), *remarks)
+        self._show_progress()
+
+    def _save(self, complete: bool = False) -> None:
+        keys = "name", "backend", "reason"
+        self._outputs.results.left_out = [dict(zip(keys, t, strict=True)) for t in self._left_out]
+        self._outputs.save(complete)
+
+    def finish(self) -> int:
+        results = self._outputs.results
+        self._save(complete=True)
+        total = sum(results.totals().values(), Counter())
+        lines = ["", *text.table(results)]
+        if self._records:
+            lines += ["", "Lockstep summary", *summary.lines(self._records)]
+        lines += [f"Note: {note}" for note in self._notes]
+        lines += _left_out_lines(self._left_out)
+        ran = total.total() > total[Status.SKIPPED]
+        seconds = time.monotonic() - self._started
+        jobs = f"{summary.plural(self._total, 'job')} in {seconds:.1f} s"
+        self._print(*lines, "", f"{jobs}: {text.tally(total)}." if ran else "No test ran.")
+        return 1 if total[Status.FAILED] or total[Status.INCOMPLETE] else 0 if ran else 2
+
+
+def _left_out_lines(left_out: Iterable[Sequence[str]]) -> list[str]:
+    names: dict[str, dict[str, None]] = {}
+    for name, backend, why in left_out:
+        names.setdefault(why, {})[f"{name} on {backend}" if "disabled" in why else name] = None
+    return [f"Left out ({why}): {', '.join(text.listed([*own], 3))}" for why, own in names.items()]
+
+
+def _with_command(cell: Cell, job: Job) -> Cell:
+    if cell.status is not Status.FAILED:
+        return cell
+    is_own = matrix.absolute(job.name) == matrix.absolute(job.file)
+    words = ["lockstep", "test", matrix.shown(matrix.absolute(job.file)) if is_own else job.name]
+    words += [f"--target_backends={cell.backend}"]
+    if cell.test != WHOLE_FILE and "." in cell.test and " (" not in cell.test:
+        words += [f"--test_filter={shlex.quote(cell.test)}"]
+    words += [
+        f"--{name}" if value is True else f"--{name}={value}"
+        for name, value in job.flags.items()
+        if name not in _NOT_REPEATED
+    ]
+    words += job.repeat
+    return dataclasses.replace(cell, rerun=shlex.join(words))

@@ -1,0 +1,167 @@
+"""The results file: one cell for each test on each backend. See docs/results.md."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import UsageError
+from lockstep.record.folders import replace_text
+from lockstep.record.versions import versions
+from lockstep.textfile import read_text
+
+FORMAT_VERSION = 1
+
+MAX_FILE_BYTES = 1 << 30
+
+
+class Status(enum.StrEnum):
+    SKIPPED = "skipped"
+    PASSED = "passed"
+    EXPECTED = "expected"
+    INCOMPLETE = "incomplete"
+    """Something else's failure ended the test before this backend had a verdict."""
+    FAILED = "failed"
+
+    @property
+    def severity(self) -> int:
+        return list(Status).index(self)
+
+
+Key = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Cell:
+    file: str
+    test: str
+    backend: str
+    status: Status
+    stage: str = ""
+    message: str = ""
+    seconds: float = 0.0
+    compared: int = 0
+    warnings: list[str] = field(default_factory=list)
+    rerun: str = ""
+    """The command that runs it again."""
+    bundle: str = ""
+    picture: dict[str, Any] = field(default_factory=dict)
+    """What `compare.picture` makes of the first wrong output."""
+    location: dict[str, Any] = field(default_factory=dict)
+    """What `locate` found."""
+
+    @property
+    def key(self) -> Key:
+        return self.file, self.test, self.backend
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value or name in _NAMING}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Cell:
+        fields = {name: data[name] for name in _TYPES if name in data}
+        for name, value in fields.items():
+            if not isinstance(value, _TYPES[name]):
+                raise TypeError(f"a cell's {name} is {value!r:.40}")
+        return cls(**{**fields, "status": Status(data["status"])})
+
+
+_NAMING = ("file", "test", "backend")
+_TYPES: dict[str, Any] = {
+    **{name: type(value) for name, value in vars(Cell("", "", "", Status.PASSED)).items()},
+    "status": str,
+    "seconds": int | float,
+}
+
+
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
+@dataclass
+class Results:
+    command: str
+    started: str = field(default_factory=_now)
+    complete: bool = False
+    """False in a file that a killed run left."""
+    versions: dict[str, str] = field(default_factory=versions)
+    backends: dict[str, str] = field(default_factory=dict)
+    """Each one's version and device."""
+    left_out: list[dict[str, str]] = field(default_factory=list)
+    gate: dict[str, Any] = field(default_factory=dict)
+    cells: dict[Key, Cell] = field(default_factory=dict)
+    _encoded: dict[Key, str] = field(default_factory=dict, repr=False, compare=False)
+
+    def add(self, cells: Iterable[Cell]) -> None:
+        """Where two jobs report on one cell, the worse stands."""
+        for cell in cells:
+            other = self.cells.get(cell.key)
+            if not other or cell.status.severity > other.status.severity:
+                self.cells[cell.key] = cell
+                self._encoded[cell.key] = json.dumps(cell.to_json())
+
+    def totals(self) -> dict[str, Counter[Status]]:
+        totals: dict[str, Counter[Status]] = {}
+        for cell in self.cells.values():
+            totals.setdefault(cell.backend, Counter())[cell.status] += 1
+        return dict(sorted(totals.items()))
+
+    def with_status(self, *statuses: Status) -> list[Cell]:
+        return [cell for _, cell in sorted(self.cells.items()) if cell.status in statuses]
+
+    def never_run(self) -> list[Cell]:
+        """One cell of each test that was skipped wherever it was tried."""
+        ran = {key[:2] for key, cell in self.cells.items() if cell.status is not Status.SKIPPED}
+        skipped = reversed(self.with_status(Status.SKIPPED))
+        return list({c.key[:2]: c for c in skipped if c.key[:2] not in ran}.values())[::-1]
+
+    def header(self) -> dict[str, Any]:
+        facts = {name: v for name, v in vars(self).items() if name not in ("cells", "_encoded")}
+        return {"format_version": FORMAT_VERSION, **facts}
+
+    def to_text(self) -> str:
+        """Each cell is encoded once, since the file is written again after every job."""
+        cells = ",\n  ".join(text for _, text in sorted(self._encoded.items()))
+        return f'{json.dumps(self.header(), indent=1)[:-2]},\n "cells": [\n  {cells}\n ]\n}}\n'
+
+    def write(self, path: Path) -> None:
+        replace_text(path, self.to_text())
+
+
+def read_versioned(path: Path, what: str, newest: int) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, MAX_FILE_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is no {what}: it is not valid JSON ({error}).") from None
+    if not isinstance(data, dict) or type(data.get("format_version")) is not int:
+        raise UsageError(f"{path} is no {what}: it has no format_version.")
+    if data["format_version"] > newest:
+        raise UsageError(
+            f"{path} has format version {data['format_version']}, and this Lockstep reads up to "
+            f"{newest}. Upgrade Lockstep."
+        )
+    return data
+
+
+def read(path: Path) -> Results:
+    data = read_versioned(path, "results file", FORMAT_VERSION)
+    results = Results("", versions={})
+    try:
+        for name, default in results.header().items():
+            if name != "format_version" and name in data:
+                if not isinstance(data[name], type(default)):
+                    raise TypeError(f"its {name} is {data[name]!r:.40}")
+                setattr(results, name, data[name])
+        results.add(map(Cell.from_json, data["cells"]))
+    except (KeyError, TypeError, ValueError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UsageError(
+            f"{path} is no results file: {problem}. Write one with --results."
+        ) from None
+    return results

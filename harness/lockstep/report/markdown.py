@@ -1,0 +1,54 @@
+"""A summary for a CI page."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from lockstep.record.results import Cell, Results, Status
+from lockstep.report.changes import Changes
+from lockstep.report.text import gist, tally
+
+LISTED = 50
+
+
+def escape(text: str) -> str:
+    """Users' text stays text, on one line: no markup, link, mention or table cell comes of it."""
+    text = " ".join(text.split())
+    special = r"[&<>\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\."
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(escape(str(item)) for item in row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _section(title: str, cells: Sequence[Cell]) -> list[str]:
+    rows = [(c.file, c.test, c.backend, c.stage or c.status, gist(c.message)) for c in cells]
+    parts = [
+        f"### {title} ({len(cells)})",
+        table(("File", "Test", "Backend", "Result", "Message"), rows[:LISTED]),
+        f"... and {len(rows) - LISTED} more." if rows[LISTED:] else "",
+    ]
+    return parts if cells else []
+
+
+def summary(results: Results, changes: Changes | None) -> str:
+    totals = results.totals()
+    order = list(reversed(Status))
+    parts = [
+        f"## Lockstep: {tally(sum(totals.values(), Counter())) or 'no test ran'}",
+        "" if results.complete else "**The run did not finish.** These are the jobs that did.",
+        table(["Backend", *order], [[n, *(own[s] for s in order)] for n, own in totals.items()]),
+    ]
+    failed = results.with_status(Status.FAILED)
+    if changes:
+        new = {cell.key for cell in changes.newly_failing}
+        parts += _section("Newly failing", changes.newly_failing) or ["Nothing newly fails."]
+        parts += _section("Newly passing", changes.newly_passing)
+        parts += _section("No longer run", changes.no_longer_run)
+        parts += _section("Still failing", [cell for cell in failed if cell.key not in new])
+    else:
+        parts += _section("Failing", failed)
+    parts += _section("Skipped in every job", results.never_run())
+    return "\n\n".join(filter(None, parts)) + "\n"

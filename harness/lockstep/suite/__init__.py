@@ -1,0 +1,1 @@
+"""Whole suites: the matrix, its jobs, and the engines that run them."""

@@ -1,0 +1,109 @@
+"""Finds test files, and reads what planning needs from their text, without running them."""
+
+import ast
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lockstep.settings.options import BACKENDS_VARIABLE
+
+_NOT_SOURCE = re.compile(r"\..*|__pycache__|node_modules|site-packages|bazel-.*")
+# A folder that holds one of these is a virtual environment, a conda one, or a bundle.
+_FOREIGN = {"pyvenv.cfg", "conda-meta", "bundle.json"}
+_READ_AT_IMPORT = re.compile(
+    r"""["'](?!TF_CPP_|TF_CONFIG)(?:TF|XLA|KERAS|OMP|MKL|ONEDNN|DNNL|CUDA)_\w+["']"""
+)
+
+
+def source_files(folder: Path) -> Iterator[Path]:
+    """The files under a folder, less hidden folders, environments and build outputs."""
+    for here, folders, files in os.walk(folder):
+        if Path(here) != folder and not _FOREIGN.isdisjoint([*folders, *files]):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not _NOT_SOURCE.fullmatch(name))
+        yield from (Path(here, name) for name in sorted(files) if os.path.isfile(Path(here, name)))
+
+
+def is_test_file(path: Path) -> bool:
+    return bool(re.fullmatch(r"[^.].*_test\.py|test_.*\.py", path.name))
+
+
+@dataclass
+class Survey:
+    """A guess, from a file and the modules beside it that it imports. The run has the last word."""
+
+    text: str = ""
+    limits: list[list[str] | None] = field(default_factory=list)
+    """For each class with modules, its `backends=`, if that is written out."""
+    own_selection: str | None = None
+    """What the file sets IREE_TEST_BACKENDS to."""
+
+    def mentions(self, word: str) -> bool:
+        return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.text))
+
+    @property
+    def configures_tensorflow(self) -> bool:
+        """Whether it may set a variable that TensorFlow reads once, when it is imported."""
+        return "environ" in self.text and bool(_READ_AT_IMPORT.search(self.text))
+
+
+def survey(file: Path) -> Survey:
+    found, files = Survey(), [file]
+    for path in files:
+        try:
+            source = path.read_bytes()
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(source)
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+            continue  # Its job will report this.
+        found.text += source.decode(errors="replace")
+        constants = {
+            node.targets[0].id: node.value
+            for node in tree.body
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+        }
+        for node in ast.walk(tree):
+            files += [p for p in _imported(node, file.parent) if p not in files]
+            if isinstance(node, ast.ClassDef) and path == file:
+                found.limits += _limits(node, constants)
+            elif isinstance(node, ast.Assign) and isinstance(key := node.targets[0], ast.Subscript):
+                if _literal(key.slice) == BACKENDS_VARIABLE and node in tree.body:
+                    value = _literal(node.value)
+                    found.own_selection = value if isinstance(value, str) else None
+    return found
+
+
+def _imported(node: ast.AST, folder: Path) -> Iterator[Path]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        package = getattr(node, "module", None) or ""
+        for name in [package, *(f"{package}.{alias.name}" for alias in node.names)]:
+            stem = folder.joinpath(*name.split("."))
+            options = Path(f"{stem}.py"), stem / "__init__.py"
+            yield from (path for path in options if name and os.path.isfile(path))
+
+
+def _literal(node: ast.expr) -> object:
+    with contextlib.suppress(ValueError, TypeError):
+        return ast.literal_eval(node)
+    return None
+
+
+def _limits(node: ast.ClassDef, constants: dict[str, ast.expr]) -> list[list[str] | None]:
+    calls = [
+        call
+        for call in node.decorator_list
+        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("compile_modules")
+    ]
+    for call in calls:
+        for value in [*call.args[:1], *(k.value for k in call.keywords if k.arg == "backends")]:
+            names = _literal(constants.get(getattr(value, "id", ""), value))
+            if isinstance(names, list | tuple | set) and all(isinstance(n, str) for n in names):
+                return [sorted(names) if isinstance(names, set) else list(names)]
+    has_tests = any(getattr(item, "name", "").startswith("test") for item in node.body)
+    is_case = any(ast.unparse(base).endswith("TestCase") for base in node.bases)
+    return [None] if calls or has_tests or is_case else []

@@ -1,0 +1,173 @@
+"""A job's process: runs a test file as `__main__`, and keeps a journal of what happens.
+
+A fresh process must leave TensorFlow and NumPy for the file to import, so this imports neither.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import inspect
+import json
+import os
+import signal
+import sys
+import sysconfig
+import time
+import traceback
+import types
+import unittest
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lockstep import settings
+from lockstep.record.results import Status
+from lockstep.suite.jobs import TIMEOUT_SIGNAL, Job
+from lockstep.testing import flags, summary, tagging
+from lockstep.testing.observer import Observer, name_of
+
+
+class _Journal:
+    """Lines of JSON, each on disk before the next step, so that a crash loses none."""
+
+    def __init__(self, path: str) -> None:
+        self._file, self._owner = open(path, "a", buffering=1), os.getpid()  # noqa: SIM115
+
+    def __call__(self, **event: Any) -> None:
+        if os.getpid() == self._owner:
+            self._file.write(f"{json.dumps(event)}\n")
+
+
+def main(described: Mapping[str, Any], journal_path: str, folder: str) -> object:
+    job, journal = Job.from_json(described), _Journal(journal_path)
+    journal(begun=time.monotonic())
+    os.chdir(folder)
+    settings.start_here()
+    flags.from_runner.update(job.flags)
+    flags.scope = job.scope
+    if absl := sys.modules.get("absl.flags"):
+        absl.FLAGS.set_default("test_tmpdir", os.environ["TEST_TMPDIR"])
+    signal.signal(TIMEOUT_SIGNAL, lambda *_: journal(busy=_busy_backends()))
+    faulthandler.register(TIMEOUT_SIGNAL, all_threads=False, chain=True)
+    before, interceptor = set(sys.modules), _Interceptor(job, journal)
+    code: object = 1
+    try:
+        code = _run_file(job, interceptor)
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        print(text, end="", file=sys.stderr)
+        journal(error=text)
+    journal(ended=True, modules=_users_files(set(sys.modules) - before))
+    return code
+
+
+def _run_file(job: Job, interceptor: "_Interceptor") -> object:
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = job.file
+    sys.argv = [job.file, *job.args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(job.file)))
+    # A cached module is checked by its size and whole seconds, which a quick edit may not change.
+    sys.dont_write_bytecode = sys.dont_write_bytecode or "tensorflow" in sys.modules
+    try:
+        exec(compile(Path(job.file).read_bytes(), job.file, "exec"), vars(module))
+    except unittest.SkipTest as skip:
+        interceptor.journal(notes=[f"{job.name} skips itself: {skip}"])
+        return 0
+    except SystemExit as stop:
+        if stop.code or interceptor.found is not None:
+            return interceptor.exit_code(stop.code)
+    if interceptor.found is None:
+        from absl.testing import absltest
+
+        try:
+            absltest.main()
+        except SystemExit as stop:
+            return interceptor.exit_code(stop.code)
+    return 0
+
+
+class _Interceptor:
+    """Stands where every `main` hands its tests to a runner, picks the job's, and observes them."""
+
+    def __init__(self, job: Job, journal: _Journal) -> None:
+        self._job, self.journal = job, journal
+        self.found: int | None = None
+        self._chosen, self._running = 0, False
+        original = unittest.TextTestRunner.run
+
+        @functools.wraps(original)
+        def run(runner: unittest.TextTestRunner, suite: Any) -> Any:
+            if self._running:  # A test may run a suite of its own.
+                return original(runner, suite)
+            self._running = True
+            try:
+                return original(runner, self._observed(list(_flatten(suite))))
+            finally:
+                self._running = False
+
+        unittest.TextTestRunner.run = run  # type: ignore[method-assign,assignment]
+
+    def exit_code(self, code: object) -> object:
+        """From Python 3.12 a runner exits with 5 if it has no tests, as a spare shard does."""
+        return 0 if code == 5 and self.found is not None and not self._chosen else code
+
+    def _observed(self, tests: list[unittest.TestCase]) -> unittest.TestSuite:
+        job, left_out = self._job, {}
+        self.found = len(tests)
+        if job.tests is not None:
+            chosen = [test for test in tests if name_of(test) in job.tests]
+        else:
+            for test in tests:
+                if why := job.policy.why_not(tagging.tags_of(test)):
+                    left_out[name_of(test)] = why
+            wanted = {name for name in map(name_of, tests) if job.policy.matches(name)}
+            left_out = {name: why for name, why in left_out.items() if name in wanted}
+            # Sorted, so that shards agree even if the order is shuffled in each.
+            own = set(sorted(wanted - left_out.keys())[job.shard :: job.shard_count])
+            chosen = [test for test in tests if name_of(test) in own]
+        self.journal(tests=[*map(name_of, chosen)], left_out=left_out, **self._complaint(tests))
+        self._chosen += len(chosen)
+        return Observer(chosen[:1] if job.alone else chosen, self._report, self.journal)
+
+    def _complaint(self, tests: list[unittest.TestCase]) -> dict[str, Any]:
+        name = self._job.name
+        loose = [
+            key
+            for key, item in vars(sys.modules["__main__"]).items()
+            if inspect.isfunction(item) and key.startswith("test_")
+            if item.__module__ == "__main__"
+        ]
+        if loose:
+            text = f"{name} has {loose[0]}() outside a TestCase, which only pytest runs."
+            return {"notes": [text]} if tests else {"error": text}
+        return {} if tests else {"notes": [f"{name} has no tests."]}
+
+    def _report(self, test: str, outcome: Status, message: str, seconds: float) -> None:
+        records = summary.drain()
+        self.journal(test=test, outcome=outcome, message=message, seconds=seconds, records=records)
+
+
+def _flatten(suite: Any) -> Iterator[unittest.TestCase]:
+    if isinstance(suite, unittest.BaseTestSuite):
+        for item in suite:
+            yield from _flatten(item)
+    else:
+        yield suite
+
+
+def _busy_backends() -> list[str]:
+    client = sys.modules.get("lockstep.backends.client")
+    return list(client.busy_backends()) if client else []
+
+
+def _users_files(modules: set[str]) -> list[str]:
+    files, installed = [], (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+    for name in modules:
+        with contextlib.suppress(KeyError, TypeError):
+            file = vars(sys.modules[name])["__file__"]
+            if "-packages" not in file and not file.startswith(installed):
+                files.append(file)
+    return files
