@@ -1,12 +1,30 @@
 load("//harness/bazel:lockstep_test.bzl", "lockstep_test")
 
-# The same settings as in lockstep.toml.
-SETTINGS = {
-    "mobilenet_test": dict(size = "large", tags = ["slow"]),
-    "multi_worker_test": dict(clients = 2, private_network = True),
-}
+lockstep_test(
+    name = "mobilenet_test",
+    size = "large",
+    tags = ["slow"],
+)
+
+lockstep_test(
+    name = "multi_worker_test",
+    clients = 2,
+    private_network = True,
+)
+
+lockstep_test(
+    name = "simple_arithmetic_test",
+    additional_backends = ["iree_llvmcpu"],
+)
 
 [
-    lockstep_test(name = file[:-3], **SETTINGS.get(file[:-3], {}))
-    for file in glob(["*_test.py"])
+    lockstep_test(name = file[:-len(".py")])
+    for file in glob(
+        ["*_test.py"],
+        exclude = [
+            "mobilenet_test.py",
+            "multi_worker_test.py",
+            "simple_arithmetic_test.py",
+        ],
+    )
 ]

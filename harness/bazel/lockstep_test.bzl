@@ -10,6 +10,10 @@ fi
 exec "$python" -P -m lockstep.cli.bazel {target} "$@"
 """
 
+# Python's environment holds the compiler, and Bazel does not track it. So a pass must not be
+# reused, and the sandbox, which hides all of /tmp, must not hide it.
+_OUTSIDE_BAZEL = ["external", "no-sandbox"]
+
 _TIMEOUTS = [("short", 60), ("moderate", 300), ("long", 900)]
 
 def _quote(text):
@@ -133,7 +137,6 @@ def lockstep_test(
             size = size,
             timeout = _timeout(_on(timeout, backend)),
             shard_count = _on(shard_count, backend),
-            # Bazel cannot see the compiler in Python's environment, so it must not reuse a pass.
-            tags = depset(own + ["external"]).to_list(),
+            tags = depset(own + _OUTSIDE_BAZEL).to_list(),
             **kwargs
         )

@@ -63,7 +63,7 @@ def main(argv: Sequence[str]) -> int:
         Path(marker).touch()
     if temporary := environ.get("TEST_TMPDIR"):
         environ["TMPDIR"] = temporary
-        # The sandbox lets a test write nowhere else.
+        # Unless LOCKSTEP_CACHE_DIR is passed in, the compile cache is temporary too.
         environ["XDG_CACHE_HOME"] = temporary
     outputs_dir = environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
     paths = {
