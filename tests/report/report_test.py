@@ -27,7 +27,7 @@ def rows(page):
 
 def test_a_real_failure_from_check(cli, open_report, root, tmp_path):
     results, model = tmp_path / "results.json", f"{root}/examples/disagreement_test.py:Energy"
-    (tmp_path / "x.json").write_text("[[3, 14, -2, 10]]")
+    (tmp_path / "x.json").write_text('{"x": [3, 14, -2, 10]}')
     backends = "--target_backends=iree_interpreter,iree_llvmcpu"
     assert (
         cli("check", model, backends, "--inputs", tmp_path / "x.json", "--results", results)[0] == 1

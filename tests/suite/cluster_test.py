@@ -92,7 +92,7 @@ def test_{}(self):
     assert "--resources=hang=1" in output
 
     cell = project.cells("wrong_test.py")["it", "scale"]
-    assert f'File "{project.folder / "wrong_test.py"}"' in cell["message"]
+    assert 'File "wrong_test.py"' in cell["message"]
     assert os.path.dirname(cell["bundle"]) == str(project.folder / ".lockstep" / "failures")
     replay = [sys.executable, "-m", "lockstep", "replay", cell["bundle"]]
     done = subprocess.run(replay, capture_output=True, text=True, cwd=tmp_path)

@@ -93,7 +93,7 @@ class _Interceptor:
     """Stands where every `main` hands its tests to a runner, picks the job's, and observes them."""
 
     def __init__(self, job: Job, journal: _Journal) -> None:
-        self._job, self.journal = job, journal
+        self._job, self.journal, self._folder = job, journal, os.getcwd()
         self.found: int | None = None
         self._chosen, self._running = 0, False
         original = unittest.TextTestRunner.run
@@ -146,7 +146,7 @@ class _Interceptor:
         return {} if tests else {"notes": [f"{name} has no tests."]}
 
     def _report(self, test: str, outcome: Status, message: str, seconds: float) -> None:
-        records = summary.drain()
+        records, message = summary.drain(), message.replace(f'File "{self._folder}/', 'File "')
         self.journal(test=test, outcome=outcome, message=message, seconds=seconds, records=records)
 
 
