@@ -27,9 +27,6 @@ from typing import Any, NoReturn
 _NUMBER = struct.Struct("<i")
 _MAX_DESCRIPTORS = 8
 
-inherited: socket.socket | None = None
-"""In a child: the way to ask its server for another one."""
-
 
 class ServerLost(OSError):
     pass
@@ -105,15 +102,14 @@ class Server:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the server
         code = "from lockstep import forkserver; forkserver.serve()"
         with theirs:
-            passed = theirs.fileno(), self.control.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", code, *map(str, passed), *preload],
+                [sys.executable, "-P", "-u", "-c", code, str(theirs.fileno()), *preload],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 env=environment,
                 cwd=folder,
-                pass_fds=passed,
+                pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
 
@@ -140,11 +136,9 @@ def _kill_group(pid: int) -> None:
 
 
 def serve() -> NoReturn:
-    global inherited
-    requests, inherited = (socket.socket(fileno=int(word)) for word in sys.argv[1:3])
-    inherited.set_inheritable(False)
+    requests = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # Importing makes no garbage worth the search.
-    for name in sys.argv[3:]:
+    for name in sys.argv[2:]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
@@ -195,6 +189,8 @@ def _be_child(request: int, log: int, *descriptors: int) -> NoReturn:
         null = os.open(os.devnull, os.O_RDONLY)
         for source, standard in ((null, 0), (log, 1), (log, 2)):
             os.dup2(source, standard)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
         os.close(null)
         os.close(log)
         with open(request, "rb") as file:

@@ -12,6 +12,7 @@ from lockstep.model.files import load_model  # noqa: E402
 from lockstep.model.seeding import set_random_seed  # noqa: E402
 from lockstep.testing.case import SavedModelTestCase  # noqa: E402
 from lockstep.testing.declarations import compile_modules, expect_failure, skip_on  # noqa: E402
+from lockstep.testing.op_tests import OpCorpusTestCase  # noqa: E402
 from lockstep.testing.tagging import distributed, slow, tags  # noqa: E402
 from lockstep.testing.traced import (  # noqa: E402
     TracedModuleTestCase,
@@ -24,6 +25,7 @@ __all__ = [
     "BackendError",
     "LockstepError",
     "MismatchError",
+    "OpCorpusTestCase",
     "SavedModelTestCase",
     "TestModule",
     "Tolerance",

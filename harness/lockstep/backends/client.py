@@ -73,7 +73,7 @@ class Client:
             return
         self.stop()
         try:
-            self._process = WorkerProcess(self.spec.python)
+            self._process = WorkerProcess(self.spec.python, self.spec.factory)
         except OSError as error:
             summary = f"Cannot start {self.spec.python or sys.executable}: {error.strerror}."
             self._status = Failure(Stage.UNAVAILABLE, f"{summary} Check {self.spec.origin} python.")

@@ -11,9 +11,13 @@ import tempfile
 import threading
 from pathlib import Path
 
+from lockstep import forkserver
 from lockstep.backends.wire import Channel
 
 LOG_BYTES = 64 << 10
+
+fork_servers: dict[str, socket.socket] = {}
+"""In a job: for the module of a built-in backend, a server that has made its slow imports."""
 
 # The guard reads lines until its pipe closes, which happens however this process ends, SIGKILL
 # included. It is a shell and not a thread in the worker, because a backend that hangs in native
@@ -83,24 +87,33 @@ def scratch_folder(prefix: str) -> Path:
 class WorkerProcess:
     """A worker and, in its process group, any compiler that it starts."""
 
-    def __init__(self, python: str | None) -> None:
+    def __init__(self, python: str | None, factory: str) -> None:
         self.scratch = scratch_folder("worker")
         self._log = self.scratch / "log"
         ours, theirs = socket.socketpair()
         environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "TMPDIR": str(self.scratch)}
         if python:
             environment.pop("PYTHONPATH", None)
-        script = Path(__file__).with_name("worker_main.py")
-        with theirs, self._log.open("ab") as log, _lock:
-            self._process = subprocess.Popen(
-                [python or sys.executable, "-u", script, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        server = None if python else fork_servers.get(factory.partition(":")[0])
+        with theirs, self._log.open("ab") as log:
+            self._process: subprocess.Popen[bytes] | forkserver.Child
+            if server:
+                serve, passed = "lockstep.backends.worker:serve", [theirs.fileno()]
+                self._process = forkserver.Child(
+                    server, serve, (), environment, log.fileno(), passed
+                )
+            else:
+                script = Path(__file__).with_name("worker_main.py")
+                self._process = subprocess.Popen(
+                    [python or sys.executable, "-u", script, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        with _lock:
             _guard().groups.add(self._process.pid)
             _guard().update()
         self.channel = Channel(ours)
@@ -128,7 +141,7 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.kill()
-        return describe_exit(self._process.returncode)
+        return describe_exit(self._process.wait())
 
     def abort(self) -> None:
         """Stops a hung worker, in a way that makes it print where it was."""

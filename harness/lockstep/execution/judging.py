@@ -14,6 +14,7 @@ from lockstep.execution.call import Call, results_by_path
 from lockstep.execution.referee import Referee
 from lockstep.model.suspects import likely_causes
 
+EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
@@ -90,7 +91,7 @@ def _warnings(
 ) -> list[str]:
     warnings = [finding.vacuous for finding in findings if finding.vacuous]
     if not any(finding.total or finding.problem for finding in findings):
-        warnings.append("the result is empty" if findings else "it returns and updates nothing")
+        warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
     if call.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
     if backend in twins:

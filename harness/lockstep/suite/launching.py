@@ -24,12 +24,18 @@ MAX_IDLE_SERVERS = 2
 
 _PRELOAD = "lockstep.testing.preload"
 _PRIVATE_NETWORK = "lockstep.suite.private_network"
+# IREE's workers come from a server without TensorFlow, whose LLVM may clash with a driver's. They
+# load IREE for themselves, since it may be rebuilt during --watch.
+_PRELOAD_FOR_WORKERS = "lockstep.backends.worker", "lockstep.backends.iree", "ml_dtypes"
 _TARGET = "lockstep.testing.job:main"
 # Each job is sharded, filtered and reported here. absl must not do it a second time.
 _BAZELS = (
     "TEST_TOTAL_SHARDS TEST_SHARD_INDEX TEST_SHARD_STATUS_FILE TESTBRIDGE_TEST_ONLY "
     "XML_OUTPUT_FILE TEST_PREMATURE_EXIT_FILE"
 ).split()
+
+Servers = Sequence[forkserver.Server]
+"""The one that forks jobs. Then, unless they are fresh, the one that forks IREE's workers."""
 
 Stream = Callable[[Job, str], None]
 
@@ -51,7 +57,7 @@ class Ending:
 
 
 class _Process:
-    def __init__(self, server: forkserver.Server, job: Job, env: dict[str, str], cwd: Path) -> None:
+    def __init__(self, servers: Servers, job: Job, env: dict[str, str], cwd: Path) -> None:
         self._folder = scratch_folder("job")
         self._log, self._journal = self._folder / "log", self._folder / "journal"
         self._streamed = 0
@@ -60,7 +66,9 @@ class _Process:
         arguments = asdict(job), str(self._journal), str(cwd)
         with self._log.open("ab") as log:
             env = {**env, "TEST_TMPDIR": str(temporary)}
-            self.child = forkserver.Child(server.control, _TARGET, arguments, env, log.fileno())
+            lent = [] if job.fresh else [server.control.fileno() for server in servers]
+            own = servers[0].control
+            self.child = forkserver.Child(own, _TARGET, arguments, env, log.fileno(), lent)
 
     def new_lines(self) -> list[str]:
         with self._log.open("rb") as file:
@@ -89,7 +97,7 @@ class Launcher:
 
     def __init__(self, folder: Path | None = None, stream: Stream | None = None) -> None:
         self._folder, self._stream = folder or Path.cwd(), stream
-        self._servers: dict[object, forkserver.Server] = {}
+        self._servers: dict[object, Servers] = {}
         self._users: Counter[object] = Counter()
         self._lock = threading.Lock()
         self._closed = False
@@ -100,37 +108,40 @@ class Launcher:
         return {"TF_CPP_MIN_LOG_LEVEL": "2", **own, **dict(job.env)}
 
     @contextlib.contextmanager
-    def _server(self, job: Job) -> Iterator[forkserver.Server]:
+    def _servers_for(self, job: Job) -> Iterator[Servers]:
         key = job.fresh, job.private_network, job.env
         with self._lock:
             if self._closed:
                 raise forkserver.ServerLost
-            server = self._servers.pop(key, None)
+            servers = self._servers.pop(key, ())
             for other in [k for k in self._servers if not self._users[k]][:-MAX_IDLE_SERVERS]:
-                self._servers.pop(other).close()
-            if not (server and server.alive):
-                preload = [_PRIVATE_NETWORK] * job.private_network + [_PRELOAD] * (not job.fresh)
-                server = forkserver.Server(preload, self._environment(job), self._folder)
-            self._servers[key] = server
+                _close(self._servers.pop(other))
+            if not (servers and all(server.alive for server in servers)):
+                _close(servers)
+                first = [_PRIVATE_NETWORK] * job.private_network
+                preloads = [first] if job.fresh else [[*first, _PRELOAD], _PRELOAD_FOR_WORKERS]
+                environment = self._environment(job)
+                servers = [forkserver.Server(own, environment, self._folder) for own in preloads]
+            self._servers[key] = servers
             self._users[key] += 1
         try:
-            yield server
+            yield servers
         finally:
             with self._lock:
                 self._users[key] -= 1
 
     def launch(self, job: Job) -> list[Ending]:
         """One ending for each client. The timeout starts once TensorFlow has been imported."""
-        with self._server(job) as server:
+        with self._servers_for(job) as servers:
             try:
                 processes = [
-                    _Process(server, job, {**self._environment(job), **own}, self._folder)
+                    _Process(servers, job, {**self._environment(job), **own}, self._folder)
                     for own in _clients_variables(job.clients)
                 ]
             except forkserver.ServerLost:
                 return [
                     Ending(
-                        output=f"The process that jobs are forked from has ended.\n{server.log}",
+                        output=f"The process that jobs are forked from has ended.\n{servers[0].log}",
                         code=1,
                     )
                 ]
@@ -168,7 +179,12 @@ class Launcher:
         with self._lock:
             self._closed = True
             while self._servers:
-                self._servers.popitem()[1].close()
+                _close(self._servers.popitem()[1])
+
+
+def _close(servers: Servers) -> None:
+    for server in servers:
+        server.close()
 
 
 def _clients_variables(count: int) -> list[dict[str, str]]:

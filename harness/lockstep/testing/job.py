@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import signal
+import socket
 import sys
 import sysconfig
 import time
@@ -38,13 +39,15 @@ class _Journal:
             self._file.write(f"{json.dumps(event)}\n")
 
 
-def main(described: Mapping[str, Any], journal_path: str, folder: str) -> object:
+def main(described: Mapping[str, Any], journal_path: str, folder: str, *servers: int) -> object:
     job, journal = Job.from_json(described), _Journal(journal_path)
     journal(begun=time.monotonic())
     os.chdir(folder)
     settings.start_here()
     flags.from_runner.update(job.flags)
     flags.scope = job.scope
+    if servers:
+        _lend_to_workers(*(socket.socket(fileno=server) for server in servers))
     if absl := sys.modules.get("absl.flags"):
         absl.FLAGS.set_default("test_tmpdir", os.environ["TEST_TMPDIR"])
     signal.signal(TIMEOUT_SIGNAL, lambda *_: journal(busy=_busy_backends()))
@@ -62,6 +65,17 @@ def main(described: Mapping[str, Any], journal_path: str, folder: str) -> object
         journal(error=text)
     journal(ended=True, modules=_users_files(set(sys.modules) - before))
     return code
+
+
+def _lend_to_workers(with_tensorflow: socket.socket, without: socket.socket) -> None:
+    from lockstep.backends.process import fork_servers
+
+    for module, server in (
+        ("xla", with_tensorflow),
+        ("tflite", with_tensorflow),
+        ("iree", without),
+    ):
+        fork_servers[f"lockstep.backends.{module}"] = server
 
 
 def _run_file(job: Job, interceptor: "_Interceptor") -> object:

@@ -8,6 +8,7 @@ for _name in (
     "keras",
     "absl.testing.absltest",
     "absl.testing.parameterized",
+    "lockstep.corpus.models",
     "lockstep.model.files",
     "lockstep.testing.job",
     "lockstep.testing.proxies",

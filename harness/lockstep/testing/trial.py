@@ -53,6 +53,8 @@ class Trial:
     ) -> None:
         self.selection, self.record, self._test = selection, record, test
         settings = selection.settings
+        self.intended: Collection[str] = ()
+        """The warnings that this test means to earn."""
         self.instances: dict[str, Instances] = {}
         for name, model in models.items():
             self.add_model(name, model)
@@ -190,6 +192,7 @@ class Trial:
             self.record.notes.append(note)
 
     def warn(self, subject: str | None, warnings: Sequence[str]) -> None:
+        warnings = [warning for warning in warnings if warning not in self.intended]
         if warnings and self.selection.settings.strict:
             reasons = "; ".join(dict.fromkeys(warnings))
             raise VerdictError(f"--strict: {subject or 'this call'} proves nothing: {reasons}.")

@@ -1,0 +1,1 @@
+"""Timing, and the gate between two builds of a compiler."""

@@ -1,0 +1,102 @@
+"""The corpus's known failures, and proposals for new ones."""
+
+import fnmatch
+import functools
+import json
+import re
+import textwrap
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from lockstep.corpus.ops import Case, all_cases, read_data
+from lockstep.record.results import Cell, Results, Status
+
+FILE_NAME = "known_failures.toml"
+
+UNSUPPORTED, BUG, UNSPECIFIED = KINDS = "unsupported", "bug", "unspecified"
+
+
+@dataclass(frozen=True)
+class Known:
+    backends: list[str]
+    stage: str
+    kind: str
+    reason: str
+    cases: list[str]
+    """Names, or patterns with `*`."""
+
+
+@functools.cache
+def entries() -> list[Known]:
+    return [Known(**entry) for entry in read_data(FILE_NAME).get("failure", ())]
+
+
+@functools.cache
+def by_case() -> Mapping[str, Mapping[str, Known]]:
+    """For a case's name, the entry of each backend that fails it."""
+    names: dict[str, list[str]] = {}
+    for case in all_cases():
+        names.setdefault(case.op.name, []).append(case.name)
+    found: dict[str, dict[str, Known]] = {}
+    for entry in entries():
+        for pattern in entry.cases:
+            for name in fnmatch.filter(names.get(pattern.partition("/")[0], ()), pattern):
+                found.setdefault(name, {}).update(dict.fromkeys(entry.backends, entry))
+    return found
+
+
+def shorten(cases: Collection[Case]) -> list[str]:
+    """Their names, with a pattern for all the cases of an op, or of one of its dtypes."""
+    patterns = []
+    for case in sorted(cases, key=lambda case: case.name):
+        alike = [other for other in case.op.cases if other.dtype == case.dtype]
+        if all(other in cases for other in case.op.cases):
+            patterns.append(f"{case.op.name}/*")
+        elif all(other in cases for other in alike):
+            patterns.append(f"{case.op.name}/{case.dtype}/*")
+        else:
+            patterns.append(case.name)
+    return list(dict.fromkeys(patterns))
+
+
+def to_toml(entry: Known) -> str:
+    fields = {name: json.dumps(value, ensure_ascii=False) for name, value in vars(entry).items()}
+    if len(fields["cases"]) > 90:
+        lines = textwrap.wrap(f"{fields['cases'][1:-1]},", 98, break_on_hyphens=False)
+        fields["cases"] = "".join(["[\n", *(f"  {line}\n" for line in lines), "]"])
+    return "".join(["[[failure]]\n", *(f"{name} = {text}\n" for name, text in fields.items())])
+
+
+def _reason(cell: Cell) -> str:
+    """The backend's own first error, without what differs from case to case."""
+    found = re.search(rf"^(?:E)? +{cell.backend} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
+    if found and (same := re.fullmatch(r"the same as (\w+)", found[1])):
+        found = re.search(rf"^(?:E)? +{same[1]} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
+    text = re.split(r": %| %\w+ = |: \"|; see ", found[1])[0] if found else "it gives other values"
+    return re.sub(r"\b\d+x|<\d+x|lockstep\d+_\w+", "", text)[:160]
+
+
+def propose(results: Results) -> str:
+    """Entries for the failures in a run of the corpus, and a comment on each stale one."""
+    cases = {case.method: case for case in all_cases()}
+    failed: dict[tuple[Case, str, str], list[str]] = {}
+    comments = []
+    for cell in results.with_status(Status.FAILED):
+        if not (case := cases.get(cell.test.rpartition(".")[2])):
+            continue
+        if cell.stage in ("unexpected pass", "error", "unavailable"):
+            comments.append(f"# {case.name} on {cell.backend}: {cell.stage}\n")
+            continue
+        if known := by_case().get(case.name, {}).get(cell.backend):
+            comments.append(f"# {case.name} on {cell.backend} no longer fails at {known.stage}\n")
+        failed.setdefault((case, cell.stage, _reason(cell)), []).append(cell.backend)
+    groups: dict[tuple[tuple[str, ...], str, str, str], set[Case]] = {}
+    for (case, stage, reason), backends in failed.items():
+        # Each wrong result needs its own look at the op's documentation.
+        apart = "" if stage in ("import", "compile") else case.op.name
+        groups.setdefault((tuple(backends), stage, reason, apart), set()).add(case)
+    proposed = [
+        Known(list(backends), stage, BUG if apart else UNSUPPORTED, reason, shorten(own))
+        for (backends, stage, reason, apart), own in sorted(groups.items(), key=lambda i: i[0])
+    ]
+    return "\n".join(filter(None, ["".join(comments), *map(to_toml, proposed)]))

@@ -1,0 +1,128 @@
+"""Reads `ops.toml` into ops and their cases. It needs no TensorFlow."""
+
+import functools
+import importlib.resources
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.errors import UsageError, unknown
+
+INPUTS = "xyzic"
+BENCH = "bench"
+"""The name of the shape that is timed."""
+
+INTEGER_EDGES = ("limits",)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    group: str
+    call: str
+    dtypes: tuple[str, ...]
+    shapes: Mapping[str, list[list[int]]]
+    edges: tuple[str, ...]
+    ranges: Mapping[str, Any]
+    """For an input: its bounds, or `sorted` or `permutation`."""
+    quick: bool
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(n for n in INPUTS if re.search(rf"(?<![\w.\"]){n}\b(?![=\"])", self.call))
+
+    @functools.cached_property
+    def cases(self) -> tuple["Case", ...]:
+        """Every shape on the first dtype, every dtype on the first shape, then the edge values."""
+        first = next(iter(self.shapes))
+        found = [Case(self, self.dtypes[0], shape) for shape in self.shapes if shape != BENCH]
+        found += [Case(self, dtype, first) for dtype in self.dtypes[1:]]
+        for edge in self.edges:
+            if edge in INTEGER_EDGES:
+                dtypes = [dtype for dtype in self.dtypes if "int" in dtype]
+            else:
+                dtypes = [dtype for dtype in self.dtypes[:1] if dtype == "float32"]
+            found += [Case(self, dtype, first, edge) for dtype in dtypes]
+        return tuple(found)
+
+    @property
+    def benchmark(self) -> "Case | None":
+        return Case(self, self.dtypes[0], BENCH) if BENCH in self.shapes else None
+
+
+@dataclass(frozen=True)
+class Case:
+    op: Op
+    dtype: str
+    shape: str
+    edge: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name}/{self.dtype}/{self.edge or self.shape}"
+
+    @property
+    def method(self) -> str:
+        """The name of its test."""
+        return f"test_{self.name.replace('/', '__')}"
+
+    @property
+    def quick(self) -> bool:
+        """Edge values are left out of the sample, as some results depend on the CPU."""
+        return self.op.quick and not self.edge and self.dtype == self.op.dtypes[0]
+
+
+def read_data(name: str) -> dict[str, Any]:
+    return tomllib.loads(importlib.resources.files(__package__).joinpath(name).read_text("utf-8"))
+
+
+@functools.cache
+def all_ops() -> Mapping[str, Op]:
+    data, ops = read_data("ops.toml"), {}
+    for family in data["family"]:
+        for name, own in family["ops"].items():
+            facts = {**family, **({"call": own} if isinstance(own, str) else own)}
+            shapes = facts["shapes"]
+            ops[name] = Op(
+                name,
+                facts["group"],
+                facts["call"],
+                tuple(facts["dtypes"]),
+                data["shapes"][shapes] if isinstance(shapes, str) else shapes,
+                tuple(facts.get("edges", ())),
+                {key: facts[key] for key in INPUTS if key in facts},
+                name in data["quick"],
+            )
+    return ops
+
+
+def all_cases() -> list[Case]:
+    return [case for op in all_ops().values() for case in op.cases]
+
+
+def plain(name: str) -> str:
+    """What `MatMul`, `mat_mul` and `matmul` have in common."""
+    return name.lower().replace("_", "")
+
+
+def find(name: str) -> Op | None:
+    return next((op for op in all_ops().values() if plain(op.name) == plain(name)), None)
+
+
+def named(text: str) -> list[Op]:
+    """The ops of `--ops`: names, or `quick` or `all`."""
+    found: list[Op] = []
+    for word in text.replace(",", " ").split():
+        if word.lower() in ("all", "quick"):
+            found += [op for op in all_ops().values() if op.quick or word.lower() == "all"]
+        elif op := find(word):
+            found.append(op)
+        else:
+            raise UsageError(
+                f"--ops: {unknown('op', word, all_ops())} See lockstep bench --list_ops."
+            )
+    if not found:
+        raise UsageError("--ops names no op. Write, for example, --ops=matmul,add.")
+    return list(dict.fromkeys(found))
