@@ -3,8 +3,10 @@
 import importlib
 import importlib.metadata
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
@@ -86,10 +88,28 @@ class _TfLiteExecutable(Executable):
         # Tensors are bound by signature name: their positions are not in the signature's order.
         self._runner = interpreter.get_signature_runner(_SIGNATURE)
 
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        details = self._runner.get_input_details()
+        indices = [details[f"input_{number}"]["index"] for number in range(len(inputs))]
+        for index, value in zip(indices, inputs, strict=True):
+            self._interpreter.resize_tensor_input(index, np.array(value.shape, np.int32))
+        self._interpreter.allocate_tensors()
+        for index, value in zip(indices, inputs, strict=True):
+            self._interpreter.set_tensor(index, value)
+        return self._interpreter.invoke  # type: ignore[no-any-return]
+
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            results = self._runner(**{f"input_{i}": value for i, value in enumerate(inputs)})
+            self.prepare(inputs)()
+            details = self._runner.get_output_details()
+            results = [self._read(details[f"output_{index}"]) for index in range(self._count)]
         except (RuntimeError, ValueError) as error:
             raise StageError(Stage.RUN, first_line(error), str(error)) from None
         self.notes = how_it_ran(self._interpreter)
-        return [results[f"output_{index}"] for index in range(self._count)]
+        return results
+
+    def _read(self, details: Mapping[str, Any]) -> Array:
+        # LiteRT 2.4 computes an empty tensor, but its Python wrapper refuses to read one.
+        if 0 in details["shape"]:
+            return np.empty(details["shape"], details["dtype"])
+        return np.asarray(self._interpreter.get_tensor(details["index"]))

@@ -141,7 +141,7 @@ class Launcher:
             except forkserver.ServerLost:
                 return [
                     Ending(
-                        output=f"The process that jobs are forked from has ended.\n{servers[0].log}",
+                        output=f"The jobs' fork server has ended.\n{servers[0].log}",
                         code=1,
                     )
                 ]
