@@ -84,32 +84,33 @@ class TfLite(Backend):
 
 class _TfLiteExecutable(Executable):
     def __init__(self, interpreter: Any, count: int) -> None:
-        self._interpreter, self._count = interpreter, count
+        self._interpreter = interpreter
         # Tensors are bound by signature name: their positions are not in the signature's order.
-        self._runner = interpreter.get_signature_runner(_SIGNATURE)
+        runner = interpreter.get_signature_runner(_SIGNATURE)
+        inputs, outputs = runner.get_input_details(), runner.get_output_details()
+        self._inputs = [inputs[f"input_{number}"]["index"] for number in range(len(inputs))]
+        self._outputs = [outputs[f"output_{number}"]["index"] for number in range(count)]
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
-        details = self._runner.get_input_details()
-        indices = [details[f"input_{number}"]["index"] for number in range(len(inputs))]
-        for index, value in zip(indices, inputs, strict=True):
+        for index, value in zip(self._inputs, inputs, strict=True):
             self._interpreter.resize_tensor_input(index, np.array(value.shape, np.int32))
         self._interpreter.allocate_tensors()
-        for index, value in zip(indices, inputs, strict=True):
+        for index, value in zip(self._inputs, inputs, strict=True):
             self._interpreter.set_tensor(index, value)
         return self._interpreter.invoke  # type: ignore[no-any-return]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
             self.prepare(inputs)()
-            details = self._runner.get_output_details()
-            results = [self._read(details[f"output_{index}"]) for index in range(self._count)]
+            results = [self._read(index) for index in self._outputs]
         except (RuntimeError, ValueError) as error:
             raise StageError(Stage.RUN, first_line(error), str(error)) from None
         self.notes = how_it_ran(self._interpreter)
         return results
 
-    def _read(self, details: Mapping[str, Any]) -> Array:
+    def _read(self, index: int) -> Array:
         # LiteRT 2.4 computes an empty tensor, but its Python wrapper refuses to read one.
+        details = next(d for d in self._interpreter.get_output_details() if d["index"] == index)
         if 0 in details["shape"]:
             return np.empty(details["shape"], details["dtype"])
-        return np.asarray(self._interpreter.get_tensor(details["index"]))
+        return np.asarray(self._interpreter.get_tensor(index))
