@@ -151,3 +151,19 @@ def test_pytest_has_the_tags_as_marks_and_writes_results(project):
     }
     assert not project.cells("b_test.py")
     assert (project.folder / "junit.xml").read_text().count("<failure") == 1
+
+
+def test_last_failed_reruns_a_slow_test_until_it_passes(project):
+    source = (
+        PLAIN
+        + """
+    def test_quick(self): pass
+    @slow
+    def test_slow(self): self.assertIn("FIXED", os.environ)
+
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+"""
+    )
+    (project.folder / "a_test.py").write_text(source)
+    runs = ["--full_tests"], [], ["--last_failed"], ["--last_failed", "--test_env=FIXED=1"]
+    assert [project.run(*arguments) for arguments in (*runs, ["--last_failed"])] == [1, 0, 1, 0, 2]

@@ -34,7 +34,8 @@ def suite(new_project):
         additional_backends = ["scale"]
         args = { scale = ["--iree_weights=constant"] }
         [tests."limited_test.py"]
-        disable = { iree_vulkan = "too slow" }
+        disable = { iree_vulkan = "too slow", iree_interpreter = "wrong" }
+        env = { iree_llvmcpu = { WHO = "native" } }
     """)
     project.write("numbered_test.py", NUMBERED)
     project.write("shared_test.py", "def test_it(self): log('on', *self.call()._fields)", MAIN)
@@ -63,7 +64,7 @@ def suite(new_project):
         """
         @tf_test_utils.compile_modules(backends="iree_llvmcpu iree_vulkan".split(), m=Twice)
         class Limited(Case):
-            def test_it(self): log("limited", *self.call()._fields)
+            def test_it(self): log("limited", os.environ["WHO"], *self.call()._fields)
         """,
     )
     project.write(
@@ -82,6 +83,34 @@ def suite(new_project):
             def setUpClass(cls): raise ValueError("no fixture")
             def test_it(self): pass
         unittest.main()
+        """,
+    )
+    project.write(
+        "odd_test.py",
+        "def test_only_tf(self): self.modules.m.tf.f([1.0, 2.0])",
+        """
+        from absl.testing import parameterized
+
+        class Params(Case, parameterized.TestCase):
+            test_only_tf = None
+
+            @tf_test_utils.slow
+            @parameterized.parameters([1])
+            def test_slow(self, value): self.fail()
+
+            @tf_test_utils.skip_on(["iree_interpreter"], "a reason")
+            @parameterized.parameters([1])
+            def test_skipped(self, value): self.fail()
+
+        def make(value):
+            class Twin(unittest.TestCase):
+                def test_it(self): self.assertEqual(value, 1)
+            return Twin
+
+        A, B = make(1), make(2)
+
+        class TestLoose:
+            def test_it(self): assert False
         """,
     )
     (project.folder / "test_functions.py").write_text("def test_it(): assert False")
@@ -139,21 +168,34 @@ def test_unittests_other_ways_to_fail(suite):
     }
 
 
+def test_no_cell_is_green_for_what_did_not_run(suite):
+    assert suite.verdicts("odd_test.py") == {
+        ("only_tf", "tf"): "passed",
+        ("only_tf", VM): "skipped",
+        ("Params.test_skipped0", VM): "skipped",
+        ("Twin.test_it", VM): "passed",
+        ("Twin.test_it#2", VM): "error",
+        ("TestLoose.test_it", VM): "skipped",
+    }
+
+
 def test_backends_with_different_settings_run_apart(suite):
     expected = [["tf", VM], ["tf", "scale", "--iree_weights=constant"]]
     assert sorted(suite.logged("arguments")) == expected
     never_run = suite.output.partition("Skipped in every job")[2].partition("\n\n")[0]
-    assert "(1 test)" in never_run
+    assert "test_arguments" not in never_run
     assert "split_test.py Case.test_both" in never_run
 
 
 def test_tiers_leave_methods_out(suite):
     assert not suite.logged("slow") + suite.logged("distributed")
-    assert "Left out (slow, so it needs --full_tests): split_test.py Case.test_slow" in suite.output
+    assert "Left out (slow, so it needs --full_tests): " in suite.output
+    names = {item["name"] for item in suite.results["left_out"] if "slow, so" in item["reason"]}
+    assert names == {"split_test.py Case.test_slow", "odd_test.py Params.test_slow0"}
 
 
 def test_a_class_keeps_backends_that_planning_cannot_see(suite):
-    assert suite.logged("limited") == [["tf", "iree_llvmcpu"]]
+    assert suite.logged("limited") == [["native", "tf", "iree_llvmcpu"]]
     assert suite.verdicts("limited_test.py")["Limited.test_it", "iree_llvmcpu"] == "passed"
 
 

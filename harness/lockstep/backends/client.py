@@ -39,6 +39,8 @@ class _Loaded:
     size: int
     held: dict[int, Array] = field(default_factory=dict)
     """The inputs that the worker still has, which need not be sent again."""
+    compile_seconds: float = 0.0
+    cached: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,20 +136,50 @@ class Client:
 
         `hold` lists the inputs that are likely to be the same objects next time.
         """
+        answer = self._call({"do": "run"}, program, inputs, hold, timeout, explain)
+        return answer if isinstance(answer, Failure) else (answer[1], tuple(answer[0]["notes"]))
+
+    def time(
+        self,
+        program: Program,
+        inputs: Sequence[Array],
+        calls: int,
+        moving: Sequence[int] | None,
+        timeout: float,
+    ) -> tuple[float, float, bool] | Failure:
+        """The mean seconds of some calls, those of the compile, and whether that was cached.
+
+        With `moving`, each call includes the transfer of those inputs and of the outputs.
+        """
+        request = {"do": "time", "calls": calls, "moving": moving}
+        answer = self._call(request, program, inputs, range(len(inputs)), timeout, False)
+        if isinstance(answer, Failure):
+            return answer
+        loaded = self._loaded[id(program)]
+        return answer[0]["seconds"], loaded.compile_seconds, loaded.cached
+
+    def _call(
+        self,
+        request: Message,
+        program: Program,
+        inputs: Sequence[Array],
+        hold: Sequence[int],
+        timeout: float,
+        explain: bool,
+    ) -> tuple[Message, list[Array]] | Failure:
         if isinstance(status := self.status(timeout), Failure):
             return status
         try:
             held_bytes = sum(inputs[index].nbytes for index in hold)
             loaded = self._load(program, held_bytes, timeout, explain)
             sent = [i for i, value in enumerate(inputs) if loaded.held.get(i) is not value]
-            request = {"do": "run", "key": loaded.key, "sent": sent, "hold": list(hold)}
+            request = {**request, "key": loaded.key, "sent": sent, "hold": list(hold)}
             loaded.held = {index: inputs[index] for index in hold}
-            reply, outputs = self._exchange(request, [inputs[i] for i in sent], timeout, "running")
+            return self._exchange(request, [inputs[i] for i in sent], timeout, "running")
         except _Failed as failed:
             if failed.failure.stage is Stage.RUN:
                 self.stop()  # A device that has failed once cannot be trusted with the next test.
             return failed.failure
-        return outputs, tuple(reply["notes"])
 
     def describe(self, program: Program, timeout: float) -> Message:
         """The backend's account of how it builds a program. Empty if it can give none."""
@@ -173,7 +205,9 @@ class Client:
         ):
             self._forget.append(self._loaded.popitem(last=False)[1].key)
         request = {"do": "compile", "key": loaded.key, **_fields(program, explain)}
+        started = time.monotonic()
         reply, _ = self._exchange(request, list(program.weights.values()), timeout, "compiling")
+        loaded.compile_seconds, loaded.cached = time.monotonic() - started, reply["cached"]
         self.cached += reply["cached"]
         self.compiled += not reply["cached"]
         self._loaded[id(program)] = loaded

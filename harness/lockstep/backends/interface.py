@@ -6,7 +6,7 @@ import abc
 import hashlib
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
@@ -142,6 +142,13 @@ class Executable(abc.ABC):
         The inputs are read-only. A variable that has not changed since the last run arrives as
         the same object, so its device copy may be kept.
         """
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """What `lockstep bench` times: a function that runs the program once, and waits for it.
+
+        Put the inputs on the device here, and leave the outputs there, to keep transfers out.
+        """
+        return lambda: self.run(inputs)
 
 
 class Backend(abc.ABC):

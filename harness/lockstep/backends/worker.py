@@ -8,7 +8,7 @@ import resource
 import socket
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec
 from lockstep.backends.cache import Cache
 from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
+from lockstep.backends.stopwatch import seconds_each
 from lockstep.backends.wire import PROTOCOL_VERSION, Channel, Message
 from lockstep.errors import LockstepError, first_line, unknown
 from lockstep.outcome import Stage
@@ -43,6 +44,7 @@ class _Host:
 
     def __init__(self) -> None:
         self._programs: dict[int, tuple[Executable, dict[int, Array]]] = {}
+        self._prepared: tuple[int, Callable[[], object]] | None = None
 
     def answer(self, request: Message, arrays: list[Array]) -> Reply:
         handler, stage = {
@@ -50,6 +52,7 @@ class _Host:
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
+            "time": (self._time, Stage.RUN),
         }[request["do"]]
         for key in request.get("forget", ()):
             self._programs.pop(key, None)
@@ -95,12 +98,35 @@ class _Host:
     def _describe(self, request: Message, arrays: list[Array]) -> Reply:
         return {"facts": dict(self.backend.describe(_program({**request, "weights": []}, [])))}, ()
 
-    def _run(self, request: Message, arrays: list[Array]) -> Reply:
+    def _take_inputs(self, request: Message, arrays: list[Array]) -> tuple[Executable, list[Array]]:
         executable, held = self._programs[request["key"]]
         given = {**held, **dict(zip(request["sent"], arrays, strict=True))}
         held.update((index, given[index]) for index in request["hold"])
-        outputs = [np.asarray(v) for v in executable.run([given[i] for i in range(len(given))])]
+        return executable, [given[index] for index in range(len(given))]
+
+    def _run(self, request: Message, arrays: list[Array]) -> Reply:
+        self._prepared = None
+        executable, inputs = self._take_inputs(request, arrays)
+        outputs = [np.asarray(value) for value in executable.run(inputs)]
         return {"notes": list(executable.notes)}, outputs
+
+    def _time(self, request: Message, arrays: list[Array]) -> Reply:
+        """With `moving`, each call also transfers those inputs and its outputs."""
+        executable, inputs = self._take_inputs(request, arrays)
+        if (moving := request["moving"]) is not None:
+
+            def call() -> object:
+                # A view is another object, so no device copy of it is kept.
+                return executable.run(
+                    [v.view() if i in moving else v for i, v in enumerate(inputs)]
+                )
+
+            self._prepared = None
+            return {"seconds": seconds_each(call, request["calls"])}, ()
+        if arrays or not self._prepared or self._prepared[0] != request["key"]:
+            self._prepared = request["key"], executable.prepare(inputs)
+            self._prepared[1]()
+        return {"seconds": seconds_each(self._prepared[1], request["calls"])}, ()
 
 
 def _program(request: Message, arrays: list[Array]) -> Program:

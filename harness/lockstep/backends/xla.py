@@ -1,8 +1,9 @@
 """TensorFlow with `jit_compile=True`, on the CPU."""
 
+import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -53,6 +54,10 @@ class _XlaExecutable(Executable):
             stage = Stage.RUN if self._compiles(tensors) else Stage.COMPILE
             raise StageError(stage, "".join(told[:1])[:400], error.message) from None
         return [np.asarray(results[f"output_{index}"]) for index in range(self._count)]
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        tensors = [self._tf.constant(value) for value in inputs]
+        return functools.partial(self._function.get_concrete_function(*tensors), *tensors)
 
     def _compiles(self, tensors: Sequence[Any]) -> bool:
         try:

@@ -11,13 +11,10 @@ from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, written_test
 from lockstep.check.run import Cell, Checker
-from lockstep.check.samples import plan_samples
+from lockstep.check.samples import open_model, plan_samples
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Tolerance
 from lockstep.errors import UsageError
-from lockstep.model import files
-from lockstep.model.seeding import seeded
-from lockstep.model.tracing import Model
 from lockstep.record import results
 from lockstep.record.cells import ERROR
 from lockstep.report.outputs import Outputs
@@ -53,15 +50,8 @@ def run(
 
     progress(f"loading {arguments.model}")
     load_options = {"allow_code": arguments.allow_code, "tags": _words(arguments.tags) or None}
-    with seeded(0):
-        root = files.load_model(arguments.model, **load_options)
     named = _words(arguments.functions)
-    model = Model.build("model", lambda: root, ())
-    for name in named:
-        model.require(name)
-    functions = named or [
-        f for f in model.functions if f not in getattr(root, files.DUPLICATES, ())
-    ]
+    model, functions = open_model(arguments.model, named, **load_options)
     samples, left_out = plan_samples(
         model, functions, bool(named), arguments.inputs, recipe, arguments.allow_code
     )

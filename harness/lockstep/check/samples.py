@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lockstep.arrays import Array, frozen
 from lockstep.check import generation, input_files
 from lockstep.check.generation import Recipe
 from lockstep.errors import UsageError, unknown
 from lockstep.execution.running import run_on_tf
+from lockstep.model import files
+from lockstep.model.seeding import seeded
 from lockstep.model.tracing import Binding, Model
 
 
@@ -17,6 +20,18 @@ from lockstep.model.tracing import Binding, Model
 class Sample:
     label: str
     binding: Binding
+
+
+def open_model(path: str, named: Sequence[str], **options: Any) -> tuple[Model, Sequence[str]]:
+    """The model, and the `named` functions or else all that are not wrappers of others."""
+    with seeded(0):
+        root = files.load_model(path, **options)
+    model = Model.build("model", lambda: root, ())
+    for name in named:
+        model.require(name)
+    return model, named or [
+        f for f in model.functions if f not in getattr(root, files.DUPLICATES, ())
+    ]
 
 
 def _given(model: Model, function: str, inputs: Path, allow_code: bool) -> list[Sample]:

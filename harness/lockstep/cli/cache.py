@@ -4,6 +4,7 @@ import argparse
 import json
 
 from lockstep.backends.cache import Cache
+from lockstep.bench import environments
 from lockstep.settings import Settings
 
 OPTIONS = ("cache_dir",)
@@ -20,6 +21,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     clearing = arguments.clear or arguments.action == "clear"
     if clearing:
         cache.clear()
+        environments.trim(settings.cache_dir, kept=0)
     programs, size = cache.usage()
     if arguments.json:
         facts = {"path": str(cache.root), "programs": programs, "bytes": size, "limit": cache.limit}

@@ -1,12 +1,26 @@
 """Parses the command line, and turns errors into exit codes."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Sequence
 
 import lockstep
-from lockstep.cli import backends, cache, check, dump, locate, reduce, replay, report, test
+from lockstep.cli import (
+    backends,
+    bench,
+    cache,
+    check,
+    dump,
+    gate,
+    locate,
+    ops,
+    reduce,
+    replay,
+    report,
+    test,
+)
 from lockstep.errors import UsageError
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
@@ -19,6 +33,9 @@ _COMMANDS = {
     "replay": replay,
     "locate": locate,
     "reduce": reduce,
+    "bench": bench,
+    "gate": gate,
+    "ops": ops,
     "dump": dump,
     "cache": cache,
 }
@@ -50,6 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As in `lockstep bench --list_ops | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
 

@@ -27,7 +27,6 @@ class SuiteRun:
         self._total = sum(len(job.backends) for job in plan.jobs)
         self._done = self._red = 0
         self._records: list[Mapping[str, Any]] = []
-        self._notes: dict[str, None] = {}
         self._left_out = dict.fromkeys(plan.left_out)
         self._started = time.monotonic()
         self._show_progress()
@@ -46,17 +45,12 @@ class SuiteRun:
         for record in result.records:
             results.backends.update(record["versions"])
         self._records += result.records
-        self._notes.update(dict.fromkeys(result.notes))
         for test, why in result.left_out.items():
             self._left_out.update({(f"{job.name} {test}", b, why): None for b in job.backends})
         self._save()
         self._done += len(job.backends)
         self._red += len(result.failed)
-        ran = any(cell.status is not Status.SKIPPED for cell in result.cells)
-        word = "FAILED" if result.failed else "passed" if ran else "ran no test"
-        word += (
-            f" on {', '.join(result.failed)}" if 0 < len(result.failed) < len(job.backends) else ""
-        )
+        word = _outcome(result)
         where = f", by {result.worker}" if result.worker else ""
         line = f"[{self._done}/{self._total}] {job.label} {word} in {result.seconds:.1f} s{where}"
         shown = self._test_output == "all" or (result.failed and self._test_output == "errors")
@@ -78,13 +72,20 @@ class SuiteRun:
         lines = ["", *text.table(results)]
         if self._records:
             lines += ["", "Lockstep summary", *summary.lines(self._records)]
-        lines += [f"Note: {note}" for note in self._notes]
         lines += _left_out_lines(self._left_out)
         ran = total.total() > total[Status.SKIPPED]
         seconds = time.monotonic() - self._started
         jobs = f"{summary.plural(self._total, 'job')} in {seconds:.1f} s"
         self._print(*lines, "", f"{jobs}: {text.tally(total)}." if ran else "No test ran.")
         return 1 if total[Status.FAILED] or total[Status.INCOMPLETE] else 0 if ran else 2
+
+
+def _outcome(result: JobResult) -> str:
+    ran = [*dict.fromkeys(c.backend for c in result.cells if c.status is not Status.SKIPPED)]
+    word, named = ("FAILED", result.failed) if result.failed else ("passed", ran)
+    if not named:
+        return "ran no test"
+    return word if set(named) == set(result.job.backends) else f"{word} on {', '.join(named)}"
 
 
 def _left_out_lines(left_out: Iterable[Sequence[str]]) -> list[str]:

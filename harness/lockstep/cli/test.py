@@ -83,7 +83,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if settings.dump_config:
         dump_config.load(settings.dump_config)
     watcher = Watcher(arguments.paths if arguments.watch else ())
-    request, last = _request(arguments), LastFailed(settings.artifacts_dir)
+    last = LastFailed(settings.artifacts_dir)
+    if arguments.last_failed and last.needs_full_tests:
+        arguments.full_tests = True
+    request = _request(arguments)
     if not (entries := planning.find_entries(arguments.paths)):
         where = ", ".join(arguments.paths)
         raise UsageError(f"No test ran: {where} holds no *_test.py or test_*.py file.")

@@ -13,6 +13,8 @@ from lockstep.record.results import Cell, Results, Status
 
 FILE_NAME = "known_failures.toml"
 
+UNEXPLAINED = "It gives other values. Check them against the op's documentation."
+
 UNSUPPORTED, BUG, UNSPECIFIED = KINDS = "unsupported", "bug", "unspecified"
 
 
@@ -72,7 +74,7 @@ def _reason(cell: Cell) -> str:
     found = re.search(rf"^(?:E)? +{cell.backend} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
     if found and (same := re.fullmatch(r"the same as (\w+)", found[1])):
         found = re.search(rf"^(?:E)? +{same[1]} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
-    text = re.split(r": %| %\w+ = |: \"|; see ", found[1])[0] if found else "it gives other values"
+    text = re.split(r": %| %\w+ = |: \"|; see ", found[1])[0] if found else UNEXPLAINED
     return re.sub(r"\b\d+x|<\d+x|lockstep\d+_\w+", "", text)[:160]
 
 

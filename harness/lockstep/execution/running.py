@@ -86,6 +86,12 @@ def _complete(graph: Graph, outcome: Outcome, spec: BackendSpec, route: str) -> 
     return dataclasses.replace(outcome, failure=failure, route=route)
 
 
+def feed(graph: Graph, plan: Plan, values: Sequence[Array | None]) -> tuple[list[Array], list[int]]:
+    """A program's inputs, and the positions of those that are state and not arguments."""
+    inputs = [value for slot in plan.inputs if (value := values[slot]) is not None]
+    return inputs, [i for i, slot in enumerate(plan.inputs) if graph.slots[slot].kind != "argument"]
+
+
 def _run_in_worker(
     client: Client,
     graph: Graph,
@@ -94,8 +100,7 @@ def _run_in_worker(
     timeout: float,
     explain: bool,
 ) -> Outcome:
-    inputs = [value for slot in plan.inputs if (value := values[slot]) is not None]
-    hold = [at for at, slot in enumerate(plan.inputs) if graph.slots[slot].kind != "argument"]
+    inputs, hold = feed(graph, plan, values)
     result = plan.refusals.get((client.spec, explain)) or client.run(
         plan.program, inputs, hold, timeout, explain
     )

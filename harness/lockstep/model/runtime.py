@@ -1,10 +1,11 @@
 """Runs graphs on TensorFlow's eager runtime, on the CPU."""
 
 import contextlib
+import functools
 import itertools
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,23 +119,34 @@ class Runner:
             self._held[name] = value, new_variable(tensor) if as_variable else tensor
         return self._held[name][1]
 
-    def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
+    def _inputs(self, args: Sequence[Array], state: State) -> tuple[list[Any], dict[str, Any]]:
+        """A tensor for each slot, and the handles of the variables that may be written."""
         arguments = iter(args)
         inputs, written = [], {}
+        for slot in self._slots:
+            if slot.kind == "argument":
+                inputs.append(to_tensor(next(arguments)))
+            elif slot.kind == "resource":
+                inputs.append(self._resources[slot.name].resource_handle)
+            elif slot.name in self._written:
+                written[slot.name] = new_variable(to_tensor(state[slot.name]))
+                inputs.append(written[slot.name])
+            else:
+                inputs.append(self._hold(slot.name, state[slot.name], slot.kind == "variable"))
+        return inputs, written
+
+    def _call(self, inputs: Sequence[Any]) -> Any:
+        return context.context().call_function(self._installed.main.encode(), inputs, self._count)
+
+    def prepare(self, args: Sequence[Array], state: State) -> Callable[[], object]:
+        """A function that runs it once on tensors that are ready, for timing."""
         with tf.device(cpu()):
-            for slot in self._slots:
-                if slot.kind == "argument":
-                    inputs.append(to_tensor(next(arguments)))
-                elif slot.kind == "resource":
-                    inputs.append(self._resources[slot.name].resource_handle)
-                elif slot.name in self._written:
-                    written[slot.name] = new_variable(to_tensor(state[slot.name]))
-                    inputs.append(written[slot.name])
-                else:
-                    inputs.append(self._hold(slot.name, state[slot.name], slot.kind == "variable"))
-            outputs = context.context().call_function(
-                self._installed.main.encode(), inputs, self._count
-            )
+            return functools.partial(self._call, self._inputs(args, state)[0])
+
+    def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
+        with tf.device(cpu()):
+            inputs, written = self._inputs(args, state)
+            outputs = self._call(inputs)
             updates = {
                 name: to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=state[name].dtype))
                 for name, handle in written.items()

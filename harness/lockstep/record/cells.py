@@ -33,7 +33,9 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     tried = [name for name in counts if name != reference and not counts[name]["skipped"]]
     if not tried and not (outcome is Status.SKIPPED and backends):
         tried = list(counts)[:1] or list(backends)
-    used = [n for n in tried if any(counts.get(n, Counter())[k] for k in ("agreed", "alone"))]
+    used = [n for n in counts if any(counts[n][k] for k in ("agreed", "alone", "expected"))]
+    if used == [reference] and outcome is Status.PASSED:
+        tried.append(reference)
 
     def judge(name: str, count: Counter[str]) -> tuple[Status, str]:
         if name in reasons or outcome is Status.SKIPPED:

@@ -16,6 +16,12 @@ def to_xml(results: Results) -> str:
     if not results.complete:
         why = "The run did not finish."
         cells.append(Cell(results.command, "(run)", "lockstep", Status.FAILED, "error", why))
+    for row in results.gate.get("benchmarks", ()):
+        status = {"ok": Status.PASSED, "not timed": Status.SKIPPED}.get(
+            row["verdict"], Status.FAILED
+        )
+        said = f"{row['verdict']}: {row['ratio'] - 1:+.1%}" if "ratio" in row else row["note"]
+        cells.append(Cell("speed", row["op"], "candidate", status, row["verdict"], said))
     root = ElementTree.Element("testsuites", _counts("lockstep", cells))
     for file, group in itertools.groupby(cells, lambda cell: cell.file):
         own = list(group)

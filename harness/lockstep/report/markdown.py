@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report.changes import Changes
 from lockstep.report.text import gist, tally
+from lockstep.report.timings import gate_table
 
 LISTED = 50
 
@@ -41,6 +42,10 @@ def summary(results: Results, changes: Changes | None) -> str:
         "" if results.complete else "**The run did not finish.** These are the jobs that did.",
         table(["Backend", *order], [[n, *(own[s] for s in order)] for n, own in totals.items()]),
     ]
+    if gate := results.gate:
+        header, *rows = gate_table(gate["benchmarks"])
+        parts[0] = f"## Lockstep: {escape(gate['headline'])}"
+        parts.append(table(header, rows))
     failed = results.with_status(Status.FAILED)
     if changes:
         new = {cell.key for cell in changes.newly_failing}

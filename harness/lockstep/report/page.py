@@ -11,6 +11,7 @@ from typing import Any
 from lockstep.record import manifest
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report.changes import Changes
+from lockstep.report.timings import gate_table
 
 _SCRIPTS = ("dom.js", "failure.js", "gate.js", "grid.js")
 
@@ -39,6 +40,7 @@ def _cell(cell: Cell) -> dict[str, Any]:
 def to_html(results: Results, changes: Changes | None) -> str:
     data = {
         **results.header(),
+        "gate_table": results.gate and gate_table(results.gate["benchmarks"]),
         "cells": [_cell(cell) for cell in results.with_status(*Status)],
         "changes": changes and {kind: [c.key for c in own] for kind, own in vars(changes).items()},
     }

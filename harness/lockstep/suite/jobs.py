@@ -52,11 +52,9 @@ class Job:
 
     def on(self, backends: Sequence[str]) -> Job:
         """The same job on some of its backends. With the first, it keeps the unforeseen ones."""
-        if self.scope.only is None and self.backends[0] in backends:
-            others = [name for name in self.backends if name not in backends]
-            scope = dataclasses.replace(self.scope, without=(*self.scope.without, *others))
-        else:
-            scope = dataclasses.replace(self.scope, only=tuple(backends))
+        unforeseen = [name for name in self.scope.only or () if name not in self.backends]
+        only = *backends, *(unforeseen if self.backends[0] in backends else ())
+        scope = dataclasses.replace(self.scope, only=only)
         return dataclasses.replace(self, backends=tuple(backends), scope=scope)
 
     @classmethod
@@ -83,7 +81,6 @@ class JobResult:
     """What each test did, for the closing summary."""
     left_out: dict[str, str] = field(default_factory=dict)
     """The tests that their own tags left out, and why."""
-    notes: list[str] = field(default_factory=list)
     output: str = ""
     seconds: float = 0.0
     modules: list[str] = field(default_factory=list)

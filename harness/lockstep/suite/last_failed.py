@@ -4,53 +4,69 @@ import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from lockstep.errors import UsageError
 from lockstep.record.folders import replace_text
-from lockstep.record.results import read_versioned
+from lockstep.record.results import Status, read_versioned
 from lockstep.suite.jobs import Job, JobResult
 from lockstep.suite.matrix import absolute
 
 FORMAT_VERSION = 1
 
 
+class _Red(NamedTuple):
+    entry: str
+    backend: str
+    test: str
+    shard: int
+    shard_count: int
+    full_tests: bool
+
+    def is_in(self, job: Job) -> bool:
+        """With another shard count, it may be in any shard."""
+        in_shard = self.shard == job.shard or self.shard_count != job.shard_count
+        return self.entry == str(absolute(job.name)) and self.backend in job.backends and in_shard
+
+
 class LastFailed:
-    """A job stays red until a run of all its tests passes."""
+    """A job stays red until each of its red tests has passed, or is gone."""
 
     def __init__(self, artifacts_dir: Path) -> None:
         self._path = artifacts_dir / "last_failed.json"
-        self._red: set[tuple[str, str, int, int]] = set()
-        with contextlib.suppress(UsageError, KeyError, TypeError, ValueError):
-            jobs = read_versioned(self._path, "list of failures", FORMAT_VERSION)["jobs"]
-            self._red = {(str(n), str(b), int(shard), int(count)) for n, b, shard, count in jobs}
+        self._red: set[_Red] = set()
+        with contextlib.suppress(UsageError, KeyError, TypeError):
+            tests = read_versioned(self._path, "list of failures", FORMAT_VERSION)["tests"]
+            self._red = {_Red(**test) for test in tests}
+
+    @property
+    def needs_full_tests(self) -> bool:
+        return any(red.full_tests for red in self._red)
 
     def narrow(self, jobs: Sequence[Job]) -> list[Job]:
         narrowed = []
         for job in jobs:
-            # With another shard count, a red test may be in any shard.
-            red = {
-                backend
-                for name, backend, shard, count in self._red
-                if name == str(absolute(job.name))
-                if shard == job.shard or count != job.shard_count
-            }
-            if backends := [name for name in job.backends if name in red]:
-                narrowed.append(job.on(backends))
+            if red := {red.backend for red in self._red if red.is_in(job)}:
+                narrowed.append(job.on([name for name in job.backends if name in red]))
         return narrowed
 
     def add(self, result: JobResult) -> None:
-        job, name = result.job, str(absolute(result.job.name))
-        red = set(self._red)
-        if not (job.policy.patterns or job.policy.needs):
-            red -= {
-                key
-                for key in red
-                if key[0] == name and key[1] in job.backends
-                if key[2] == job.shard or key[3] != job.shard_count
-            }
-        failed = [b if b in job.backends else job.backends[0] for b in result.failed]
-        red |= {(name, backend, job.shard, job.shard_count) for backend in failed}
-        if red != self._red:
-            self._red = red
-            data = {"format_version": FORMAT_VERSION, "jobs": sorted(red)}
-            replace_text(self._path, json.dumps(data))
+        job, full = result.job, result.job.policy.takes_slow_tests
+        unfinished = {cell.test for cell in result.cells if cell.status is Status.INCOMPLETE}
+
+        def stays(red: _Red) -> bool:
+            if red.test in result.left_out or red.test in unfinished or not red.is_in(job):
+                return True
+            # Without --full_tests, the op corpus does not even make its other tests.
+            made = full or not red.full_tests or any(c.test == red.test for c in result.cells)
+            return not (made and job.policy.matches(red.test))
+
+        entry, shards = str(absolute(job.name)), (job.shard, job.shard_count)
+        now = set(filter(stays, self._red))
+        for cell in result.cells:
+            if cell.status is Status.FAILED:
+                backend = cell.backend if cell.backend in job.backends else job.backends[0]
+                now.add(_Red(entry, backend, cell.test, *shards, full))
+        if now != self._red:
+            self._red, tests = now, [red._asdict() for red in sorted(now)]
+            replace_text(self._path, json.dumps({"format_version": FORMAT_VERSION, "tests": tests}))

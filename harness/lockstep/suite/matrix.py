@@ -61,6 +61,13 @@ class Entry:
     def additional(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(n for ns in self._gather("additional_backends") for n in ns))
 
+    @property
+    def singled_out(self) -> list[str]:
+        """The backends that have a setting of their own."""
+        keys = "shard_count", "env", "args", "tags", "timeout"
+        names = [name for key in keys for by in self._gather(key) for name in by]
+        return [name for name in names if name != _OTHERS]
+
     def why_disabled(self, backend: str, by_name_only: bool = False) -> str | None:
         if any(backend in names for names in self._gather("enable")):
             return None

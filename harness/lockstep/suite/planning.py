@@ -118,19 +118,29 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
         tags = {backend, *entry.tags(backend)}
         return entry.why_disabled(backend) or asked.why_not(tags, possible)
 
+    def key_of(backend: str) -> tuple[Setup, Policy]:
+        return entry.setup(backend), asked.given({backend, *entry.tags(backend)})
+
     groups: dict[tuple[Setup, Policy], list[str]] = {}
     for backend in foreseen or [reference]:
         if why := why_not(backend):
             result.left_out.append((entry.name, backend, why))
         else:
-            policy = asked.given({backend, *entry.tags(backend)})
-            groups.setdefault((entry.setup(backend), policy), []).append(backend)
-    refused = [name for name in registry.known_names(settings) if why_not(name)]
+            groups.setdefault(key_of(backend), []).append(backend)
+    known = [name for name in registry.known_names(settings) if name != reference]
+    refused = [name for name in known if why_not(name)]
+    if facts.may_choose_others and "target_backends" not in request.flags:
+        # Each other way to run the file needs a job too, in case the file chooses its backends.
+        for backend in (name for name in known if name not in (*foreseen, *refused)):
+            named = backend if backend in entry.singled_out else reference
+            if named not in groups.setdefault(key_of(backend), [named]) and named != reference:
+                groups[key_of(backend)].append(named)
+    # A job covers every backend with its settings, whether or not that was foreseen.
+    covered = {key: [n for n in known if n not in refused and key_of(n) == key] for key in groups}
     tags_asked = [tag for group in asked.needs for tag in group]
     alone = (DISTRIBUTED,) in asked.needs
-    for index, ((setup, policy), backends) in enumerate(groups.items()):
-        others = [name for name in (*foreseen, *refused) if name not in backends]
-        scope = Scope(entry.additional, tuple(backends) if index else None, tuple(others))
+    for (setup, policy), backends in groups.items():
+        scope = Scope(entry.additional, tuple(covered[setup, policy]))
         job = Job(
             entry.name,
             str(entry.file),

@@ -41,6 +41,10 @@ class Policy:
         needs = [wanted, (DISTRIBUTED,) if distributed else ()]
         return cls(tuple(filter(None, needs)), tuple(refuses.items()), tuple(patterns))
 
+    @property
+    def takes_slow_tests(self) -> bool:
+        return all(tag != SLOW for tag, _ in self.refuses)
+
     def with_slow_tests(self) -> "Policy":
         return dataclasses.replace(
             self, refuses=tuple(r for r in self.refuses if r[1] != _NEEDS_FULL)
@@ -77,7 +81,6 @@ class Scope:
 
     add: tuple[str, ...] = ()
     only: tuple[str, ...] | None = None
-    without: tuple[str, ...] = ()
 
     def covers(self, backend: str) -> bool:
-        return backend not in self.without and (self.only is None or backend in self.only)
+        return self.only is None or backend in self.only

@@ -43,7 +43,6 @@ def run_job(job: Job, launcher: Launcher) -> JobResult:
         for event in events:
             result.left_out.update(event.get("left_out", {}))
             result.modules += event.get("modules", ())
-            result.notes += [n for n in event.get("notes", ()) if n not in result.notes]
         if part.backends != job.backends:
             result.output += f"---- What was cut short, on {', '.join(part.backends)} ----\n"
         for rank, ending in enumerate(endings):
@@ -68,8 +67,11 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
         worst = max(told, key=lambda report: Status(report["outcome"]).severity)
         records = [record for report in told for record in report["records"]]
         found = cells_of(job.name, {**worst, "records": records}, job.backends)
+        if job.backends != result.job.backends and worst["outcome"] == Status.SKIPPED:
+            why = "The test cannot go on without the backend that failed it."
+            found = [Cell(job.name, test, n, Status.INCOMPLETE, "", why) for n in job.backends]
         cells.update(((test, cell.backend), cell) for cell in found)
-        # Another client was stopped in this test, or the sequel would be this job again.
+        # With a client missing, or with no backend at fault, a sequel would end the same way.
         if len(told) == len(endings) and any(c.status is Status.FAILED for c in found):
             undone[test] = [cell.backend for cell in found if cell.status is Status.INCOMPLETE]
         for record in records:

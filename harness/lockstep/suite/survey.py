@@ -14,9 +14,7 @@ from lockstep.settings.options import BACKENDS_VARIABLE
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|node_modules|site-packages|bazel-.*")
 # A folder that holds one of these is a virtual environment, a conda one, or a bundle.
 _FOREIGN = {"pyvenv.cfg", "conda-meta", "bundle.json"}
-_READ_AT_IMPORT = re.compile(
-    r"""["'](?!TF_CPP_|TF_CONFIG)(?:TF|XLA|KERAS|OMP|MKL|ONEDNN|DNNL|CUDA)_\w+["']"""
-)
+_READ_AT_IMPORT = re.compile(r"\b(?!TF_CPP_|TF_CONFIG)(?:TF|XLA|KERAS|OMP|MKL|ONEDNN|DNNL|CUDA)_\w")
 
 
 def source_files(folder: Path) -> Iterator[Path]:
@@ -43,13 +41,22 @@ class Survey:
     own_selection: str | None = None
     """What the file sets IREE_TEST_BACKENDS to."""
 
+    @property
+    def may_choose_others(self) -> bool:
+        """Whether it may run on backends that cannot be read from its text."""
+        written = sum(limit is not None for limit in self.limits)
+        limits = len(re.findall(r"compile_modules\(\s*(?!\w+\s*=)\S|\bbackends\s*=", self.text))
+        return limits > written or (BACKENDS_VARIABLE in self.text and not self.own_selection)
+
     def mentions(self, word: str) -> bool:
         return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.text))
 
     @property
     def configures_tensorflow(self) -> bool:
         """Whether it may set a variable that TensorFlow reads once, when it is imported."""
-        return "environ" in self.text and bool(_READ_AT_IMPORT.search(self.text))
+        return bool(re.search("environ|putenv", self.text)) and bool(
+            _READ_AT_IMPORT.search(self.text)
+        )
 
 
 def survey(file: Path) -> Survey:

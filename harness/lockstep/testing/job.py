@@ -15,7 +15,6 @@ import sys
 import sysconfig
 import time
 import traceback
-import types
 import unittest
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -23,9 +22,10 @@ from typing import Any
 
 from lockstep import settings
 from lockstep.record.results import Status
-from lockstep.suite.jobs import TIMEOUT_SIGNAL, Job
+from lockstep.suite.jobs import TIMEOUT_SIGNAL, WHOLE_FILE, Job
 from lockstep.testing import flags, summary, tagging
-from lockstep.testing.observer import Observer, name_of
+from lockstep.testing.observer import Observer, name_of, number_namesakes
+from lockstep.testing.scripts import run_as_main
 
 
 class _Journal:
@@ -52,18 +52,18 @@ def main(described: Mapping[str, Any], journal_path: str, folder: str, *servers:
         absl.FLAGS.set_default("test_tmpdir", os.environ["TEST_TMPDIR"])
     signal.signal(TIMEOUT_SIGNAL, lambda *_: journal(busy=_busy_backends()))
     faulthandler.register(TIMEOUT_SIGNAL, all_threads=False, chain=True)
-    before, interceptor = set(sys.modules), _Interceptor(job, journal)
+    interceptor = _Interceptor(job, journal)
     code: object = 1
     try:
         code = _run_file(job, interceptor)
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals is globals():
+        while frames and frames.tb_frame.f_globals["__name__"].startswith("lockstep."):
             frames = frames.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         print(text, end="", file=sys.stderr)
         journal(error=text)
-    journal(ended=True, modules=_users_files(set(sys.modules) - before))
+    journal(ended=True, modules=interceptor.users_files())
     return code
 
 
@@ -79,28 +79,19 @@ def _lend_to_workers(with_tensorflow: socket.socket, without: socket.socket) -> 
 
 
 def _run_file(job: Job, interceptor: "_Interceptor") -> object:
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = job.file
-    sys.argv = [job.file, *job.args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(job.file)))
     # A cached module is checked by its size and whole seconds, which a quick edit may not change.
     sys.dont_write_bytecode = sys.dont_write_bytecode or "tensorflow" in sys.modules
     try:
-        exec(compile(Path(job.file).read_bytes(), job.file, "exec"), vars(module))
-    except unittest.SkipTest as skip:
-        interceptor.journal(notes=[f"{job.name} skips itself: {skip}"])
+        code = run_as_main(job.file, job.args, lambda: interceptor.found is not None)
+    except _skips() as skip:
+        interceptor.report(WHOLE_FILE, Status.SKIPPED, str(skip), 0)
         return 0
-    except SystemExit as stop:
-        if stop.code or interceptor.found is not None:
-            return interceptor.exit_code(stop.code)
-    if interceptor.found is None:
-        from absl.testing import absltest
+    return interceptor.exit_code(code)
 
-        try:
-            absltest.main()
-        except SystemExit as stop:
-            return interceptor.exit_code(stop.code)
-    return 0
+
+def _skips() -> tuple[type[BaseException], ...]:
+    pytest = sys.modules.get("pytest")
+    return unittest.SkipTest, *([pytest.skip.Exception] if pytest else [])
 
 
 class _Interceptor:
@@ -109,7 +100,7 @@ class _Interceptor:
     def __init__(self, job: Job, journal: _Journal) -> None:
         self._job, self.journal, self._folder = job, journal, os.getcwd()
         self.found: int | None = None
-        self._chosen, self._running = 0, False
+        self._chosen, self._running, self._preloaded = 0, False, set(sys.modules)
         original = unittest.TextTestRunner.run
 
         @functools.wraps(original)
@@ -131,6 +122,7 @@ class _Interceptor:
     def _observed(self, tests: list[unittest.TestCase]) -> unittest.TestSuite:
         job, left_out = self._job, {}
         self.found = len(tests)
+        number_namesakes(tests)
         if job.tests is not None:
             chosen = [test for test in tests if name_of(test) in job.tests]
         else:
@@ -142,24 +134,33 @@ class _Interceptor:
             # Sorted, so that shards agree even if the order is shuffled in each.
             own = set(sorted(wanted - left_out.keys())[job.shard :: job.shard_count])
             chosen = [test for test in tests if name_of(test) in own]
-        self.journal(tests=[*map(name_of, chosen)], left_out=left_out, **self._complaint(tests))
+        self.journal(tests=[*map(name_of, chosen)], left_out=left_out, modules=self.users_files())
+        self._account_for_the_rest(bool(tests))
         self._chosen += len(chosen)
-        return Observer(chosen[:1] if job.alone else chosen, self._report, self.journal)
+        return Observer(chosen[:1] if job.alone else chosen, self.report, self.journal)
 
-    def _complaint(self, tests: list[unittest.TestCase]) -> dict[str, Any]:
-        name = self._job.name
-        loose = [
-            key
-            for key, item in vars(sys.modules["__main__"]).items()
-            if inspect.isfunction(item) and key.startswith("test_")
-            if item.__module__ == "__main__"
-        ]
-        if loose:
-            text = f"{name} has {loose[0]}() outside a TestCase, which only pytest runs."
-            return {"notes": [text]} if tests else {"error": text}
-        return {} if tests else {"notes": [f"{name} has no tests."]}
+    def _account_for_the_rest(self, has_tests: bool) -> None:
+        """What pytest would collect and unittest does not must not vanish without a word."""
+        loose = [name for name in _pytests_own() if self._job.policy.matches(name)]
+        why = "It is outside a TestCase, so only pytest runs it."
+        if loose and not has_tests:
+            self.journal(error=f"{loose[0]}: {why}")
+        elif not has_tests and not self._job.policy.patterns:
+            self.report(WHOLE_FILE, Status.SKIPPED, "It has no tests.", 0)
+        elif self._job.tests is None:
+            for name in loose:
+                self.report(name, Status.SKIPPED, why, 0)
 
-    def _report(self, test: str, outcome: Status, message: str, seconds: float) -> None:
+    def users_files(self) -> list[str]:
+        files, installed = [], (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+        for name in set(sys.modules) - self._preloaded:
+            with contextlib.suppress(KeyError, TypeError):
+                file = vars(sys.modules[name])["__file__"]
+                if "-packages" not in file and not file.startswith(installed):
+                    files.append(file)
+        return files
+
+    def report(self, test: str, outcome: Status, message: str, seconds: float) -> None:
         records, message = summary.drain(), message.replace(f'File "{self._folder}/', 'File "')
         self.journal(test=test, outcome=outcome, message=message, seconds=seconds, records=records)
 
@@ -177,11 +178,10 @@ def _busy_backends() -> list[str]:
     return list(client.busy_backends()) if client else []
 
 
-def _users_files(modules: set[str]) -> list[str]:
-    files, installed = [], (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
-    for name in modules:
-        with contextlib.suppress(KeyError, TypeError):
-            file = vars(sys.modules[name])["__file__"]
-            if "-packages" not in file and not file.startswith(installed):
-                files.append(file)
-    return files
+def _pytests_own() -> Iterator[str]:
+    for name, item in vars(sys.modules["__main__"]).items():
+        if inspect.isfunction(item) and name.startswith("test_") and item.__module__ == "__main__":
+            yield name
+        elif isinstance(item, type) and name.startswith("Test") and item.__module__ == "__main__":
+            if not (issubclass(item, unittest.TestCase) or item.__subclasses__()):
+                yield from (f"{name}.{key}" for key in vars(item) if key.startswith("test"))

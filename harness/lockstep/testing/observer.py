@@ -3,17 +3,31 @@
 import functools
 import time
 import unittest
+import unittest.util
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lockstep.record.results import Status
+
+_SUFFIX = "_lockstep_suffix"
 
 
 def name_of(test: Any) -> str:
     """`Class.method`. An error in a class's fixture comes with a stand-in that has no method."""
     test = getattr(test, "test_case", test) if type(test).__name__ == "_SubTest" else test
     method = getattr(test, "_testMethodName", None)
-    return f"{type(test).__name__}.{method}" if method else str(test).replace("__main__.", "")
+    name = f"{type(test).__name__}.{method}" if method else str(test).replace("__main__.", "")
+    return name + getattr(test, _SUFFIX, "")
+
+
+def number_namesakes(tests: Sequence[unittest.TestCase]) -> None:
+    """Classes that one function makes all have one name."""
+    seen: Counter[str] = Counter()
+    for test in tests:
+        seen[name := name_of(test)] += 1
+        if seen[name] > 1:
+            setattr(test, _SUFFIX, f"#{seen[name]}")
 
 
 class Observer(unittest.TestSuite):
@@ -68,11 +82,12 @@ class Observer(unittest.TestSuite):
             return
         # A fixture that fails or skips decides for every test that needed it.
         name = name_of(test)
-        fixture, _, owner = name.removesuffix(")").partition(" (")
+        fixture, _, owner = str(test).removesuffix(")").partition(" (")
         needing = [
             name_of(other)
             for other in self._waiting
-            if fixture == "setUpModule" or (fixture, owner) == ("setUpClass", type(other).__name__)
+            if fixture == "setUpModule"
+            or (fixture == "setUpClass" and owner == unittest.util.strclass(type(other)))
         ]
         for each in needing or [name]:
             self._report(each, status, message, 0.0)

@@ -26,6 +26,8 @@ class Selection:
     skipped: Mapping[str, str]
     """Backends that `skip_on` took away, and the reason given."""
     markers: Sequence[Marker]
+    elsewhere: Sequence[str] = ()
+    """Backends that the test would run on alone, and that this job leaves to others."""
 
     @property
     def twins(self) -> list[str]:
@@ -43,6 +45,8 @@ class Selection:
             return f"skipped on {name}: {self.skipped[name]}"
         if name in self.left_out:
             return f"{name} cannot run here: {self.left_out[name]}"
+        if name in self.elsewhere:
+            return f"{name} is not in this job: it is disabled, or its settings differ"
         return f"{name} is not selected (this test runs on {', '.join(self.specs)})"
 
 
@@ -56,8 +60,9 @@ def select(
     wanted = limits[0] if from_class else registry.selected_names(settings)
     wanted = tuple(n for n in (*wanted, *scope.add) if all(n in limit for limit in limits))
     names = [reference, *filter(scope.covers, wanted)]
-    if set(names) == {reference} and (others := sorted(set(wanted) - {reference})):
-        raise unittest.SkipTest(f"its backends ({', '.join(others)}) are not in this job")
+    elsewhere = [name for name in wanted if name not in names]
+    if set(names) == {reference} and elsewhere:
+        raise unittest.SkipTest(f"its backends ({', '.join(elsewhere)}) are not in this job")
     markers = [
         dataclasses.replace(
             marker, backends=registry.canonical_names(marker.backends, settings, origin)
@@ -83,4 +88,4 @@ def select(
             if isinstance(status := client.status(settings.backend_timeout), Failure):
                 left_out[name] = status.summary
                 del specs[name]
-    return Selection(settings, reference, specs, left_out, skipped, markers)
+    return Selection(settings, reference, specs, left_out, skipped, markers, elsewhere)

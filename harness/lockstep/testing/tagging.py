@@ -14,7 +14,7 @@ _TAGS = "_lockstep_tags"
 
 def attach(target: Any, attribute: str, *items: object) -> None:
     # absl's parameterized decorators hide the method in an iterable.
-    holder = target if isinstance(target, type) else getattr(target, "test_method", target)
+    holder = target if isinstance(target, type) else getattr(target, "_test_method", target)
     setattr(holder, attribute, (*getattr(holder, attribute, ()), *items))
 
 

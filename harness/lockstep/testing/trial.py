@@ -6,9 +6,10 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from lockstep.backends import registry
 from lockstep.backends.client import client_for
@@ -43,6 +44,9 @@ class Entry:
 
 
 class Trial:
+    listener: ClassVar[Callable[[Trial, str, Call, Rules], None] | None] = None
+    """Hears of each call, and again with its tolerances when it is judged."""
+
     def __init__(
         self,
         test: str,
@@ -102,6 +106,8 @@ class Trial:
     def admit(self, module: str, call: Call) -> Entry:
         """Takes in a call, and raises if a backend failed in an unexpected way."""
         backends = list(call.outcomes)
+        if Trial.listener:
+            Trial.listener(self, module, call, self._rules)
         if self._dumper:
             timeout = self.selection.settings.backend_timeout
             for problem in self._dumper.dump(call, module, self.selection.specs, timeout):
@@ -148,6 +154,8 @@ class Trial:
         call, rules = entry.call, [self._canonical(level) for level in rules]
         check_paths(call, rules)
         levels = [*self._rules, *rules] if inherit else rules
+        if Trial.listener:
+            Trial.listener(self, entry.module, call, levels)
         verdicts = judge(call, levels, self.selection.twins)
         self._unasserted.pop(entry, None)
         wrong = {name: Stage.MISMATCH for name, verdict in verdicts.items() if not verdict.agrees}

@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.metadata
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,16 +137,27 @@ class Loaded:
             raise StageError(Stage.RUN, summary, str(error)) from None
         self._uploaded: dict[tuple[str, int], tuple[Array, Any]] = {}
 
+    def _arguments(self, name: str, inputs: Sequence[Array]) -> Any:
+        arguments = api().VmVariantList(len(inputs))
+        for index, value in enumerate(inputs):
+            key = name, index
+            if key not in self._uploaded or self._uploaded[key][0] is not value:
+                self._uploaded.pop(key, None)
+                self._uploaded[key] = value, self._device.upload(value)
+            arguments.push_ref(self._uploaded[key][1])
+        return arguments
+
+    def prepare(self, name: str, inputs: Sequence[Array], count: int) -> Callable[[], object]:
+        """IREE's default calling convention is synchronous: `invoke` waits for the device."""
+        function, arguments = self._module.lookup_function(name), self._arguments(name, inputs)
+        new_list = api().VmVariantList
+        return lambda: self._context.invoke(function, arguments, new_list(count))
+
     def call(self, name: str, inputs: Sequence[Array], outputs: Sequence[Spec]) -> list[Array]:
         rt = api()
-        arguments, results = rt.VmVariantList(len(inputs)), rt.VmVariantList(len(outputs))
+        results = rt.VmVariantList(len(outputs))
         try:
-            for index, value in enumerate(inputs):
-                key = name, index
-                if key not in self._uploaded or self._uploaded[key][0] is not value:
-                    self._uploaded.pop(key, None)
-                    self._uploaded[key] = value, self._device.upload(value)
-                arguments.push_ref(self._uploaded[key][1])
+            arguments = self._arguments(name, inputs)
             self._context.invoke(self._module.lookup_function(name), arguments, results)
             if len(results) != len(outputs):
                 raise ValueError(f"{name} returned {len(results)} results, not {len(outputs)}.")
@@ -166,6 +177,9 @@ class IreeExecutable(Executable):
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._loaded.call(self._entry, inputs, self._outputs)
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        return self._loaded.prepare(self._entry, inputs, len(self._outputs))
 
 
 class Stateful(Executable):
@@ -196,6 +210,12 @@ class Stateful(Executable):
         self._held = {**state, **{spec.name: v for spec, v in zip(written, updates, strict=True)}}
         return outputs + updates
 
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        self.run(inputs)
+        self._held = {}
+        program = self._program
+        return self._loaded.prepare("main", inputs[: program.arguments], program.results or 0)
+
 
 def _identical(a: Array | None, b: Array) -> bool:
     return a is b or (a is not None and a.shape == b.shape and a.tobytes() == b.tobytes())
@@ -215,6 +235,10 @@ class Contained(Executable):
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         executable = IreeExecutable(Device(self._uri), self._binary, self._outputs)
         return [value.copy() for value in executable.run(inputs)]
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
+        """Only inputs that have passed `run` are timed."""
+        return IreeExecutable(Device(self._uri), self._binary, self._outputs).prepare(inputs)
 
 
 def _status(error: Exception) -> str:

@@ -29,7 +29,7 @@ const tally = (cells) => countsOf(cells).map(([status, n]) => `${number(n)} ${ST
 function drawHeader() {
   document.title = `Lockstep: ${data.gate?.headline ?? (tally(data.cells) || "no test ran")}`;
   $("headline").textContent = document.title;
-  $("headline").className = redFiles.size ? "bad" : "";
+  $("headline").className = redFiles.size || data.gate.exit_status ? "bad" : "";
   $("about").textContent = `${data.command} · ${data.started}`;
   $("unfinished").hidden = data.complete;
   for (const name of backends) {

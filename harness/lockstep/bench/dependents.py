@@ -1,0 +1,126 @@
+"""Finds what changed in a source tree, and the files that include or import it."""
+
+import ast
+import contextlib
+import os
+import posixpath
+import re
+import subprocess
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+from lockstep.errors import UsageError, first_line
+from lockstep.suite.survey import source_files
+
+MAX_SOURCE_BYTES = 16 << 20
+"""A larger file is generated data, and is not read."""
+
+_INCLUDERS = frozenset(
+    ".c .cc .cpp .cxx .cu .cuh .h .hh .hpp .hxx .inc .inl .def .ipp .td .m .mm .cl .glsl .comp "
+    ".metal .hip .s".split()
+)
+# C's #include and #import, and TableGen's include.
+_INCLUDE = re.compile(r"""^[ \t]*(?:#[ \t]*)?(?:include|import)[ \t]*["<]([^">\n]+)[">]""", re.M)
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    except OSError:
+        raise UsageError("git is not installed. Name the files with --changed_files.") from None
+    if done.returncode:
+        raise UsageError(
+            f"git {arguments[0]} failed in {folder}: {first_line(os.fsdecode(done.stderr))}"
+        )
+    return os.fsdecode(done.stdout)
+
+
+def root_of(folder: Path) -> Path:
+    with contextlib.suppress(UsageError):
+        return Path(_git(folder, "rev-parse", "--show-toplevel").rstrip("\n"))
+    return folder
+
+
+def changed_since(root: Path, ref: str) -> list[str]:
+    """What differs from the point where HEAD left `ref`, uncommitted and new files included."""
+    try:
+        base = _git(root, "merge-base", "--end-of-options", ref, "HEAD").strip()
+    except UsageError as error:
+        raise UsageError(f"--changed_since={ref}: {error} Fetch it, with its history.") from None
+    names = _git(root, "diff", "--name-only", "--no-renames", "--relative", "-z", base)
+    names += _git(root, "ls-files", "--others", "--exclude-standard", "-z")
+    return [name for name in names.split("\0") if name and ".lockstep/" not in name]
+
+
+def _listed(root: Path) -> list[str]:
+    with contextlib.suppress(UsageError):
+        if names := _git(root, "ls-files", "--cached", "--others", "--exclude-standard", "-z"):
+            return names.split("\0")[:-1]
+    return [str(path.relative_to(root)) for path in source_files(root)]
+
+
+class Dependents:
+    """A name is looked up beside the file that uses it, and else at the end of any path. Include
+    paths are not known, so that may find too much, but not too little."""
+
+    def __init__(self, root: Path, deleted_too: Collection[str]) -> None:
+        self._files = {*_listed(root), *deleted_too}
+        self._by_name: dict[str, list[str]] = {}
+        for file in self._files:
+            self._by_name.setdefault(posixpath.basename(file), []).append(file)
+        self._users: dict[str, set[str]] = {}
+        for file in self._files:
+            for name in _names_in(root, file):
+                for used in self._find(name, posixpath.dirname(file)):
+                    self._users.setdefault(used, set()).add(file)
+
+    def _find(self, name: str, folder: str) -> list[str]:
+        # Ops.h.inc and Ops.cpp.inc are generated from Ops.td.
+        name = (
+            name
+            if posixpath.basename(name) in self._by_name
+            else re.sub(r"\.\w+\.inc$", ".td", name)
+        )
+        if (beside := posixpath.normpath(posixpath.join(folder, name))) in self._files:
+            return [beside]
+        end = "/" + re.sub(r"^(\.\./)+", "", posixpath.normpath(name))
+        return [f for f in self._by_name.get(posixpath.basename(name), ()) if f"/{f}".endswith(end)]
+
+    def chains(self, changed: str, is_skipped: Callable[[str], bool]) -> list[list[str]]:
+        """For the file itself and each that it reaches: the shortest way there from it."""
+        chains, seen = [[changed]], {changed}
+        for chain in chains:
+            for user in sorted(self._users.get(chain[-1], set()) - seen):
+                seen.add(user)
+                if not is_skipped(user):
+                    chains.append([*chain, user])
+        return chains
+
+
+def _names_in(root: Path, file: str) -> Iterator[str]:
+    suffix = PurePosixPath(file).suffix.lower()
+    if suffix not in _INCLUDERS and suffix != ".py":
+        return
+    try:
+        if not (root / file).is_file() or (root / file).stat().st_size > MAX_SOURCE_BYTES:
+            return
+        source = (root / file).read_bytes()
+    except OSError:
+        return
+    if suffix != ".py":
+        text = source.decode("utf-8-sig", "replace").replace("\r", "\n")
+        yield from (name.replace("\\", "/") for name in _INCLUDE.findall(text))
+        return
+    with (
+        contextlib.suppress(SyntaxError, ValueError, RecursionError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                up, package = "../" * (getattr(node, "level", 0) - 1), getattr(node, "module", None)
+                for alias in node.names:
+                    parts = [*(package.split(".") if package else ()), *alias.name.split(".")]
+                    for depth in range(1, len(parts) + 1):
+                        stem = up + "/".join(parts[:depth])
+                        yield from (f"{stem}.py", f"{stem}/__init__.py")

@@ -1,0 +1,125 @@
+"""Turns changed files into the ops that the gate runs, each with its reason."""
+
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from lockstep.bench.dependents import Dependents
+from lockstep.corpus import ops
+from lockstep.corpus.ops import Case, Op
+from lockstep.errors import UsageError, unknown
+from lockstep.settings.config_file import ConfigFile
+
+# What a file's name may have around an op's. Any other word makes it some other file, so that a
+# pass such as FoldTranspose.cpp is not taken for the op alone.
+_AFFIXES = frozenset("op ops kernel kernels impl cwise cpu gpu cuda functor test".split())
+
+
+@dataclass
+class Picks:
+    ops: dict[Op, list[str]] = field(default_factory=dict)
+    """Every case of these runs. The values say why."""
+    quick: list[str] = field(default_factory=list)
+    """Why the quick set runs, if it does."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, op: Op, why: str) -> None:
+        if op not in self.ops and not op.benchmark:
+            self.warnings.append(f"{op.name} has no benchmark, so only its results are checked.")
+        self.ops.setdefault(op, []).append(why)
+
+    @property
+    def cases(self) -> dict[Op, list[Case]]:
+        quick = ops.named("quick") if self.quick else []
+        sample = {op: [case for case in op.cases if case.quick] for op in quick}
+        return {**sample, **{op: list(op.cases) for op in self.ops}}
+
+    def lines(self) -> list[str]:
+        def first(reasons: Sequence[str]) -> str:
+            return reasons[0] + (f" (and {len(reasons) - 1} more)" if reasons[1:] else "")
+
+        lines = [f"Picked {op.name}: {first(reasons)}" for op, reasons in self.ops.items()]
+        lines += [f"Picked the quick set: {first(self.quick)}"] if self.quick else []
+        return lines + self.notes + [f"Warning: {text}" for text in self.warnings]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`[gate]` in lockstep.toml."""
+
+    map: Mapping[str, Sequence[str]]
+    skip: Sequence[str]
+
+    @classmethod
+    def read(cls, config: ConfigFile) -> "Rules":
+        table, origin = config.tables["gate"], f"{config.path}: [gate]"
+
+        def texts(value: Any, key: str) -> list[str]:
+            items = value if isinstance(value, list) else [value]
+            if not all(isinstance(item, str) for item in items):
+                raise UsageError(f"{origin} {key}: Expected a list of text, not {value!r}.")
+            return items
+
+        for key in table.keys() - {"map", "skip"}:
+            raise UsageError(f"{origin}: {unknown('key', key, ('map', 'skip'))}")
+        mapped = table.get("map", {})
+        if not isinstance(mapped, dict) or any(isinstance(v, dict) for v in mapped.values()):
+            raise UsageError(f'{origin} map: write each file in quotes: "gemm.cc" = ["matmul"]')
+        names = {pattern: texts(value, f"map.{pattern}") for pattern, value in mapped.items()}
+        return cls(names, texts(table.get("skip", []), "skip"))
+
+    def skips(self, file: str) -> bool:
+        return any(_matches(file, pattern) for pattern in self.skip)
+
+    def ops_of(self, file: str) -> list[str]:
+        mapped = [names for pattern, names in self.map.items() if _matches(file, pattern)]
+        if mapped:
+            return [name for names in mapped for name in names]
+        stem = PurePosixPath(file).name.partition(".")[0]
+        words = re.split(r"[_-]+|(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", stem)
+        op = ops.find("".join(word for word in words if word.lower() not in _AFFIXES))
+        return [op.name] if op else []
+
+
+def _matches(file: str, pattern: str) -> bool:
+    """The whole path, a folder that it is in, or the end of it. `*` crosses folders."""
+    pattern = pattern.removeprefix("./").removeprefix("**/").strip("/")
+    shapes = pattern, f"{pattern}/*", f"*/{pattern}"
+    return any(fnmatch.fnmatchcase(file, shape) for shape in shapes)
+
+
+def pick_for_changes(changed: Sequence[str], root: Path, rules: Rules, picks: Picks) -> None:
+    kept = [file for file in changed if not rules.skips(file)]
+    if skipped := [file for file in changed if file not in set(kept)]:
+        picks.notes.append(f"On the skip list: {_some(skipped)}")
+    dependents = Dependents(root, kept) if kept else None
+    for file in kept:
+        assert dependents
+        covered, others = False, []
+        for chain in dependents.chains(file, rules.skips):
+            why = ", which is used by ".join([f"{file} changed", *chain[1:]])
+            names = rules.ops_of(chain[-1])
+            others += [chain[-1]] if not names and chain[-1] != file else []
+            for name in names:
+                if op := ops.find(name):
+                    picks.add(op, why)
+                    covered = True
+                elif (
+                    text := f"{name} has no benchmark: it is not in the corpus ({why})."
+                ) not in picks.warnings:
+                    picks.warnings.append(text)
+        if not covered:
+            picks.quick.append(f"{file} changed, and maps to no op of the corpus")
+        elif sources := [name for name in others if not re.search(r"\.(h\w*|cuh|inc)$", name)]:
+            picks.notes.append(f"{file} is also used by what maps to no op: {_some(sources)}")
+    if not (picks.ops or picks.quick):
+        what = "every changed file is on the skip list" if changed else "no file has changed"
+        picks.quick.append(f"{what}, and the gate never passes by running nothing")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

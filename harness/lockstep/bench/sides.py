@@ -1,0 +1,63 @@
+"""The two sides of the gate: a backend by name, `python:PATH`, or `pip:REQUIREMENTS`."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable
+
+from lockstep.backends import registry
+from lockstep.backends.registry import BackendSpec
+from lockstep.bench import environments
+from lockstep.errors import UsageError
+from lockstep.settings import Settings
+
+DEFAULT_BACKEND = "iree_llvmcpu"
+
+BASELINE, CANDIDATE = "baseline", "candidate"
+
+_KINDS = "python:", "pip:"
+
+
+def resolve_sides(
+    typed: dict[str, str],
+    backend: str | None,
+    settings: Settings,
+    stack: contextlib.ExitStack,
+    progress: Callable[[str], None],
+) -> list[BackendSpec]:
+    """Each gets the name of its side, and so a worker of its own even if the two are alike."""
+    named = {
+        side: registry.canonical(text, settings, f"--{side}")
+        for side, text in typed.items()
+        if not text.startswith(_KINDS)
+    }
+    base = registry.canonical(
+        backend or [*named.values(), DEFAULT_BACKEND][0], settings, "--backend"
+    )
+    specs = []
+    for side, text in typed.items():
+        spec, (kind, _, rest) = (
+            registry.spec_of(named.get(side, base), settings),
+            text.partition(":"),
+        )
+        if side not in named:
+            if not spec.factory:
+                raise UsageError(f"--{side}: tf runs in this process. Pick another --backend.")
+            if kind == "pip":
+                is_iree = "iree" in spec.factory.lower() or "iree" in rest
+                python = environments.python_with(
+                    rest, is_iree, settings.cache_dir, stack, progress
+                )
+            elif not (python := _interpreter(rest)):
+                raise UsageError(f"--{side}: {rest} is not a Python, or a virtual environment.")
+            spec = dataclasses.replace(spec, python=python, origin=f"--{side}")
+        specs.append(dataclasses.replace(spec, name=side))
+    return specs
+
+
+def _interpreter(path: str) -> str:
+    """Links are not followed: that would lead out of a virtual environment."""
+    path = os.path.expanduser(path)
+    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    return os.path.abspath(found) if found else ""

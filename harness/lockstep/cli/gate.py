@@ -1,0 +1,202 @@
+"""Fail if a candidate gives new wrong results, newly fails to compile, or is slower."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lockstep.backends import registry
+from lockstep.backends.cache import Cache
+from lockstep.backends.client import client_for
+from lockstep.bench import dependents, picking, sides
+from lockstep.bench.sides import BASELINE, CANDIDATE
+from lockstep.bench.statistics import Speed
+from lockstep.cli import bundles
+from lockstep.cli.numbers import number
+from lockstep.corpus import ops
+from lockstep.errors import UsageError
+from lockstep.outcome import Failure
+from lockstep.record import folders
+from lockstep.record.results import Status
+from lockstep.report import text, timings
+from lockstep.report.outputs import FILES, Outputs
+from lockstep.report.summary import plural
+from lockstep.settings import Settings, resolve
+
+if TYPE_CHECKING:
+    from lockstep.bench.gate import Gate
+
+OPTIONS = (
+    *(name for name in bundles.OPTIONS if name != "target_backends"),
+    "artifacts_dir",
+    "locate",
+)
+
+_MESSAGES_SHOWN = 5
+
+
+def _share(typed: str) -> float:
+    """`5%` and `0.05` are the same. So is `5`, since nobody allows a slowdown of 500%."""
+    with contextlib.suppress(ValueError):
+        value = float(typed.strip().removesuffix("%"))
+        if 0 <= value < 1e6:
+            return value / 100 if typed.strip().endswith("%") or value >= 1 else value
+    raise argparse.ArgumentTypeError(f"{typed} is not a share such as 5%")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, side = parser.add_argument, "A backend or variant, python:PATH, or pip:REQUIREMENTS."
+    add("--baseline", help=side)
+    add("--candidate", help=side)
+    add(
+        "--backend",
+        help="What a python: or pip: side runs (default: the other's, or iree_llvmcpu).",
+    )
+    add("--changed_since", metavar="REF", help="Pick ops by what has changed since this git ref.")
+    add("--changed_files", nargs="*", action="extend", help="Pick ops by these changed files.")
+    add("--source_dir", type=Path, help="The source tree (default: this git repository).")
+    add("--ops", help="Ops of the corpus, separated by commas, or `quick` or `all`.")
+    add("--list", action="store_true", help="Say what would run, and why.")
+    add("--threshold", type=_share, default=0.05, help="The slowdown to allow (default 5%%).")
+    add(
+        "--retries",
+        type=number(int, 0, 100),
+        default=3,
+        help="More tries for suspects (default 3).",
+    )
+    add(
+        "--seconds",
+        type=number(float, 0, 3600),
+        default=2.0,
+        help="Time for a first try (default 2).",
+    )
+    for name, meaning in FILES.items():
+        add(f"--{name}", metavar="FILE", help=meaning)
+
+
+def _changed_files(words: list[str], root: Path) -> list[str]:
+    """Paths from here or from the root. Deleted files have changed too."""
+    names = [
+        n for word in words for n in ([word] if os.path.exists(word) else re.split(r"[,\n]", word))
+    ]
+    files = []
+    for name in filter(None, map(str.strip, names)):
+        here = Path(name).absolute()
+        path = here if here.exists() and not (root / name).exists() else root / name
+        if path.is_dir():
+            raise UsageError(f"--changed_files: {name} is a folder. Name its files.")
+        files.append(os.path.relpath(path.parent.resolve() / path.name, root))
+    return files
+
+
+def _pick(arguments: argparse.Namespace, settings: Settings) -> picking.Picks:
+    picks, rules = picking.Picks(), picking.Rules.read(settings.config)
+    for op in ops.named(arguments.ops) if arguments.ops is not None else ():
+        picks.add(op, "--ops names it")
+    if arguments.changed_since is not None or arguments.changed_files is not None:
+        root = (arguments.source_dir or dependents.root_of(Path.cwd())).resolve()
+        changed = _changed_files(arguments.changed_files or [], root)
+        if arguments.changed_since is not None:
+            changed += dependents.changed_since(root, arguments.changed_since)
+        picking.pick_for_changes(list(dict.fromkeys(changed)), root, rules, picks)
+    elif not picks.ops:
+        picks.quick.append("no --ops, --changed_since or --changed_files was given")
+    return picks
+
+
+def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if arguments.source_dir:
+        if not arguments.source_dir.is_dir():
+            raise UsageError(f"--source_dir: there is no folder {arguments.source_dir}.")
+        theirs = resolve(vars(arguments), arguments.source_dir.absolute())
+        settings = theirs if theirs.config.path else settings
+    typed = {side: getattr(arguments, side) for side in (BASELINE, CANDIDATE)}
+    if not (arguments.list or all(typed.values())):
+        raise UsageError("Give --baseline and --candidate: a backend, python:PATH or pip:PACKAGES.")
+    picks = _pick(arguments, settings)
+    if arguments.list and arguments.json:
+        names = [op.name for op in picks.cases]
+        print(json.dumps({"format_version": 1, "ops": names, "picked": picks.lines()}, indent=2))
+    else:
+        print(
+            *picks.lines(), sep="\n", file=sys.stderr if arguments.json else sys.stdout, flush=True
+        )
+    if arguments.list:
+        return 0
+    folders.check_writable(settings.artifacts_dir)
+    Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
+    outputs = Outputs(arguments.typed, vars(arguments))
+    with contextlib.ExitStack() as stack:
+        reference = registry.spec_of(registry.reference_name(settings), settings)
+        specs = sides.resolve_sides(typed, arguments.backend, settings, stack, bundles.progress)
+        clients = {spec.name: client_for(spec) for spec in specs if spec.factory}
+        for client in clients.values():
+            client.start()
+            stack.callback(client.stop)
+        for side, client in clients.items():
+            if isinstance(status := client.status(settings.backend_timeout), Failure):
+                raise UsageError(f"--{side}={typed[side]} is unavailable: {status.summary}")
+            outputs.results.backends[side] = client.version
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        from lockstep.bench.gate import Gate
+
+        limits = arguments.threshold, arguments.retries, arguments.seconds
+        gate = Gate(reference, specs, settings, *limits, bundles.progress)
+        gate.run(picks.cases)
+    bundles.progress("")
+    outputs.results.add(gate.cells)
+    outputs.results.gate = facts = {**typed, "picked": picks.lines(), **_facts(gate)}
+    outputs.save(complete=True)
+    if arguments.json:
+        print(outputs.results.to_text(), end="")
+        return gate.status
+    new = outputs.results.with_status(Status.FAILED)
+    for message in text.listed([cell.message for cell in new], _MESSAGES_SHOWN):
+        print(f"\n{message}")
+    about = [[f"{side}:", typed[side], outputs.results.backends.get(side, "")] for side in typed]
+    table = text.aligned(timings.gate_table(facts["benchmarks"]))
+    print("", *text.aligned(about), "", *table, "", f"The {facts['headline']}.", sep="\n")
+    return gate.status
+
+
+def _facts(gate: Gate) -> dict[str, Any]:
+    counts: dict[str, Counter[Status]] = {}
+    for cell in gate.cells:
+        if cell.backend == CANDIDATE:
+            counts.setdefault(cell.file, Counter())[cell.status] += 1
+    words = {
+        Status.FAILED: "NEWLY FAIL",
+        Status.PASSED: "agree",
+        Status.EXPECTED: "failed before too",
+    }
+    rows = [
+        {"results": ", ".join(f"{own[s]} {w}" for s, w in words.items() if own[s]), **b.to_json()}
+        for b in gate.benchmarks
+        for own in [counts[b.op.name]]
+    ]
+    total = sum(counts.values(), Counter())
+    speeds = Counter(benchmark.verdict for benchmark in gate.benchmarks)
+    found = [
+        (total[Status.FAILED], plural(total[Status.FAILED], "new failure")),
+        (speeds[Speed.SLOWER], plural(speeds[Speed.SLOWER], "slowdown")),
+        (speeds[Speed.NOISY], f"{plural(speeds[Speed.NOISY], 'benchmark')} too noisy"),
+        (not total[Status.PASSED], "no case gave a right result"),
+    ]
+    problems = ", ".join(phrase for count, phrase in found if count)
+    passes = (
+        f"{plural(total[Status.PASSED], 'case')} right, {speeds[Speed.OK]} timed and none slower"
+    )
+    verdict = {0: "passes", 1: "fails", 3: "cannot tell"}[gate.status]
+    return {
+        "exit_status": gate.status,
+        "headline": f"gate {verdict}: {problems or passes}",
+        "threshold": gate.threshold,
+        "benchmarks": rows,
+    }

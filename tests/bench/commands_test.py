@@ -1,0 +1,141 @@
+"""`lockstep bench` and `lockstep gate`. No test here depends on how fast the machine is: where a
+time matters, a planted backend sleeps for far longer than any noise."""
+
+import importlib.metadata
+import json
+import sys
+
+import pytest
+
+from lockstep.bench import environments
+
+PLUGIN = """
+import time
+from lockstep.backends import Executable, Stage, StageError
+from lockstep.backends.iree import Interpreter
+
+class Planted(Interpreter):
+    defaults = {**Interpreter.defaults, "fault": ""}
+
+    def compile(self, program):
+        if self.options["fault"] == "refuses":
+            raise StageError(Stage.COMPILE, "not today")
+        return Wrapped(super().compile(program), self.options["fault"])
+
+class Wrapped(Executable):
+    def __init__(self, honest, fault):
+        self.honest, self.fault, self.count = honest, fault, 0
+
+    def run(self, inputs):
+        return [v + v.dtype.type(self.fault == "wrong") for v in self.honest.run(inputs)]
+
+    def prepare(self, inputs):
+        def run():
+            self.count += 1
+            erratic = 3 if self.count % 8 < 4 else 60
+            time.sleep({"slow": 80, "erratic": erratic}.get(self.fault, 15) / 1000)
+        return run
+"""
+FAULTS = "steady", "slow", "erratic", "wrong", "refuses"
+
+
+@pytest.fixture
+def planted(tmp_path, monkeypatch):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    table = '[backends.{0}]\nclass = "plugin.py:Planted"\nfault = "{0}"\n'
+    (tmp_path / "lockstep.toml").write_text("".join(map(table.format, FAULTS)))
+    monkeypatch.setattr("lockstep.settings._START", tmp_path)
+
+
+@pytest.fixture
+def gate(cli, planted):
+    def run(baseline, candidate, *more):
+        sides = f"--baseline={baseline}", f"--candidate={candidate}"
+        code, out, errors = cli("gate", *sides, "--ops=tile", "--seconds=0", "--json", *more)
+        assert out, errors
+        data = json.loads(out)
+        failed = {cell["stage"] for cell in data["cells"] if cell["status"] == "failed"}
+        (row,) = data["gate"]["benchmarks"]
+        return code, failed, row["verdict"], len(row.get("attempts", ()))
+
+    return run
+
+
+def test_a_slowdown_is_measured_again_and_a_speedup_is_not(gate):
+    assert gate("steady", "slow") == (1, set(), "slower", 2)
+    assert gate("slow", "steady") == (0, set(), "ok", 1)
+
+
+def test_too_noisy_is_its_own_answer(gate):
+    assert gate("steady", "erratic", "--retries=1") == (3, set(), "too noisy", 2)
+
+
+def test_new_failures_fail_and_old_ones_do_not(gate):
+    assert gate("steady", "wrong") == (1, {"mismatch"}, "not timed", 0)
+    assert gate("steady", "refuses") == (1, {"compile"}, "not timed", 0)
+    assert gate("refuses", "steady") == (0, set(), "not timed", 0)
+
+
+def test_the_gate_cannot_pass_when_nothing_gave_a_result(gate):
+    assert gate("refuses", "refuses") == (3, set(), "not timed", 0)
+
+
+def test_a_side_may_be_another_python(gate, cli):
+    assert gate("slow", f"python:{sys.prefix}", "--backend=steady") == (0, set(), "ok", 1)
+    code, _, errors = cli("gate", "--baseline=steady", "--candidate=python:/no/such")
+    assert (code, "/no/such is not a Python" in errors) == (2, True)
+
+
+def test_a_pip_side_that_cannot_be_installed(cli, tmp_path):
+    (wheel := tmp_path / "broken-1-py3-none-any.whl").write_text("no zip")
+    arguments = "--baseline=iree_llvmcpu", f"--candidate=pip:--no-index {wheel}"
+    code, _, errors = cli("gate", *arguments)
+    assert (code, "Cannot install" in errors) == (2, True), errors
+    assert not list(importlib.metadata.distributions(name="broken"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("a==1,b==2", ["a==1", "b==2"]),
+        ("a >= 1,<2  b[x,y]", ["a>=1,<2", "b[x,y]"]),
+        ("--pre -f dist a", ["--pre", "-f", "dist", "a"]),
+    ],
+)
+def test_requirements_are_split(typed, expected):
+    assert environments.split(typed) == expected
+
+
+def bench(cli, *arguments):
+    code, out, errors = cli("bench", *arguments, "--seconds=0", "--json")
+    assert out, errors
+    return code, {(row["name"], row["backend"]): row for row in json.loads(out)["benchmarks"]}
+
+
+def test_bench_times_only_right_results(cli, planted, tmp_path):
+    saved = tmp_path / "bench.json"
+    code, rows = bench(cli, "--ops=tile", "--target_backends=slow,wrong", "--results", saved)
+    assert code == 1
+    assert json.loads(saved.read_text())["format_version"] == 1
+    assert rows["tile", "wrong"]["status"] == "mismatch"
+    assert "median_seconds" not in rows["tile", "wrong"]
+    low, high = rows["tile", "slow"]["interval_seconds"]
+    assert 0.08 <= low <= rows["tile", "slow"]["median_seconds"] <= high
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("first_test.py", "dense.predict(x: f32[8,16])"), ("first_test.py:Dense", "predict")],
+)
+def test_bench_takes_a_test_file_or_a_model(cli, root, target, name):
+    backends = ["tf", "iree_llvmcpu", "tflite"]
+    code, rows = bench(cli, root / "examples" / target, f"--target_backends={','.join(backends)}")
+    assert (code, list(rows)) == (0, [(name, backend) for backend in backends])
+    assert all(row["median_seconds"] > 0 for row in rows.values())
+    assert rows[name, "tflite"]["compile_seconds"] > 0
+
+
+def test_list_ops(cli):
+    lines = cli("bench", "--list_ops")[1].splitlines()
+    assert len(lines) == len(set(lines)) >= 200
+    assert {"matmul", "add"} <= set(lines)
