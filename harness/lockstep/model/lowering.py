@@ -96,6 +96,13 @@ def _try_export(
         return LoweringError(
             re.sub(rf"{installed.prefix}f\d+(\[\])?", graph.name, summary), str(error)
         )
+    # MLIR falls back on this generic form for a module that fails its verifier.
+    if b'\n"builtin.module"()' in b"\n" + exported:
+        return LoweringError(
+            "TensorFlow exports it as invalid StableHLO, as it does for a cond whose branches give "
+            "different shapes.",
+            exported.decode(),
+        )
     module = stablehlo.parse(exported.decode())
     if module.is_dynamic:
         return LoweringError(
