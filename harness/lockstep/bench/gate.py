@@ -11,11 +11,11 @@ from lockstep.bench import statistics, workloads
 from lockstep.bench.sides import BASELINE, CANDIDATE
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timers import CannotTime, Timer
-from lockstep.bench.workloads import Checked, Workload
+from lockstep.bench.workloads import Workload, problem
 from lockstep.corpus.ops import Case, Op
 from lockstep.diagnose import filing
 from lockstep.errors import UsageError, first_line
-from lockstep.execution import messages
+from lockstep.execution.judged import Judged
 from lockstep.outcome import Stage
 from lockstep.record import folders
 from lockstep.record.bundle import Bundle
@@ -80,40 +80,33 @@ class Gate:
     def _check(self, case: Case, workload: Workload) -> str:
         """Adds the case's cells. Returns why it cannot be timed, if it cannot."""
         specs, timeout = [self.reference, *self.sides], self.settings.backend_timeout
-        checked = workloads.check(workload, specs, timeout, [BASELINE, CANDIDATE])
-        before, after = checked.stage(BASELINE), checked.stage(CANDIDATE)
-        for side in (BASELINE, CANDIDATE):
-            stage, message = checked.stage(side), checked.summary(side)
+        judged = workload.check(specs, timeout)
+        problems = {side: problem(judged, side) for side in (BASELINE, CANDIDATE)}
+        before, after = (stage for stage, _ in problems.values())
+        for side, (stage, message) in problems.items():
             if stage is Stage.UNAVAILABLE:
                 raise UsageError(f"The {side} is unavailable: {message}")
             facts: dict[str, Any] = {"stage": str(stage or ""), "message": message}
             status = Status.EXPECTED if stage else Status.PASSED
-            if side == CANDIDATE and _is_new(before, after):
-                status, facts = Status.FAILED, self._file(workload, checked)
-            compared = int(side in checked.verdicts)
+            if side == CANDIDATE and after and _is_new(before, after):
+                status, facts = Status.FAILED, self._file(workload, judged, after)
+            compared = int(side in judged.verdicts)
             self.cells.append(
                 Cell(case.op.name, case.name, side, status, compared=compared, **facts)
             )
         side = BASELINE if before else CANDIDATE
         return f"The {side} fails it: {before or after}." if before or after else ""
 
-    def _file(self, workload: Workload, checked: Checked) -> dict[str, Any]:
-        specs, timeout = [self.reference, *self.sides], self.settings.backend_timeout
-        stage = checked.stage(CANDIDATE)
-        assert stage
-        folder = folders.new_bundle_path(self.settings.artifacts_dir, f"gate.{workload.name}")
+    def _file(self, workload: Workload, judged: Judged, stage: Stage) -> dict[str, Any]:
+        specs = [self.reference, *self.sides]
         if stage in (Stage.COMPILE, Stage.CRASH):
-            again = workloads.check(workload, specs, timeout, [BASELINE])  # With a reproducer.
-            checked = again if again.stage(CANDIDATE) is stage else checked
-        call, text = checked.call, checked.summary(CANDIDATE)
-        if failure := call.outcomes[CANDIDATE].failure:
-            text = messages.failure_message(
-                call, {CANDIDATE: failure}, checked.verdicts, (), folder
-            )
-        named, failed = {spec.name: spec for spec in specs}, {CANDIDATE: stage}
-        bundle = Bundle(
-            workload.name, call, workload.initial, named, failed, (), text, checked.verdicts
-        )
+            # Only now is a reproducer worth its time.
+            again = workload.check(specs, self.settings.backend_timeout, [CANDIDATE])
+            judged = again if again.stage(CANDIDATE) is stage else judged
+        folder = folders.new_bundle_path(self.settings.artifacts_dir, f"gate.{workload.name}")
+        named, text = {spec.name: spec for spec in specs}, judged.message(folder)
+        facts = workload.initial, named, {CANDIDATE: stage}, (), text, judged.verdicts
+        bundle = Bundle(workload.name, judged.call, *facts)
         text = "\n".join([text, "", *filing.file_bundle(folder, bundle, self.settings)])
         return {**filing.failure_facts(folder, bundle)[CANDIDATE], "message": text}
 

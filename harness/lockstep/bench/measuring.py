@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.backends.registry import BackendSpec
 from lockstep.bench.statistics import MIN_SAMPLES, estimate
 from lockstep.bench.timers import CannotTime, Timer
-from lockstep.bench.workloads import Workload, check
+from lockstep.bench.workloads import Workload, problem
 from lockstep.errors import UsageError
 from lockstep.outcome import Stage
 
@@ -31,15 +31,17 @@ def measure_all(
     for workload in workloads:
         progress(f"{workload.name}: compiling and checking")
         own = [spec for spec in specs if spec.name not in workload.excused or spec is specs[0]]
-        checked = check(workload, own, timeout, [spec.name for spec in own])
+        judged = workload.check(own, timeout)
         for spec in specs:
-            row = {"name": workload.name, "call": checked.call.title, "backend": spec.name}
+            row = {"name": workload.name, "call": judged.call.title, "backend": spec.name}
             if spec not in own:
                 rows.append({**row, "status": "skipped", "message": workload.excused[spec.name]})
-            elif (stage := checked.stage(spec.name)) is Stage.UNAVAILABLE:
-                raise UsageError(f"{spec.name} is unavailable: {checked.summary(spec.name)}")
-            elif stage:
-                rows.append({**row, "status": str(stage), "message": checked.summary(spec.name)})
+                continue
+            stage, message = problem(judged, spec.name)
+            if stage is Stage.UNAVAILABLE:
+                raise UsageError(f"{spec.name} is unavailable: {message}")
+            if stage:
+                rows.append({**row, "status": str(stage), "message": message})
             else:
                 progress(f"{workload.name}: timing on {spec.name}")
                 rows.append({**row, **_measure(workload, spec, seconds, timeout)})

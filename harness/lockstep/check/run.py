@@ -13,9 +13,9 @@ from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.compare.verdict import Verdict
 from lockstep.diagnose import filing
 from lockstep.errors import UsageError
-from lockstep.execution import messages
 from lockstep.execution.call import Call, results_by_path
 from lockstep.execution.instances import Instances
+from lockstep.execution.judged import Judged
 from lockstep.execution.judging import judge
 from lockstep.model.tracing import Model
 from lockstep.outcome import Stage
@@ -111,16 +111,11 @@ class Checker:
         verdicts: Mapping[str, Verdict],
         cells: Mapping[str, Cell],
     ) -> None:
-        failures = {name: out.failure for name, out in call.outcomes.items() if out.failure}
-        failed = {name: Stage.MISMATCH for name, verdict in verdicts.items() if not verdict.agrees}
-        failed.update((name, failure.stage) for name, failure in failures.items())
-        if not failed:
+        judged = Judged(call, verdicts)
+        if not (failed := judged.failed):
             return
         folder = folders.new_bundle_path(self.settings.artifacts_dir, f"check.{function}")
-        if failures:
-            text = messages.failure_message(call, failures, verdicts, (), folder)
-        else:
-            text = messages.mismatch_message(call, verdicts, ())
+        text = judged.message(folder)
         specs = {spec.name: spec for spec in self.specs}
         title = f"{function}, {sample.label}"
         bundle = Bundle(title, call, self.model.initial, specs, failed, self.rules, text, verdicts)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare.verdict import Verdict
 from lockstep.execution.call import Call
-from lockstep.execution.judging import judge
-from lockstep.execution.running import run_everywhere
+from lockstep.execution.judged import run_and_judge
 from lockstep.model import slicing
 from lockstep.model.graph import Graph
 from lockstep.model.slicing import Slice
@@ -58,16 +57,15 @@ class Prober:
     def run(self, piece: Slice) -> Probe:
         """Judged by the referee, so that rounding within the slice is never a failure."""
         piece = slicing.reuse(piece, self._graphs)
-        names = self.reference.name, self.backend.name
-        states = dict.fromkeys(names, piece.state)
         specs = self.reference, self.backend
-        outcomes = run_everywhere(
-            piece.graph, piece.args, specs, states, piece.state, self.timeout, names
+        judged = run_and_judge(
+            piece.graph, piece.args, specs, piece.state, piece.state, self.timeout
         )
-        call = Call(piece.graph, piece.args, self.reference.name, states, outcomes)
-        verdict = judge(call).get(self.backend.name)
+        call, verdict = judged.call, judged.verdicts.get(self.backend.name)
         symptom = Symptom(Stage.MISMATCH) if verdict and not verdict.agrees else None
-        if (failure := outcomes[self.backend.name].failure) and not outcomes[names[0]].failure:
+        if (failure := call.outcomes[self.backend.name].failure) and not judged.stage(
+            call.reference
+        ):
             symptom = Symptom.of(failure)
         self.count += 1
         ops = f"{len(piece.steps)} op{'s' * (len(piece.steps) != 1)}"

@@ -3,32 +3,17 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare.tolerance import Rules
-from lockstep.compare.verdict import Verdict
 from lockstep.execution.call import Call
+from lockstep.execution.judged import Judged
 from lockstep.execution.judging import judge
 from lockstep.execution.running import run_everywhere
-from lockstep.outcome import Stage
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
-
-
-@dataclass(frozen=True)
-class Rerun:
-    call: Call
-    verdicts: Mapping[str, Verdict]
-
-    def stage(self, backend: str) -> Stage | None:
-        """Where the backend failed, or `None` if it did not."""
-        if failure := self.call.outcomes[backend].failure:
-            return failure.stage
-        verdict = self.verdicts.get(backend)
-        return Stage.MISMATCH if verdict and not verdict.agrees else None
 
 
 def spec_for(bundle: Bundle, name: str, settings: Settings) -> BackendSpec:
@@ -67,7 +52,7 @@ def rerun(
     timeout: float,
     rules: Rules | None = None,
     explain: bool = False,
-) -> Rerun:
+) -> Judged:
     """The first spec is the reference. A backend that is new to the bundle starts from the state
     that the bundle's reference had."""
     old = bundle.call
@@ -85,4 +70,4 @@ def rerun(
     outcomes = {spec.name: outcomes[spec.name] for spec in specs}
     astray = frozenset(name for name in old.states if not old.in_step(name))
     call = Call(old.graph, old.args, specs[0].name, states, outcomes, astray=astray, own_args=args)
-    return Rerun(call, judge(call, bundle.rules if rules is None else rules))
+    return Judged(call, judge(call, bundle.rules if rules is None else rules))
