@@ -30,7 +30,7 @@ def compiles(run_body, tmp_path):
                 results.iree_interpreter, tf.fill(shape, op(5.0, weight) * constant)
             )
 
-        given = {"cache_dir": tmp_path / "cache", "iree_weights": "constant", **flags}
+        given = {"cache_dir": str(tmp_path / "cache"), "iree_weights": "constant", **flags}
         summary = run_body(Module, body, **given).assert_green().summary
         (counts,) = re.findall(r"\((\d) compiled, (\d) from the cache\)", summary)
         return {("1", "0"): True, ("0", "1"): False}[counts]
@@ -54,11 +54,11 @@ def test_no_change_is_served_from_the_cache(compiles, tmp_path):
         {"weight": 3.5},
         {"shape": [3]},
         {"iree_compile_flags": "--iree-opt-level=O1"},
-        {"iree_compile": wrapper},
+        {"iree_compile": str(wrapper)},
     ):
         assert [compiles(**{**BASE, **change}) for _ in range(2)] == [True, False], change
     rebuild("--iree-opt-level=O2")
-    assert compiles(**BASE, iree_compile=wrapper)
+    assert compiles(**BASE, iree_compile=str(wrapper))
 
 
 def test_weights_that_are_arguments_share_a_program_and_keep_their_values(compiles):

@@ -27,16 +27,20 @@ class Wrapped(Executable):
         self.honest, self.fault, self.count = honest, fault, 0
 
     def run(self, inputs):
-        return [v + v.dtype.type(self.fault == "wrong") for v in self.honest.run(inputs)]
+        (value,) = (v.copy() for v in self.honest.run(inputs))
+        wrong = {"wrong": value.size, "nearly": 1, "tires": self.count}.get(self.fault, 0)
+        value.reshape(-1)[:wrong] = value.reshape(-1)[:wrong] == 0
+        return [value]
 
     def prepare(self, inputs):
         def run():
             self.count += 1
+            assert self.fault != "raises"
             erratic = 3 if self.count % 8 < 4 else 60
             time.sleep({"slow": 80, "erratic": erratic}.get(self.fault, 15) / 1000)
         return run
 """
-FAULTS = "steady", "slow", "erratic", "wrong", "refuses"
+FAULTS = "steady", "slow", "erratic", "wrong", "nearly", "tires", "raises", "refuses"
 
 
 @pytest.fixture
@@ -74,6 +78,27 @@ def test_new_failures_fail_and_old_ones_do_not(gate):
     assert gate("steady", "wrong") == (1, {"mismatch"}, "not timed", 0)
     assert gate("steady", "refuses") == (1, {"compile"}, "not timed", 0)
     assert gate("refuses", "steady") == (0, set(), "not timed", 0)
+
+
+def test_a_wrong_baseline_does_not_excuse_a_worse_candidate(gate):
+    assert gate("nearly", "wrong")[:2] == (1, {"mismatch"})
+    assert gate("nearly", "nearly")[:2] == (3, set())
+
+
+def test_a_candidate_that_breaks_while_it_is_timed(gate):
+    assert gate("steady", "tires")[:3] == (1, {"mismatch"}, "not timed")
+    assert gate("steady", "raises")[:3] == (1, {"run"}, "not timed")
+
+
+def test_another_python_brings_its_own_compiler(cli, planted, tmp_path):
+    (old := tmp_path / "old-compile").write_text("#!/bin/sh\nexit 1")
+    old.chmod(0o755)
+    sides = "--baseline=steady", f"--candidate=python:{sys.executable}", f"--iree_compile={old}"
+    data = json.loads(cli("gate", *sides, "--ops=fill", "--json")[1])
+    assert [str(old) in data["backends"][side] for side in ("baseline", "candidate")] == [
+        True,
+        False,
+    ]
 
 
 def test_the_gate_cannot_pass_when_nothing_gave_a_result(gate):

@@ -152,7 +152,7 @@ def test_a_hung_backend_does_not_take_the_others_with_it(suite):
 
 
 def test_a_process_that_dies_is_red(suite):
-    expected = {("a", VM): "passed", ("b", VM): "crash", ("c", VM): "incomplete"}
+    expected = {("a", VM): "passed", ("b", VM): "crash", ("c", VM): "passed"}
     assert suite.verdicts("crash_test.py") == expected
     assert "SIGABRT" in suite.cells("crash_test.py")["b", VM]["message"]
     assert suite.verdicts("quits_test.py") == {("a", VM): "crash"}

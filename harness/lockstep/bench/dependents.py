@@ -7,7 +7,7 @@ import posixpath
 import re
 import subprocess
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
 from lockstep.errors import UsageError, first_line
@@ -21,7 +21,7 @@ _INCLUDERS = frozenset(
     ".metal .hip .s".split()
 )
 # C's #include and #import, and TableGen's include.
-_INCLUDE = re.compile(r"""^[ \t]*(?:#[ \t]*)?(?:include|import)[ \t]*["<]([^">\n]+)[">]""", re.M)
+_INCLUDE = re.compile(r"""^[ \t]*(?:#[ \t]*)?(?:include|import)[ \t]*(["<])([^">\n]+)[">]""", re.M)
 
 
 def _git(folder: Path, *arguments: str) -> str:
@@ -48,9 +48,11 @@ def changed_since(root: Path, ref: str) -> list[str]:
         base = _git(root, "merge-base", "--end-of-options", ref, "HEAD").strip()
     except UsageError as error:
         raise UsageError(f"--changed_since={ref}: {error} Fetch it, with its history.") from None
-    names = _git(root, "diff", "--name-only", "--no-renames", "--relative", "-z", base)
-    names += _git(root, "ls-files", "--others", "--exclude-standard", "-z")
-    return [name for name in names.split("\0") if name and ".lockstep/" not in name]
+    top = root_of(root)
+    listed = _git(top, "diff", "--name-only", "--no-renames", "-z", base)
+    listed += _git(top, "ls-files", "--others", "--exclude-standard", "-z")
+    names = [name for name in listed.split("\0") if name and ".lockstep/" not in name]
+    return [os.path.relpath(top / name, root) for name in names]
 
 
 def _listed(root: Path) -> list[str]:
@@ -62,7 +64,7 @@ def _listed(root: Path) -> list[str]:
 
 class Dependents:
     """A name is looked up beside the file that uses it, and else at the end of any path. Include
-    paths are not known, so that may find too much, but not too little."""
+    paths are not known, so that may find too much. A name that a macro computes is missed."""
 
     def __init__(self, root: Path, deleted_too: Collection[str]) -> None:
         self._files = {*_listed(root), *deleted_too}
@@ -71,34 +73,40 @@ class Dependents:
             self._by_name.setdefault(posixpath.basename(file), []).append(file)
         self._users: dict[str, set[str]] = {}
         for file in self._files:
-            for name in _names_in(root, file):
-                for used in self._find(name, posixpath.dirname(file)):
+            for name, nearby in _names_in(root, file):
+                for used in self._find(name, nearby, posixpath.dirname(file)):
                     self._users.setdefault(used, set()).add(file)
 
-    def _find(self, name: str, folder: str) -> list[str]:
+    def _find(self, name: str, nearby: bool, folder: str) -> list[str]:
         # Ops.h.inc and Ops.cpp.inc are generated from Ops.td.
         name = (
             name
             if posixpath.basename(name) in self._by_name
             else re.sub(r"\.\w+\.inc$", ".td", name)
         )
-        if (beside := posixpath.normpath(posixpath.join(folder, name))) in self._files:
+        if (beside := posixpath.normpath(posixpath.join(folder, name))) in self._files and nearby:
             return [beside]
-        end = "/" + re.sub(r"^(\.\./)+", "", posixpath.normpath(name))
-        return [f for f in self._by_name.get(posixpath.basename(name), ()) if f"/{f}".endswith(end)]
+        end, namesakes = _rooted(name), self._by_name.get(posixpath.basename(name), ())
+        # A tree may be included under its project's name, which no folder in it has.
+        found = [file for file in namesakes if _rooted(file).endswith(end)]
+        return found or [file for file in namesakes if "/" in file and end.endswith(_rooted(file))]
 
-    def chains(self, changed: str, is_skipped: Callable[[str], bool]) -> list[list[str]]:
+    def chains(self, changed: str) -> list[list[str]]:
         """For the file itself and each that it reaches: the shortest way there from it."""
         chains, seen = [[changed]], {changed}
         for chain in chains:
-            for user in sorted(self._users.get(chain[-1], set()) - seen):
-                seen.add(user)
-                if not is_skipped(user):
-                    chains.append([*chain, user])
+            users = sorted(self._users.get(chain[-1], set()) - seen)
+            seen.update(users)
+            chains += [[*chain, user] for user in users]
         return chains
 
 
-def _names_in(root: Path, file: str) -> Iterator[str]:
+def _rooted(path: str) -> str:
+    return "/" + re.sub(r"^(\.\./)+", "", posixpath.normpath(path))
+
+
+def _names_in(root: Path, file: str) -> Iterator[tuple[str, bool]]:
+    """Each name that it uses, and whether a file beside it of that name is sure to be the one."""
     suffix = PurePosixPath(file).suffix.lower()
     if suffix not in _INCLUDERS and suffix != ".py":
         return
@@ -110,7 +118,7 @@ def _names_in(root: Path, file: str) -> Iterator[str]:
         return
     if suffix != ".py":
         text = source.decode("utf-8-sig", "replace").replace("\r", "\n")
-        yield from (name.replace("\\", "/") for name in _INCLUDE.findall(text))
+        yield from ((name.replace("\\", "/"), mark == '"') for mark, name in _INCLUDE.findall(text))
         return
     with (
         contextlib.suppress(SyntaxError, ValueError, RecursionError),
@@ -118,9 +126,14 @@ def _names_in(root: Path, file: str) -> Iterator[str]:
     ):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                up, package = "../" * (getattr(node, "level", 0) - 1), getattr(node, "module", None)
+                level, package = getattr(node, "level", 0), getattr(node, "module", None)
+                up = "../" * (level - 1)
+                if level and (root / file).parent.joinpath(up, "__init__.py").exists():
+                    yield f"{up}__init__.py", True
                 for alias in node.names:
                     parts = [*(package.split(".") if package else ()), *alias.name.split(".")]
                     for depth in range(1, len(parts) + 1):
                         stem = up + "/".join(parts[:depth])
-                        yield from (f"{stem}.py", f"{stem}/__init__.py")
+                        yield from (
+                            (f"{stem}{end}", bool(level)) for end in (".py", "/__init__.py")
+                        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import os
 import re
@@ -38,7 +39,8 @@ def split(text: str) -> list[str]:
     if not words:
         raise UsageError("pip: names nothing to install. Write pip:iree-base-compiler==3.14.0")
     arguments: list[str] = []
-    for word in map(os.path.expanduser, words):
+    patterns = map(os.path.expanduser, words)
+    for word in (w for p in patterns for w in (p.endswith(".whl") and sorted(glob.glob(p))) or [p]):
         if word.endswith((".whl", ".txt")) and "://" not in word and not os.path.isfile(word):
             raise UsageError(f"pip:{text}: there is no file {word}.")
         is_list = word.endswith(".txt") and not "".join(arguments[-1:]).startswith("-")
@@ -88,7 +90,7 @@ def python_with(
 
 
 def _build(folder: Path, arguments: Sequence[str], is_iree: bool) -> None:
-    def run(*command: str | Path) -> None:
+    def run(*command: str | Path, advice: str = "Check the requirements.") -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _REDIRECTS}
         done = subprocess.run(
             command,
@@ -102,7 +104,7 @@ def _build(folder: Path, arguments: Sequence[str], is_iree: bool) -> None:
         if done.returncode:
             shutil.rmtree(folder, ignore_errors=True)
             said = (done.stderr or done.stdout).strip().splitlines()[-4:]
-            headline = f"Cannot install {shlex.join(arguments)}. Check the requirements."
+            headline = f"Cannot install {shlex.join(arguments)}. {advice}"
             raise UsageError("\n".join([headline, *(f"  {line[:300]}" for line in said)]))
 
     run(sys.executable, "-m", "venv", folder)
@@ -115,7 +117,11 @@ def _build(folder: Path, arguments: Sequence[str], is_iree: bool) -> None:
         for info in folder.glob(f"lib/*/site-packages/{name.replace('-', '_')}-*.dist-info")
     }
     if is_iree and len(versions) == 1:
-        run(*pip, *(f"{name}=={next(iter(versions.values()))}" for name in _IREE))
+        run(
+            *pip,
+            *(f"{name}=={next(iter(versions.values()))}" for name in _IREE),
+            advice="Give both the compiler and the runtime: no index has the other half.",
+        )
 
 
 def trim(cache_dir: Path, kept: int) -> None:

@@ -1,5 +1,6 @@
 """Holds a candidate to a baseline: the same results, and no slower."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from lockstep.bench.sides import BASELINE, CANDIDATE
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timers import CannotTime, Timer
 from lockstep.bench.workloads import Workload, problem
+from lockstep.compare.verdict import Finding
 from lockstep.corpus.ops import Case, Op
 from lockstep.diagnose import filing
 from lockstep.errors import UsageError, first_line
@@ -19,7 +21,7 @@ from lockstep.execution.judged import Judged
 from lockstep.outcome import Stage
 from lockstep.record import folders
 from lockstep.record.bundle import Bundle
-from lockstep.record.results import Cell, Status
+from lockstep.record.results import Cell, Results, Status
 from lockstep.settings import Settings
 
 NOT_TIMED = "not timed"
@@ -31,7 +33,7 @@ _FIRST_LOOK = 32
 @dataclass
 class Benchmark:
     op: Op
-    workload: Workload | None = None
+    timed: tuple[Case, Workload] | None = None
     verdict: str = NOT_TIMED
     note: str = ""
     attempts: list[list[tuple[float, float]]] = field(default_factory=list)
@@ -62,7 +64,9 @@ class Gate:
     seconds: float
     """The most that a first attempt measures one benchmark for."""
     progress: Callable[[str], None]
-    cells: list[Cell] = field(default_factory=list)
+    results: Results
+    proved: bool = False
+    """Whether the candidate has given any right value."""
     benchmarks: list[Benchmark] = field(default_factory=list)
 
     def run(self, cases: Mapping[Op, Sequence[Case]]) -> None:
@@ -72,36 +76,37 @@ class Gate:
                 self._check(case, workloads.of_case(case))
             self.benchmarks.append(benchmark := Benchmark(op, note="It has no benchmark."))
             if op.benchmark:
-                workload = workloads.of_case(op.benchmark)
-                benchmark.note = self._check(op.benchmark, workload)
-                benchmark.workload = None if benchmark.note else workload
-        self.time([benchmark for benchmark in self.benchmarks if benchmark.workload])
+                timed = op.benchmark, workloads.of_case(op.benchmark)
+                benchmark.note = self._check(*timed)
+                benchmark.timed = None if benchmark.note else timed
+        self._time([benchmark for benchmark in self.benchmarks if benchmark.timed])
 
     def _check(self, case: Case, workload: Workload) -> str:
-        """Adds the case's cells. Returns why it cannot be timed, if it cannot."""
-        specs, timeout = [self.reference, *self.sides], self.settings.backend_timeout
-        judged = workload.check(specs, timeout)
-        problems = {side: problem(judged, side) for side in (BASELINE, CANDIDATE)}
-        before, after = (stage for stage, _ in problems.values())
-        for side, (stage, message) in problems.items():
+        """Sets the case's cells. Returns why it cannot be timed, if it cannot."""
+        judged = workload.check([self.reference, *self.sides], self.settings)
+        why = ""
+        for side in (BASELINE, CANDIDATE):
+            stage, message = problem(judged, side)
             if stage is Stage.UNAVAILABLE:
                 raise UsageError(f"The {side} is unavailable: {message}")
             facts: dict[str, Any] = {"stage": str(stage or ""), "message": message}
             status = Status.EXPECTED if stage else Status.PASSED
-            if side == CANDIDATE and after and _is_new(before, after):
-                status, facts = Status.FAILED, self._file(workload, judged, after)
-            compared = int(side in judged.verdicts)
-            self.cells.append(
-                Cell(case.op.name, case.name, side, status, compared=compared, **facts)
-            )
-        side = BASELINE if before else CANDIDATE
-        return f"The {side} fails it: {before or after}." if before or after else ""
+            if side == CANDIDATE and stage and _is_worse(judged):
+                status, facts = Status.FAILED, self._file(workload, judged, stage)
+            self._set(case, side, status, compared=int(side in judged.verdicts), **facts)
+            why = why or (f"The {side} fails it: {stage}." if stage else "")
+            if side == CANDIDATE and not stage:
+                self.proved |= any(finding.total for finding in judged.verdicts[side].findings)
+        return why
+
+    def _set(self, case: Case, side: str, status: Status, **facts: Any) -> None:
+        self.results.add([Cell(case.op.name, case.name, side, status, **facts)])
 
     def _file(self, workload: Workload, judged: Judged, stage: Stage) -> dict[str, Any]:
         specs = [self.reference, *self.sides]
         if stage in (Stage.COMPILE, Stage.CRASH):
             # Only now is a reproducer worth its time.
-            again = workload.check(specs, self.settings.backend_timeout, [CANDIDATE])
+            again = workload.check(specs, self.settings, [CANDIDATE])
             judged = again if again.stage(CANDIDATE) is stage else judged
         folder = folders.new_bundle_path(self.settings.artifacts_dir, f"gate.{workload.name}")
         named, text = {spec.name: spec for spec in specs}, judged.message(folder)
@@ -110,7 +115,7 @@ class Gate:
         text = "\n".join([text, "", *filing.file_bundle(folder, bundle, self.settings)])
         return {**filing.failure_facts(folder, bundle)[CANDIDATE], "message": text}
 
-    def time(self, suspects: Sequence[Benchmark]) -> None:
+    def _time(self, suspects: Sequence[Benchmark]) -> None:
         """Measures them all, and then those that are not yet cleared or convicted, again."""
         for attempt in range(self.retries + 1):
             if attempt and suspects:
@@ -123,18 +128,27 @@ class Gate:
             suspects = [benchmark for benchmark in suspects if not benchmark.verdict]
 
     def _attempt(self, benchmark: Benchmark, attempt: int) -> None:
-        assert benchmark.workload
+        assert benchmark.timed
+        case, workload = benchmark.timed
         try:
             # Whichever is set up last starts with the warmer caches, so they take turns at that.
             order = -1 if attempt % 2 else 1
             timeout = self.settings.backend_timeout
-            timers = [Timer(benchmark.workload, side, timeout) for side in self.sides[::order]]
+            timers = [Timer(workload, side, timeout) for side in self.sides[::order]]
             benchmark.attempts.append(self._pairs(timers[::order], self.seconds * (1 + attempt)))
         except CannotTime as error:
-            benchmark.verdict, benchmark.note = Speed.NOISY, f"{error.stage}: {first_line(error)}"
+            is_new = error.backend == CANDIDATE
+            benchmark.note = f"The {error.backend} failed while it was timed: {first_line(error)}"
+            benchmark.verdict = NOT_TIMED if is_new else Speed.NOISY
+            status = Status.FAILED if is_new else Status.EXPECTED
+            self._set(case, error.backend, status, stage=str(error.stage), message=benchmark.note)
             return
-        last = attempt == self.retries
-        benchmark.verdict = statistics.judge_attempts(benchmark.ratios, self.threshold, last) or ""
+        # A program may go wrong only once it has run before.
+        benchmark.note = "" if attempt else self._check(case, workload)
+        verdict = statistics.judge_attempts(
+            benchmark.ratios, self.threshold, attempt == self.retries
+        )
+        benchmark.verdict = NOT_TIMED if benchmark.note else verdict or ""
 
     def _pairs(self, timers: Sequence[Timer], seconds: float) -> list[tuple[float, float]]:
         """The sides run as ABBA, so that a drift in the machine's speed favours neither."""
@@ -156,15 +170,23 @@ class Gate:
     def status(self) -> int:
         """The exit status."""
         verdicts = [benchmark.verdict for benchmark in self.benchmarks]
-        if Speed.SLOWER in verdicts or any(cell.status is Status.FAILED for cell in self.cells):
+        if Speed.SLOWER in verdicts or self.results.with_status(Status.FAILED):
             return 1
-        agreed = any(c.backend == CANDIDATE and c.status is Status.PASSED for c in self.cells)
-        return 3 if Speed.NOISY in verdicts or not agreed else 0
+        return 3 if Speed.NOISY in verdicts or not self.proved else 0
 
 
-def _is_new(before: Stage | None, after: Stage | None) -> bool:
-    """One refusal may turn into another. Any other change to a failure is news."""
+def _is_worse(judged: Judged) -> bool:
+    """Whether the candidate fails in a way that the baseline does not."""
+    before, after = judged.stage(BASELINE), judged.stage(CANDIDATE)
+    if before is after is Stage.MISMATCH:
+        pairs = zip(*(judged.verdicts[s].findings for s in (BASELINE, CANDIDATE)), strict=True)
+        return any(_wrong_values(new) > _wrong_values(old) for old, new in pairs)
+    # A clean refusal is no worse than another, or than a crash or a hang.
     refusals = Stage.IMPORT, Stage.COMPILE
-    if before in (Stage.CRASH, Stage.TIMEOUT) or before in refusals:
-        return after not in (None, before, *refusals)
+    if before in (*refusals, Stage.CRASH, Stage.TIMEOUT) and after in refusals:
+        return False
     return after not in (None, before)
+
+
+def _wrong_values(finding: Finding) -> float:
+    return 0 if finding.agrees else math.inf if finding.problem else finding.differing

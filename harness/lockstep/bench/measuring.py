@@ -11,6 +11,7 @@ from lockstep.bench.timers import CannotTime, Timer
 from lockstep.bench.workloads import Workload, problem
 from lockstep.errors import UsageError
 from lockstep.outcome import Stage
+from lockstep.settings import Settings
 
 FORMAT_VERSION = 1
 
@@ -23,29 +24,35 @@ def measure_all(
     workloads: Iterable[Workload],
     specs: Sequence[BackendSpec],
     seconds: float,
-    timeout: float,
+    settings: Settings,
     progress: Callable[[str], None],
 ) -> list[dict[str, Any]]:
-    """A row for each workload on each backend. `specs` starts with the reference."""
+    """A row for each workload on each backend. `specs` starts with the reference.
+
+    Backends take turns, so that one's compile does not slow another's.
+    """
     rows = []
     for workload in workloads:
-        progress(f"{workload.name}: compiling and checking")
-        own = [spec for spec in specs if spec.name not in workload.excused or spec is specs[0]]
-        judged = workload.check(own, timeout)
         for spec in specs:
-            row = {"name": workload.name, "call": judged.call.title, "backend": spec.name}
-            if spec not in own:
-                rows.append({**row, "status": "skipped", "message": workload.excused[spec.name]})
-                continue
-            stage, message = problem(judged, spec.name)
-            if stage is Stage.UNAVAILABLE:
-                raise UsageError(f"{spec.name} is unavailable: {message}")
-            if stage:
-                rows.append({**row, "status": str(stage), "message": message})
+            progress(f"{workload.name} on {spec.name}")
+            if spec.name in workload.excused:
+                facts = {"status": "skipped", "message": workload.excused[spec.name]}
             else:
-                progress(f"{workload.name}: timing on {spec.name}")
-                rows.append({**row, **_measure(workload, spec, seconds, timeout)})
+                pair = list(dict.fromkeys([specs[0], spec]))
+                facts = _fault(workload, pair, settings)
+                if not facts:
+                    # A program may go wrong only once it has run before.
+                    facts = _measure(workload, spec, seconds, settings.backend_timeout)
+                    facts = _fault(workload, pair, settings) or facts
+            rows.append({"name": workload.name, "backend": spec.name, **facts})
     return rows
+
+
+def _fault(workload: Workload, pair: Sequence[BackendSpec], settings: Settings) -> dict[str, Any]:
+    stage, message = problem(workload.check(pair, settings), pair[-1].name)
+    if stage is Stage.UNAVAILABLE:
+        raise UsageError(f"{pair[-1].name} is unavailable: {message}")
+    return {"status": str(stage), "message": message} if stage else {}
 
 
 def _measure(
@@ -72,6 +79,6 @@ def _measure(
         "samples": len(samples),
         "calls_per_sample": timer.calls,
         "transfer_seconds": max(0.0, statistics.median(extras)),
-        "compile_seconds": timer.compile_seconds,
+        "compile_seconds": None if timer.cached else timer.compile_seconds,
         "compile_cached": timer.cached,
     }

@@ -1,6 +1,7 @@
 """Turns changed files into the ops that the gate runs, each with its reason."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from lockstep.settings.config_file import ConfigFile
 # What a file's name may have around an op's. Any other word makes it some other file, so that a
 # pass such as FoldTranspose.cpp is not taken for the op alone.
 _AFFIXES = frozenset("op ops kernel kernels impl cwise cpu gpu cuda functor test".split())
+_PASSES = re.compile(r"(^|/)(pass|passes|transforms?)/", re.IGNORECASE)
+_HEADER = re.compile(r"\.(h\w*|cuh|inc)$")
 
 
 @dataclass
@@ -82,7 +85,7 @@ class Rules:
         stem = PurePosixPath(file).name.partition(".")[0]
         words = re.split(r"[_-]+|(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", stem)
         op = ops.find("".join(word for word in words if word.lower() not in _AFFIXES))
-        return [op.name] if op else []
+        return [op.name] if op and not _PASSES.search(file) else []
 
 
 def _matches(file: str, pattern: str) -> bool:
@@ -94,31 +97,40 @@ def _matches(file: str, pattern: str) -> bool:
 
 def pick_for_changes(changed: Sequence[str], root: Path, rules: Rules, picks: Picks) -> None:
     kept = [file for file in changed if not rules.skips(file)]
-    if skipped := [file for file in changed if file not in set(kept)]:
+    if skipped := sorted(set(changed) - set(kept)):
         picks.notes.append(f"On the skip list: {_some(skipped)}")
-    dependents = Dependents(root, kept) if kept else None
-    for file in kept:
-        assert dependents
-        covered, others = False, []
-        for chain in dependents.chains(file, rules.skips):
-            why = ", which is used by ".join([f"{file} changed", *chain[1:]])
-            names = rules.ops_of(chain[-1])
-            others += [chain[-1]] if not names and chain[-1] != file else []
-            for name in names:
-                if op := ops.find(name):
-                    picks.add(op, why)
-                    covered = True
-                elif (
-                    text := f"{name} has no benchmark: it is not in the corpus ({why})."
-                ) not in picks.warnings:
-                    picks.warnings.append(text)
-        if not covered:
-            picks.quick.append(f"{file} changed, and maps to no op of the corpus")
-        elif sources := [name for name in others if not re.search(r"\.(h\w*|cuh|inc)$", name)]:
-            picks.notes.append(f"{file} is also used by what maps to no op: {_some(sources)}")
+    if gone := [file for file in kept if not os.path.lexists(root / file)]:
+        picks.notes.append(f"Not in {root}, so taken as deleted: {_some(gone)}")
+    if kept:
+        dependents = Dependents(root, kept)
+        for file in kept:
+            chains = [chain for chain in dependents.chains(file) if not rules.skips(chain[-1])]
+            _pick_for_file(file, chains, rules, picks)
     if not (picks.ops or picks.quick):
         what = "every changed file is on the skip list" if changed else "no file has changed"
         picks.quick.append(f"{what}, and the gate never passes by running nothing")
+
+
+def _pick_for_file(file: str, chains: Sequence[Sequence[str]], rules: Rules, picks: Picks) -> None:
+    covered, others = False, []
+    for chain in chains:
+        why = ", which is used by ".join([f"{file} changed", *chain[1:]])
+        if not (names := rules.ops_of(chain[-1])) and not _HEADER.search(chain[-1]):
+            others += chain[1:][-1:]
+        for name in names:
+            if op := ops.find(name):
+                picks.add(op, why)
+                covered = True
+            elif not any(warning.startswith(f"{name} has") for warning in picks.warnings):
+                near = unknown("op", name, ops.all_ops()).partition(" Choose")[0]
+                picks.warnings.append(f"{name} has no benchmark, and is not in the corpus. {near}")
+    if not covered:
+        picks.quick.append(f"{file} changed, and maps to no op of the corpus")
+    elif others:
+        picks.warnings.append(
+            f"{file} is also used by {_some(others)}, for which no op is picked. "
+            "To cover that, add --ops=quick."
+        )
 
 
 def _some(names: Sequence[str]) -> str:

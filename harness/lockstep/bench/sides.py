@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import shutil
 from collections.abc import Callable
 
 from lockstep.backends import registry
+from lockstep.backends.client import client_for
+from lockstep.backends.interface import Program
 from lockstep.backends.registry import BackendSpec
 from lockstep.bench import environments
 from lockstep.errors import UsageError
@@ -32,6 +35,8 @@ def resolve_sides(
         for side, text in typed.items()
         if not text.startswith(_KINDS)
     }
+    if backend and len(named) == len(typed):
+        raise UsageError("--backend is for a python: or pip: side. Both sides name their own.")
     base = registry.canonical(
         backend or [*named.values(), DEFAULT_BACKEND][0], settings, "--backend"
     )
@@ -51,9 +56,26 @@ def resolve_sides(
                 )
             elif not (python := _interpreter(rest)):
                 raise UsageError(f"--{side}: {rest} is not a Python, or a virtual environment.")
-            spec = dataclasses.replace(spec, python=python, origin=f"--{side}")
+            setup = json.loads(spec.setup)
+            for options in (setup["options"], setup["shared"]):
+                options.pop("iree_compile", None)  # That Python's own compiler is the point.
+            spec = BackendSpec(side, spec.factory, python, json.dumps(setup), f"--{side}")
         specs.append(dataclasses.replace(spec, name=side))
     return specs
+
+
+def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:
+    """The path of a side's compiler, and something that is equal for two sides that are alike.
+
+    Versions do not tell, since a rebuilt compiler reports the same one.
+    """
+    if not spec.factory:
+        return "", None
+    client = client_for(spec)
+    facts = client.describe(Program("", (), ()), settings.backend_timeout)
+    options = {k: v for k, v in json.loads(spec.setup)["options"].items() if k != "iree_compile"}
+    identity = spec.factory, client.version, options, facts.get("iree_compiler_digest", spec.python)
+    return facts.get("iree_compiler", ""), identity
 
 
 def _interpreter(path: str) -> str:

@@ -21,9 +21,9 @@ WARM_UP_SECONDS = 0.05
 
 
 class CannotTime(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, backend: str, failure: Failure) -> None:
         super().__init__(failure.summary)
-        self.stage = failure.stage
+        self.backend, self.stage = backend, failure.stage
 
 
 class Timer:
@@ -57,14 +57,14 @@ class Timer:
             else plan_for(graph, values, workload.initial, ready)
         )
         if isinstance(plan, Failure):
-            raise CannotTime(plan)
+            raise CannotTime(spec.name, plan)
         inputs, weights = feed(graph, plan, values)
 
         def time(calls: int, with_transfers: bool) -> float:
             moving = [i for i in range(len(inputs)) if i not in weights] if with_transfers else None
             result = client.time(plan.program, inputs, calls, moving, timeout)
             if isinstance(result, Failure):
-                raise CannotTime(result)
+                raise CannotTime(spec.name, result)
             seconds, self.compile_seconds, self.cached = result
             return seconds
 

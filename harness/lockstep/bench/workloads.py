@@ -10,8 +10,10 @@ from lockstep.corpus.inputs import inputs_of
 from lockstep.corpus.models import FUNCTION, model_of
 from lockstep.corpus.ops import Case
 from lockstep.execution.judged import Judged, run_and_judge
+from lockstep.execution.judging import configured_tolerances
 from lockstep.model.graph import Graph
 from lockstep.outcome import Stage, State
+from lockstep.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +29,11 @@ class Workload:
     """The backends that it is not for, and why."""
 
     def check(
-        self, specs: Sequence[BackendSpec], timeout: float, explained: Collection[str] = ()
+        self, specs: Sequence[BackendSpec], settings: Settings, explained: Collection[str] = ()
     ) -> Judged:
         call = self.graph, self.args, specs, self.state, self.initial
-        return run_and_judge(*call, timeout, self.rules, explained)
+        rules = [configured_tolerances(settings), *self.rules]
+        return run_and_judge(*call, settings.backend_timeout, rules, explained)
 
 
 def of_case(case: Case, name: str = "") -> Workload:

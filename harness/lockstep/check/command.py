@@ -15,6 +15,7 @@ from lockstep.check.samples import open_model, plan_samples
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Tolerance
 from lockstep.errors import UsageError
+from lockstep.execution.judging import configured_tolerances
 from lockstep.record import results
 from lockstep.record.cells import ERROR
 from lockstep.report.outputs import Outputs
@@ -39,11 +40,7 @@ def run(
     count = arguments.samples or max([2, *map(len, shapes.values())])
     recipe = generation.Recipe(seed, count, shapes, ranges, arguments.edge_values)
     tolerance = Tolerance(rtol=arguments.rtol, atol=arguments.atol)
-    origin = f"{settings.config.path}: [[tolerances]]"
-    rules = [
-        [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances],
-        [tolerance],
-    ]
+    rules = [configured_tolerances(settings), [tolerance]]
     stated = {
         k: v for k in ("min_snr", "top_k", "min_top_k") if (v := getattr(arguments, k)) is not None
     }

@@ -18,7 +18,7 @@ from lockstep.cli import bundles
 from lockstep.cli.numbers import number
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
-from lockstep.record.folders import replace_text
+from lockstep.record.folders import check_writable, replace_text
 from lockstep.record.versions import versions
 from lockstep.report import text, timings
 from lockstep.settings import Settings, resolve
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     )
     specs = [registry.spec_of(name, settings) for name in names]
     if arguments.results:
-        replace_text(arguments.results, "")
+        check_writable(arguments.results.absolute().parent)
     for spec in specs:
         if spec.factory:
             client_for(spec).start()
@@ -80,9 +80,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         found, problems = workloads_of(Path(arguments.target).absolute(), given, names)
     else:
         found = list(_of_model(arguments) if arguments.target else _of_ops(picked))
-    rows = measuring.measure_all(
-        found, specs, arguments.seconds, settings.backend_timeout, bundles.progress
-    )
+    rows = measuring.measure_all(found, specs, arguments.seconds, settings, bundles.progress)
     bundles.progress("")
     result = {
         "format_version": measuring.FORMAT_VERSION,

@@ -84,7 +84,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _changed_files(words: list[str], root: Path) -> list[str]:
     """Paths from here or from the root. Deleted files have changed too."""
     names = [
-        n for word in words for n in ([word] if os.path.exists(word) else re.split(r"[,\n]", word))
+        name
+        for word in words
+        for part in ([word] if os.path.exists(word) else re.split(r"[,\n]", word))
+        for name in (
+            [part] if os.path.exists(part) or os.path.exists(root / part) else part.split()
+        )
     ]
     files = []
     for name in filter(None, map(str.strip, names)):
@@ -130,12 +135,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         )
     if arguments.list:
         return 0
+    said = len(picks.warnings)
     folders.check_writable(settings.artifacts_dir)
     Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
-    outputs = Outputs(arguments.typed, vars(arguments))
     with contextlib.ExitStack() as stack:
         reference = registry.spec_of(registry.reference_name(settings), settings)
         specs = sides.resolve_sides(typed, arguments.backend, settings, stack, bundles.progress)
+        outputs = Outputs(arguments.typed, vars(arguments))
         clients = {spec.name: client_for(spec) for spec in specs if spec.factory}
         for client in clients.values():
             client.start()
@@ -144,14 +150,22 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             if isinstance(status := client.status(settings.backend_timeout), Failure):
                 raise UsageError(f"--{side}={typed[side]} is unavailable: {status.summary}")
             outputs.results.backends[side] = client.version
+        builds = [sides.build_of(spec, settings) for spec in specs]
+        for spec, (compiler, _) in zip(specs, builds, strict=True):
+            if compiler:
+                outputs.results.backends[spec.name] += f"; {compiler}"
+        if builds[0][1] == builds[1][1]:
+            picks.warnings.append("The two sides have the same compiler, runtime and options.")
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         from lockstep.bench.gate import Gate
 
         limits = arguments.threshold, arguments.retries, arguments.seconds
-        gate = Gate(reference, specs, settings, *limits, bundles.progress)
+        gate = Gate(reference, specs, settings, *limits, bundles.progress, outputs.results)
         gate.run(picks.cases)
     bundles.progress("")
-    outputs.results.add(gate.cells)
+    for benchmark in gate.benchmarks:
+        if benchmark.op.benchmark and not benchmark.attempts:
+            picks.warnings.append(f"{benchmark.op.name} was not timed. {benchmark.note}")
     outputs.results.gate = facts = {**typed, "picked": picks.lines(), **_facts(gate)}
     outputs.save(complete=True)
     if arguments.json:
@@ -162,13 +176,16 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"\n{message}")
     about = [[f"{side}:", typed[side], outputs.results.backends.get(side, "")] for side in typed]
     table = text.aligned(timings.gate_table(facts["benchmarks"]))
-    print("", *text.aligned(about), "", *table, "", f"The {facts['headline']}.", sep="\n")
+    warnings = [f"Warning: {warning}" for warning in picks.warnings[said:]]
+    print(
+        "", *text.aligned(about), "", *table, "", *warnings, f"The {facts['headline']}.", sep="\n"
+    )
     return gate.status
 
 
 def _facts(gate: Gate) -> dict[str, Any]:
     counts: dict[str, Counter[Status]] = {}
-    for cell in gate.cells:
+    for cell in gate.results.cells.values():
         if cell.backend == CANDIDATE:
             counts.setdefault(cell.file, Counter())[cell.status] += 1
     words = {
@@ -187,7 +204,7 @@ def _facts(gate: Gate) -> dict[str, Any]:
         (total[Status.FAILED], plural(total[Status.FAILED], "new failure")),
         (speeds[Speed.SLOWER], plural(speeds[Speed.SLOWER], "slowdown")),
         (speeds[Speed.NOISY], f"{plural(speeds[Speed.NOISY], 'benchmark')} too noisy"),
-        (not total[Status.PASSED], "no case gave a right result"),
+        (not gate.proved, "no case gave a right result"),
     ]
     problems = ", ".join(phrase for count, phrase in found if count)
     passes = (
@@ -196,7 +213,7 @@ def _facts(gate: Gate) -> dict[str, Any]:
     verdict = {0: "passes", 1: "fails", 3: "cannot tell"}[gate.status]
     return {
         "exit_status": gate.status,
-        "headline": f"gate {verdict}: {problems or passes}",
+        "headline": f"gate {verdict}: {problems or passes} (threshold {100 * gate.threshold:g}%)",
         "threshold": gate.threshold,
         "benchmarks": rows,
     }

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from lockstep.corpus import known, ops, scoreboard
+from lockstep.errors import UsageError
 from lockstep.record import results
 from lockstep.report import text
 from lockstep.settings import Settings
@@ -20,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if arguments.json and (arguments.scoreboard or arguments.propose_failures):
+        raise UsageError("--json is for the list of cases. Leave it out.")
     if arguments.scoreboard:
         print(scoreboard.to_markdown(), end="")
     elif arguments.propose_failures:

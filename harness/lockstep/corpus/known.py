@@ -75,6 +75,7 @@ def _reason(cell: Cell) -> str:
     if found and (same := re.fullmatch(r"the same as (\w+)", found[1])):
         found = re.search(rf"^(?:E)? +{same[1]} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
     text = re.split(r": %| %\w+ = |: \"|; see ", found[1])[0] if found else UNEXPLAINED
+    text = re.sub(r"'tf\.\w+' op is neither a custom op nor a flex op\. ", "", text)
     return re.sub(r"\b\d+x|<\d+x|lockstep\d+_\w+", "", text)[:160]
 
 

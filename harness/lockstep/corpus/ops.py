@@ -120,9 +120,7 @@ def named(text: str) -> list[Op]:
         elif op := find(word):
             found.append(op)
         else:
-            raise UsageError(
-                f"--ops: {unknown('op', word, all_ops())} See lockstep bench --list_ops."
-            )
+            raise UsageError(f"{unknown('op', word, all_ops())} See lockstep bench --list_ops.")
     if not found:
         raise UsageError("--ops names no op. Write, for example, --ops=matmul,add.")
     return list(dict.fromkeys(found))

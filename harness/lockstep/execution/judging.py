@@ -7,12 +7,13 @@ import numpy as np
 
 from lockstep.arrays import dtype_name
 from lockstep.compare.outputs import compare_output
-from lockstep.compare.tolerance import Rules, governing
+from lockstep.compare.tolerance import Rules, Tolerance, governing
 from lockstep.compare.verdict import Finding, Verdict
 from lockstep.errors import UsageError, unknown
 from lockstep.execution.call import Call, results_by_path
 from lockstep.execution.referee import Referee
 from lockstep.model.suspects import likely_causes
+from lockstep.settings import Settings
 
 EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
@@ -22,6 +23,11 @@ _OTHER_ARGUMENTS = (
     "its arguments differ from the reference's. They come from its own earlier results, or from "
     "random numbers that set_random_seed does not reset."
 )
+
+
+def configured_tolerances(settings: Settings) -> list[Tolerance]:
+    origin = f"{settings.config.path}: [[tolerances]]"
+    return [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances]
 
 
 def judge(call: Call, rules: Rules = (), twins: Collection[str] = ()) -> dict[str, Verdict]:

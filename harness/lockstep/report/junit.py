@@ -22,6 +22,10 @@ def to_xml(results: Results) -> str:
         )
         said = f"{row['verdict']}: {row['ratio'] - 1:+.1%}" if "ratio" in row else row["note"]
         cells.append(Cell("speed", row["op"], "candidate", status, row["verdict"], said))
+    if results.gate.get("exit_status") and all(c.status is not Status.FAILED for c in cells):
+        cells.append(
+            Cell("gate", "(run)", "candidate", Status.FAILED, "error", results.gate["headline"])
+        )
     root = ElementTree.Element("testsuites", _counts("lockstep", cells))
     for file, group in itertools.groupby(cells, lambda cell: cell.file):
         own = list(group)

@@ -1,10 +1,12 @@
 """Runs a job to a verdict for each of its tests on each of its backends.
 
 Backends share a process to save time, but that must not change a verdict. So when one backend's
-failure or hang cuts a test short, a sequel runs that test on the others.
+failure or hang cuts a test short, a sequel runs that test on the others. Another runs the tests
+after one that crashed its process.
 """
 
 import dataclasses
+import re
 import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,6 +20,8 @@ from lockstep.suite.launching import Ending, Launcher
 
 _OUTPUT_LINES = 40
 """How much of a dead process's output goes into its cell's message."""
+
+_FATAL = re.compile(r"Fatal Python error|F\d{4} |\*\*\* Received signal")
 
 
 def run_locally(
@@ -80,9 +84,11 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
             result.records.append({**record, "counts": kept})
     waiting = [test for test in planned if test not in reports]
     blamed: list[str] = []
+    crashed_in = ""
     for rank, ending in enumerate(endings):
         if death := _death(job, rank, ending):
             test, stage, message, busy = death
+            crashed_in = test if stage == Stage.CRASH and test in waiting else crashed_in
             blamed += [name for name in job.backends if name in busy] or job.backends
             for name in blamed:
                 cells[test, name] = Cell(job.name, test, name, Status.FAILED, stage, message)
@@ -92,7 +98,7 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
         waiting = [test for test in waiting if test == planned[0]]
     spared = [name for name in job.backends if name not in blamed] if blamed else []
     for test in waiting:
-        undone[test] = spared
+        undone[test] = list(job.backends) if crashed_in not in ("", test) else spared
         for name in job.backends:
             why = "It did not run, because its job ended early."
             cells.setdefault((test, name), Cell(job.name, test, name, Status.INCOMPLETE, "", why))
@@ -129,5 +135,8 @@ def _death(job: Job, rank: int, ending: Ending) -> tuple[str, str, str, list[str
         stage, summary = ERROR, f"{who} {ending.how}, though no test failed."
     else:
         return None
-    tail = ending.output.splitlines()[-_OUTPUT_LINES:]
+    # A crash's report starts with its cause, and goes on for hundreds of frames.
+    lines = ending.output.splitlines()
+    fatal = next((number for number, line in enumerate(lines) if _FATAL.match(line)), len(lines))
+    tail = lines[: fatal + _OUTPUT_LINES - 5][-_OUTPUT_LINES:]
     return test, stage, "\n".join([summary, "", *tail]).strip(), facts.get("busy", [])

@@ -1,6 +1,7 @@
 """Runs a test file in this process, to learn which calls it makes."""
 
 import contextlib
+import dataclasses
 import io
 import sys
 import unittest
@@ -11,7 +12,7 @@ from typing import Any
 from lockstep.bench.workloads import Workload
 from lockstep.compare.tolerance import Rules
 from lockstep.errors import UsageError, first_line
-from lockstep.execution.call import Call
+from lockstep.execution.call import Call, Receipt
 from lockstep.testing import flags, summary
 from lockstep.testing.scripts import run_as_main
 from lockstep.testing.trial import Trial
@@ -25,6 +26,7 @@ def workloads_of(
     The second value has the message of each test that failed.
     """
     found: dict[tuple[object, str], Workload] = {}
+    receipts: dict[tuple[object, str], Receipt] = {}
 
     def listen(trial: Trial, module: str, call: Call, rules: Rules) -> None:
         key, selection = (call.graph.fingerprint, call.title), trial.selection
@@ -36,6 +38,7 @@ def workloads_of(
         }
         excused.update((name, m.reason) for m in selection.markers for name in m.backends)
         state, initial = next(iter(call.states.values())), trial.instances[module].model.initial
+        receipts[key] = call.receipt
         found[key] = Workload(call.title, call.graph, call.args, state, initial, rules, excused)
 
     results: list[unittest.TestResult] = []
@@ -50,7 +53,7 @@ def workloads_of(
     unittest.TextTestRunner.run = quietly  # type: ignore[method-assign,assignment]
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            run_as_main(str(file), (), lambda: bool(results))
+            code = run_as_main(str(file), (), lambda: bool(results))
     except Exception as error:
         raise UsageError(f"{file} raised {type(error).__name__}: {first_line(error)}") from None
     finally:
@@ -58,5 +61,10 @@ def workloads_of(
         sys.argv, sys.path[:], sys.modules["__main__"], flags.from_runner = saved
         Trial.listener = None
         summary.drain()
-    problems = [pair for result in results for pair in (*result.errors, *result.failures)]
-    return list(found.values()), [f"{test}\n{text}" for test, text in problems]
+    problems = [f"{test}\n{text}" for r in results for test, text in (*r.errors, *r.failures)]
+    if code and not problems:
+        raise UsageError(f"{file} exited with {code}, though no test failed.")
+    for key, receipt in receipts.items() if not problems else ():
+        ignored = dict.fromkeys(receipt.doubted, "the test ignores its result")
+        found[key] = dataclasses.replace(found[key], excused={**ignored, **found[key].excused})
+    return list(found.values()), problems

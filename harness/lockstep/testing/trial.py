@@ -19,7 +19,7 @@ from lockstep.errors import BackendError, LockstepError, MismatchError, VerdictE
 from lockstep.execution import messages
 from lockstep.execution.call import Call
 from lockstep.execution.instances import Instances
-from lockstep.execution.judging import check_paths, judge
+from lockstep.execution.judging import check_paths, configured_tolerances, judge
 from lockstep.model.tracing import Binding, Model
 from lockstep.outcome import Failure, Stage
 from lockstep.record import folders
@@ -62,9 +62,10 @@ class Trial:
         self.instances: dict[str, Instances] = {}
         for name, model in models.items():
             self.add_model(name, model)
-        origin = f"{settings.config.path}: [[tolerances]]"
-        configured = [Tolerance.from_json(rule, origin) for rule in settings.config.tolerances]
-        self._rules = [self._canonical(configured), self._canonical(tolerances)]
+        self._rules = [
+            self._canonical(configured_tolerances(settings)),
+            self._canonical(tolerances),
+        ]
         config = settings.dump_config
         self._dumper = dumper_for(dump_config.load(config)) if config else None
         self._expectations = Expectations(selection)

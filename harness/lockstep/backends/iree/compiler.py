@@ -1,5 +1,6 @@
 """Runs `iree-compile`, and turns its failures into something to act on."""
 
+import hashlib
 import importlib.util
 import os
 import re
@@ -55,6 +56,10 @@ class Compiler:
     def version(self) -> str:
         found = re.search(r"compiler version (\S+)", self._tool.version_text)
         return found[1] if found else "unknown"
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256("".join(self._tool.identity()).encode()).hexdigest()
 
     def ask(self, source: str, flags: Sequence[str]) -> str:
         """What the compiler prints for a small module. Empty if it fails."""

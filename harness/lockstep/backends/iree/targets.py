@@ -55,7 +55,12 @@ class IreeBackend(Backend):
         return [flag for flag in ours if _flag_name(flag) not in named] + theirs
 
     def describe(self, program: Program) -> Mapping[str, Any]:
-        return {"iree_flags": self.flags(program), "iree_device": self.device.uri}
+        return {
+            "iree_flags": self.flags(program),
+            "iree_device": self.device.uri,
+            "iree_compiler": str(self.compiler.path),
+            "iree_compiler_digest": self.compiler.digest,
+        }
 
     def compile(self, program: Program) -> Executable:
         binary = self.compiler.compile(program, self.flags(program))
