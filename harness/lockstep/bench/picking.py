@@ -112,7 +112,8 @@ def pick_for_changes(changed: Sequence[str], root: Path, rules: Rules, picks: Pi
 
 
 def _pick_for_file(file: str, chains: Sequence[Sequence[str]], rules: Rules, picks: Picks) -> None:
-    covered, others = False, []
+    covered = False
+    others: list[str] = []
     for chain in chains:
         why = ", which is used by ".join([f"{file} changed", *chain[1:]])
         if not (names := rules.ops_of(chain[-1])) and not _HEADER.search(chain[-1]):
