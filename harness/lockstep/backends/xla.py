@@ -53,7 +53,7 @@ class _XlaExecutable(Executable):
             ]
             stage = Stage.RUN if self._compiles(tensors) else Stage.COMPILE
             raise StageError(stage, "".join(told[:1])[:400], error.message) from None
-        return [np.asarray(results[f"output_{index}"]) for index in range(self._count)]
+        return [np.asarray(results[f"output_{index}"].numpy()) for index in range(self._count)]
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
         tensors = [self._tf.constant(value) for value in inputs]

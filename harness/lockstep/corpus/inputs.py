@@ -52,7 +52,7 @@ def _draw(random: np.random.Generator, rule: object, size: int, dtype: np.dtype)
 
 def _with_edges(flat: Array, edge: str, position: int) -> Array:
     if edge == "ties":
-        return np.round(flat / 2)
+        return np.round(flat / 2) + 0  # Without -0.0, which some backends sort apart from 0.0.
     if edge in _SINGLE:
         return np.where(
             np.arange(flat.size) == flat.size // 3 - flat.size * position, _SINGLE[edge], flat

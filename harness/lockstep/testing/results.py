@@ -36,7 +36,7 @@ def _for_user(value: Array) -> Any:
 
 def values_of(outcome: Outcome, structure: Any) -> Any:
     if outcome.failure:
-        return NoResult(outcome.failure.stage, outcome.failure.summary)
+        return NoResult(str(outcome.failure.stage), outcome.failure.summary)
     return nests.pack(structure, [_for_user(value) for value in outcome.outputs])
 
 

@@ -1,0 +1,92 @@
+"""The reduced case of each bug in docs/bugs.md. When a backend fixes one, its test fails."""
+
+import numpy as np
+import tensorflow as tf
+
+from lockstep import tf_test_utils
+
+VMVX, CPU, VULKAN = IREE = "iree_interpreter", "iree_llvmcpu", "iree_vulkan"
+XLA, LITE = "tf_xla", "tflite"
+NAN, INF = np.nan, np.inf
+
+
+def f32(*values):
+    return np.float32(values)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def conv(x, kernel):
+    return tf.nn.conv2d(x, kernel, 1, "VALID")
+
+
+def sigmoid_gradient(y):
+    return tf.raw_ops.SigmoidGrad(y=y, dy=y)
+
+
+def overwrite(x):
+    return tf.tensor_scatter_nd_update(x, [[0]], x[1:])
+
+
+def segment_sum(x, ids):
+    return tf.math.unsorted_segment_sum(x, ids, 2)
+
+
+# Each has a function, its arguments, and the stage at which each backend fails.
+BUGS = {
+    "cast": (lambda x: tf.cast(x, tf.int32), [f32(1.8)], {"mismatch": [VMVX]}),
+    "remainder": (tf.truncatemod, [f32(2), f32(3)], {"mismatch": [VMVX], "compile": [LITE]}),
+    "is_nan": (tf.math.is_nan, [f32(NAN)], {"mismatch": [VMVX]}),
+    "greater_equal": (tf.greater_equal, [f32(NAN), f32(0)], {"mismatch": [VMVX]}),
+    "pow": (tf.pow, [f32(-3, 0, 2), f32(2, 0, 2)], {"mismatch": [CPU, VULKAN]}),
+    "atan2": (tf.atan2, [f32(0), f32(0)], {"mismatch": [CPU, VULKAN]}),
+    "cos": (tf.cos, [f32(1e30)], {"mismatch": [CPU, VULKAN, LITE]}),
+    "top_k": (lambda x: tf.math.top_k(x, 2)[1], [np.int32([0, 0, 1])], {"mismatch": IREE}),
+    "grouped_conv": (conv, [ones(1, 2, 2, 4), ones(1, 1, 2, 2)], {"mismatch": [VULKAN]}),
+    "empty_matmul": (tf.matmul, [ones(3, 0), ones(0, 2)], {"crash": IREE}),
+    "permutation": (
+        tf.math.invert_permutation,
+        [np.arange(37, dtype=np.int32)],
+        {"crash": [VULKAN]},
+    ),
+    "negative_id": (segment_sum, [f32(1, 20, 300), np.int32([0, -1, 1])], {"crash": [VMVX, CPU]}),
+    "reduce_max": (tf.reduce_max, [f32(2, NAN, 8, 5)], {"mismatch": [XLA, LITE]}),
+    "is_inf": (tf.math.is_inf, [f32(INF)], {"mismatch": [LITE]}),
+    "log1p": (tf.math.log1p, [f32(1e-9)], {"mismatch": [LITE]}),
+    "rsqrt": (tf.math.rsqrt, [f32(0)], {"mismatch": [LITE]}),
+    "sqrt": (tf.sqrt, [f32(3e38)], {"mismatch": [LITE]}),
+    "softplus": (tf.nn.softplus, [f32(100)], {"mismatch": [LITE]}),
+    "sigmoid": (tf.sigmoid, [f32(1e30)], {"mismatch": [LITE]}),
+    "overwrite": (overwrite, [f32(INF, 1)], {"mismatch": [LITE]}),
+    "sigmoid_gradient": (sigmoid_gradient, [np.float64([0.5])], {"crash": [LITE]}),
+}
+
+
+def all_functions():
+    module = tf.Module()
+    for name, (function, *_) in BUGS.items():
+        setattr(module, name, tf.function(lambda *args, f=function: f(*args), autograph=False))
+    return module
+
+
+@tf_test_utils.compile_modules(bugs=all_functions)
+class BackendBugsTest(tf_test_utils.SavedModelTestCase):
+    pass
+
+
+def add_test(name, arguments, failures):
+    def test(self):
+        self.modules.bugs.all[name](*arguments).print().assert_all_close()
+
+    for stage, backends in failures.items():
+        tf_test_utils.expect_failure(backends, stage, "See docs/bugs.md.")(test)
+    setattr(BackendBugsTest, f"test_{name}", test)
+
+
+for name, (_, arguments, failures) in BUGS.items():
+    add_test(name, arguments, failures)
+
+if __name__ == "__main__":
+    tf.test.main()
