@@ -43,7 +43,7 @@ BUGS = {
     "pow": (tf.pow, [f32(-3, 0, 2), f32(2, 0, 2)], {"mismatch": [CPU, VULKAN]}),
     "atan2": (tf.atan2, [f32(0), f32(0)], {"mismatch": [CPU, VULKAN]}),
     "cos": (tf.cos, [f32(1e30)], {"mismatch": [CPU, VULKAN, LITE]}),
-    "top_k": (lambda x: tf.math.top_k(x, 2)[1], [np.int32([0, 0, 1])], {"mismatch": IREE}),
+    "top_k": (lambda x: tf.math.top_k(x, 3)[1], [np.int32([0, 0, 0, 0])], {"mismatch": IREE}),
     "grouped_conv": (conv, [ones(1, 2, 2, 4), ones(1, 1, 2, 2)], {"mismatch": [VULKAN]}),
     "empty_matmul": (tf.matmul, [ones(3, 0), ones(0, 2)], {"crash": IREE}),
     "permutation": (

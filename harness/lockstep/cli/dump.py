@@ -6,7 +6,6 @@ import json
 import math
 from pathlib import Path
 
-from lockstep.record.dump_diff import diff
 from lockstep.settings import Settings
 
 OPTIONS = ()
@@ -19,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
+    from lockstep.record.dump_diff import diff  # It imports ml_dtypes, which takes a second.
+
     rows = diff(arguments.a, arguments.b)
     jump = next((row for row in rows if row.first_jump), None)
     if arguments.json:

@@ -8,6 +8,8 @@ for _name in (
     "keras",
     "absl.testing.absltest",
     "absl.testing.parameterized",
+    "lockstep.corpus.inputs",
+    "lockstep.corpus.known",
     "lockstep.corpus.models",
     "lockstep.model.files",
     "lockstep.testing.job",
