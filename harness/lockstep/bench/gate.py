@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.bench import statistics, workloads
-from lockstep.bench.sides import BASELINE, CANDIDATE
+from lockstep.bench.sides import BASELINE, CANDIDATE, for_timing
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timers import CannotTime, Timer
 from lockstep.bench.workloads import Workload, problem
@@ -73,17 +73,18 @@ class Gate:
         for count, (op, own) in enumerate(cases.items(), 1):
             self.progress(f"Checking {op.name} ({count} of {len(cases)})")
             for case in own:
-                self._check(case, workloads.of_case(case))
+                self._check(case, workloads.of_case(case), self.sides)
             self.benchmarks.append(benchmark := Benchmark(op, note="It has no benchmark."))
             if op.benchmark:
                 timed = op.benchmark, workloads.of_case(op.benchmark)
-                benchmark.note = self._check(*timed)
+                benchmark.note = self._check(*timed, self.sides)
                 benchmark.timed = None if benchmark.note else timed
         self._time([benchmark for benchmark in self.benchmarks if benchmark.timed])
 
-    def _check(self, case: Case, workload: Workload) -> str:
+    def _check(self, case: Case, workload: Workload, sides: Sequence[BackendSpec]) -> str:
         """Sets the case's cells. Returns why it cannot be timed, if it cannot."""
-        judged = workload.check([self.reference, *self.sides], self.settings)
+        specs = [self.reference, *sides]
+        judged = workload.check(specs, self.settings)
         why = ""
         for side in (BASELINE, CANDIDATE):
             stage, message = problem(judged, side)
@@ -92,7 +93,7 @@ class Gate:
             facts: dict[str, Any] = {"stage": str(stage or ""), "message": message}
             status = Status.EXPECTED if stage else Status.PASSED
             if side == CANDIDATE and stage and _is_worse(judged):
-                status, facts = Status.FAILED, self._file(workload, judged, stage)
+                status, facts = Status.FAILED, self._file(workload, specs, judged, stage)
             self._set(case, side, status, compared=int(side in judged.verdicts), **facts)
             why = why or (f"The {side} fails it: {stage}." if stage else "")
             if side == CANDIDATE and not stage:
@@ -102,8 +103,9 @@ class Gate:
     def _set(self, case: Case, side: str, status: Status, **facts: Any) -> None:
         self.results.add([Cell(case.op.name, case.name, side, status, **facts)])
 
-    def _file(self, workload: Workload, judged: Judged, stage: Stage) -> dict[str, Any]:
-        specs = [self.reference, *self.sides]
+    def _file(
+        self, workload: Workload, specs: Sequence[BackendSpec], judged: Judged, stage: Stage
+    ) -> dict[str, Any]:
         if stage in (Stage.COMPILE, Stage.CRASH):
             # Only now is a reproducer worth its time.
             again = workload.check(specs, self.settings, [CANDIDATE])
@@ -117,24 +119,26 @@ class Gate:
 
     def _time(self, suspects: Sequence[Benchmark]) -> None:
         """Measures them all, and then those that are not yet cleared or convicted, again."""
+        sides = [for_timing(side) for side in self.sides]
         for attempt in range(self.retries + 1):
-            if attempt and suspects:
-                for side in self.sides:
+            try:
+                for benchmark in suspects:
+                    again = f" again ({attempt} of {self.retries})" if attempt else ""
+                    self.progress(f"Timing {benchmark.op.name}{again}")
+                    self._attempt(benchmark, sides, attempt)
+            finally:
+                for side in sides:
                     client_for(side).stop()
-            for benchmark in suspects:
-                again = f" again ({attempt} of {self.retries})" if attempt else ""
-                self.progress(f"Timing {benchmark.op.name}{again}")
-                self._attempt(benchmark, attempt)
             suspects = [benchmark for benchmark in suspects if not benchmark.verdict]
 
-    def _attempt(self, benchmark: Benchmark, attempt: int) -> None:
+    def _attempt(self, benchmark: Benchmark, sides: Sequence[BackendSpec], attempt: int) -> None:
         assert benchmark.timed
         case, workload = benchmark.timed
         try:
             # Whichever is set up last starts with the warmer caches, so they take turns at that.
             order = -1 if attempt % 2 else 1
             timeout = self.settings.backend_timeout
-            timers = [Timer(workload, side, timeout) for side in self.sides[::order]]
+            timers = [Timer(workload, side, timeout) for side in sides[::order]]
             benchmark.attempts.append(self._pairs(timers[::order], self.seconds * (1 + attempt)))
         except CannotTime as error:
             is_new = error.backend == CANDIDATE
@@ -143,8 +147,8 @@ class Gate:
             status = Status.FAILED if is_new else Status.EXPECTED
             self._set(case, error.backend, status, stage=str(error.stage), message=benchmark.note)
             return
-        # A program may go wrong only once it has run before.
-        benchmark.note = "" if attempt else self._check(case, workload)
+        # What was timed is checked too: a program may go wrong only once it has run before.
+        benchmark.note = "" if attempt else self._check(case, workload, sides)
         verdict = statistics.judge_attempts(
             benchmark.ratios, self.threshold, attempt == self.retries
         )

@@ -42,18 +42,15 @@ def resolve_sides(
     )
     specs = []
     for side, text in typed.items():
-        spec, (kind, _, rest) = (
-            registry.spec_of(named.get(side, base), settings),
-            text.partition(":"),
-        )
+        spec = registry.spec_of(named.get(side, base), settings)
         if side not in named:
             if not spec.factory:
                 raise UsageError(f"--{side}: tf runs in this process. Pick another --backend.")
+            kind, _, rest = text.partition(":")
             if kind == "pip":
                 is_iree = "iree" in spec.factory.lower() or "iree" in rest
-                python = environments.python_with(
-                    rest, is_iree, settings.cache_dir, stack, progress
-                )
+                cache_dir = settings.cache_dir
+                python = environments.python_with(rest, is_iree, cache_dir, stack, progress)
             elif not (python := _interpreter(rest)):
                 raise UsageError(f"--{side}: {rest} is not a Python, or a virtual environment.")
             setup = json.loads(spec.setup)
@@ -62,6 +59,19 @@ def resolve_sides(
             spec = BackendSpec(side, spec.factory, python, json.dumps(setup), f"--{side}")
         specs.append(dataclasses.replace(spec, name=side))
     return specs
+
+
+def for_timing(spec: BackendSpec) -> BackendSpec:
+    """The same side on one thread, unless its own options say otherwise.
+
+    In IREE 3.14, two processes that run one program on local-task's threads can steadily differ by
+    a factor of four. On one thread they are within a few percent.
+    """
+    if not spec.factory:
+        return spec
+    setup = json.loads(spec.setup)
+    setup["shared"]["one_thread"] = True
+    return dataclasses.replace(spec, setup=json.dumps(setup))
 
 
 def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:

@@ -84,12 +84,16 @@ class Interpreter(IreeBackend):
 
 
 class LlvmCpu(IreeBackend):
+    defaults: ClassVar[Mapping[str, Any]] = {**IreeBackend.defaults, "one_thread": False}
+
     _NEEDS_LIBM = re.compile(
         r"\.(tanh?|exponential\w*|log\w*|sine|cosine|power|atan2|erf\w*|cbrt|remainder"
         r"|a?sinh?|a?cosh?|atanh?|round\w*)\b.*f64"
     )
 
     def find_device(self) -> tuple[str, str]:
+        if self.options.get("one_thread"):
+            return "local-sync", "CPU (native, local-sync)"
         return "local-task", "CPU (native, local-task)"
 
     def target_flags(self, program: Program) -> Sequence[str]:
