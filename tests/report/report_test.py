@@ -137,3 +137,13 @@ def test_the_picture_keeps_one_wrong_value_among_a_million():
     assert (drawn["equal"], drawn["misplaced"], drawn["decades"]) == (10**6 - 2, 1, [[-1, 1]])
     assert (drawn["heat"][-1][0], drawn["heat"][0][-1]) == (0.5, None)
     assert sum(value != 0 for row in drawn["heat"] for value in row) == 2
+
+
+def test_the_gate_has_a_section_with_a_plot(cli, open_report, tmp_path):
+    sides = "--baseline=iree_interpreter", "--candidate=iree_llvmcpu", "--ops=bias_add,fill"
+    cli("gate", *sides, "--seconds=0", "--retries=0", "--results", tmp_path / "gate.json")
+    page = open_report(tmp_path / "gate.json")
+    (plotted,) = page.locator("#gate-plot g > title").all_text_contents()
+    assert plotted.startswith("bias_add: ")
+    assert "Warning: fill has no benchmark" in page.inner_text("#gate")
+    assert "bias_add/float32/odd" in rows(page)

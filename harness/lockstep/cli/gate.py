@@ -174,12 +174,17 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     new = outputs.results.with_status(Status.FAILED)
     for message in text.listed([cell.message for cell in new], _MESSAGES_SHOWN):
         print(f"\n{message}")
-    about = [[f"{side}:", typed[side], outputs.results.backends.get(side, "")] for side in typed]
+    about = [
+        line
+        for side, version in ((side, outputs.results.backends.get(side, "")) for side in typed)
+        for line in (
+            f"{side}: {typed[side]}",
+            *(f"  {part}" for part in version.split("; ") if part),
+        )
+    ]
     table = text.aligned(timings.gate_table(facts["benchmarks"]))
     warnings = [f"Warning: {warning}" for warning in picks.warnings[said:]]
-    print(
-        "", *text.aligned(about), "", *table, "", *warnings, f"The {facts['headline']}.", sep="\n"
-    )
+    print("", *about, "", *table, "", *warnings, f"The {facts['headline']}.", sep="\n")
     return gate.status
 
 
