@@ -15,7 +15,7 @@ def variable(*shape):
     return tf.Variable(tf_utils.uniform(shape) / 4)
 
 
-class Module(tf.Module):
+class {name}(tf.Module):
     def __init__(self):
         super().__init__()
 {state}
@@ -24,7 +24,7 @@ class Module(tf.Module):
 class Test(tf_test_utils.TracedModuleTestCase):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self._modules = tf_test_utils.compile_tf_module(Module)
+        self._modules = tf_test_utils.compile_tf_module({name})
 {tests}
 
 if __name__ == "__main__":
@@ -107,6 +107,7 @@ def write(folder, package):
         (folder / f"{name}_test.py").write_text(
             TEMPLATE.format(
                 package=package,
+                name=name.title().replace("_", ""),
                 state=textwrap.indent(state, " " * 8),
                 functions="".join(FUNCTION.format(**own) for own in facts),
                 tests="".join(TEST.format(**own) for own in facts),

@@ -7,6 +7,9 @@ import pytest
 import tensorflow as tf
 
 from lockstep.backends.registry import BackendSpec
+from lockstep.compare.outputs import compare_output
+from lockstep.compare.rounding import Evidence
+from lockstep.compare.tolerance import Tolerance
 from lockstep.execution.instances import Instances
 from lockstep.execution.judging import judge
 from lockstep.model.tracing import Model
@@ -59,3 +62,13 @@ def test_one_wrong_value_in_a_noisy_million_fails():
     assert agrees(tf.matmul, args, lambda _: honest)
     honest[123, 456] += 0.02
     assert not agrees(tf.matmul, args, lambda _: honest)
+
+
+def test_gelu_far_below_zero_may_be_zero():
+    """TensorFlow gives -2.4e-14 here, through erfc. The defining formula, 1 + erf, gives -0."""
+    exact = np.array([-2.4e-14, 0.84, 1.95, -0.16])
+    evidence = Evidence(exact, np.full(4, 5e-6), exact.astype(np.float32), operand_size=1.0)
+    for first, agrees in ((-0.0, True), (1e-4, False)):
+        actual = np.float32([first, *exact[1:]])
+        finding = compare_output("", evidence.witness, actual, Tolerance(), lambda: [evidence])
+        assert finding.agrees == agrees
