@@ -43,7 +43,7 @@ BUGS = {
     "pow": (tf.pow, [f32(-3, 0, 2), f32(2, 0, 2)], {"mismatch": [CPU, VULKAN]}),
     "atan2": (tf.atan2, [f32(0), f32(0)], {"mismatch": [CPU, VULKAN]}),
     "cos": (tf.cos, [f32(1e30)], {"mismatch": [CPU, VULKAN, LITE]}),
-    "top_k": (lambda x: tf.math.top_k(x, 3)[1], [np.int32([0, 0, 0, 0])], {"mismatch": IREE}),
+    "top_k": (lambda x: tuple(tf.math.top_k(x, 3)), [np.int32([0, 0, 0, 0])], {"mismatch": IREE}),
     "grouped_conv": (conv, [ones(1, 2, 2, 4), ones(1, 1, 2, 2)], {"mismatch": [VULKAN]}),
     "empty_matmul": (tf.matmul, [ones(3, 0), ones(0, 2)], {"crash": IREE}),
     "permutation": (
@@ -52,7 +52,11 @@ BUGS = {
         {"crash": [VULKAN]},
     ),
     "negative_id": (segment_sum, [f32(1, 20, 300), np.int32([0, -1, 1])], {"crash": [VMVX, CPU]}),
-    "reduce_max": (tf.reduce_max, [f32(2, NAN, 8, 5)], {"mismatch": [XLA, LITE]}),
+    "reduce_max": (
+        lambda x: tf.stack([tf.reduce_max(x), x[0]]),
+        [f32(2, NAN, 8, 5)],
+        {"mismatch": [XLA, LITE]},
+    ),
     "is_inf": (tf.math.is_inf, [f32(INF)], {"mismatch": [LITE]}),
     "log1p": (tf.math.log1p, [f32(1e-9)], {"mismatch": [LITE]}),
     "rsqrt": (tf.math.rsqrt, [f32(0)], {"mismatch": [LITE]}),
