@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _request(arguments: argparse.Namespace) -> Request:
-    env = {}
+    env, inherited = {}, {}
     for item in arguments.test_env:
         name, equals, value = item.partition("=")
         if not name or not (equals or name in os.environ):
@@ -66,13 +66,13 @@ def _request(arguments: argparse.Namespace) -> Request:
         own = ("artifacts_dir", "cache_dir")
         flags = {name: value for name, value in flags.items() if name not in own}
         variables = (options.OPTIONS[name].variable for name in OPTIONS if name not in own)
-        env = {**{name: os.environ[name] for name in variables if name in os.environ}, **env}
+        inherited = {name: os.environ[name] for name in variables if name in os.environ}
     distributed = arguments.run_distributed_tests
     policy = Policy.of_flags(distributed, arguments.test_tag_filters, arguments.test_filter)
     repeat = [f"--test_env={item}" for item in arguments.test_env]
     repeat += [f"--test_arg={item}" for item in arguments.test_arg]
     repeat += ["--run_distributed_tests"] * distributed
-    return Request(policy, flags, env, tuple(arguments.test_arg), tuple(repeat))
+    return Request(policy, flags, env, tuple(arguments.test_arg), tuple(repeat), inherited)
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

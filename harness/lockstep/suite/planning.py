@@ -26,6 +26,8 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)
     args: tuple[str, ...] = ()
     repeat: tuple[str, ...] = ()
+    inherited: Mapping[str, str] = field(default_factory=dict)
+    """Variables that a job here would have anyway, and one on another machine must be given."""
 
 
 @dataclass
@@ -151,7 +153,7 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
             request.flags,
             setup.timeout,
             shard_count=setup.shard_count,
-            env=tuple(sorted({**dict(setup.env), **request.env}.items())),
+            env=tuple(sorted({**request.inherited, **dict(setup.env), **request.env}.items())),
             args=(*setup.args, *request.args),
             repeat=(*request.repeat, *["--full_tests"] * (SLOW in tags_asked)),
             clients=setup.clients,
