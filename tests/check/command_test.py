@@ -184,3 +184,10 @@ def test_keras_inputs_go_by_their_names(check, tmp_path, nest):
     np.savez(tmp_path / "in.npz", alpha=np.ones([1, 3]), zeta=np.zeros([1, 2]))
     for source in ("m.keras", "m"):
         assert check(tmp_path / source, candidate, f"--inputs={tmp_path}/in.npz")[0] == 0
+
+
+def test_write_test_overwrites_no_inputs(cli, root, tmp_path):
+    (kept := tmp_path / "a_test_inputs.npz").write_text("mine")
+    model = root / "examples" / "first_test.py:Dense"
+    code, _, errors = cli("check", model, "--write_test", tmp_path / "a_test.py")
+    assert (code, f"{kept} exists" in errors, kept.read_text()) == (2, True, "mine")

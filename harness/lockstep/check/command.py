@@ -32,6 +32,8 @@ def run(
     progress: Callable[[str], None],
     outputs: Outputs,
 ) -> int:
+    if arguments.write_test and (stored := written_test.inputs_path(arguments.write_test)).exists():
+        raise UsageError(f"{stored} exists. Delete it, or give --write_test another name.")
     seed = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
     shapes, ranges = (
         generation.parse_shapes(arguments.shape),
