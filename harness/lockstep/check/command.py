@@ -21,6 +21,7 @@ from lockstep.record.cells import ERROR
 from lockstep.report.outputs import Outputs
 from lockstep.report.text import aligned
 from lockstep.settings import Settings
+from lockstep.settings.options import words
 
 Table = Mapping[str, Mapping[str, Cell]]
 
@@ -48,8 +49,8 @@ def run(
     }
 
     progress(f"loading {arguments.model}")
-    load_options = {"allow_code": arguments.allow_code, "tags": _words(arguments.tags) or None}
-    named = _words(arguments.functions)
+    load_options = {"allow_code": arguments.allow_code, "tags": words(arguments.tags) or None}
+    named = words(arguments.functions)
     model, functions = open_model(arguments.model, named, **load_options)
     samples, left_out = plan_samples(
         model, functions, bool(named), arguments.inputs, recipe, arguments.allow_code
@@ -146,10 +147,6 @@ def _record(
         status = results.Status.FAILED if strict else results.Status.SKIPPED
         found.add(results.Cell(model, function, s.name, status, message=why) for s in specs[1:])
     outputs.save(complete=True)
-
-
-def _words(text: str | None) -> list[str]:
-    return list(dict.fromkeys((text or "").replace(",", " ").split()))
 
 
 def _facts(cell: Cell) -> dict[str, Any]:

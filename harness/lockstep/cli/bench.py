@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,6 +21,7 @@ from lockstep.record.folders import check_writable, replace_text
 from lockstep.record.versions import versions
 from lockstep.report import text, timings
 from lockstep.settings import Settings, resolve
+from lockstep.settings.options import words
 
 if TYPE_CHECKING:
     from lockstep.bench.workloads import Workload
@@ -123,7 +123,7 @@ def _of_model(arguments: argparse.Namespace) -> Iterable[Workload]:
         generation.parse_ranges(arguments.range),
     )
     recipe = generation.Recipe(0, max([1, *map(len, shapes.values())]), shapes, ranges, False)
-    named = [word for word in re.split(r"[\s,]+", arguments.functions or "") if word]
+    named = words(arguments.functions)
     model, functions = samples.open_model(arguments.target, named)
     planned, left_out = samples.plan_samples(
         model, functions, bool(named), arguments.inputs, recipe, False

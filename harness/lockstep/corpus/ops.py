@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.errors import UsageError, unknown
+from lockstep.settings.options import words
 
 INPUTS = "xyzic"
 BENCH = "bench"
@@ -114,7 +115,7 @@ def find(name: str) -> Op | None:
 def named(text: str) -> list[Op]:
     """The ops of `--ops`: names, or `quick` or `all`."""
     found: list[Op] = []
-    for word in text.replace(",", " ").split():
+    for word in words(text):
         if word.lower() in ("all", "quick"):
             found += [op for op in all_ops().values() if op.quick or word.lower() == "all"]
         elif op := find(word):

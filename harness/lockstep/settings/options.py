@@ -28,10 +28,15 @@ def name(value: Any, base: Path) -> str:
     return text(value, base).lower()
 
 
+def words(typed: str | None) -> list[str]:
+    """A list as people type it, with commas or spaces. Repeats are dropped."""
+    return list(dict.fromkeys((typed or "").replace(",", " ").split()))
+
+
 def names(value: Any, base: Path) -> tuple[str, ...]:
     """Backend names. Spaces, letter case, repeats and stray commas do not matter."""
     items = value if isinstance(value, list | tuple) else [value]
-    found = [part for item in items for part in re.split(r"[\s,]+", name(item, base)) if part]
+    found = [part for item in items for part in words(name(item, base))]
     if not found:
         raise UsageError("It names no backend. Write, for example, tf,iree_interpreter.")
     return tuple(dict.fromkeys(found))
@@ -57,11 +62,11 @@ def arguments(value: Any, base: Path) -> tuple[str, ...]:
     if isinstance(value, list | tuple):
         return tuple(text(item, base) for item in value)
     try:
-        words = shlex.split(text(value, base))
+        split = shlex.split(text(value, base))
     except ValueError as error:
         raise UsageError(f"{error}. Quote it as in a shell.") from None
     # absl's list flags are comma-separated, so people write these that way too.
-    return tuple(part for word in words for part in re.split(r",(?=--|$)", word) if part)
+    return tuple(part for word in split for part in re.split(r",(?=--|$)", word) if part)
 
 
 def positive(value: Any, base: Path) -> float:
@@ -146,10 +151,10 @@ OPTIONS = {
 }
 
 
-def peek(words: Sequence[str]) -> dict[str, str]:
+def peek(typed: Sequence[str]) -> dict[str, str]:
     """The options among a script's arguments, read as absl will read them."""
     found = {}
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+    for word, following in zip(typed, [*typed[1:], ""], strict=False):
         key, equals, value = word.lstrip("-").partition("=")
         if word.startswith("-") and key in OPTIONS:
             found[key] = value if equals else "true" if OPTIONS[key].is_switch else following

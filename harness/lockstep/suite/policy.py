@@ -2,12 +2,12 @@
 
 import dataclasses
 import fnmatch
-import re
 import shlex
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from lockstep.errors import UsageError
+from lockstep.settings import options
 
 SLOW = "slow"
 DISTRIBUTED = "distributed"
@@ -25,7 +25,7 @@ class Policy:
 
     @classmethod
     def of_flags(cls, distributed: bool, tag_filters: str, test_filter: str) -> "Policy":
-        words = [word for word in re.split(r"[\s,]+", tag_filters) if word]
+        words = options.words(tag_filters)
         wanted = tuple(word.removeprefix("+") for word in words if not word.startswith("-"))
         refuses = {w[1:]: f"--test_tag_filters has {w}" for w in words if w.startswith("-")}
         if SLOW not in wanted:

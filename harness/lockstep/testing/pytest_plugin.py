@@ -6,7 +6,7 @@ Every pytest run in the environment loads this, so it imports neither TensorFlow
 import contextlib
 import functools
 import os
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import pytest
 from lockstep.errors import UsageError
 from lockstep.report.outputs import FILES
 from lockstep.report.summary import lines
-from lockstep.settings import config_file
+from lockstep.settings import config_file, resolve
 from lockstep.settings.options import BACKENDS_VARIABLE, OPTIONS
 from lockstep.testing import file_scope, flags, summary, tagging
 from lockstep.testing.pytest_results import ResultsPlugin
@@ -58,13 +58,14 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     """Turns tags, from decorators and from lockstep.toml, into marks that `-m` can pick."""
-    entries_of = functools.cache(_entries_of)
+    matrix_at = functools.cache(_matrix_at)
     registered: set[str] = set()
     for item in items:
         try:
-            entries = entries_of(item.path)
+            matrix = matrix_at(item.path.parent)
         except UsageError as error:
             raise pytest.UsageError(str(error)) from None
+        entries = matrix.entries_of(item.path) if matrix else ()
         classes = getattr(getattr(item, "cls", None), "__mro__", ())
         tags = tagging.own_tags(*classes, getattr(item, "function", None))
         tags.update(tag for entry in entries for tag in entry.tags(""))
@@ -78,13 +79,14 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             item.add_marker(pytest.mark.skip(reason))
 
 
-def _entries_of(file: Path) -> Sequence[Any]:
-    tables = config_file.find(file.parent).tables
+def _matrix_at(folder: Path) -> Any:
+    """`None` where there is no matrix, which spares an unrelated run the import of NumPy."""
+    tables = config_file.find(folder).tables
     if not (tables["defaults"] or tables["tests"]):
-        return ()
+        return None
     from lockstep.suite import matrix
 
-    return matrix.load(flags.settings_for(file)).entries_of(file)
+    return matrix.load(resolve(flags.from_runner, folder))
 
 
 @pytest.hookimpl(wrapper=True)

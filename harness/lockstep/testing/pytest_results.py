@@ -11,6 +11,7 @@ import pytest
 from lockstep.record.cells import cells_of
 from lockstep.record.results import Status
 from lockstep.report.outputs import Outputs
+from lockstep.suite.jobs import WHOLE_FILE
 
 NO_BACKEND = "python"
 """The column of tests that use no backend."""
@@ -44,7 +45,7 @@ class ResultsPlugin:
             outcome = Status.SKIPPED
         records = [r for phase in phases for r in getattr(phase, "lockstep_records", ())]
         report = {
-            "test": ".".join(names) or "(file)",
+            "test": ".".join(names) or WHOLE_FILE,
             "outcome": outcome,
             "message": "\n".join(_message(p) for p in phases if _status(p) is outcome).strip(),
             "seconds": sum(getattr(phase, "duration", 0) for phase in phases),
