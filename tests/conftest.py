@@ -12,10 +12,9 @@ from lockstep.backends import registry
 from lockstep.backends.client import client_for
 from lockstep.cli.main import main
 from lockstep.outcome import Failure
-from lockstep.report.summary import lines
+from lockstep.run_state import run_state, summary_lines
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
-from lockstep.testing import flags, summary
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("quick")
@@ -28,7 +27,7 @@ def clean_settings(monkeypatch, tmp_path):
     for option in OPTIONS.values():
         if option.name != "cache_dir":
             monkeypatch.delenv(option.variable, raising=False)
-    monkeypatch.setattr(flags, "from_runner", {})
+    monkeypatch.setattr(run_state, "flags", {})
     monkeypatch.setenv("LOCKSTEP_ARTIFACTS_DIR", str(tmp_path / "artifacts"))
 
 
@@ -72,11 +71,11 @@ def run_case(tmp_path):
     """Runs a user's test class in this process, with the given flags."""
 
     def run(cls, backends=None, **given):
-        flags.from_runner = {"target_backends": backends, **given}
+        run_state.flags = {"target_backends": backends, **given}
         result = unittest.TestResult()
         unittest.defaultTestLoader.loadTestsFromTestCase(cls).run(result)
         folders = sorted((tmp_path / "artifacts").glob("failures/*"))
-        return Report(result, "\n".join(lines(summary.drain())), folders)
+        return Report(result, "\n".join(summary_lines(run_state.drain())), folders)
 
     return run
 

@@ -19,7 +19,7 @@ from lockstep.backends.client import client_for
 from lockstep.diagnose.locate import locate
 from lockstep.diagnose.replay import rerun
 from lockstep.execution.instances import Instances
-from lockstep.model.trace import trace_call, traces_inside
+from lockstep.model.op_recording import trace_call, traces_inside
 from lockstep.model.tracing import Model
 from lockstep.record.bundle import Bundle
 from lockstep.settings import resolve

@@ -15,10 +15,10 @@ from faults import FAULTS
 
 from lockstep.backends import registry
 from lockstep.compare.text import verdict_lines
-from lockstep.execution.call import results_by_path
+from lockstep.engine.judging import judge
 from lockstep.execution.instances import Instances
-from lockstep.execution.judging import judge
 from lockstep.model.tracing import Model
+from lockstep.record.call import results_by_path
 from lockstep.settings import resolve
 from lockstep.settings.config_file import ConfigFile, Variant
 

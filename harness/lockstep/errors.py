@@ -1,11 +1,15 @@
 """The exceptions that users see, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class LockstepError(Exception):
     """An error whose message is complete: it names the cause and the fix."""
+
+    comparison: Any = None
+    """The `Comparison` that failed, if the error comes from one."""
 
 
 class UsageError(LockstepError, ValueError):
@@ -31,13 +35,24 @@ class VerdictError(LockstepError, AssertionError):
     """No backend disagreed, yet a pass would mislead: a stale marker, or nothing compared."""
 
 
+def chained(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, the one that it was raised from, and so on."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name[:200], list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Words the complaint about a misspelt name, with the nearest real one."""
+    """The message for a misspelt name, with the nearest real one."""
     choices = list(dict.fromkeys(known))
-    nearest = difflib.get_close_matches(name[:200], choices, n=1, cutoff=0.5)
-    text = f"Unknown {kind} {name[:200]!r}."
-    if nearest:
-        text += f" Did you mean {nearest[0]!r}?"
+    text = f"Unknown {kind} {name[:200]!r}.{suggestion(name, choices)}"
     if not choices:
         return f"{text} There are none to choose from."
     more = ", ..." if len(choices) > 24 else "."

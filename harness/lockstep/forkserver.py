@@ -12,6 +12,7 @@ import io
 import json
 import os
 import select
+import selectors
 import signal
 import socket
 import struct
@@ -20,9 +21,10 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn, cast
 
 _NUMBER = struct.Struct("<i")
 _MAX_DESCRIPTORS = 8
@@ -44,19 +46,26 @@ class Child:
         log: int,
         descriptors: Sequence[int] = (),
     ) -> None:
-        """Runs `module:function(*arguments, *descriptors)`. Waits while the server imports."""
+        """Runs `module:function(*arguments, *descriptors)`, once the server has imported all."""
         self.returncode: int | None = None
         self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, tempfile.TemporaryFile() as request:
             request.write(json.dumps([target, arguments, dict(environment), os.getcwd()]).encode())
             request.seek(0)
-            with contextlib.suppress(OSError):
+            try:
                 passed = [theirs.fileno(), request.fileno(), log, *descriptors]
                 socket.send_fds(server, [b"fork"], passed)
-        if (pid := self._read()) is None:
-            self._status.close()
-            raise ServerLost(0, "the process that it is forked from has ended")
-        self.pid = pid
+            except OSError:
+                self._status.close()
+                raise ServerLost(0, "the process that it is forked from has ended") from None
+        self._pid: int | None = None
+
+    @property
+    def pid(self) -> int:
+        """Waits for the fork. It is 0 if the server ended first."""
+        if self._pid is None:
+            self._pid = self._read() or 0
+        return self._pid
 
     def _read(self) -> int | None:
         with contextlib.suppress(OSError, struct.error):
@@ -74,12 +83,12 @@ class Child:
 
     def wait(self, timeout: float | None = None) -> int:
         if self.returncode is None:
-            watcher = select.poll()
+            pid, watcher = self.pid, select.poll()
             watcher.register(self._status, select.POLLIN)
             if not watcher.poll(None if timeout is None else timeout * 1000):
                 raise subprocess.TimeoutExpired("child", timeout or 0)
-            if (code := self._read()) is None:
-                _kill_group(self.pid)
+            if (code := self._read()) is None and pid:
+                _kill_group(pid)
             self.returncode = -signal.SIGKILL if code is None else code
             self._status.close()
         return self.returncode
@@ -121,10 +130,51 @@ class Server:
     def log(self) -> str:
         return os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
 
+    @property
+    def pipe(self) -> IO[bytes]:
+        """The server ends when every copy of this is closed."""
+        assert self._process.stdin
+        return self._process.stdin
+
     def close(self) -> None:
         self._process.terminate()
         self._process.communicate()
         self.control.close()
+
+
+def serve_from_copy() -> tuple[socket.socket, IO[bytes]]:
+    """Forks this process as a server, which then has all its modules without importing them.
+
+    The caller must have no other thread. Returns the server's socket, and a pipe that keeps it
+    alive for as long as it is open.
+    """
+    control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    watched, kept_open = os.pipe()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()  # type: ignore[union-attr]
+    with warnings.catch_warnings(action="ignore"):  # Python 3.12 counts OpenBLAS's idle threads.
+        first = os.fork()
+    if not first:
+        try:
+            os.setsid()
+            if not os.fork():  # A grandchild, which the user's own os.wait() cannot meet.
+                null = os.open(os.devnull, os.O_RDWR)
+                # Python objects still own these numbers, so they are replaced and not closed.
+                for descriptor in map(int, os.listdir("/proc/self/fd")):
+                    if descriptor not in (theirs.fileno(), watched, null):
+                        os.dup2(null, descriptor, inheritable=descriptor < 3)
+                sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
+                sys.settrace(None)
+                atexit._clear()
+                _serve(theirs, watched)
+        finally:
+            os._exit(0)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(first, 0)
+    theirs.close()
+    os.close(watched)
+    return control, open(kept_open, "wb", 0)
 
 
 def _kill_group(pid: int) -> None:
@@ -136,10 +186,14 @@ def _kill_group(pid: int) -> None:
 
 
 def serve() -> NoReturn:
-    requests = socket.socket(fileno=int(sys.argv[1]))
     gc.disable()  # Importing makes no garbage worth the search.
     for name in sys.argv[2:]:
         importlib.import_module(name)
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.stdin.fileno())
+
+
+def _serve(requests: socket.socket, owner: int) -> NoReturn:
+    """Answers requests until the `owner` pipe closes."""
     gc.freeze()
     gc.enable()
     signals, wakeup = socket.socketpair()
@@ -149,8 +203,11 @@ def serve() -> NoReturn:
         signal.signal(number, lambda *_: None)
     children: dict[int, socket.socket] = {}
     while True:
-        ready = select.select([sys.stdin, requests, signals, *children.values()], [], [])[0]
-        if sys.stdin in ready or (signals in ready and signal.SIGTERM in signals.recv(4096)):
+        with selectors.PollSelector() as selector:
+            for source in cast(list[Any], [owner, requests, signals, *children.values()]):
+                selector.register(source, selectors.EVENT_READ)
+            ready = [key.fileobj for key, _ in selector.select()]
+        if owner in ready or (signals in ready and signal.SIGTERM in signals.recv(4096)):
             for pid in children:
                 _kill_group(pid)
             os._exit(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,35 @@ class Stage(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Signature:
+    """What makes two failures the same one. It holds nothing that changes as a program shrinks."""
+
+    stage: Stage
+    backend: str = ""
+    kind: str = ""
+    """For a mismatch: `shape`, `dtype`, `nan` or `value`. For an error: its opening words."""
+    signal: str = ""
+    compiler_pass: str = ""
+    frames: tuple[str, ...] = ()
+    """The innermost functions on the stack of a crash."""
+
+    @classmethod
+    def of_error(cls, stage: Stage, text: str) -> Signature:
+        """From a compiler's or a runtime's own error, less its numbers, types and names."""
+        return cls(stage, kind=re.sub(r"\d+|<.*", "", re.split(r": |\(", text)[0])[:70])
+
+    @classmethod
+    def of_crash(cls, signal: str, log: str) -> Signature:
+        """From what a process printed as it died: LLVM's stack dump, or else Python's."""
+        native = re.findall(r"^ *#\d+ 0x[0-9a-f]+ (?:\w+ )?([A-Za-z_][\w:]*)", log, re.MULTILINE)
+        frames = [name for name in native if not re.match("llvm::sys::|SignalHandler", name)]
+        dump = "".join(re.split(r"Current thread|Stack \(most recent", log, maxsplit=1)[1:])
+        frames = frames or re.findall(r'^  File ".*", line \d+ in (\S+)', dump, re.MULTILINE)
+        running = re.search(r"(\w+Pass)(?:::runOnOperation|` on )", log)
+        return cls(Stage.CRASH, "", "", signal, running[1] if running else "", tuple(frames[:3]))
+
+
+@dataclass(frozen=True)
 class Failure:
     """Why a backend produced no result."""
 
@@ -31,13 +61,15 @@ class Failure:
     summary: str
     log: str = ""
     op: str | None = None
-    """The TensorFlow op at fault, with its type and source line, where the error names one."""
+    """The name of the TensorFlow op that the error blames, if it blames one."""
     evidence: Path | None = None
     """A scratch folder of files that explain the failure. A bundle takes a copy."""
     reproduce: tuple[str, ...] = ()
     """A command that shows the failure again when it is run in a copy of `evidence`."""
+    signature: Signature | None = None
+    """`None` where the stage says all that is known."""
     error: BaseException | None = field(default=None, compare=False, repr=False)
-    """TensorFlow's own exception, when it raised in this process."""
+    """The exception that TensorFlow raised, when `tf` is the backend."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +82,11 @@ class Outcome:
     failure: Failure | None = None
     notes: tuple[str, ...] = ()
     """How it ran, where a backend can run in more than one way."""
+    known_limits: tuple[str, ...] = ()
+    """Limits of the device that could explain a wrong result."""
     precomputed: bool = False
-    """Baked-in arguments left the backend nothing to compute."""
+    """All its arguments became constants, which left the backend nothing to compute."""
     hides_variables: bool = False
-    """A shipped file keeps its variables to itself, so only its outputs can be compared."""
+    """A shipped file does not expose its variables, so only its outputs can be compared."""
     route: str = ""
     """For IREE: `static` or `dynamic` shapes."""

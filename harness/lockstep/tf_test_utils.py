@@ -15,11 +15,12 @@ from lockstep.testing.declarations import compile_modules, expect_failure, skip_
 from lockstep.testing.op_tests import OpCorpusTestCase  # noqa: E402
 from lockstep.testing.tagging import distributed, slow, tags  # noqa: E402
 from lockstep.testing.traced import (  # noqa: E402
+    TestModule,
     TracedModuleTestCase,
     compile_tf_module,
     compile_tf_signature_def_saved_model,
+    tf_function_unit_test,
 )
-from lockstep.testing.unit_tests import TestModule, tf_function_unit_test  # noqa: E402
 
 __all__ = [
     "BackendError",

@@ -4,10 +4,10 @@ import tomllib
 import numpy as np
 
 from lockstep import tf_test_utils
-from lockstep.corpus import known, ops, scoreboard
-from lockstep.corpus.inputs import inputs_of
+from lockstep.corpus import known, ops
+from lockstep.corpus.calls import inputs_of
 from lockstep.record.results import Cell, Results, Status
-from lockstep.testing import flags
+from lockstep.run_state import run_state
 
 
 def test_every_op_has_a_name_of_its_own_and_inputs_for_each_case():
@@ -43,7 +43,7 @@ def test_each_known_failure_names_real_cases_once_and_says_why(root):
 
 
 def test_the_scoreboard_in_the_docs_is_current(root):
-    assert (root / "docs" / "scoreboard.md").read_text() == scoreboard.to_markdown()
+    assert (root / "docs" / "scoreboard.md").read_text() == known.to_markdown()
 
 
 def test_full_tests_adds_the_rest_of_the_corpus():
@@ -52,7 +52,7 @@ def test_full_tests_adds_the_rest_of_the_corpus():
         return sum(name.startswith("test_") for name in vars(cls))
 
     quick = tests()
-    flags.from_runner = {"full_tests": True}
+    run_state.flags = {"full_tests": True}
     assert 0 < quick < tests() == len(ops.all_cases())
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from lockstep.engine.dumping import dumper_for
 from lockstep.errors import UsageError
-from lockstep.record.dumping import dumper_for
 from lockstep.settings import dump_config
 
 X = np.int8([3, 14, 0])

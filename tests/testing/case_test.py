@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 from lockstep import tf_test_utils
-from lockstep.execution.call import Call
+from lockstep.record.call import Call
+from lockstep.testing.active_test import MAX_WAITING_CALLS
 from lockstep.tf_test_utils import Tolerance, expect_failure, skip_on
 
 GOOD, BAD = np.float32([1, 2]), np.float32([13, 2])
@@ -146,7 +147,9 @@ def test_calls_are_not_kept(run_body):
         for _ in range(100):
             m.all.add(GOOD)
             m.all.double(GOOD).assert_all_close()
-        test.assertLess(sum(type(item) is Call for item in gc.get_objects()) - before, 5)
+        test.assertLess(
+            sum(type(item) is Call for item in gc.get_objects()) - before, 2 * MAX_WAITING_CALLS
+        )
 
     gc.collect()
     before = sum(type(item) is Call for item in gc.get_objects())

@@ -1,22 +1,24 @@
-"""The test process's side of the protocol. Whatever befalls a worker comes back as a `Failure`."""
+"""The test process's side of the protocol. A worker that dies or hangs becomes a `Failure`."""
 
+import abc
 import itertools
-import json
+import os
 import sys
+import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from lockstep.arrays import Array
 from lockstep.backends.interface import Form, Info, Program
-from lockstep.backends.process import WorkerProcess
+from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line
-from lockstep.outcome import Failure, Stage
+from lockstep.outcome import Failure, Signature, Stage
 
 MIN_START_SECONDS = 180
 """Starting may mean importing TensorFlow, which a short --backend_timeout is not meant for."""
@@ -25,16 +27,136 @@ MAX_LOADED_PROGRAMS = 64
 MAX_LOADED_BYTES = 2 << 30
 """A worker drops its least recently run programs beyond these. The cache brings them back."""
 
-_keys = itertools.count()
+MAX_WORKERS = 16
+"""Beyond this many, the idle worker that was used longest ago is stopped."""
 
 
-class _Failed(Exception):
+class WorkerFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
+class Connection(abc.ABC):
+    """One worker, started when it is needed and replaced when it dies.
+
+    A worker answers one request at a time, so a thread holds `lock` until it has its answer.
+    """
+
+    subject = "The worker"
+    """What messages call the process."""
+
+    def __init__(self, python: str | None, imports: str) -> None:
+        self.lock = threading.RLock()
+        self.busy = False
+        self._python, self._imports = python, imports
+        self._process: WorkerProcess | None = None
+        self._greeting: Message | None = None
+        self._forget: list[int] = []
+        """The keys of what the worker may drop. They go out with the next request."""
+        self._keys = itertools.count()
+
+    @abc.abstractmethod
+    def _first_request(self) -> Message: ...
+
+    def start(self) -> None:
+        """Starts the worker, and does not wait for it."""
+        if not self.lock.acquire(blocking=False):
+            return  # Another thread is using it.
+        try:
+            if self._greeting and self._process and not self._process.alive:
+                self.stop()
+            if not self._process:
+                self._process = process = WorkerProcess(self._python, self._imports)
+                path = [] if self._python else [str(entry) for entry in sys.path]
+                common = {"protocol": PROTOCOL_VERSION, "scratch": str(process.scratch)}
+                process.channel.send({**common, "path": path, **self._first_request()})
+        except OSError as error:
+            self._start_error = error.strerror  # `_greet` reports it.
+        finally:
+            self.lock.release()
+
+    def stop(self) -> None:
+        with self.lock:
+            if self._process:
+                self._process.close()
+            self._process = self._greeting = None
+
+    def interrupt(self) -> None:
+        """Kills the worker from another thread, which ends a wait for it."""
+        if self.busy and (process := self._process):
+            process.kill()
+
+    def _greet(self, timeout: float) -> Message:
+        """The worker's answer to its first request. Waits for it to start."""
+        self.start()
+        if not self._process:
+            summary = f"Cannot start {self._python or sys.executable}: {self._start_error}."
+            raise WorkerFailed(Failure(Stage.UNAVAILABLE, summary))
+        if not self._greeting:
+            try:
+                seconds = max(timeout, MIN_START_SECONDS)
+                self._greeting = self._exchange(None, (), seconds, "starting")[0]
+            except WorkerFailed:
+                self.stop()
+                raise
+        return self._greeting
+
+    def _exchange(
+        self, request: Message | None, arrays: Sequence[Array], timeout: float, doing: str
+    ) -> tuple[Message, list[Array]]:
+        """Sends a request and waits for its answer, whose `printed` is what the worker printed."""
+        process = self._process
+        assert process
+        process.channel.deadline = time.monotonic() + timeout
+        self.busy = True
+        try:
+            if request:
+                forget = [self._forget.pop() for _ in range(len(self._forget))]
+                process.channel.send({**request, "forget": forget}, arrays)
+            reply, results = process.channel.receive()
+        except TimeoutError:
+            process.abort()
+            summary = (
+                f"No answer within {timeout:g} s while {doing}, so the worker was stopped. "
+                "If it is only slow, raise --backend_timeout."
+            )
+            failure = Failure(Stage.TIMEOUT, summary, process.take_log())
+        except (EOFError, OSError):
+            code, log = process.exit_code(), process.take_log()
+            summary = f"{self.subject} {describe_exit(code)} while {doing}."
+            signature = Signature.of_crash(signal_name(code), log)
+            failure = Failure(Stage.CRASH, summary, log, signature=signature)
+        except BaseException:
+            self.stop()  # The answer may still come, and must not be taken for the next one's.
+            raise
+        else:
+            printed = process.take_log()
+            if "failure" in reply:
+                raise WorkerFailed(_failure_from(reply["failure"], printed))
+            return {**reply, "printed": printed}, results
+        finally:
+            self.busy = False
+        self.stop()
+        raise WorkerFailed(failure)
+
+
+def _failure_from(fields: Message, printed: str) -> Failure:
+    stage, summary, log = Stage(fields["stage"]), fields["summary"], printed + fields["log"]
+    signature = (
+        Signature.of_crash(fields["signal"], log)
+        if stage is Stage.CRASH
+        else Signature.of_error(stage, summary)
+    )
+    evidence = fields["evidence"] and Path(fields["evidence"])
+    return Failure(
+        stage, summary, log, fields["op"], evidence, tuple(fields["reproduce"]), signature
+    )
+
+
 @dataclass
 class _Loaded:
+    """A program that the worker has compiled."""
+
     key: int
     size: int
     held: dict[int, Array] = field(default_factory=dict)
@@ -49,147 +171,107 @@ class Ready:
     info: Info
 
 
-class Client:
-    """One backend's worker, started when needed and replaced when it dies."""
+class Client(Connection):
+    """The connection to one backend."""
 
     def __init__(self, spec: BackendSpec) -> None:
+        is_iree = spec.factory.startswith("lockstep.backends.iree:")
+        super().__init__(spec.python, "tensorflow" if spec.needs_tensorflow else "iree" * is_iree)
         self.spec = spec
         self.compiled = self.cached = 0
-        self.busy = False
-        self._process: WorkerProcess | None = None
-        self._status: Ready | Failure | None = None
-        self._greeted = False
+        self.ready: Ready | None = None
+        """What the worker said of itself when it last started."""
+        self._start_failure: Failure | None = None
         self._loaded: OrderedDict[int, _Loaded] = OrderedDict()
-        self._forget: list[int] = []
         self._dropped: list[int] = []
 
     @property
     def version(self) -> str:
-        """With the device. Empty until the worker has said."""
-        ready = self._status
-        return f"{ready.info.version}; {ready.info.device}" if isinstance(ready, Ready) else ""
+        """With the device. Empty until the worker has started."""
+        return f"{self.ready.info.version}; {self.ready.info.device}" if self.ready else ""
+
+    def _first_request(self) -> Message:
+        return {"do": "start", **self.spec.to_request()}
 
     def start(self) -> None:
-        """Starts the worker and does not wait for it."""
-        if isinstance(self._status, Failure) or (self._process and self._process.alive):
-            return
-        self.stop()
-        try:
-            self._process = WorkerProcess(self.spec.python, self.spec.factory)
-        except OSError as error:
-            summary = f"Cannot start {self.spec.python or sys.executable}: {error.strerror}."
-            self._status = Failure(Stage.UNAVAILABLE, f"{summary} Check {self.spec.origin} python.")
-            return
-        request = {
-            "do": "start",
-            "protocol": PROTOCOL_VERSION,
-            "factory": self.spec.factory,
-            "origin": self.spec.origin,
-            "scratch": str(self._process.scratch),
-            "path": [] if self.spec.python else [str(entry) for entry in sys.path],
-            **json.loads(self.spec.setup),
-        }
-        try:
-            self._process.channel.send(request)
-        except OSError:
-            return  # It died at once. Waiting for its answer reports how.
+        if not self._start_failure:
+            super().start()
 
     def stop(self) -> None:
-        if self._process:
-            self._process.close()
-        self._process, self._greeted = None, False
-        self._loaded.clear()
+        with self.lock:
+            super().stop()
+            self._loaded.clear()
 
-    def interrupt(self) -> None:
-        """Kills the worker from another thread, which ends a wait for it."""
-        if process := self._process:
-            process.kill()
+    def status(self, timeout: float, peek: bool = False) -> Ready | Failure:
+        """Whether the backend can run here. Waits for the worker to start.
 
-    def status(self, timeout: float) -> Ready | Failure:
-        """Whether the backend can run here. Waits for the worker to start."""
-        if self._greeted or not self._process:
-            self.start()
-        if self._process and not self._greeted:
+        A backend that is unavailable stays so. A crash or a hang at the start is reported once,
+        and the next caller starts a new worker, unless this one only wanted to `peek`.
+        """
+        with self.lock:
             try:
-                reply, _ = self._exchange(None, (), max(timeout, MIN_START_SECONDS), "starting")
-                self._status, self._greeted = Ready(reply["form"], Info(**reply["info"])), True
-            except _Failed as failed:
-                self.stop()
-                summary, log = failed.failure.summary, failed.failure.log
-                if failed.failure.stage is not Stage.UNAVAILABLE and log.strip():
-                    summary += f" {first_line(log.strip().splitlines()[-1])}"
-                if self.spec.python and failed.failure.stage is not Stage.UNAVAILABLE:
-                    summary += f" {self.spec.python} must be Python 3.11 or later, with NumPy."
-                self._status = Failure(Stage.UNAVAILABLE, summary, log)
-        assert self._status
-        return self._status
+                if not (failure := self._start_failure):
+                    greeting = self._greet(timeout)
+                    self.ready = Ready(greeting["form"], Info(**greeting["info"]))
+                    return self.ready
+            except WorkerFailed as failed:
+                failure = self._explain_start(failed.failure)
+            self._start_failure = failure if peek or failure.stage is Stage.UNAVAILABLE else None
+            return failure
 
-    def run(
-        self,
-        program: Program,
-        inputs: Sequence[Array],
-        hold: Sequence[int],
-        timeout: float,
-        explain: bool,
-    ) -> tuple[list[Array], tuple[str, ...]] | Failure:
-        """Compiles the program if this worker has not, and runs it.
+    def _explain_start(self, failure: Failure) -> Failure:
+        signature, python = failure.signature, self.spec.python
+        if failure.stage is Stage.CRASH and python and signature and not signature.signal:
+            last = "".join(failure.log.strip().splitlines()[-1:])
+            advice = f"{python} must be Python 3.11 or later, with NumPy."
+            summary = f"{failure.summary} {first_line(last) if last else ''} {advice}"
+            return Failure(Stage.UNAVAILABLE, summary, failure.log)
+        if python and not signature:
+            return replace(failure, summary=f"{failure.summary} Check {self.spec.origin} python.")
+        return failure
 
-        `hold` lists the inputs that are likely to be the same objects next time.
-        """
-        answer = self._call({"do": "run"}, program, inputs, hold, timeout, explain)
-        return answer if isinstance(answer, Failure) else (answer[1], tuple(answer[0]["notes"]))
-
-    def time(
-        self,
-        program: Program,
-        inputs: Sequence[Array],
-        calls: int,
-        moving: Sequence[int] | None,
-        timeout: float,
-    ) -> tuple[float, float, bool] | Failure:
-        """The mean seconds of some calls, those of the compile, and whether that was cached.
-
-        With `moving`, each call includes the transfer of those inputs and of the outputs.
-        """
-        request = {"do": "time", "calls": calls, "moving": moving}
-        answer = self._call(request, program, inputs, range(len(inputs)), timeout, False)
-        if isinstance(answer, Failure):
-            return answer
-        loaded = self._loaded[id(program)]
-        return answer[0]["seconds"], loaded.compile_seconds, loaded.cached
-
-    def _call(
+    def request(
         self,
         request: Message,
         program: Program,
         inputs: Sequence[Array],
         hold: Sequence[int],
         timeout: float,
-        explain: bool,
+        explain: bool = False,
     ) -> tuple[Message, list[Array]] | Failure:
-        if isinstance(status := self.status(timeout), Failure):
-            return status
-        try:
-            held_bytes = sum(inputs[index].nbytes for index in hold)
-            loaded = self._load(program, held_bytes, timeout, explain)
-            sent = [i for i, value in enumerate(inputs) if loaded.held.get(i) is not value]
-            request = {**request, "key": loaded.key, "sent": sent, "hold": list(hold)}
-            loaded.held = {index: inputs[index] for index in hold}
-            return self._exchange(request, [inputs[i] for i in sent], timeout, "running")
-        except _Failed as failed:
-            if failed.failure.stage is Stage.RUN:
-                self.stop()  # A device that has failed once cannot be trusted with the next test.
-            return failed.failure
+        """Compiles the program if this worker has not, and then runs or times it.
+
+        `hold` lists the inputs that are likely to be the same objects next time. The answer also
+        says how long the compile took, and whether it came from the cache.
+        """
+        with self.lock:
+            if isinstance(status := self.status(timeout), Failure):
+                return status
+            try:
+                held_bytes = sum(inputs[index].nbytes for index in hold)
+                loaded = self._load(program, held_bytes, timeout, explain)
+                sent = [i for i, value in enumerate(inputs) if loaded.held.get(i) is not value]
+                request = {**request, "key": loaded.key, "sent": sent, "hold": list(hold)}
+                loaded.held = {index: inputs[index] for index in hold}
+                arrays = [inputs[index] for index in sent]
+                reply, results = self._exchange(request, arrays, timeout, "running")
+            except WorkerFailed as failed:
+                if failed.failure.stage is Stage.RUN:
+                    self.stop()  # A device that has failed once cannot be trusted again.
+                return failed.failure
+        compile_facts = {"compile_seconds": loaded.compile_seconds, "cached": loaded.cached}
+        return {**reply, **compile_facts}, results
 
     def describe(self, program: Program, timeout: float) -> Message:
         """The backend's account of how it builds a program. Empty if it can give none."""
-        if isinstance(self.status(timeout), Failure):
-            return {}
-        try:
-            request = {"do": "describe", **_fields(program, False)}
-            return dict(self._exchange(request, (), timeout, "describing")[0]["facts"])
-        except _Failed:
-            return {}
+        with self.lock:
+            if isinstance(self.status(timeout), Failure):
+                return {}
+            try:
+                request = {"do": "describe", **_fields(program, False)}
+                return dict(self._exchange(request, (), timeout, "describing")[0]["facts"])
+            except WorkerFailed:
+                return {}
 
     def _load(self, program: Program, held_bytes: int, timeout: float, explain: bool) -> _Loaded:
         while self._dropped:
@@ -198,10 +280,11 @@ class Client:
         if id(program) in self._loaded:
             self._loaded.move_to_end(id(program))
             return self._loaded[id(program)]
-        loaded = _Loaded(next(_keys), held_bytes + sum(w.nbytes for w in program.weights.values()))
+        size = held_bytes + sum(weight.nbytes for weight in program.weights.values())
+        loaded = _Loaded(next(self._keys), size)
         while self._loaded and (
             len(self._loaded) >= MAX_LOADED_PROGRAMS
-            or loaded.size + sum(other.size for other in self._loaded.values()) > MAX_LOADED_BYTES
+            or size + sum(other.size for other in self._loaded.values()) > MAX_LOADED_BYTES
         ):
             self._forget.append(self._loaded.popitem(last=False)[1].key)
         request = {"do": "compile", "key": loaded.key, **_fields(program, explain)}
@@ -214,52 +297,6 @@ class Client:
         # This runs before the id can be reused, and is acted on before any id is looked up.
         weakref.finalize(program, self._dropped.append, id(program))
         return loaded
-
-    def _exchange(
-        self, request: Message | None, arrays: Sequence[Array], timeout: float, doing: str
-    ) -> tuple[Message, list[Array]]:
-        process = self._process
-        assert process
-        process.channel.deadline = time.monotonic() + timeout
-        self.busy = True
-        try:
-            if request:
-                forget, self._forget = self._forget, []
-                process.channel.send({**request, "forget": forget}, arrays)
-            reply, results = process.channel.receive()
-        except TimeoutError:
-            process.abort()
-            summary = (
-                f"No answer within {timeout:g} s while {doing}, so the worker was stopped. "
-                "If it is only slow, raise --backend_timeout."
-            )
-            raise self._lost(Stage.TIMEOUT, summary, process) from None
-        except (EOFError, OSError):
-            summary = f"The worker {process.how_it_ended()} while {doing}."
-            raise self._lost(Stage.CRASH, summary, process) from None
-        except BaseException:
-            self.stop()  # The answer may still come, and must not be taken for the next one's.
-            raise
-        finally:
-            self.busy = False
-        printed = process.take_log()
-        if failure := reply.get("failure"):
-            raise _Failed(
-                Failure(
-                    Stage(failure["stage"]),
-                    failure["summary"],
-                    printed + failure["log"],
-                    failure["op"],
-                    failure["evidence"] and Path(failure["evidence"]),
-                    tuple(failure["reproduce"]),
-                )
-            )
-        return reply, results
-
-    def _lost(self, stage: Stage, summary: str, process: WorkerProcess) -> _Failed:
-        log = process.take_log()
-        self.stop()
-        return _Failed(Failure(stage, summary, log))
 
 
 def _fields(program: Program, explain: bool) -> Message:
@@ -277,15 +314,29 @@ def _fields(program: Program, explain: bool) -> Message:
 
 
 _clients: dict[BackendSpec, Client] = {}
+"""The most recently asked for comes last."""
+_clients_lock = threading.Lock()
+os.register_at_fork(after_in_child=_clients.clear)
 
 
 def client_for(spec: BackendSpec) -> Client:
-    """The process-wide client of a backend, so that tests share its worker."""
-    if spec not in _clients:
-        _clients[spec] = Client(spec)
-    return _clients[spec]
+    """The process-wide client of a backend, so that all sessions share its worker."""
+    with _clients_lock:
+        client = _clients[spec] = _clients.pop(spec) if spec in _clients else Client(spec)
+        surplus = [other for other in _clients.values() if other._process][:-MAX_WORKERS]
+    for other in surplus:
+        if not other.busy:
+            other.stop()
+    return client
+
+
+def start_workers(specs: Mapping[str, BackendSpec]) -> None:
+    """Starts them side by side, and does not wait."""
+    for spec in specs.values():
+        if not spec.is_tf:
+            client_for(spec).start()
 
 
 def busy_backends() -> list[str]:
     """Those that this process is waiting for."""
-    return [spec.name for spec, client in _clients.items() if client.busy]
+    return [spec.name for spec, client in list(_clients.items()) if client.busy]

@@ -86,7 +86,7 @@ class Tool:
             errors="replace",
             check=False,
         )
-        self.version_text = done.stdout
+        self.version_text, self._inspected = done.stdout, done.returncode >= 0
         loaded = re.findall(r"(?:calling init|initialize program): (/.+)", done.stderr)
         files = {self.path, *map(Path, loaded)}
         if not loaded:  # Only glibc's loader has the trace.
@@ -103,8 +103,8 @@ class Tool:
 
     def identity(self) -> list[str]:
         """Current at every call: the compiler may be rebuilt while a worker lives."""
-        if self._seen != [_status(path) for path in self._files]:
-            self._inspect()
+        if not self._inspected or self._seen != [_status(path) for path in self._files]:
+            self._inspect()  # A run that was killed may not have named every library.
         if self._digests is None:
             self._digests = sorted(file_digest(path, self._cache) for path in self._files)
         return self._digests

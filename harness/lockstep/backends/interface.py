@@ -31,9 +31,10 @@ class StageError(Exception):
         op: str | None = None,
         evidence: Path | None = None,
         reproduce: Sequence[str] = (),
+        signal: str = "",
     ) -> None:
         super().__init__(summary)
-        self.stage, self.log, self.op = stage, log, op
+        self.stage, self.log, self.op, self.signal = stage, log, op, signal
         self.evidence, self.reproduce = evidence, tuple(reproduce)
 
 
@@ -51,7 +52,7 @@ class Info:
 
 @dataclass(frozen=True)
 class Context:
-    """What the worker lends a backend."""
+    """What the worker provides to a backend."""
 
     cache: Cache
     scratch: Path
@@ -134,6 +135,9 @@ class Executable(abc.ABC):
 
     notes: tuple[str, ...] = ()
     """How it runs, where that varies. Shown with the result."""
+
+    known_limits: tuple[str, ...] = ()
+    """Limits of the device that this program may run into. Shown only with a mismatch."""
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:

@@ -10,14 +10,14 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from typing import IO
 
 from lockstep import forkserver
 from lockstep.backends.wire import Channel
 
 LOG_BYTES = 64 << 10
 
-fork_servers: dict[str, socket.socket] = {}
-"""In a job: for the module of a built-in backend, a server that has made its slow imports."""
+_TENSORFLOW_PRELOAD = "tensorflow", "lockstep.engine.tensorflow_worker"
 
 # The guard reads lines until its pipe closes, which happens however this process ends, SIGKILL
 # included. It is a shell and not a thread in the worker, because a backend that hangs in native
@@ -33,7 +33,7 @@ class _Guard:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="lockstep-"))
         self.groups: set[int] = set()
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "lockstep-guard", self.scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -41,42 +41,90 @@ class _Guard:
             bufsize=0,
             start_new_session=True,
         )
-        assert self._process.stdin
-        self.pipe = self._process.stdin
+        assert self.process.stdin
+        self.pipe = self.process.stdin
 
     def update(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             self.pipe.write(f"{' '.join(map(str, self.groups))}\n".encode())
 
-    def finish(self) -> None:
-        self.pipe.close()
-        self._process.wait()
+
+class _Helpers:
+    """The processes that this one keeps to start and to clean up its workers."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.guard: _Guard | None = None
+        self.tensorflow_server: socket.socket | None = None
+        self.iree_server: socket.socket | None = None
+        """Only a job of `lockstep test` has one."""
+        self.pipes: list[IO[bytes]] = []
+        """Closing these ends the guard and the fork servers."""
+
+    def release(self, wait: bool) -> None:
+        for pipe in self.pipes:
+            pipe.close()
+        if wait and self.guard:
+            self.guard.process.wait()
+        self.__init__()  # type: ignore[misc]
 
 
-_guards: list[_Guard] = []
-_lock = threading.RLock()
+_helpers = _Helpers()
+atexit.register(_helpers.release, wait=True)
+# A forked child must not keep its parent's workers alive.
+os.register_at_fork(after_in_child=lambda: _helpers.release(wait=False))
 
 
 def _guard() -> _Guard:
-    with _lock:
-        if not _guards:
-            _guards.append(_Guard())
-        return _guards[0]
+    with _helpers.lock:
+        if not _helpers.guard:
+            _helpers.guard = _Guard()
+            _helpers.pipes.append(_helpers.guard.pipe)
+        return _helpers.guard
 
 
-def _disown() -> None:
-    """A forked child must not keep its parent's workers alive."""
-    while _guards:
-        _guards.pop().pipe.close()
+def use_servers(with_tensorflow: socket.socket, for_iree: socket.socket) -> None:
+    """Has workers forked from servers that another process keeps."""
+    _helpers.tensorflow_server, _helpers.iree_server = with_tensorflow, for_iree
 
 
-@atexit.register
-def stop_all() -> None:
-    while _guards:
-        _guards.pop().finish()
+def tensorflow_server(may_copy: bool = False) -> socket.socket:
+    """The server that forks the workers which need TensorFlow. Starting it does not wait.
+
+    With `may_copy`, this process has imported TensorFlow and not started it, so a copy of this
+    process can serve, which saves the seconds of a second import.
+    """
+    with _helpers.lock:
+        if not _helpers.tensorflow_server:
+            if may_copy and len(sys._current_frames()) == 1:
+                control, pipe = forkserver.serve_from_copy()
+            else:
+                server = forkserver.Server(_TENSORFLOW_PRELOAD, _environment())
+                control, pipe = server.control, server.pipe
+                atexit.register(server.close)
+            _helpers.tensorflow_server = control
+            _helpers.pipes.append(pipe)
+        return _helpers.tensorflow_server
 
 
-os.register_at_fork(after_in_child=_disown)
+def _environment() -> dict[str, str]:
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ}
+
+
+def _fork_worker(
+    imports: str, environment: dict[str, str], log: int, channel: int
+) -> forkserver.Child | None:
+    """`None` if no server has made these imports. A server that was killed is replaced."""
+    for _ in range(2):
+        server = _helpers.iree_server if imports == "iree" else None
+        if not (server := tensorflow_server() if imports == "tensorflow" else server):
+            break
+        try:
+            target = "lockstep.backends.worker:serve"
+            return forkserver.Child(server, target, (), environment, log, [channel])
+        except forkserver.ServerLost:
+            _helpers.tensorflow_server = _helpers.iree_server = None
+    return None
 
 
 def scratch_folder(prefix: str) -> Path:
@@ -87,35 +135,31 @@ def scratch_folder(prefix: str) -> Path:
 class WorkerProcess:
     """A worker and, in its process group, any compiler that it starts."""
 
-    def __init__(self, python: str | None, factory: str) -> None:
+    def __init__(self, python: str | None, imports: str) -> None:
+        """`imports` is `tensorflow` or `iree` for a worker that a fork server can provide."""
         self.scratch = scratch_folder("worker")
         self._log = self.scratch / "log"
         ours, theirs = socket.socketpair()
-        environment = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "TMPDIR": str(self.scratch)}
+        environment = {**_environment(), "TMPDIR": str(self.scratch)}
         if python:
             environment.pop("PYTHONPATH", None)
-        server = None if python else fork_servers.get(factory.partition(":")[0])
         with theirs, self._log.open("ab") as log:
-            self._process: subprocess.Popen[bytes] | forkserver.Child
-            if server:
-                serve, passed = "lockstep.backends.worker:serve", [theirs.fileno()]
-                self._process = forkserver.Child(
-                    server, serve, (), environment, log.fileno(), passed
-                )
-            else:
-                script = Path(__file__).with_name("worker_main.py")
-                self._process = subprocess.Popen(
-                    [python or sys.executable, "-u", script, str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=environment,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
-        with _lock:
-            _guard().groups.add(self._process.pid)
-            _guard().update()
+            passed = log.fileno(), theirs.fileno()
+            forked = None if python else _fork_worker(imports, environment, *passed)
+            script = Path(__file__).with_name("worker_main.py")
+            self._process: forkserver.Child | subprocess.Popen[bytes] = forked or subprocess.Popen(
+                [python or sys.executable, "-u", script, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        if not forked:  # A fork server ends its own children.
+            with _helpers.lock:
+                _guard().groups.add(self._process.pid)
+                _guard().update()
         self.channel = Channel(ours)
         self._owner = os.getpid()
         self._killed = False
@@ -137,11 +181,12 @@ class WorkerProcess:
             return ""
         return text
 
-    def how_it_ended(self) -> str:
+    def exit_code(self) -> int:
+        """Waits for a worker that has closed its channel. A negative code is a signal."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self.kill()
-        return describe_exit(self._process.wait())
+        return self._process.wait()
 
     def abort(self) -> None:
         """Stops a hung worker, in a way that makes it print where it was."""
@@ -151,25 +196,33 @@ class WorkerProcess:
         self.kill()
 
     def kill(self) -> None:
-        with _lock:
-            if self._killed or self._owner != os.getpid():
-                return
-            self._killed = True
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            for guard in _guards:
-                guard.groups.discard(self._process.pid)
-                guard.update()
-        self._process.wait()
+        if self._killed or self._owner != os.getpid():
+            return
+        self._killed = True
+        if pid := self._process.pid:
+            with _helpers.lock:
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+                if guard := _helpers.guard:
+                    guard.groups.discard(pid)
+                    guard.update()
+        self._process.kill()
 
     def close(self) -> None:
         self.kill()
+        if self._owner == os.getpid():
+            self._process.wait()
         self.channel.connection.close()
+
+
+def signal_name(code: int) -> str:
+    """The signal that an exit code stands for, or nothing for a plain exit."""
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-code).name if code < 0 else ""
+    return f"signal {-code}"
 
 
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    with contextlib.suppress(ValueError):
-        return f"died of {signal.Signals(-code).name} ({signal.strsignal(-code)})"
-    return f"died of signal {-code}"
+    return f"died of {signal_name(code)} ({signal.strsignal(-code)})"

@@ -3,13 +3,15 @@
 import functools
 import importlib.metadata
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import DEFAULT_BACKENDS, Settings
 from lockstep.settings.config_file import SHARED_KEYS
+from lockstep.settings.options import OPTIONS
 
 ENTRY_POINTS = "lockstep.backends"
 TF = "tf"
@@ -26,22 +28,79 @@ BUILT_IN = {
 }
 
 
+class Options(Mapping[str, Any]):
+    """A backend's options as a value: it cannot change, and equal options have equal hashes."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self._text = json.dumps(dict(values or {}), default=str, sort_keys=True)
+
+    def __getitem__(self, key: str) -> Any:
+        return json.loads(self._text)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict(json.loads(self._text)))
+
+    def __len__(self) -> int:
+        return len(json.loads(self._text))
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return f"Options({self._text})"
+
+    def without(self, *keys: str) -> "Options":
+        return Options({key: value for key, value in self.items() if key not in keys})
+
+
 @dataclass(frozen=True)
 class BackendSpec:
     """All that a worker needs to host a backend. Two equal specs share one worker."""
 
     name: str
-    factory: str
-    """`module:Class`. Empty for TensorFlow itself, which runs in the test's process."""
+    factory: str = ""
+    """`module:Class`. Empty for TensorFlow itself."""
     python: str | None = None
-    setup: str = "{}"
-    """The rest of the worker's first request, as JSON."""
+    options: Options = field(default_factory=Options)
+    """Its own options. One that the backend does not have is an error."""
+    shared: Options = field(default_factory=Options)
+    """The run's settings. Each applies if the backend has such an option and does not set it."""
+    cache: tuple[str, float] = ("", 0)
+    """The compile cache's folder, and its size in megabytes."""
     origin: str = field(default="", compare=False)
+    """Where the user defined it, for messages."""
 
     @property
-    def computes_like(self) -> tuple[str, str | None, str]:
-        """Equal for two names of one and the same backend."""
-        return self.factory, self.python, self.setup
+    def is_tf(self) -> bool:
+        return not self.factory
+
+    @property
+    def needs_tensorflow(self) -> bool:
+        """Whether its worker is forked from a process that has imported TensorFlow."""
+        return not self.python and self.factory in (BUILT_IN["tf_xla"], BUILT_IN["tflite"])
+
+    def with_options(self, **options: Any) -> "BackendSpec":
+        """The same backend with these options set. Values are read as lockstep.toml's are."""
+        if self.is_tf and options:
+            raise UsageError(f"{self.name} is TensorFlow itself, which has no options.")
+        for key in options.keys() & set(SHARED_KEYS):
+            options[key] = OPTIONS[key].read(options[key], Path.cwd(), key)
+        return replace(self, options=Options({**self.options, **options}))
+
+    def with_settings(self, settings: Settings, keys: Iterable[str] = SHARED_KEYS) -> "BackendSpec":
+        """The same backend with this run's compile cache, and with these of its settings."""
+        shared = Options({**self.shared, **{key: getattr(settings, key) for key in keys}})
+        cache = str(settings.cache_dir), settings.cache_megabytes
+        return self if self.is_tf else replace(self, shared=shared, cache=cache)
+
+    def computes_like(self, other: "BackendSpec") -> bool:
+        """Whether the two are one backend under two names."""
+        return replace(self, name=other.name) == other
+
+    def to_request(self) -> dict[str, Any]:
+        own = {"factory": self.factory, "origin": self.origin, "options": dict(self.options)}
+        cache = dict(zip(("cache_dir", "cache_megabytes"), self.cache, strict=True))
+        return {**own, "shared": dict(self.shared), **cache}
 
 
 @functools.cache
@@ -99,21 +158,26 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         factory = BUILT_IN[chain[-1]] if chain[-1] in BUILT_IN else _plugins()[chain[-1]]
     if not factory:
         if options or python:
-            raise UsageError(f"{origin}: tf runs in the test's own process, and has no options.")
-        return BackendSpec(name, "")
+            raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")
+        return BackendSpec(name)
     if "iree_compile_flags" in options:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]
         options["iree_compile_flags"] = [*settings.iree_compile_flags, *flags]
-    setup = worker_setup(options, shared_options(settings), settings)
-    return BackendSpec(name, factory, python, setup, origin)
+    spec = BackendSpec(name, factory, python, Options(options), origin=origin)
+    return spec.with_settings(settings)
 
 
-def shared_options(settings: Settings) -> dict[str, Any]:
-    """The settings that reach every backend which has an option of the same name."""
-    return {key: getattr(settings, key) for key in SHARED_KEYS}
-
-
-def worker_setup(options: Mapping[str, Any], shared: Mapping[str, Any], settings: Settings) -> str:
-    cache = {"cache_dir": settings.cache_dir, "cache_megabytes": settings.cache_megabytes}
-    return json.dumps({"options": options, "shared": shared, **cache}, default=str, sort_keys=True)
+def specs_of(
+    settings: Settings, backends: Iterable[str | BackendSpec] | None = None
+) -> dict[str, BackendSpec]:
+    """The reference, and then these backends or else the selected ones."""
+    given = [
+        item
+        if isinstance(item, BackendSpec)
+        else spec_of(canonical(item, settings, "backends="), settings)
+        for item in (selected_names(settings) if backends is None else backends)
+    ]
+    specs = {spec.name: spec for spec in given}
+    reference = specs.get(settings.reference_backend) or spec_of(reference_name(settings), settings)
+    return {reference.name: reference, **specs}

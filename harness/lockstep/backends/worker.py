@@ -1,12 +1,14 @@
 """The worker's side of the protocol: it hosts one backend and answers one request at a time."""
 
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import os
 import resource
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -18,7 +20,6 @@ import numpy as np
 from lockstep.arrays import Array, Spec
 from lockstep.backends.cache import Cache
 from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
-from lockstep.backends.stopwatch import seconds_each
 from lockstep.backends.wire import PROTOCOL_VERSION, Channel, Message
 from lockstep.errors import LockstepError, first_line, unknown
 from lockstep.outcome import Stage
@@ -47,7 +48,10 @@ class _Host:
         self._prepared: tuple[int, Callable[[], object]] | None = None
 
     def answer(self, request: Message, arrays: list[Array]) -> Reply:
+        if "protocol" in request:
+            sys.path += [entry for entry in request["path"] if entry not in sys.path]
         handler, stage = {
+            "task": (self._task, Stage(request.get("stage", Stage.UNAVAILABLE))),
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
@@ -72,13 +76,18 @@ class _Host:
             "op": failure.op,
             "evidence": failure.evidence and str(failure.evidence),
             "reproduce": failure.reproduce,
+            "signal": failure.signal,
         }
         return {"failure": described}, ()
+
+    def _task(self, request: Message, arrays: list[Array]) -> Reply:
+        """The worker that runs TensorFlow for a session hosts no backend, and gets only these."""
+        module = importlib.import_module("lockstep.engine.tensorflow_worker")
+        return module.answer(request, arrays)  # type: ignore[no-any-return]
 
     def _start(self, request: Message, arrays: list[Array]) -> Reply:
         if request["protocol"] != PROTOCOL_VERSION:
             raise LockstepError("Lockstep was upgraded during this run. Start the run again.")
-        sys.path += [entry for entry in request["path"] if entry not in sys.path]
         cls = _load_class(request["factory"])
         for key, value in request["options"].items():
             _check_option(cls, key, value, request["origin"])
@@ -108,7 +117,7 @@ class _Host:
         self._prepared = None
         executable, inputs = self._take_inputs(request, arrays)
         outputs = [np.asarray(value) for value in executable.run(inputs)]
-        return {"notes": list(executable.notes)}, outputs
+        return {"notes": executable.notes, "known_limits": executable.known_limits}, outputs
 
     def _time(self, request: Message, arrays: list[Array]) -> Reply:
         """With `moving`, each call also transfers those inputs and its outputs."""
@@ -171,3 +180,17 @@ def _check_option(cls: type[Backend], key: str, value: Any, origin: str) -> None
     fits = type(value) is type(default) or (type(value), type(default)) == (int, float)
     if default is not None and not fits:
         raise LockstepError(f"{origin}: {key} must be like {default!r}, not {value!r}.")
+
+
+def seconds_each(call: Callable[[], object], count: int) -> float:
+    """The one clock that every backend is timed with."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        started = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - started) / count
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,4 +1,4 @@
-"""Holds a candidate to a baseline: the same results, and no slower."""
+"""Compares a candidate with a baseline: the same results, and no slower."""
 
 import math
 import time
@@ -6,23 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.backends.client import client_for
-from lockstep.backends.registry import BackendSpec
-from lockstep.bench import statistics, workloads
+from lockstep.bench import statistics
 from lockstep.bench.sides import BASELINE, CANDIDATE, for_timing
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
-from lockstep.bench.timers import CannotTime, Timer
-from lockstep.bench.workloads import Workload, problem
+from lockstep.bench.timing import CannotTime, Timer, Workload, problem
 from lockstep.compare.verdict import Finding
 from lockstep.corpus.ops import Case, Op
-from lockstep.diagnose import filing
-from lockstep.errors import UsageError, first_line
-from lockstep.execution.judged import Judged
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
+from lockstep.errors import first_line
 from lockstep.outcome import Stage
-from lockstep.record import folders
-from lockstep.record.bundle import Bundle
 from lockstep.record.results import Cell, Results, Status
-from lockstep.settings import Settings
 
 NOT_TIMED = "not timed"
 
@@ -56,14 +50,13 @@ class Benchmark:
 
 @dataclass
 class Gate:
-    reference: BackendSpec
-    sides: Sequence[BackendSpec]
-    settings: Settings
+    session: Session
+    """Of the reference, the baseline and the candidate."""
     threshold: float
     retries: int
     seconds: float
     """The most that a first attempt measures one benchmark for."""
-    progress: Callable[[str], None]
+    progress: Callable[..., None]
     results: Results
     proved: bool = False
     """Whether the candidate has given any right value."""
@@ -71,74 +64,71 @@ class Gate:
 
     def run(self, cases: Mapping[Op, Sequence[Case]]) -> None:
         for count, (op, own) in enumerate(cases.items(), 1):
-            self.progress(f"Checking {op.name} ({count} of {len(cases)})")
+            self.progress(f"Checking {op.name} ({count} of {len(cases)})", count - 1, len(cases))
             for case in own:
-                self._check(case, workloads.of_case(case), self.sides)
+                self._check(case, Workload.of_case(case), self.session)
             self.benchmarks.append(benchmark := Benchmark(op, note="It has no benchmark."))
             if op.benchmark:
-                timed = op.benchmark, workloads.of_case(op.benchmark)
-                benchmark.note = self._check(*timed, self.sides)
+                timed = op.benchmark, Workload.of_case(op.benchmark)
+                benchmark.note = self._check(*timed, self.session)
                 benchmark.timed = None if benchmark.note else timed
         self._time([benchmark for benchmark in self.benchmarks if benchmark.timed])
 
-    def _check(self, case: Case, workload: Workload, sides: Sequence[BackendSpec]) -> str:
+    def _check(self, case: Case, workload: Workload, session: Session) -> str:
         """Sets the case's cells. Returns why it cannot be timed, if it cannot."""
-        specs = [self.reference, *sides]
-        judged = workload.check(specs, self.settings)
+        comparison = workload.check(session)
         why = ""
         for side in (BASELINE, CANDIDATE):
-            stage, message = problem(judged, side)
-            if stage is Stage.UNAVAILABLE:
-                raise UsageError(f"The {side} is unavailable: {message}")
+            stage, message = problem(comparison, side)
             facts: dict[str, Any] = {"stage": str(stage or ""), "message": message}
             status = Status.EXPECTED if stage else Status.PASSED
-            if side == CANDIDATE and stage and _is_worse(judged):
-                status, facts = Status.FAILED, self._file(workload, specs, judged, stage)
-            self._set(case, side, status, compared=int(side in judged.verdicts), **facts)
+            if side == CANDIDATE and stage and _is_worse(comparison):
+                status, facts = Status.FAILED, self._file(workload, comparison, stage)
+            self._set(case, side, status, compared=int(side in comparison.verdicts), **facts)
             why = why or (f"The {side} fails it: {stage}." if stage else "")
             if side == CANDIDATE and not stage:
-                self.proved |= any(finding.total for finding in judged.verdicts[side].findings)
+                self.proved |= any(finding.total for finding in comparison.verdicts[side].findings)
         return why
 
     def _set(self, case: Case, side: str, status: Status, **facts: Any) -> None:
         self.results.add([Cell(case.op.name, case.name, side, status, **facts)])
 
-    def _file(
-        self, workload: Workload, specs: Sequence[BackendSpec], judged: Judged, stage: Stage
-    ) -> dict[str, Any]:
+    def _file(self, workload: Workload, comparison: Comparison, stage: Stage) -> dict[str, Any]:
         if stage in (Stage.COMPILE, Stage.CRASH):
             # Only now is a reproducer worth its time.
-            again = workload.check(specs, self.settings, [CANDIDATE])
-            judged = again if again.stage(CANDIDATE) is stage else judged
-        folder = folders.new_bundle_path(self.settings.artifacts_dir, f"gate.{workload.name}")
-        named, text = {spec.name: spec for spec in specs}, judged.message(folder)
-        facts = workload.initial, named, {CANDIDATE: stage}, (), text, judged.verdicts
-        bundle = Bundle(workload.name, judged.call, *facts)
-        text = "\n".join([text, "", *filing.file_bundle(folder, bundle, self.settings)])
-        return {**filing.failure_facts(folder, bundle)[CANDIDATE], "message": text}
+            again = workload.check(self.session, explain=[CANDIDATE])
+            comparison = again if again.stage(CANDIDATE) is stage else comparison
+        filed = comparison.excusing(comparison.failed.keys() & {BASELINE}).file(
+            f"gate.{workload.name}"
+        )
+        return {**filed.cells[CANDIDATE], "message": filed.text}
 
     def _time(self, suspects: Sequence[Benchmark]) -> None:
-        """Measures them all, and then those that are not yet cleared or convicted, again."""
-        sides = [for_timing(side) for side in self.sides]
+        """Measures them all, and then again those that have no verdict yet, in new workers."""
+        sides = [for_timing(self.session.backends[side]) for side in (BASELINE, CANDIDATE)]
         for attempt in range(self.retries + 1):
+            if not suspects:
+                break
+            session = Session(None, sides, settings=self.session.settings)
             try:
-                for benchmark in suspects:
+                for done, benchmark in enumerate(suspects):
                     again = f" again ({attempt} of {self.retries})" if attempt else ""
-                    self.progress(f"Timing {benchmark.op.name}{again}")
-                    self._attempt(benchmark, sides, attempt)
+                    self.progress(f"Timing {benchmark.op.name}{again}", done, len(suspects))
+                    self._attempt(benchmark, session, attempt)
             finally:
-                for side in sides:
-                    client_for(side).stop()
+                for side in (side for side in sides if not side.is_tf):
+                    session.client(side.name).stop()
             suspects = [benchmark for benchmark in suspects if not benchmark.verdict]
 
-    def _attempt(self, benchmark: Benchmark, sides: Sequence[BackendSpec], attempt: int) -> None:
+    def _attempt(self, benchmark: Benchmark, session: Session, attempt: int) -> None:
         assert benchmark.timed
         case, workload = benchmark.timed
         try:
             # Whichever is set up last starts with the warmer caches, so they take turns at that.
             order = -1 if attempt % 2 else 1
-            timeout = self.settings.backend_timeout
-            timers = [Timer(workload, side, timeout) for side in sides[::order]]
+            timers = [
+                Timer(session, workload.call, side) for side in (BASELINE, CANDIDATE)[::order]
+            ]
             benchmark.attempts.append(self._pairs(timers[::order], self.seconds * (1 + attempt)))
         except CannotTime as error:
             is_new = error.backend == CANDIDATE
@@ -148,7 +138,7 @@ class Gate:
             self._set(case, error.backend, status, stage=str(error.stage), message=benchmark.note)
             return
         # What was timed is checked too: a program may go wrong only once it has run before.
-        benchmark.note = "" if attempt else self._check(case, workload, sides)
+        benchmark.note = "" if attempt else self._check(case, workload, session)
         verdict = statistics.judge_attempts(
             benchmark.ratios, self.threshold, attempt == self.retries
         )
@@ -179,11 +169,11 @@ class Gate:
         return 3 if Speed.NOISY in verdicts or not self.proved else 0
 
 
-def _is_worse(judged: Judged) -> bool:
+def _is_worse(comparison: Comparison) -> bool:
     """Whether the candidate fails in a way that the baseline does not."""
-    before, after = judged.stage(BASELINE), judged.stage(CANDIDATE)
+    before, after = comparison.stage(BASELINE), comparison.stage(CANDIDATE)
     if before is after is Stage.MISMATCH:
-        pairs = zip(*(judged.verdicts[s].findings for s in (BASELINE, CANDIDATE)), strict=True)
+        pairs = zip(*(comparison.verdicts[s].findings for s in (BASELINE, CANDIDATE)), strict=True)
         return any(_wrong_values(new) > _wrong_values(old) for old, new in pairs)
     # A clean refusal is no worse than another, or than a crash or a hang.
     refusals = Stage.IMPORT, Stage.COMPILE

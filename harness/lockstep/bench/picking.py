@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.bench.dependents import Dependents
 from lockstep.corpus import ops
 from lockstep.corpus.ops import Case, Op
-from lockstep.errors import UsageError, unknown
+from lockstep.errors import UsageError, suggestion, unknown
 from lockstep.settings.config_file import ConfigFile
 
 # What a file's name may have around an op's. Any other word makes it some other file, so that a
@@ -41,13 +41,13 @@ class Picks:
         sample = {op: [case for case in op.cases if case.quick] for op in quick}
         return {**sample, **{op: list(op.cases) for op in self.ops}}
 
-    def lines(self) -> list[str]:
+    def lines(self, with_warnings: bool = True) -> list[str]:
         def first(reasons: Sequence[str]) -> str:
             return reasons[0] + (f" (and {len(reasons) - 1} more)" if reasons[1:] else "")
 
         lines = [f"Picked {op.name}: {first(reasons)}" for op, reasons in self.ops.items()]
         lines += [f"Picked the quick set: {first(self.quick)}"] if self.quick else []
-        return lines + self.notes + [f"Warning: {text}" for text in self.warnings]
+        return lines + self.notes + [f"Warning: {text}" for text in self.warnings if with_warnings]
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,10 @@ def _pick_for_file(file: str, chains: Sequence[Sequence[str]], rules: Rules, pic
             if op := ops.find(name):
                 picks.add(op, why)
                 covered = True
-            elif not any(warning.startswith(f"{name} has") for warning in picks.warnings):
-                near = unknown("op", name, ops.all_ops()).partition(" Choose")[0]
-                picks.warnings.append(f"{name} has no benchmark, and is not in the corpus. {near}")
+            else:
+                near = suggestion(name, ops.all_ops())
+                text = f"{name} has no benchmark, and is not in the corpus.{near}"
+                picks.warnings += [text] * (text not in picks.warnings)
     if not covered:
         picks.quick.append(f"{file} changed, and maps to no op of the corpus")
     elif others:

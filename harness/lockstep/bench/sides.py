@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from lockstep.backends import registry
 from lockstep.backends.client import client_for
 from lockstep.backends.interface import Program
-from lockstep.backends.registry import BackendSpec
+from lockstep.backends.registry import BackendSpec, Options
 from lockstep.bench import environments
 from lockstep.errors import UsageError
 from lockstep.settings import Settings
@@ -44,8 +43,8 @@ def resolve_sides(
     for side, text in typed.items():
         spec = registry.spec_of(named.get(side, base), settings)
         if side not in named:
-            if not spec.factory:
-                raise UsageError(f"--{side}: tf runs in this process. Pick another --backend.")
+            if spec.is_tf:
+                raise UsageError(f"--{side}: tf always uses this Python. Pick another --backend.")
             kind, _, rest = text.partition(":")
             if kind == "pip":
                 is_iree = "iree" in spec.factory.lower() or "iree" in rest
@@ -53,10 +52,11 @@ def resolve_sides(
                 python = environments.python_with(rest, is_iree, cache_dir, stack, progress)
             elif not (python := _interpreter(rest)):
                 raise UsageError(f"--{side}: {rest} is not a Python, or a virtual environment.")
-            setup = json.loads(spec.setup)
-            for options in (setup["options"], setup["shared"]):
-                options.pop("iree_compile", None)  # That Python's own compiler is the point.
-            spec = BackendSpec(side, spec.factory, python, json.dumps(setup), f"--{side}")
+            # That Python's own compiler is the point.
+            own, shared = (o.without("iree_compile") for o in (spec.options, spec.shared))
+            spec = dataclasses.replace(
+                spec, python=python, options=own, shared=shared, origin=f"--{side}"
+            )
         specs.append(dataclasses.replace(spec, name=side))
     return specs
 
@@ -67,11 +67,8 @@ def for_timing(spec: BackendSpec) -> BackendSpec:
     In IREE 3.14, two processes that run one program on local-task's threads can steadily differ by
     a factor of four. On one thread they are within a few percent.
     """
-    if not spec.factory:
-        return spec
-    setup = json.loads(spec.setup)
-    setup["shared"]["one_thread"] = True
-    return dataclasses.replace(spec, setup=json.dumps(setup))
+    shared = Options({**spec.shared, "one_thread": True})
+    return spec if spec.is_tf else dataclasses.replace(spec, shared=shared)
 
 
 def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:
@@ -79,11 +76,11 @@ def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:
 
     Versions do not tell, since a rebuilt compiler reports the same one.
     """
-    if not spec.factory:
+    if spec.is_tf:
         return "", None
     client = client_for(spec)
     facts = client.describe(Program("", (), ()), settings.backend_timeout)
-    options = {k: v for k, v in json.loads(spec.setup)["options"].items() if k != "iree_compile"}
+    options = spec.options.without("iree_compile")
     identity = spec.factory, client.version, options, facts.get("iree_compiler_digest", spec.python)
     return facts.get("iree_compiler", ""), identity
 

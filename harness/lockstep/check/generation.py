@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -37,6 +38,17 @@ class Recipe:
         )
 
 
+def _as_flags(given: Any) -> Sequence[str]:
+    """`check_model` also takes one flag's text, or a dict from an input's name to its numbers."""
+    if isinstance(given, Mapping):
+        return [f"{name}={numbers}" for name, numbers in given.items()]
+    return (
+        given
+        if all(isinstance(item, str) for item in given) and not isinstance(given, str)
+        else [str(given)]
+    )
+
+
 def _split(text: str) -> tuple[str, str]:
     name, _, value = text.rpartition("=")
     if not name and (found := re.fullmatch(r"([A-Za-z_]\w*):(.*)", text)):
@@ -44,10 +56,10 @@ def _split(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def parse_shapes(texts: Sequence[str]) -> dict[str, list[tuple[int, ...]]]:
+def parse_shapes(texts: Any) -> dict[str, list[tuple[int, ...]]]:
     """`x=8,784` or `8x784`. Several for one input are used in turn."""
     shapes: dict[str, list[tuple[int, ...]]] = {}
-    for text in texts:
+    for text in _as_flags(texts):
         name, value = _split(text)
         sizes = [size for size in re.split(r"[\sx,()\[\]]+", value) if size]
         if not all(re.fullmatch(r"[0-9]{1,10}", size) for size in sizes):
@@ -56,9 +68,9 @@ def parse_shapes(texts: Sequence[str]) -> dict[str, list[tuple[int, ...]]]:
     return shapes
 
 
-def parse_ranges(texts: Sequence[str]) -> dict[str, tuple[float, float]]:
+def parse_ranges(texts: Any) -> dict[str, tuple[float, float]]:
     ranges = {}
-    for text in texts:
+    for text in _as_flags(texts):
         name, value = _split(text)
         try:
             low, high = map(float, re.split(r"[,:]|\.\.", value.strip("()[] ")))

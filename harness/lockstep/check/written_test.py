@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.check.request import CheckRequest
 from lockstep.check.samples import Sample
 from lockstep.compare.tolerance import Tolerance
+from lockstep.engine.session import Session
 from lockstep.errors import UsageError
+from lockstep.settings.options import words
 
 _TEMPLATE = '''"""Compares a model on every backend, with the inputs of one `lockstep check`."""
 
@@ -42,19 +45,15 @@ if __name__ == "__main__":
 '''
 
 
-def inputs_path(path: Path) -> Path:
-    return path.with_name(f"{path.stem}_inputs.npz")
-
-
 def write_test(
-    path: Path,
-    model: str,
-    load_options: Mapping[str, object],
+    request: CheckRequest,
     samples: Mapping[str, Sequence[Sample]],
-    backends: Sequence[str],
-    routes: Mapping[str, str],
+    session: Session,
     tolerance: Tolerance,
 ) -> None:
+    path, model = Path(request.write_test or ""), str(request.model)
+    load_options = {"allow_code": request.allow_code, "tags": words(request.tags)}
+    routes = {key: getattr(session.settings, key) for key in ("iree_weights", "iree_shapes")}
     file, colon, name = model.rpartition(":") if ".py:" in model else (model, "", "")
     relative = os.path.relpath(file, path.absolute().parent) + colon + name
     arrays: dict[str, Any] = {}
@@ -71,15 +70,15 @@ def write_test(
     options = "".join(f", {key}={value!r}" for key, value in load_options.items() if value)
     text = _TEMPLATE.format(
         arguments=f"HERE / {relative!r}{options}",
-        backends=list(backends),
+        backends=list(session.backends),
         routes=", ".join(f"{key}={value!r}" for key, value in routes.items()),
-        inputs=inputs_path(path).name,
+        inputs=request.inputs_of_test.name,
         limits=", ".join(f"{key}={value!r}" for key, value in tolerance.to_json().items()),
         tests="".join(tests),
     )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(inputs_path(path), allow_pickle=False, **arrays)
+        np.savez(request.inputs_of_test, allow_pickle=False, **arrays)
         path.write_text(text, "utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -2,11 +2,12 @@
 
 import argparse
 import importlib.metadata
-import json
 from typing import Any
 
+from lockstep import console
 from lockstep.backends import registry
-from lockstep.backends.client import client_for
+from lockstep.backends.client import client_for, start_workers
+from lockstep.cli.arguments import print_json
 from lockstep.outcome import Failure
 from lockstep.settings import Settings
 
@@ -26,25 +27,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     asked = bool(arguments.target_backends)
     names = registry.selected_names(settings) if asked else registry.known_names(settings)
-    specs = [registry.spec_of(name, settings) for name in names]
-    for spec in specs:
-        if spec.factory:
-            client_for(spec).start()
-    rows, width = [], max(map(len, names))
-    for spec in specs:
-        rows.append(row := {"name": spec.name, **_status(spec, settings)})
-        if not (arguments.json or arguments.dask_resources):
-            ready = f"{row['version']}; {row['device']}" if row["available"] else None
-            print(f"{spec.name:<{width}}   {ready or 'unavailable: ' + row['reason']}", flush=True)
+    specs = {name: registry.spec_of(name, settings) for name in names}
+    start_workers(specs)
+    rows: list[dict[str, Any]] = []
+    for name, spec in specs.items():
+        console.progress(f"starting {name}", len(rows), len(specs), in_logs=False)
+        rows.append({"name": name, **_status(spec, settings)})
+    console.progress.clear()
     if count := arguments.dask_resources:
         print(",".join(f"{row['name']}={count}" for row in rows if row["available"]))
     elif arguments.json:
-        print(json.dumps({"format_version": 1, "backends": rows}, indent=2))
+        print_json(backends=rows)
+    else:
+        print(*console.table([(row["name"], _state(row)) for row in rows]), sep="\n")
     return int(asked and not all(row["available"] for row in rows))
 
 
+def _state(row: dict[str, Any]) -> str:
+    return (
+        f"{row['version']}; {row['device']}"
+        if row["available"]
+        else f"unavailable: {row['reason']}"
+    )
+
+
 def _status(spec: registry.BackendSpec, settings: Settings) -> dict[str, Any]:
-    if not spec.factory:
+    if spec.is_tf:
         # Its metadata is read, because importing TensorFlow takes seconds.
         for package in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
             for found in importlib.metadata.distributions(name=package):

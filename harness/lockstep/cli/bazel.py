@@ -15,9 +15,9 @@ from lockstep.errors import UsageError
 from lockstep.report.outputs import Outputs
 from lockstep.settings import resolve
 from lockstep.suite import matrix, planning
+from lockstep.suite.job_runner import run_job
+from lockstep.suite.jobs import Policy
 from lockstep.suite.launching import Launcher
-from lockstep.suite.policy import Policy
-from lockstep.suite.running import run_job
 
 _NO_TIMEOUT = 1e7
 
@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         plan = _plan(argv[0], [word for word in argv[1:] if word != "--"])
         outputs = Outputs(f"bazel test {environ.get('TEST_TARGET', '')}", paths)
-        suite = SuiteRun(plan, outputs, "streamed")
+        suite = SuiteRun(plan, outputs, "streamed", skipping_passes=True)
         with contextlib.closing(
             Launcher(stream=lambda _, line: print(line, flush=True))
         ) as launcher:
@@ -85,7 +85,11 @@ def main(argv: Sequence[str]) -> int:
     status = suite.finish()
     # Bazel has no way to skip. A spare shard, a filter or a `disable` may rightly leave nothing.
     explained = "TESTBRIDGE_TEST_ONLY" in environ or int(environ.get("TEST_SHARD_INDEX", 0))
-    return 0 if status == 2 and (explained or plan.left_out or outputs.results.cells) else status
+    return (
+        0
+        if status == 2 and outputs.written and (explained or plan.left_out or outputs.results.cells)
+        else status
+    )
 
 
 if __name__ == "__main__":

@@ -11,22 +11,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lockstep import console
 from lockstep.backends import registry
-from lockstep.backends.client import client_for
-from lockstep.cli import bundles
-from lockstep.cli.numbers import number
+from lockstep.check.request import CheckRequest
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
 from lockstep.record.folders import check_writable, replace_text
 from lockstep.record.versions import versions
-from lockstep.report import text, timings
+from lockstep.report import timings
 from lockstep.settings import Settings, resolve
-from lockstep.settings.options import words
 
 if TYPE_CHECKING:
-    from lockstep.bench.workloads import Workload
+    from lockstep.bench.timing import Workload
+    from lockstep.engine.session import Session
 
-OPTIONS = bundles.OPTIONS
+OPTIONS = BACKEND_OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.list_ops:
         names = [op.name for op in ops.named(arguments.ops or "all")]
-        print(
-            json.dumps({"format_version": 1, "ops": names}) if arguments.json else "\n".join(names)
-        )
+        print_json(ops=names) if arguments.json else print(*names, sep="\n")
         return 0
     if (arguments.target is None) == (arguments.ops is None):
         raise UsageError("Give either a model or a test file, or --ops. --list_ops prints the ops.")
@@ -59,34 +57,30 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     elif arguments.target and "iree_weights" not in settings.origins:
         settings = dataclasses.replace(settings, iree_weights="constant")
     picked = [] if arguments.target else ops.named(arguments.ops)
-    names = list(
-        dict.fromkeys([registry.reference_name(settings), *registry.selected_names(settings)])
-    )
-    specs = [registry.spec_of(name, settings) for name in names]
+    specs = registry.specs_of(settings)
     if arguments.results:
         check_writable(arguments.results.absolute().parent)
-    for spec in specs:
-        if spec.factory:
-            client_for(spec).start()
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    from lockstep.bench import measuring
+    load_engine(arguments, specs)
+    from lockstep.bench import timing
+    from lockstep.engine.session import Session
 
+    session = Session(None, specs.values(), settings=settings)
     problems: list[str] = []
     if is_test:
         from lockstep.testing.collecting import workloads_of
 
-        bundles.progress(f"Running {arguments.target}")
+        print(f"Running {arguments.target}", file=sys.stderr)
         given = {name: value for name in OPTIONS if (value := getattr(arguments, name))}
-        found, problems = workloads_of(Path(arguments.target).absolute(), given, names)
+        found, problems = workloads_of(Path(arguments.target).absolute(), given, list(specs))
     else:
-        found = list(_of_model(arguments) if arguments.target else _of_ops(picked))
-    rows = measuring.measure_all(found, specs, arguments.seconds, settings, bundles.progress)
-    bundles.progress("")
+        found = list(_of_model(arguments, session) if arguments.target else _of_ops(picked))
+    rows = timing.measure_all(found, session, arguments.seconds, console.progress)
+    console.progress.clear()
     result = {
-        "format_version": measuring.FORMAT_VERSION,
+        "format_version": timing.FORMAT_VERSION,
         "command": arguments.typed,
         "versions": versions(),
-        "backends": {spec.name: client_for(spec).version for spec in specs if spec.factory},
+        "backends": session.versions,
         "benchmarks": rows,
     }
     if arguments.results:
@@ -96,13 +90,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"{message}\n", file=sys.stderr)
     if not rows and not problems:
         raise UsageError("There was no call to time.")
-    lines = text.aligned(timings.bench_table(rows))
+    lines = console.table(timings.bench_table(rows))
     print(json.dumps(result, indent=2) if arguments.json else "\n".join(lines))
     return int(bool(failures or problems))
 
 
 def _of_ops(picked: Iterable[ops.Op]) -> Iterable[Workload]:
-    from lockstep.bench.workloads import of_case
+    from lockstep.bench.timing import Workload
 
     for op in picked:
         if not op.benchmark:
@@ -111,27 +105,23 @@ def _of_ops(picked: Iterable[ops.Op]) -> Iterable[Workload]:
         # A backend that is known to refuse the op at another size is not asked.
         refusals = known.by_case().get(op.cases[0].name, {}).items()
         excused = {name: e.reason for name, e in refusals if e.kind == known.UNSUPPORTED}
-        yield dataclasses.replace(of_case(op.benchmark, op.name), excused=excused)
+        yield dataclasses.replace(Workload.of_case(op.benchmark, op.name), excused=excused)
 
 
-def _of_model(arguments: argparse.Namespace) -> Iterable[Workload]:
-    from lockstep.bench.workloads import Workload
-    from lockstep.check import generation, samples
+def _of_model(arguments: argparse.Namespace, backends: Session) -> Iterable[Workload]:
+    from lockstep.bench.timing import Workload
+    from lockstep.check import samples
+    from lockstep.engine.session import Session
+    from lockstep.record.call import Call
 
-    shapes, ranges = (
-        generation.parse_shapes(arguments.shape),
-        generation.parse_ranges(arguments.range),
-    )
-    recipe = generation.Recipe(0, max([1, *map(len, shapes.values())]), shapes, ranges, False)
-    named = words(arguments.functions)
-    model, functions = samples.open_model(arguments.target, named)
-    planned, left_out = samples.plan_samples(
-        model, functions, bool(named), arguments.inputs, recipe, False
-    )
+    given = {name: getattr(arguments, name) for name in ("functions", "inputs", "shape", "range")}
+    request = CheckRequest(arguments.target, **given)
+    model, functions = samples.open_model(request)
+    session = Session(model, backends.backends.values(), settings=backends.settings)
+    planned, left_out = samples.plan_samples(session, functions, request, seed=0, least=1)
     for name, why in left_out.items():
         print(f"Not timed: {name}. {why}", file=sys.stderr)
     for function, own in planned.items():
         for sample in own:
-            graph, args = sample.binding.graph, sample.binding.args
-            name = function if len(own) == 1 else f"{function}, {sample.label}"
-            yield Workload(name, graph, args, model.initial, model.initial)
+            call = Call(sample.binding.graph, sample.binding.args, model.initial, model.initial)
+            yield Workload(function if len(own) == 1 else f"{function}, {sample.label}", call)

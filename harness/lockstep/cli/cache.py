@@ -1,10 +1,10 @@
 """Show or clear the compile cache."""
 
 import argparse
-import json
 
 from lockstep.backends.cache import Cache
 from lockstep.bench import environments
+from lockstep.cli.arguments import print_json
 from lockstep.settings import Settings
 
 OPTIONS = ("cache_dir",)
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     programs, size = cache.usage()
     if arguments.json:
         facts = {"path": str(cache.root), "programs": programs, "bytes": size, "limit": cache.limit}
-        print(json.dumps({"format_version": 1, **facts}, indent=2))
+        print_json(**facts)
     elif clearing:
         print(f"Removed {before} compiled programs from {cache.root}")
     else:

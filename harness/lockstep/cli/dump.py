@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
-import json
 import math
 from pathlib import Path
 
+from lockstep import console
+from lockstep.cli.arguments import print_json
 from lockstep.settings import Settings
 
 OPTIONS = ()
@@ -27,15 +28,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             {k: None if v == math.inf else v for k, v in dataclasses.asdict(r).items()}
             for r in rows
         ]
-        print(json.dumps({"format_version": 1, "ops": ops}, indent=2))
+        print_json(ops=ops)
         return int(bool(jump))
-    labels = [f"{row.op_type} {row.op_name}:{row.slot}" for row in rows]
-    width = max(map(len, labels))
-    print(f"iteration  graph  {'op':<{width}}  max error  relative")
-    for row, label in zip(rows, labels, strict=True):
-        mark = "  <- first jump" * row.first_jump
-        errors = f"{row.max_abs:9.1e}  {row.relative:8.1e}"
-        print(f"{row.iteration:>9}  {row.graph:>5}  {label:<{width}}  {errors}{mark}")
+    table = [("iteration", "graph", "op", "max error", "relative", "")]
+    for r in rows:
+        errors = f"{r.max_abs:.1e}", f"{r.relative:.1e}", "<- first jump" * r.first_jump
+        table.append((str(r.iteration), str(r.graph), f"{r.op_type} {r.op_name}:{r.slot}", *errors))
+    print(*console.table(table), sep="\n")
     if jump:
         where = f" at {jump.source}" if jump.source else ""
         op = f'{jump.op_type} "{jump.op_name}"{where}'

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
 import os
 import re
 import sys
@@ -12,29 +11,32 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.backends import registry
+from lockstep import console
 from lockstep.backends.cache import Cache
-from lockstep.backends.client import client_for
 from lockstep.bench import dependents, picking, sides
 from lockstep.bench.sides import BASELINE, CANDIDATE
 from lockstep.bench.statistics import Speed
-from lockstep.cli import bundles
-from lockstep.cli.numbers import number
+from lockstep.cli.arguments import (
+    BACKEND_OPTIONS,
+    add_results_files,
+    load_engine,
+    number,
+    print_json,
+)
+from lockstep.console import plural
 from lockstep.corpus import ops
 from lockstep.errors import UsageError
-from lockstep.outcome import Failure
 from lockstep.record import folders
 from lockstep.record.results import Status
 from lockstep.report import text, timings
-from lockstep.report.outputs import FILES, Outputs
-from lockstep.report.summary import plural
+from lockstep.report.outputs import Outputs
 from lockstep.settings import Settings, resolve
 
 if TYPE_CHECKING:
     from lockstep.bench.gate import Gate
 
 OPTIONS = (
-    *(name for name in bundles.OPTIONS if name != "target_backends"),
+    *(name for name in BACKEND_OPTIONS if name != "target_backends"),
     "artifacts_dir",
     "locate",
 )
@@ -77,8 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=2.0,
         help="Time for a first try (default 2).",
     )
-    for name, meaning in FILES.items():
-        add(f"--{name}", metavar="FILE", help=meaning)
+    add_results_files(parser)
 
 
 def _changed_files(words: list[str], root: Path) -> list[str]:
@@ -128,7 +129,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     picks = _pick(arguments, settings)
     if arguments.list and arguments.json:
         names = [op.name for op in picks.cases]
-        print(json.dumps({"format_version": 1, "ops": names, "picked": picks.lines()}, indent=2))
+        print_json(ops=names, picked=picks.lines())
     else:
         print(
             *picks.lines(), sep="\n", file=sys.stderr if arguments.json else sys.stdout, flush=True
@@ -139,38 +140,37 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     folders.check_writable(settings.artifacts_dir)
     Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
     with contextlib.ExitStack() as stack:
-        reference = registry.spec_of(registry.reference_name(settings), settings)
-        specs = sides.resolve_sides(typed, arguments.backend, settings, stack, bundles.progress)
+        specs = sides.resolve_sides(typed, arguments.backend, settings, stack, console.progress)
         outputs = Outputs(arguments.typed, vars(arguments))
-        clients = {spec.name: client_for(spec) for spec in specs if spec.factory}
-        for client in clients.values():
-            client.start()
-            stack.callback(client.stop)
-        for side, client in clients.items():
-            if isinstance(status := client.status(settings.backend_timeout), Failure):
-                raise UsageError(f"--{side}={typed[side]} is unavailable: {status.summary}")
-            outputs.results.backends[side] = client.version
-        builds = [sides.build_of(spec, settings) for spec in specs]
-        for spec, (compiler, _) in zip(specs, builds, strict=True):
-            if compiler:
-                outputs.results.backends[spec.name] += f"; {compiler}"
-        if builds[0][1] == builds[1][1]:
-            picks.warnings.append("The two sides have the same compiler, runtime and options.")
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        load_engine(arguments, {spec.name: spec for spec in specs})
         from lockstep.bench.gate import Gate
+        from lockstep.engine.session import Session
 
+        session = Session(None, specs, settings=settings)
+        for side in (spec.name for spec in specs if not spec.is_tf):
+            stack.callback(session.client(side).stop)
+            if problem := session.problem_starting(side):
+                raise UsageError(f"--{side}={typed[side]} is unavailable: {problem.summary}")
+        builds = {spec.name: sides.build_of(spec, settings) for spec in specs}
+        for side, version in session.versions.items():
+            compiler = builds[side][0] if side in builds else ""
+            outputs.results.backends[side] = "; ".join(filter(None, [version, compiler]))
+        if builds[BASELINE][1] == builds[CANDIDATE][1]:
+            picks.warnings.append("The two sides have the same compiler, runtime and options.")
         limits = arguments.threshold, arguments.retries, arguments.seconds
-        gate = Gate(reference, specs, settings, *limits, bundles.progress, outputs.results)
+        gate = Gate(session, *limits, console.progress, outputs.results)
         gate.run(picks.cases)
-    bundles.progress("")
+    console.progress.clear()
     for benchmark in gate.benchmarks:
         if benchmark.op.benchmark and not benchmark.attempts:
             picks.warnings.append(f"{benchmark.op.name} was not timed. {benchmark.note}")
-    outputs.results.gate = facts = {**typed, "picked": picks.lines(), **_facts(gate)}
+    picked = {"picked": picks.lines(with_warnings=False), "warnings": picks.warnings}
+    outputs.results.gate = facts = {**typed, **picked, **_facts(gate)}
     outputs.save(complete=True)
+    status = gate.status or (0 if outputs.written else 2)
     if arguments.json:
         print(outputs.results.to_text(), end="")
-        return gate.status
+        return status
     new = outputs.results.with_status(Status.FAILED)
     for message in text.listed([cell.message for cell in new], _MESSAGES_SHOWN):
         print(f"\n{message}")
@@ -182,10 +182,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             *(f"  {part}" for part in version.split("; ") if part),
         )
     ]
-    table = text.aligned(timings.gate_table(facts["benchmarks"]))
+    table = console.table(timings.gate_table(facts["benchmarks"]))
     warnings = [f"Warning: {warning}" for warning in picks.warnings[said:]]
     print("", *about, "", *table, "", *warnings, f"The {facts['headline']}.", sep="\n")
-    return gate.status
+    return status
 
 
 def _facts(gate: Gate) -> dict[str, Any]:

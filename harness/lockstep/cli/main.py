@@ -1,43 +1,44 @@
 """Parses the command line, and turns errors into exit codes."""
 
 import argparse
+import contextlib
 import os
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import lockstep
-from lockstep.cli import (
-    backends,
-    bench,
-    cache,
-    check,
-    dump,
-    gate,
-    locate,
-    ops,
-    reduce,
-    replay,
-    report,
-    test,
-)
+from lockstep.cli import backends, bench, cache, check, debugging, dump, gate, ops, report, test
+from lockstep.cli.arguments import BACKEND_OPTIONS
+from lockstep.console import progress
 from lockstep.errors import UsageError
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
 
+
+def _of(module: Any) -> tuple[Any, ...]:
+    return module.__doc__, module.add_arguments, module.OPTIONS, module.run
+
+
+def _on_bundle(run: Any, add_arguments: Any = debugging.add_bundle) -> tuple[Any, ...]:
+    return run.__doc__, add_arguments, BACKEND_OPTIONS, run
+
+
+# For each: its description, what adds its flags, the settings that it takes, and what runs it.
 _COMMANDS = {
-    "backends": backends,
-    "check": check,
-    "test": test,
-    "report": report,
-    "replay": replay,
-    "locate": locate,
-    "reduce": reduce,
-    "bench": bench,
-    "gate": gate,
-    "ops": ops,
-    "dump": dump,
-    "cache": cache,
+    "backends": _of(backends),
+    "check": _of(check),
+    "test": _of(test),
+    "report": _of(report),
+    "replay": _on_bundle(debugging.replay),
+    "locate": _on_bundle(debugging.locate),
+    "reduce": _on_bundle(debugging.reduce, debugging.add_reduce_arguments),
+    "bench": _of(bench),
+    "gate": _of(gate),
+    "ops": _of(ops),
+    "dump": _of(dump),
+    "cache": _of(cache),
 }
 
 _TAKE_DASHES = ("--range", "--iree_compile_flags", "--test_tag_filters", "--test_arg")
@@ -50,11 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=lockstep.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    for name, (text, add_arguments, options, run) in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text)
+        command.set_defaults(run=run)
         command.add_argument("--json", action="store_true", help="Print the result as JSON.")
-        module.add_arguments(command)
-        for option in module.OPTIONS:
+        command.add_argument(
+            "--verbose", action="store_true", help="Show all that TensorFlow prints."
+        )
+        add_arguments(command)
+        for option in options:
             action = "store_true" if OPTIONS[option].is_switch else "store"
             command.add_argument(
                 f"--{option}", action=action, default=None, help=OPTIONS[option].help
@@ -62,8 +67,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_args(_join_values(words))
     arguments.typed = shlex.join(["lockstep", *words])
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if arguments.verbose else "3")
     try:
-        return int(_COMMANDS[arguments.command].run(arguments, resolve(vars(arguments))))
+        with contextlib.ExitStack() as stack:
+            stack.callback(progress.clear)
+            return int(arguments.run(arguments, resolve(vars(arguments))))
     except UsageError as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 2

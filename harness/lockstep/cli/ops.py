@@ -1,13 +1,13 @@
 """Print the op corpus's cases, its scoreboard, or known-failure entries for a run's failures."""
 
 import argparse
-import json
 from pathlib import Path
 
-from lockstep.corpus import known, ops, scoreboard
+from lockstep import console
+from lockstep.cli.arguments import print_json
+from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
 from lockstep.record import results
-from lockstep.report import text
 from lockstep.settings import Settings
 
 OPTIONS = ()
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.json and (arguments.scoreboard or arguments.propose_failures):
         raise UsageError("--json is for the list of cases. Leave it out.")
     if arguments.scoreboard:
-        print(scoreboard.to_markdown(), end="")
+        print(known.to_markdown(), end="")
     elif arguments.propose_failures:
         print(
             known.propose(results.read(arguments.propose_failures)) or "# No case failed.\n", end=""
@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         }
         if arguments.json:
             listed = [{"name": c.name, "call": c.op.call, "fails": failing[c.name]} for c in cases]
-            print(json.dumps({"format_version": 1, "cases": listed}, indent=2))
+            print_json(cases=listed)
         else:
             rows = [
                 [n, ", ".join(f"{b}: {s}" for b, s in own.items())] for n, own in failing.items()
             ]
-            print(*text.aligned([["case", "known failures"], *rows]), sep="\n")
+            print(*console.table([["case", "known failures"], *rows]), sep="\n")
     return 0

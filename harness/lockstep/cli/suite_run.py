@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lockstep.cli.bundles import progress
+from lockstep.console import plural, progress
 from lockstep.record.results import Cell, Status
-from lockstep.report import summary, text
+from lockstep.report import text
 from lockstep.report.outputs import Outputs
+from lockstep.run_state import NOTHING_COMPARED, proves_something, summary_lines
 from lockstep.suite import matrix
 from lockstep.suite.jobs import WHOLE_FILE, Job, JobResult
 from lockstep.suite.planning import Plan
@@ -21,8 +22,17 @@ _NOT_REPEATED = ("target_backends", "artifacts_dir")
 
 
 class SuiteRun:
-    def __init__(self, plan: Plan, outputs: Outputs, test_output: str, quiet: bool = False) -> None:
-        self._outputs, self._test_output = outputs, test_output
+    def __init__(
+        self,
+        plan: Plan,
+        outputs: Outputs,
+        test_output: str,
+        quiet: bool = False,
+        skipping_passes: bool = False,
+    ) -> None:
+        """`skipping_passes` is for Bazel, which takes a run with no test for a pass."""
+        self._skipping_passes = skipping_passes
+        self._outputs, self._test_output, self._strict = outputs, test_output, False
         self._file = sys.stderr if quiet else sys.stdout
         self._total = sum(len(job.backends) for job in plan.jobs)
         self._done = self._red = 0
@@ -32,12 +42,12 @@ class SuiteRun:
         self._show_progress()
 
     def _print(self, *lines: str) -> None:
-        progress("")
+        progress.clear()
         print(*lines, sep="\n", file=self._file, flush=True)
 
     def _show_progress(self) -> None:
-        if sys.stderr.isatty():
-            progress(f"{self._done} of {self._total} jobs done, {self._red} failed")
+        text = f"{self._done} of {self._total} jobs done, {self._red} failed"
+        progress(text, self._done, self._total, in_logs=False)
 
     def add(self, result: JobResult) -> None:
         job, results = result.job, self._outputs.results
@@ -45,6 +55,7 @@ class SuiteRun:
         for record in result.records:
             results.backends.update(record["versions"])
         self._records += result.records
+        self._strict |= result.strict
         for test, why in result.left_out.items():
             self._left_out.update({(f"{job.name} {test}", b, why): None for b in job.backends})
         self._save()
@@ -54,9 +65,7 @@ class SuiteRun:
         where = f", by {result.worker}" if result.worker else ""
         line = f"[{self._done}/{self._total}] {job.label} {word} in {result.seconds:.1f} s{where}"
         shown = self._test_output == "all" or (result.failed and self._test_output == "errors")
-        # The end of a process is not in its own output.
-        deaths = (c.message.partition("\n")[0] for c in result.cells if c.status is Status.FAILED)
-        remarks = dict.fromkeys(t for t in deaths if t.startswith(("The job ", "Client ")))
+        remarks = dict.fromkeys(result.remarks)
         self._print(line, *([result.output.rstrip(), ""] if shown else []), *remarks)
         self._show_progress()
 
@@ -71,13 +80,17 @@ class SuiteRun:
         total = sum(results.totals().values(), Counter())
         lines = ["", *text.table(results)]
         if self._records:
-            lines += ["", "Lockstep summary", *summary.lines(self._records)]
+            lines += ["", "Lockstep summary", *summary_lines(self._records)]
         lines += _left_out_lines(self._left_out)
         ran = total.total() > total[Status.SKIPPED]
         seconds = time.monotonic() - self._started
-        jobs = f"{summary.plural(self._total, 'job')} in {seconds:.1f} s"
+        jobs = f"{plural(self._total, 'job')} in {seconds:.1f} s"
         self._print(*lines, "", f"{jobs}: {text.tally(total)}." if ran else "No test ran.")
-        return 1 if total[Status.FAILED] or total[Status.INCOMPLETE] else 0 if ran else 2
+        failed = total[Status.FAILED] or total[Status.INCOMPLETE]
+        if self._strict and total and not failed and not proves_something(self._records):
+            self._print(NOTHING_COMPARED)
+            return 1 if ran or self._skipping_passes else 2
+        return 1 if failed else 0 if ran and self._outputs.written else 2
 
 
 def _outcome(result: JobResult) -> str:

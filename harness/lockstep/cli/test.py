@@ -2,28 +2,25 @@
 
 import argparse
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep.cli.bundles import progress
-from lockstep.cli.numbers import number
+from lockstep.cli.arguments import add_results_files, number, print_json
 from lockstep.cli.suite_run import SuiteRun
+from lockstep.console import progress, table
 from lockstep.errors import UsageError
 from lockstep.record import folders
-from lockstep.report import text
-from lockstep.report.outputs import FILES, Outputs
+from lockstep.report.outputs import Outputs
 from lockstep.settings import Settings, dump_config, options, resolve
 from lockstep.settings.config_file import FILE_NAME
 from lockstep.suite import planning
-from lockstep.suite.jobs import Job
+from lockstep.suite.job_runner import run_locally
+from lockstep.suite.jobs import Job, Policy
 from lockstep.suite.last_failed import LastFailed
 from lockstep.suite.launching import Launcher
 from lockstep.suite.planning import Plan, Request
-from lockstep.suite.policy import Policy
-from lockstep.suite.running import run_locally
 from lockstep.suite.watching import Watcher
 
 OPTIONS = tuple(options.OPTIONS)
@@ -49,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=20,
         help="Seconds that a job waits for a Dask worker with its backends to exist (default 20).",
     )
-    for name, meaning in FILES.items():
-        add(f"--{name}", metavar="FILE", help=meaning)
+    add_results_files(parser)
 
 
 def _request(arguments: argparse.Namespace) -> Request:
@@ -102,7 +98,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     count = arguments.jobs or len(os.sched_getaffinity(0))
 
     def stream(job: Job, line: str) -> None:
-        progress("")
+        progress.clear()
         label = f"{job.label}: " if count > 1 and len(plan.jobs) > 1 else ""
         print(f"{label}{line}\n", end="", file=sys.stderr if arguments.json else sys.stdout)
         sys.stdout.flush()
@@ -112,7 +108,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     def run_once(plan: Plan) -> int:
         outputs, shown = Outputs(arguments.typed, vars(arguments)), arguments.test_output
         if arguments.scheduler:
-            from lockstep.suite.cluster import run_on_cluster
+            from lockstep.suite.dask_cluster import run_on_cluster
 
             cluster = arguments.scheduler, settings.artifacts_dir, arguments.worker_wait
             results = run_on_cluster(plan.jobs, *cluster, progress)
@@ -160,11 +156,11 @@ def _list(plan: Plan, as_json: bool) -> None:
             for job, backend in jobs
         ]
         left_out = [{"name": n, "backend": b, "reason": why} for n, b, why in plan.left_out]
-        print(json.dumps({"format_version": 1, "jobs": listed, "left_out": left_out}, indent=2))
+        print_json(jobs=listed, left_out=left_out)
         return
     rows = [[job.name, backend, _facts(job)] for job, backend in jobs]
     rows += [[name, backend, f"left out: {why}"] for name, backend, why in plan.left_out]
-    print(*text.aligned(rows), sep="\n")
+    print(*table(rows), sep="\n")
 
 
 def _facts(job: Job) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import chunks, precision
 from lockstep.compare.rounding import Evidence, Hearing
-from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.compare.values import (
     Bound,
     check_type,
@@ -24,15 +24,34 @@ Inquiry = Callable[[], Iterable[Evidence | str]]
 
 
 def compare_output(
+    path: str,
+    expected: Array,
+    actual: Array,
+    tolerance: Tolerance,
+    inquire: Inquiry,
+    is_output: bool = True,
+) -> Finding:
+    """Compares one output, or one variable.
+
+    `inquire` is called only if a float differs past the tight bound.
+    """
+    finding = check_type(path, expected, actual) or _compare(
+        path, expected, actual, tolerance, inquire
+    )
+    what = _constant_value(expected) if finding.agrees else ""
+    if what == "NaN" or (what and is_output):
+        text = f"{path} is all {what}, so a backend that computed nothing could agree"
+        return dataclasses.replace(finding, vacuous=text, is_constant=what != "NaN")
+    return finding
+
+
+def _compare(
     path: str, expected: Array, actual: Array, tolerance: Tolerance, inquire: Inquiry
 ) -> Finding:
-    """Compares one output. `inquire` is called only if a float differs past the tight bound."""
-    if wrong_type := check_type(path, expected, actual):
-        return wrong_type
-    if tolerance.top_k and expected.ndim and expected.size and expected.dtype.kind not in "ObSU":
+    if tolerance.top_k and expected.ndim and expected.size and is_inexact(expected.dtype):
         ranks = compare_top_k(path, expected, actual, tolerance)
         if not ranks.agrees or not tolerance.bounds_values:
-            return _flag_all_nan(ranks, expected)
+            return ranks
     if not is_inexact(expected.dtype):
         finding = compare_values(path, expected, actual, tolerance, None)
         return _flag_zeros(finding, expected, None)
@@ -44,7 +63,7 @@ def compare_output(
             finding = dataclasses.replace(finding, ruling=ruling)
     else:
         finding, bound = _hear(path, expected, actual, tolerance, inquire)
-    return _flag_all_nan(_flag_zeros(finding, expected, bound), expected)
+    return finding if tolerance == ANY_FINITE else _flag_zeros(finding, expected, bound)
 
 
 def _hear(
@@ -92,9 +111,20 @@ def _flag_zeros(finding: Finding, expected: Array, bound: Bound | None) -> Findi
     return dataclasses.replace(finding, vacuous=f"all zeros would pass for {finding.path}, {cause}")
 
 
-def _flag_all_nan(finding: Finding, expected: Array) -> Finding:
-    flat = expected.reshape(-1)
-    if finding.agrees and flat.size and is_inexact(flat.dtype):
-        if all(np.isnan(flat[part]).all() for part in chunks(flat.size)):
-            return dataclasses.replace(finding, vacuous=f"{finding.path} is all NaN")
-    return finding
+def _constant_value(expected: Array) -> str:
+    """`zeros`, `infinite` or `NaN` if the tensor holds nothing else.
+
+    A single integer or boolean is often rightly zero, as an index or a count.
+    """
+    flat, inexact = expected.reshape(-1), is_inexact(expected.dtype)
+    tests: dict[str, Callable[[Array], Array]] = {"zeros": lambda values: values == 0}
+    if inexact:
+        tests.update(
+            {"NaN": np.isnan, "infinite": np.isinf, "infinite or NaN": lambda v: ~np.isfinite(v)}
+        )
+    for name, test in (
+        tests.items() if flat.size > (not inexact) and flat.dtype.kind not in "OSU" else ()
+    ):
+        if test(flat[:1]).all() and all(test(flat[part]).all() for part in chunks(flat.size)):
+            return name
+    return ""

@@ -1,10 +1,11 @@
-"""Words a verdict."""
+"""The text of a verdict."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from lockstep import console
 from lockstep.compare.verdict import Finding, Ruling, Verdict
 
 FINDINGS_SHOWN = 4
@@ -19,7 +20,7 @@ def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0
         rounding = f" (rounding, up to {verdict.max_abs:.1e})" if verdict.by_rounding else ""
         lines.append(f"{label}agrees{rounding}")
     for finding in wrong[:FINDINGS_SHOWN]:
-        lines.append(f"{label}{finding.path}  {finding.type}   {_headline(finding)}")
+        lines.append(f"{label}{finding.path}  {finding.type}   {headline(finding)}")
         lines += _details(finding, backend, reference)
     if rest := [finding.path for finding in wrong[FINDINGS_SHOWN:]]:
         names = ", ".join(rest[:8]) + (", ..." if len(rest) > 8 else "")
@@ -27,7 +28,7 @@ def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0
     return lines + [f"    Note: {note}" for note in verdict.notes]
 
 
-def _headline(finding: Finding) -> str:
+def headline(finding: Finding) -> str:
     return finding.problem or f"{finding.differing} of {finding.total} {finding.unit} differ"
 
 
@@ -38,14 +39,13 @@ def _details(finding: Finding, backend: str, reference: str) -> list[str]:
         (str(list(sample.index)), show_value(sample.expected), show_value(sample.actual))
         for sample in finding.worst
     ]
-    first, second = (max(len(row[column]) for row in rows) + 3 for column in (0, 1))
-    lines = [f"      {index:<{first}}{a:<{second}}{b}" for index, a, b in rows]
+    lines = console.table(rows, indent=6)
     if finding.max_abs > 0:
         lines.append(
             f"    Largest error: {finding.max_abs:.2e} absolute, {finding.max_rel:.2e} relative."
         )
     lines.append(f"    {_what_would_pass(finding)}")
-    if finding.ruling:
+    if finding.ruling and not (finding.misplaced and finding.ruling.rounding):
         lines += [f"    {line}" for line in ruling_lines(finding.ruling, reference)]
     return lines
 

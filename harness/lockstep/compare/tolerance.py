@@ -13,7 +13,7 @@ from typing import Any
 from lockstep.arrays import dtype_name, dtype_named
 from lockstep.errors import UsageError, unknown
 
-_LIMITS = ("rtol", "atol", "max_ulps", "mismatch_fraction", "top_k")
+LIMITS = ("rtol", "atol", "max_ulps", "mismatch_fraction", "top_k")
 _SELECTORS = ("output", "backend", "dtype")
 
 
@@ -69,8 +69,8 @@ class Tolerance:
     def from_json(cls, data: Mapping[str, Any], origin: str) -> Tolerance:
         try:
             for key in data:
-                if key not in _LIMITS + _SELECTORS:
-                    raise UsageError(unknown("key", key, _LIMITS + _SELECTORS))
+                if key not in LIMITS + _SELECTORS:
+                    raise UsageError(unknown("key", key, LIMITS + _SELECTORS))
             return cls(**data)
         except UsageError as error:
             raise UsageError(f"{origin}: {error}") from None
@@ -91,11 +91,13 @@ class Tolerance:
 
     def __str__(self) -> str:
         return ", ".join(
-            f"{name}={getattr(self, name):g}" for name in _LIMITS if getattr(self, name) is not None
+            f"{name}={getattr(self, name):g}" for name in LIMITS if getattr(self, name) is not None
         )
 
 
 EXACT = Tolerance(rtol=0, atol=0)
+ANY_FINITE = Tolerance(rtol=0, atol=1e300)
+"""Checks only types, integers, and the places of NaN and infinities."""
 _UNSTATED = Tolerance()
 
 Rules = Sequence[Sequence[Tolerance]]
@@ -131,7 +133,7 @@ def governing(
         for rule in sorted(level, key=_specificity):
             if rule.backend in (None, backend) and rule.dtype in (None, dtype):
                 if rule.covers(path):
-                    limits.update({k: v for k, v in rule.to_json().items() if k in _LIMITS})
+                    limits.update({k: v for k, v in rule.to_json().items() if k in LIMITS})
     if not is_output:
         limits.pop("top_k", None)  # Ranking a variable's values would leave them all but unchecked.
     return Tolerance(**limits) if limits else _UNSTATED

@@ -47,7 +47,7 @@ def check_type(path: str, expected: Array, actual: Array) -> Finding | None:
     if not wrong:
         return None
     problem = f"has the wrong {' and '.join(wrong)}: {type_of(actual)}"
-    return Finding(path, type_of(expected), agrees=False, problem=problem)
+    return Finding(path, type_of(expected), agrees=False, problem=problem, wrong_type=wrong[0])
 
 
 def tight_bound(expected: Array) -> Bound:

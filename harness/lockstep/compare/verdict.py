@@ -39,6 +39,10 @@ class Finding:
     agrees: bool
     problem: str = ""
     """A difference of shape or dtype, which leaves no values to compare."""
+    wrong_type: str = ""
+    """`shape` or `dtype`, with a `problem`."""
+    is_constant: bool = False
+    """The reference's output is all zeros or all infinite."""
     tolerance: Tolerance = Tolerance()  # noqa: RUF009 - it is frozen
     total: int = 0
     differing: int = 0

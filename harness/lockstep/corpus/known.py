@@ -1,14 +1,18 @@
-"""The corpus's known failures, and proposals for new ones."""
+"""The corpus's known failures, proposals for new ones, and the scoreboard that counts them."""
 
 import fnmatch
 import functools
+import itertools
 import json
 import re
 import textwrap
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from lockstep.corpus.ops import Case, all_cases, read_data
+from lockstep.backends.registry import BUILT_IN, TF
+from lockstep.corpus.ops import Case, all_cases, all_ops, read_data
+from lockstep.outcome import Stage
 from lockstep.record.results import Cell, Results, Status
 
 FILE_NAME = "known_failures.toml"
@@ -26,6 +30,7 @@ class Known:
     reason: str
     cases: list[str]
     """Names, or patterns with `*`."""
+    depends_on_hardware: bool = False
 
 
 @functools.cache
@@ -62,7 +67,9 @@ def shorten(cases: Collection[Case]) -> list[str]:
 
 
 def to_toml(entry: Known) -> str:
-    fields = {name: json.dumps(value, ensure_ascii=False) for name, value in vars(entry).items()}
+    fields = {
+        name: json.dumps(value, ensure_ascii=False) for name, value in vars(entry).items() if value
+    }
     if len(fields["cases"]) > 90:
         lines = textwrap.wrap(f"{fields['cases'][1:-1]},", 98, break_on_hyphens=False)
         fields["cases"] = "".join(["[\n", *(f"  {line}\n" for line in lines), "]"])
@@ -71,10 +78,8 @@ def to_toml(entry: Known) -> str:
 
 def _reason(cell: Cell) -> str:
     """The backend's own first error, without what differs from case to case."""
-    found = re.search(rf"^(?:E)? +{cell.backend} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
-    if found and (same := re.fullmatch(r"the same as (\w+)", found[1])):
-        found = re.search(rf"^(?:E)? +{same[1]} +{cell.stage}: (.*)", cell.message, re.MULTILINE)
-    text = re.split(r": %| %\w+ = |: \"|; see ", found[1])[0] if found else UNEXPLAINED
+    refused = cell.error and cell.stage != Stage.MISMATCH
+    text = re.split(r": %| %\w+ = |: \"|; see ", cell.error)[0] if refused else UNEXPLAINED
     text = re.sub(r"'tf\.\w+' op is neither a custom op nor a flex op\. ", "", text)
     return re.sub(r"\b\d+x|<\d+x|lockstep\d+_\w+", "", text)[:160]
 
@@ -103,3 +108,46 @@ def propose(results: Results) -> str:
         for (backends, stage, reason, apart), own in sorted(groups.items(), key=lambda i: i[0])
     ]
     return "\n".join(filter(None, ["".join(comments), *map(to_toml, proposed)]))
+
+
+BACKENDS = [name for name in BUILT_IN if name != TF]
+
+_HEADER = """\
+# Op scoreboard
+
+`lockstep ops --scoreboard` writes this page from the [op corpus](ops.md) and its known failures,
+for the versions in `constraints.txt`, on an x86-64 CPU and with Vulkan on lavapipe. Each entry
+gives the cases that agree with TensorFlow, and then the others:
+
+- **unsupported:** the backend refuses it, and says so;
+- **bug:** a wrong result or a crash, against the op's documentation. See [backend bugs](bugs.md);
+- **unspecified:** the results differ, but the documentation allows either.
+"""
+
+
+def _entry(cases: Sequence[Case], backend: str) -> str:
+    failing = (by_case().get(case.name, {}).get(backend) for case in cases)
+    kinds = Counter(entry.kind for entry in failing if entry)
+    others = [
+        f"**{kinds[kind]} {kind}**" if kind == BUG else f"{kinds[kind]} {kind}"
+        for kind in KINDS
+        if kinds[kind]
+    ]
+    return ", ".join([f"{len(cases) - kinds.total()}/{len(cases)}", *others])
+
+
+def _table(title: str, rows: Sequence[tuple[str, Sequence[Case]]]) -> str:
+    lines = [[title, *BACKENDS], ["---"] * (len(BACKENDS) + 1)]
+    lines += [[name, *(_entry(cases, backend) for backend in BACKENDS)] for name, cases in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def to_markdown() -> str:
+    groups = {g: list(own) for g, own in itertools.groupby(all_ops().values(), lambda op: op.group)}
+    totals = [(f"All {len(all_ops())} ops", all_cases())]
+    totals += [(name, [case for op in own for case in op.cases]) for name, own in groups.items()]
+    parts = [_HEADER, _table("Group", totals)]
+    for name, own in groups.items():
+        rows = [(f"`{op.name}`", op.cases) for op in sorted(own, key=lambda op: op.name)]
+        parts += [f"## {name[0].upper()}{name[1:]}\n", _table("Op", rows)]
+    return "\n".join(parts)

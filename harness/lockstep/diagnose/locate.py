@@ -7,20 +7,17 @@ slice is judged by the referee.
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from lockstep.backends import shipped
-from lockstep.backends.registry import BackendSpec
-from lockstep.diagnose import search
-from lockstep.diagnose.probes import Probe, Prober, Progress, Symptom
-from lockstep.diagnose.replay import rerun
-from lockstep.execution.call import Call
+from lockstep.diagnose.probes import Probe, Prober, Progress
+from lockstep.engine.comparison import Comparison
 from lockstep.model import slicing
 from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.trace import CONTROL_FLOW, Step, Trace, trace_call, traces_inside
+from lockstep.model.op_recording import CONTROL_FLOW, Step, Trace, trace_call, traces_inside
 from lockstep.outcome import Stage
-from lockstep.record.bundle import Bundle
 
 REPEATS = 3
 """Tries before a call counts as passing, and reruns of the answer to notice flakiness."""
@@ -43,70 +40,68 @@ class Location:
     flaky: str = ""
 
 
-def locate(
-    bundle: Bundle, specs: Sequence[BackendSpec], timeout: float, progress: Progress
-) -> Location:
-    """`specs` are the reference and one other backend."""
-    reference, name = specs[0].name, specs[-1].name
-    progress(f"running {bundle.call.title} again on {name}")
-    stages = []
-    for _ in range(REPEATS):
-        again = rerun(bundle, specs, timeout)
-        if failure := again.call.outcomes[reference].failure:
-            where = f" The op is {failure.op}." if failure.op else ""
-            return Location(name, True, f"The reference itself fails: {failure.summary}.{where}")
-        stages.append(again.stage(name))
-        if stages[-1]:
+def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None) -> Location:
+    """Runs the call of this comparison again on one backend, and narrows its failure down."""
+    session, call, reference = failed.session, failed.call, failed.reference
+    progress(f"running {call.title} again on {backend}")
+    for tries in range(1, REPEATS + 1):  # noqa: B007
+        again = replace(session.run(call, [reference, backend]), rules=failed.rules)
+        if failure := again.failures.get(reference):
+            op = failure.op and call.graph.describe_op(failure.op)
+            where = f" The op is {op}." if op else ""
+            why = f"The reference itself fails: {failure.summary.rstrip('.')}.{where}"
+            return Location(backend, True, why)
+        if signature := again.signature(backend):
             break
     else:
-        return Location(
-            name, False, f"The failure no longer reproduces: {REPEATS} runs agree with {reference}."
-        )
-    failure = again.call.outcomes[name].failure
+        why = f"The failure no longer reproduces: {REPEATS} runs agree with {reference}."
+        return Location(backend, False, why)
+    failure = again.failures.get(backend)
     if failure and failure.stage is Stage.UNAVAILABLE:
-        return Location(name, False, f"It is unavailable: {failure.summary}")
-    if not failure and bundle.rules and not rerun(bundle, specs, timeout, ()).stage(name):
+        return Location(backend, False, f"It is unavailable: {failure.summary}")
+    if not failure and again.rules and not replace(again, rules=()).stage(backend):
+        why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
+        return Location(backend, True, why)
+    if session.backends[backend].factory.startswith(shipped.__name__):
         return Location(
-            name,
-            True,
-            "No op is at fault. The difference is rounding, which the test's tolerance forbids.",
+            backend, True, "A shipped file cannot be cut into slices, so no op is named."
         )
-    if specs[-1].factory.startswith(shipped.__name__):
-        return Location(name, True, "A shipped file cannot be cut into slices, so no op is named.")
-    symptom = Symptom.of(failure) if failure else Symptom(Stage.MISMATCH)
-    prober = Prober(specs, symptom, timeout, progress)
-    flaky = len(stages) > 1
+    prober = Prober(session, signature, progress)
     try:
-        trace = trace_call(again.call.graph, again.call.values(reference))
-        found = _Search(prober, trace, flaky).find()
+        found = _Search(prober, trace_call(call.graph, call.values(reference)), tries > 1).find()
     except OutOfSteps:
-        return Location(name, True, "The call runs too many ops to trace.")
+        return Location(backend, True, "The call runs too many ops to trace.")
     if not found:
-        why = _why_no_slice(again.call, name)
-        return Location(name, True, why, prober=prober)
+        return Location(backend, True, _why_no_slice(again, backend), prober=prober)
     trace, probe = found
     # A hang is repeated once: each try costs the whole timeout.
-    repeats = 1 if symptom.stage is Stage.TIMEOUT else REPEATS
-    failed = sum(bool(prober.failing(probe.piece)) for _ in range(repeats))
+    repeats = 1 if signature.stage is Stage.TIMEOUT else REPEATS
+    repeated = sum(bool(prober.failing(probe.piece)) for _ in range(repeats))
     note = ""
-    if flaky or failed < repeats:
+    if tries > 1 or repeated < repeats:
         note = (
-            f"The failure is flaky: the call failed on try {len(stages)}, and this slice in "
-            f"{failed} of {repeats} more runs. Treat the op as a lead, not as proof."
+            f"The failure is flaky: the call failed on try {tries}, and this slice in "
+            f"{repeated} of {repeats} more runs. Treat the op as a lead, not as proof."
         )
-    return Location(name, True, "", trace, probe, prober, note)
+    return Location(backend, True, "", trace, probe, prober, note)
 
 
-def _why_no_slice(call: Call, backend: str) -> str:
-    outcome = call.outcomes[backend]
+def _why_no_slice(comparison: Comparison, backend: str) -> str:
+    call, reference, outcome = comparison.call, comparison.reference, comparison.outcomes[backend]
+    error = ""
+    if failure := outcome.failure:
+        op = failure.op and call.graph.describe_op(failure.op)
+        error = f" The error names {op}: " if op else " The error: "
+        error += failure.summary
     if outcome.route == "dynamic":
-        error = f" The error: {outcome.failure.summary}" if outcome.failure else ""
         return f"Slices have fixed shapes, and none fails: it takes the open dimensions.{error}"
-    if not (call.in_step(backend) and call.same_args(backend)):
+    if failure and failure.stage in (Stage.IMPORT, Stage.COMPILE):
+        return f"The function is refused as a whole, and no slice of it is.{error}"
+    if not (call.in_step(backend, reference) and call.same_args(backend, reference)):
         return "Its variables or arguments already differed, so look at the calls before this one."
     return (
         "It fails as a whole, but no slice of it does. The fault may be flaky, or lie in how "
-        "arguments, variables or results are passed."
+        f"arguments, variables or results are passed.{error}"
     )
 
 
@@ -146,13 +141,14 @@ class _Search:
 
     def _from_first_wrong_value(self) -> list[Step] | None:
         """One program that returns every intermediate usually shows where things first go wrong."""
-        if self._prober.symptom.stage is not Stage.MISMATCH:
+        if self._prober.signature.stage is not Stage.MISMATCH:
             return None
         values = slicing.intermediates(self._trace, self._steps)
         probe = self._probe(slicing.cut(self._trace, self._steps, values))
-        if not (probe and probe.verdict):
+        if not probe:
             return None
-        wrong = {finding.path for finding in probe.verdict.findings if not finding.agrees}
+        findings = probe.comparison.verdicts[probe.signature.backend].findings
+        wrong = {finding.path for finding in findings if not finding.agrees}
         first = next((value.producer for value in values if value.name in wrong), None)
         return self._around(first) if first else None
 
@@ -160,9 +156,9 @@ class _Search:
         """Returning everything can hide a fault of fusion, and says nothing about a crash."""
         if not self._fails(self._steps):
             return None
-        index = search.last_of_failing_prefix(self._steps, self._fails)
+        index = last_of_failing_prefix(self._steps, self._fails)
         last, earlier = self._steps[index], self._steps[:index]
-        return self._around(last) or search.shrink([last], earlier[::-1], self._fails)
+        return self._around(last) or shrink([last], earlier[::-1], self._fails)
 
     def _around(self, last: Step) -> list[Step] | None:
         """A smallest failing slice that ends at this step."""
@@ -171,7 +167,7 @@ class _Search:
         feeding = _ancestors(last)
         for near in (feeding[:4], feeding):
             if near and self._fails([last, *near]):
-                return search.shrink([last], near, self._fails)
+                return shrink([last], near, self._fails)
         return None
 
     def _inside(self, step: Step) -> tuple[Trace, Probe] | None:
@@ -192,3 +188,45 @@ def _ancestors(step: Step) -> list[Step]:
                 found[producer] = None
                 queue.append(producer)
     return list(found)
+
+
+Item = TypeVar("Item")
+Fails = Callable[[Sequence[Item]], bool]
+
+
+def _boundary(passing: int, failing: int, fails_at: Callable[[int], bool]) -> int:
+    """A count that fails while the one below it passes.
+
+    Failure need not be monotonic: bisection still ends at such a pair, if not at the first.
+    """
+    while failing - passing > 1:
+        middle = (passing + failing) // 2
+        passing, failing = (passing, middle) if fails_at(middle) else (middle, failing)
+    return failing
+
+
+def last_of_failing_prefix(items: Sequence[Item], fails: Fails[Item]) -> int:
+    """The index of an item whose addition makes a prefix fail. All the items together must."""
+    return _boundary(0, len(items), lambda count: fails(items[:count])) - 1
+
+
+def shrink(kept: Sequence[Item], others: Sequence[Item], fails: Fails[Item]) -> list[Item]:
+    """Adds to `kept` as few of `others` as it takes to fail. All of them together must.
+
+    Invariant: `kept` with the remaining `others` fails. Each pass finds the farthest item still
+    needed by doubling and then bisecting, so k needed items cost about k * log(n) tests, and far
+    fewer if the likeliest come first.
+    """
+    kept = list(kept)
+    while others and not fails(kept):
+
+        def fails_with(count: int, others: Sequence[Item] = others) -> bool:
+            return fails([*kept, *others[:count]])
+
+        low, high = 0, 1
+        while high < len(others) and not fails_with(high):
+            low, high = high, min(2 * high, len(others))
+        count = _boundary(low, high, fails_with)
+        kept.append(others[count - 1])
+        others = others[: count - 1]
+    return kept

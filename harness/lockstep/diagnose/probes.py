@@ -1,51 +1,32 @@
 """The one question that `locate` and `reduce` ask: does this slice still fail the same way?"""
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from lockstep.backends.registry import BackendSpec
-from lockstep.compare.verdict import Verdict
-from lockstep.execution.call import Call
-from lockstep.execution.judged import run_and_judge
+from lockstep.console import plural
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
 from lockstep.model import slicing
 from lockstep.model.graph import Graph
 from lockstep.model.slicing import Slice
-from lockstep.outcome import Failure, Stage
+from lockstep.outcome import Signature, Stage
+from lockstep.record.call import Call
 
 Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Symptom:
-    """What makes two failures the same one."""
-
-    stage: Stage
-    error: str = ""
-
-    @classmethod
-    def of(cls, failure: Failure) -> "Symptom":
-        if failure.stage not in (Stage.COMPILE, Stage.IMPORT):
-            return cls(failure.stage)
-        # Shapes, numbers and names change as the program shrinks. The complaint does not.
-        words = re.sub(r"\d+|<.*", "", re.split(r": |\(", failure.summary)[0])
-        return cls(failure.stage, words[:70])
-
-
-@dataclass(frozen=True)
 class Probe:
+    """A slice that failed."""
+
     piece: Slice
-    call: Call
-    verdict: Verdict | None
-    symptom: Symptom | None
+    comparison: Comparison
+    signature: Signature
 
 
 class Prober:
-    def __init__(
-        self, specs: Sequence[BackendSpec], symptom: Symptom, timeout: float, progress: Progress
-    ) -> None:
-        self.reference, self.backend = specs
-        self.symptom, self.timeout, self._progress = symptom, timeout, progress
+    def __init__(self, session: Session, signature: Signature, progress: Progress) -> None:
+        self.session, self.signature, self._progress = session, signature, progress
         self.count = 0
         self._graphs: dict[str, Graph] = {}
 
@@ -54,24 +35,24 @@ class Prober:
         """How many different programs have been compiled, or taken from the cache."""
         return len(self._graphs)
 
-    def run(self, piece: Slice) -> Probe:
-        """Judged by the referee, so that rounding within the slice is never a failure."""
-        piece = slicing.reuse(piece, self._graphs)
-        specs = self.reference, self.backend
-        judged = run_and_judge(
-            piece.graph, piece.args, specs, piece.state, piece.state, self.timeout
-        )
-        call, verdict = judged.call, judged.verdicts.get(self.backend.name)
-        symptom = Symptom(Stage.MISMATCH) if verdict and not verdict.agrees else None
-        if (failure := call.outcomes[self.backend.name].failure) and not judged.stage(
-            call.reference
-        ):
-            symptom = Symptom.of(failure)
-        self.count += 1
-        ops = f"{len(piece.steps)} op{'s' * (len(piece.steps) != 1)}"
-        self._progress(f"probe {self.count}: {ops}: {symptom.stage if symptom else 'no failure'}")
-        return Probe(piece, call, verdict, symptom)
+    def failing(self, piece: Slice, exactly: Signature | None = None) -> Probe | None:
+        """Runs a slice, judged by the referee so that rounding within it is never a failure.
 
-    def failing(self, piece: Slice) -> Probe | None:
-        probe = self.run(piece)
-        return probe if probe.symptom == self.symptom else None
+        Without `exactly`, any mismatch or crash counts as the call's own. A NaN in one op can be a
+        wrong index by the end of the call, and damaged memory can crash in many places.
+        """
+        piece, session = slicing.reuse(piece, self._graphs), self.session
+        call = Call(piece.graph, piece.args, piece.state, piece.state)
+        comparison = replace(
+            session.run(call, [session.reference, self.signature.backend]), rules=()
+        )
+        usable = session.reference not in comparison.failures
+        found = comparison.signature(self.signature.backend) if usable else None
+        self.count += 1
+        result = found.stage if found else "no failure"
+        self._progress(f"probe {self.count}: {plural(len(piece.steps), 'op')}: {result}")
+        if not found or found.stage is not self.signature.stage:
+            return None
+        is_refusal = found.stage in (Stage.IMPORT, Stage.COMPILE)
+        same = found == (exactly or self.signature) or not (exactly or is_refusal)
+        return Probe(piece, comparison, found) if same else None

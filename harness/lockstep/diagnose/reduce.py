@@ -1,25 +1,22 @@
 """Shrinks a located slice's shapes and then its values, while it fails the same way."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.diagnose.probes import Probe, Prober
 from lockstep.model import slicing
-from lockstep.model.trace import Trace, Value
+from lockstep.model.op_recording import Trace, Value
 
 Leaves = Mapping[Value, Array]
 
 MAX_VALUES_TRIED_SINGLY = 16
 
 
-def reduce(
-    trace: Trace, start: Probe, prober: Prober, deadline: float, keep: Callable[[Probe], None]
-) -> Probe:
-    """Runs passes until none helps or time is up. `keep` gets each better result at once."""
-    best = start
+def smaller_probes(trace: Trace, start: Probe, prober: Prober, deadline: float) -> Iterator[Probe]:
+    """Yields each smaller slice that has the same signature, until none does or time is up."""
     leaves: Leaves = start.piece.leaves
     for propose in (_smaller_shapes, _simpler_values):
         improved = True
@@ -27,13 +24,12 @@ def reduce(
             improved = False
             for candidate in propose(leaves):
                 if time.monotonic() > deadline:
-                    return best
+                    return
                 piece = slicing.cut(trace, start.piece.steps, start.piece.outputs, candidate)
-                if probe := prober.failing(piece):
-                    best, leaves, improved = probe, candidate, True
-                    keep(best)
+                if probe := prober.failing(piece, exactly=start.signature):
+                    leaves, improved = candidate, True
+                    yield probe
                     break
-    return best
 
 
 def _smaller_shapes(leaves: Leaves) -> Iterator[Leaves]:

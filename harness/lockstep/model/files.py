@@ -44,7 +44,7 @@ def load_model(
         if path.name == "saved_model.pb" or path.is_dir():
             return _from_saved_model(path if path.is_dir() else path.parent, tags)
         if path.suffix.lower() in (".keras", ".h5", ".hdf5"):
-            return _from_keras(_read_keras(path, allow_code))
+            return keras_module(_read_keras(path, allow_code))
     except UsageError:
         raise
     except Exception as error:  # A damaged file fails in whichever library happens to read it.
@@ -73,7 +73,7 @@ def _from_source(path: Path, name: str) -> Any:
         built = getattr(source, name)()
     finally:
         sys.dont_write_bytecode = before
-    return _from_keras(built) if isinstance(built, tf.keras.Model) else built
+    return keras_module(built) if is_keras_model(built) else built
 
 
 def _read_keras(path: Path, allow_code: bool) -> Any:
@@ -111,7 +111,15 @@ def _keras_inputs(model: Any) -> list[Any]:
         return []
 
 
-def _from_keras(model: Any) -> Any:
+def is_keras_model(value: Any) -> bool:
+    """A model or a layer, of Keras 3 or of tf-keras. It imports neither."""
+    return any(
+        base.__name__ == "Layer" and base.__module__.startswith(("keras", "tf_keras"))
+        for base in type(value).__mro__
+    )
+
+
+def keras_module(model: Any) -> Any:
     """Its one function is `predict`, which for a subclassed model has no signature."""
     module = tf.Module()
     module.model = model

@@ -4,6 +4,7 @@ It uses TensorFlow's own kernels, op by op, and so shares no fault with the Stab
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -13,8 +14,8 @@ import tensorflow as tf
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.model import error_model
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import Interpreter, Op, OutOfSteps, Tensor
-from lockstep.model.runtime import error_text, to_array, to_tensor
+from lockstep.model.interpreter import Apply, Interpreter, Op, OutOfSteps, Tensor
+from lockstep.model.runtime import to_array, to_tensor
 from lockstep.model.suspects import random_ops
 
 MAX_STEPS = 300_000
@@ -30,8 +31,51 @@ _WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated
 _EXACT_IF_REPRESENTABLE = error_model.ROUNDED_ONCE | error_model.DIVISIONS
 
 
-class CannotWiden(Exception):
-    """The graph has no float64 evaluation. The text says why."""
+@dataclass(frozen=True)
+class Exact:
+    """A call's evaluation in float64."""
+
+    results: dict[str, Array]
+    operand_size: float
+    """The typical size of a value in the largest tensor on the way."""
+    steps: int
+
+
+def obstacle(graph: Graph) -> str:
+    """Why the graph cannot be evaluated a second time, if it cannot."""
+    if found := random_ops(graph, stateless=False):
+        return f"{found[0]} draws other numbers each time it runs"
+    if any("Table" in op and "Find" not in op for op in graph.op_types):
+        return "running the call again would change its lookup table"
+    return ""
+
+
+def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
+    """The evaluation, or the reason why there is none."""
+    try:
+        return _Evaluator(graph, values).exact()
+    except OutOfSteps:
+        return f"the call runs more than {MAX_STEPS:,} ops"
+
+
+def spread(
+    graph: Graph, values: Sequence[Array | None], run: Exact, seeds: Sequence[int]
+) -> dict[str, Array]:
+    """For each float value, the furthest that simulated rounding moves it in these runs."""
+    evaluator = _Evaluator(graph, values)
+    furthest = {p: np.zeros(v.shape) for p, v in run.results.items() if is_inexact(v.dtype)}
+    for seed in seeds:
+        rounded = evaluator.rounded(seed, run.steps)
+        for path, moved in furthest.items():
+            np.maximum(moved, distance(rounded.get(path), run.results[path]), out=moved)
+    return furthest
+
+
+def distance(value: Array | None, exact: Array) -> Array:
+    if value is None or value.shape != exact.shape:
+        return np.zeros(exact.shape)
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(np.abs(value - exact), nan=0, posinf=0))
 
 
 def _is_float(dtype: Any) -> bool:
@@ -47,19 +91,15 @@ def _cast(tensors: Sequence[Tensor], types: Sequence[Any]) -> list[Tensor]:
     return [t if t.dtype == dtype else tf.cast(t, dtype) for t, dtype in pairs]
 
 
-class Float64:
-    def __init__(self, graph: Graph) -> None:
+class _Evaluator:
+    def __init__(self, graph: Graph, values: Sequence[Array | None]) -> None:
         self._interpreter = Interpreter(graph)
+        self._values = [widen(v) if v is not None and is_inexact(v.dtype) else v for v in values]
         self._wide_ops: dict[Op, Op] = {}
         self._constants: dict[Op, list[Tensor]] = {}
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
 
-    def exact(self, values: Sequence[Array | None]) -> tuple[dict[str, Array], float, int]:
-        """The results, the typical size of the largest tensor on the way, and the ops it took."""
-        if found := random_ops(self._interpreter.graph, stateless=False):
-            raise CannotWiden(f"{found[0]} draws other numbers each time it runs")
-        if any("Table" in op and "Find" not in op for op in self._interpreter.graph.op_types):
-            raise CannotWiden("running the call again would change its lookup table")
+    def exact(self) -> Exact:
         largest = 0.0
 
         def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -70,38 +110,22 @@ class Float64:
                 largest = max([largest, *sizes])
             return outputs
 
-        try:
-            return self._run(values, watch, MAX_STEPS), largest, self._interpreter.steps
-        except OutOfSteps:
-            raise CannotWiden(f"the call runs more than {MAX_STEPS:,} ops") from None
-        except (tf.errors.OpError, TypeError, ValueError) as error:
-            raise CannotWiden(
-                f"TensorFlow cannot run it in float64 ({error_text(error)})"
-            ) from None
+        return Exact(self._run(watch, MAX_STEPS), largest, self._interpreter.steps)
 
-    def rounded(self, values: Sequence[Array | None], run: int, steps: int) -> dict[str, Array]:
-        """One seeded run with simulated rounding. Empty if the noise sent it astray.
+    def rounded(self, run: int, steps: int) -> dict[str, Array]:
+        """One seeded run with simulated rounding. Empty if the noise made it fail or loop.
 
         Runs come in pairs with opposite noise, so that both sides of a corner are tried.
         """
         noise = _Noise(run // 2, -1 if run % 2 else 1)
         try:
-            return self._run(values, lambda op, x: self._round(op, x, noise), 2 * steps + 1000)
+            return self._run(lambda op, x: self._round(op, x, noise), 2 * steps + 1000)
         except (OutOfSteps, tf.errors.OpError):
             return {}
 
-    def _run(
-        self,
-        values: Sequence[Array | None],
-        apply: Callable[[Op, list[Tensor]], list[Tensor]],
-        budget: int,
-    ) -> dict[str, Array]:
+    def _run(self, apply: Apply, budget: int) -> dict[str, Array]:
         with np.errstate(all="ignore"):
-            return self._interpreter.run(values, apply, budget)
-
-    @staticmethod
-    def widen_all(values: Sequence[Array | None]) -> list[Array | None]:
-        return [widen(v) if v is not None and is_inexact(v.dtype) else v for v in values]
+            return self._interpreter.run(self._values, apply, budget)
 
     def _execute(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         """Runs an op in float64, or in its real type where it has no float64 kernel."""

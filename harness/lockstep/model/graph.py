@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tensorflow.core.framework import function_pb2
+from tensorflow.python.framework import op_def_registry
 
 from lockstep.arrays import Spec
 
@@ -168,6 +169,7 @@ def canonical_functions(
         function = copy_of(original)
         function.signature.name = names[original.signature.name]
         _drop_attrs(function.attr)
+        _make_calls_explicit(function, lookup)
         for node in function.node_def:
             node.ClearField("device")
             node.ClearField("experimental_debug_info")
@@ -179,6 +181,28 @@ def canonical_functions(
                 reference.name = names[reference.name]
         functions[function.signature.name] = function
     return functions, names
+
+
+def _make_calls_explicit(function: FunctionDef, lookup: Callable[[str], FunctionDef]) -> None:
+    """Older TensorFlow code, such as `ctc_loss`, calls a function by using its name as an op type.
+
+    Each such node becomes a `StatefulPartitionedCall`, which the rest of Lockstep knows.
+    """
+    renamed = {}
+    for node in function.node_def:
+        if op_def_registry.get(node.op) is None:
+            callee = lookup(node.op).signature
+            node.attr.clear()
+            node.attr["f"].func.name, node.op = node.op, "StatefulPartitionedCall"
+            for key, arguments in (("Tin", callee.input_arg), ("Tout", callee.output_arg)):
+                node.attr[key].list.SetInParent()
+                node.attr[key].list.type.extend(argument.type for argument in arguments)
+            for index, output in enumerate(callee.output_arg):
+                renamed[f"{node.name}:{output.name}:0"] = f"{node.name}:output:{index}"
+    for node in function.node_def if renamed else ():
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    for key, name in function.ret.items():
+        function.ret[key] = renamed.get(name, name)
 
 
 def _drop_attrs(attrs: Any) -> None:

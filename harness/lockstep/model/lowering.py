@@ -1,17 +1,21 @@
-"""Lowers a graph to StableHLO, specialised to the shapes of one call."""
+"""Lowers a graph to StableHLO: for the shapes of one call, or once for all shapes."""
 
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from lockstep.arrays import Array, Spec
-from lockstep.model import editing, stablehlo
+from lockstep.errors import first_line
+from lockstep.model import editing, saving, stablehlo
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
 from lockstep.model.runtime import Installed, cpu, error_text, failing_op, new_variable, to_tensor
+from lockstep.outcome import Failure, Signature, Stage
 
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
@@ -20,9 +24,11 @@ MAX_BAKED_VALUES = 4096
 class LoweringError(Exception):
     """TensorFlow cannot express the graph in the form that a backend needs."""
 
-    def __init__(self, summary: str, log: str = "") -> None:
+    def __init__(self, summary: str, log: str = "", kind: str = "") -> None:
+        """`kind` is the error's signature, for a summary that opens with a name of the user's."""
         super().__init__(summary)
-        self.log, self.op = log, failing_op(log)
+        signature = Signature.of_error(Stage.IMPORT, kind or summary)
+        self.failure = Failure(Stage.IMPORT, summary, log, failing_op(log), signature=signature)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
     for slot in graph.slots:
         if slot.kind == "resource" or slot.spec.dtype == "string":
             what = "a string" if slot.kind != "resource" else "a resource, not a variable"
-            raise LoweringError(f"{slot.name} is {what}, which StableHLO cannot hold.")
+            raise LoweringError(f"{slot.name} is {what}, which StableHLO cannot hold.", kind=what)
     best = _try_export(graph, values, baked or frozenset())
     if isinstance(best, Lowered):
         return best
@@ -68,7 +74,7 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
 
 
 def _may_need_constants(error: LoweringError) -> bool:
-    return "unsupported operations" not in error.log
+    return "unsupported operations" not in error.failure.log
 
 
 def _try_export(
@@ -148,3 +154,28 @@ def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
             main, f"{name}_handle", "Identity", inputs, T=editing.type_enum("resource")
         )
     return main
+
+
+_PIPELINE = "tf-lower-to-mlprogram-and-hlo"
+
+
+def import_dynamic(
+    graph: Graph, values: Sequence[Array | None], fed: Sequence[int], scratch: Path
+) -> str:
+    """A module whose `main` takes the arguments. `set_state` takes the `fed` slots, and
+    `get_state` returns the written variables; each exists only if it has something to do."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        names = saving.save_stateful(graph, values, fed, Path(folder))
+        try:
+            imported = tf.mlir.experimental.convert_saved_model(folder, ",".join(names), False)
+            text = str(tf.mlir.experimental.run_pass_pipeline(imported, _PIPELINE, False))
+        except (tf.errors.OpError, ValueError, RuntimeError) as error:
+            log = str(getattr(error, "message", error))
+            found = re.search(r"error: (.+)", log)
+            raise LoweringError(first_line(found[1] if found else log), log) from None
+    if left := re.search(r'= "(tf\.\w+)"|^ *"(tf\.\w+)"', text, re.MULTILINE):
+        raise LoweringError(f"TensorFlow has no StableHLO for {left[1] or left[2]} here.", text)
+    for name in names:
+        if not re.search(rf"func\.func (public )?@{name}\(", text):
+            raise LoweringError(f"TensorFlow's import dropped the function `{name}`.", text)
+    return text

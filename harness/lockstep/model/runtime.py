@@ -6,12 +6,14 @@ import itertools
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import config, op_def_registry, ops
 
 from lockstep.arrays import Array, frozen
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of, references
@@ -27,6 +29,52 @@ def cpu() -> str:
     cluster = eager._collective_ops_server_def
     job, task = (cluster.job_name, cluster.task_index) if cluster else ("localhost", 0)
     return f"/job:{job}/replica:0/task:{task}/device:CPU:0"
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has made devices or threads here, which would not survive a fork."""
+    eager = context.context_safe()
+    if eager and (eager._initialized or eager._physical_devices is not None):
+        return True
+    try:  # A TF1 session starts threads without the eager context.
+        return any(p.read_text().startswith("tf_") for p in Path("/proc/self/task").glob("*/comm"))
+    except OSError:
+        return True
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """What the user has set in TensorFlow that changes how a graph runs."""
+
+    optimizer_options: Mapping[str, Any]
+    deterministic: bool
+    threads: tuple[int, int]
+
+    @classmethod
+    def current(cls) -> "Configuration":
+        eager = context.context()
+        threads = eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads
+        options = dict(eager._optimizer_experimental_options)
+        return cls(options, config.is_op_determinism_enabled(), threads)
+
+    def apply(self) -> None:
+        eager = context.context()
+        if not eager._initialized:
+            eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads = self.threads
+        if self.optimizer_options != eager._optimizer_experimental_options:
+            eager._optimizer_experimental_options.clear()
+            eager.set_optimizer_experimental_options(self.optimizer_options)
+        (config.enable_op_determinism if self.deterministic else config.disable_op_determinism)()
+
+
+def last_seeding() -> object:
+    """An object that `tf.random.set_seed` replaces each time that it is called."""
+    return getattr(context.context(), "_rng", None)
+
+
+def knows_ops(graph: Graph) -> bool:
+    """False where a graph has a custom op whose library this process has not loaded."""
+    return all(op_def_registry.get(op) is not None for op in graph.op_types)
 
 
 def keep_off_gpus() -> None:

@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Mapping
@@ -51,6 +52,13 @@ def traced_sites(names: Mapping[str, str], concrete: Any) -> Sites:
                     sites[name, key.partition("@")[0]] = Site(_shorten(file), frame.line, code)
                     break
     return sites
+
+
+def calling_file() -> Path | None:
+    """The file of the user's that called into Lockstep. `None` in a notebook or at a prompt."""
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    file = next((name for name in frames if not name.startswith(_PACKAGE)), "")
+    return Path(file).absolute() if os.path.isfile(file) and "ipykernel" not in file else None
 
 
 def raised_at(error: BaseException) -> str:

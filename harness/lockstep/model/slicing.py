@@ -10,7 +10,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.model import editing
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, Graph, Site, Slot, canonical_functions
-from lockstep.model.trace import Step, Trace, Value
+from lockstep.model.op_recording import Step, Trace, Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,14 @@
-"""Mends the StableHLO text that TensorFlow exports, so that other compilers accept it."""
+"""Reads and repairs the StableHLO that TensorFlow exports, and runs it on XLA."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from lockstep.arrays import Array, Spec
+from lockstep.model.runtime import cpu, to_array, to_tensor
 
 _DTYPES = {
     "i1": "bool",
@@ -94,3 +101,26 @@ def read_type(type_: str) -> tuple[str, tuple[int | None, ...]]:
     shape = tuple(None if size == "?" else int(size) for size in match[1].split("x")[:-1])
     kind = match[2].rstrip("0123456789")
     return _DTYPES.get(match[2]) or _PREFIXES[kind] + match[2][len(kind) :], shape
+
+
+_CALLING_CONVENTION = 9
+
+
+def run_on_xla(
+    _: object, text: str, inputs: Sequence[Array], outputs: Sequence[Spec]
+) -> list[Array]:
+    """A second opinion on an exported program. As a task of a worker, it is also given a graph."""
+
+    def call(*args: object) -> object:
+        return xla.call_module(
+            args,
+            version=_CALLING_CONVENTION,
+            module=text,
+            Tout=[tf.as_dtype(spec.dtype) for spec in outputs],
+            Sout=[spec.shape for spec in outputs],
+            platforms=["CPU"],
+        )
+
+    with tf.device(cpu()):
+        results = tf.function(call, jit_compile=True, autograph=False)(*map(to_tensor, inputs))
+    return [to_array(result) for result in results]

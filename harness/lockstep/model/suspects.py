@@ -32,25 +32,32 @@ def random_ops(graph: Graph, stateless: bool) -> list[str]:
     ]
 
 
-def likely_causes(graph: Graph, values: Sequence[Array | None]) -> list[str]:
-    """One sentence for a random op, and one for each kind of undefined behaviour that occurs."""
-    causes = {}
-    if found := random_ops(graph, stateless=True):
-        causes["random"] = (
-            f"{found[0]} is random, and backends draw different numbers even from one seed. "
-            "Pass the random values in as an argument."
-        )
+def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tuple[str, ...]]:
+    """The function, node, op type and deed, for the first op of each type that does any."""
+    found: dict[str, tuple[str, ...]] = {}
 
     def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if what := _undefined(op, inputs):
-            where = _describe(graph, op.function, op.node.name, op.type)
-            causes.setdefault(op.type, f"{where} {what}. The result of that is undefined.")
+            found.setdefault(op.type, (op.function, op.node.name, op.type, what))
         return op.execute(inputs)
 
     if not graph.resources and graph.op_types & {"Cast", *_SHIFTS, *_OVERWRITES}:
         with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
             Interpreter(graph).run(values, watch, _MAX_STEPS)
-    return list(causes.values())
+    return list(found.values())
+
+
+def describe_causes(graph: Graph, undefined: Sequence[tuple[str, ...]]) -> list[str]:
+    """One sentence for a random op, and one for each of `undefined_behaviour`'s answers."""
+    random = [
+        f"{op} is random, and backends draw different numbers even from one seed. "
+        "Pass the random values in as an argument."
+        for op in random_ops(graph, stateless=True)[:1]
+    ]
+    return random + [
+        f"{_describe(graph, *place)} {what}. The result of that is undefined."
+        for *place, what in undefined
+    ]
 
 
 def _undefined(op: Op, inputs: list[Tensor]) -> str | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 import re
+import threading
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +19,20 @@ from tensorflow.python.framework import auto_control_deps_utils
 
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import nests
+from lockstep.model import files
+from lockstep.model.captures import Captures
 from lockstep.model.graph import Graph, Slot, canonical_functions
 from lockstep.model.runtime import cpu, error_text, keep_off_gpus, to_array
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
-from lockstep.model.variables import Captures
 
 _FUNCTION_TYPES = (
     tf.types.experimental.PolymorphicFunction,
     tf.types.experimental.ConcreteFunction,
 )
+
+_tracing = threading.RLock()
+"""Tracing seeds the process's random generators, so one thread traces at a time."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Binding:
     graph: Graph
     args: tuple[Array, ...]
     structure: Any
-    """The nest that the function returns, for `nests.pack`."""
+    """The nest that the function returns, for `pack`."""
 
 
 class Model:
@@ -56,7 +61,7 @@ class Model:
         keep_off_gpus()
         label = getattr(constructor, "__name__", repr(constructor))
         try:
-            with seeded(0), tf.device(cpu()):
+            with _tracing, seeded(0), tf.device(cpu()):
                 root = constructor()
         except UsageError:
             raise
@@ -66,6 +71,8 @@ class Model:
                 f"{type(error).__name__}{raised_at(error)}: {error_text(error)}\n"
                 "It is called with no arguments. To pass some, give a lambda."
             ) from None
+        if files.is_keras_model(root) and not _functions_of(root):
+            root = files.keras_module(root)
         if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
@@ -78,6 +85,44 @@ class Model:
         if not functions:
             raise UsageError(f"Module {name!r} has no tf.function. Decorate a method with it.")
         return cls(name, root, {key: functions[key] for key in exported or functions})
+
+    @classmethod
+    def of(cls, module: Any) -> Model:
+        """For a module that the user has built, a Keras model, or a function that returns one."""
+        if files.is_keras_model(module) or isinstance(module, tf.__internal__.tracking.Trackable):
+            return cls.build(type(module).__name__.lstrip("_"), lambda: module, ())
+        if not callable(module):
+            raise UsageError(
+                f"Session takes a tf.Module or a Keras model, not a {type(module).__name__}. "
+                "For a model on disk, pass lockstep.load_model(path)."
+            )
+        return cls.build(getattr(module, "__name__", "module"), module, ())
+
+    @classmethod
+    def of_function(cls, function: Any) -> Model:
+        """For a Python function, a `tf.function`, a Keras model, or a module that can be called."""
+        if not callable(function) or isinstance(function, type):
+            raise UsageError(
+                f"compare_backends takes a function or a Keras model, not {function!r:.60}. For a "
+                "module's functions use lockstep.Session, and for a file lockstep.check_model."
+            )
+        keep_off_gpus()
+        name = getattr(function, "__name__", None) or getattr(function, "name", None)
+        name = name.strip("<>") if isinstance(name, str) else type(function).__name__
+        # Variables are named by their attributes of the object that the function belongs to.
+        method = getattr(function, "python_function", function)
+        root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
+        if files.is_keras_model(function):
+            model = function
+            function = lambda *inputs: model(inputs[0] if len(inputs) == 1 else list(inputs))  # noqa: E731
+        elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
+            function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
+        if not isinstance(function, _FUNCTION_TYPES):
+            function = tf.function(function)
+        return cls("", root, {name: function})
+
+    def _label(self, function: str) -> str:
+        return f"{self.name}.{function}" if self.name else function
 
     @property
     def initial(self) -> Mapping[str, Array]:
@@ -96,8 +141,8 @@ class Model:
 
     def bind(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         self.require(function)
-        label = f"{self.name}.{function}"
-        with tf.device(cpu()):
+        label = self._label(function)
+        with _tracing, tf.device(cpu()):
             concrete = self.fixed_signature(function)
             try:
                 args, kwargs = tf.nest.map_structure(_plain, (tuple(args), dict(kwargs)))
@@ -154,7 +199,7 @@ class Model:
                 return target.get_concrete_function(*args, **kwargs)
         except Exception as error:
             raise UsageError(
-                f"TensorFlow cannot trace {self.name}.{function}{raised_at(error)}: "
+                f"TensorFlow cannot trace {self._label(function)}{raised_at(error)}: "
                 f"{error_text(error)}"
                 + (" A variable is passed by value." if "attribute 'assign" in str(error) else "")
             ) from None
@@ -163,7 +208,7 @@ class Model:
         key = function, id(concrete)
         if key not in self._graphs:
             # The trace is kept so that its id is never reused.
-            self._graphs[key] = concrete, self._new_graph(f"{self.name}.{function}", concrete)
+            self._graphs[key] = concrete, self._new_graph(self._label(function), concrete)
         return self._graphs[key][1]
 
     def _new_graph(self, name: str, concrete: Any) -> Graph:
@@ -185,7 +230,7 @@ class Model:
         read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(
             concrete.graph
         )
-        outputs = nests.output_paths(concrete.structured_outputs)
+        outputs = output_paths(concrete.structured_outputs)
         for path, tensor in zip(outputs, concrete.outputs, strict=False):
             if tensor.dtype in (tf.variant, tf.resource):
                 raise UsageError(
@@ -251,7 +296,7 @@ def _argument_paths(concrete: Any) -> tuple[list[str], list[str]]:
         if parameter.kind is not parameter.KEYWORD_ONLY
     ]
     named = [*zip(names, positional, strict=False), *sorted(keywords.items())]
-    found = [leaf for name, value in named for leaf in nests.leaves(value, name)]
+    found = [leaf for name, value in named for leaf in leaves(value, name)]
     specs = [(path, leaf.name) for path, leaf in found if isinstance(leaf, tf.TensorSpec)]
     paths = [path for path, _ in specs]
     if len({name for _, name in specs} - {None}) == len(specs):
@@ -319,3 +364,35 @@ def _describe(value: Any) -> str:
     if isinstance(value, tf.Tensor):
         return _spec("", value).type
     return f"a {type(value).__name__}"
+
+
+def leaves(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, in the order of `tf.nest.flatten(expand_composites=True)`."""
+    if isinstance(nest, Mapping):
+        for key in sorted(nest):
+            shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
+            yield from leaves(nest[key], f"{path}[{shown}]")
+    elif isinstance(nest, tuple) and hasattr(nest, "_fields"):
+        for name, value in zip(nest._fields, nest, strict=True):
+            yield from leaves(value, f"{path}.{name}")
+    elif isinstance(nest, list | tuple):
+        for index, value in enumerate(nest):
+            yield from leaves(value, f"{path}[{index}]")
+    else:
+        parts = tf.nest.flatten(nest, expand_composites=True)
+        if len(parts) == 1:
+            yield path, parts[0]
+        else:
+            yield from ((f"{path}[{index}]", part) for index, part in enumerate(parts))
+
+
+def output_paths(structure: Any) -> tuple[str, ...]:
+    return tuple(path for path, leaf in leaves(structure, "out") if leaf is not None)
+
+
+def pack(structure: Any, flat: Sequence[Any]) -> Any:
+    """Flat values in a function's own structure. A `None` in it stays `None`."""
+    values = iter(flat)
+    slots = tf.nest.flatten(structure, expand_composites=True)
+    filled = [None if slot is None else next(values) for slot in slots]
+    return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)

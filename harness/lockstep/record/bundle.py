@@ -1,25 +1,27 @@
 """A failed call as one folder, complete in itself. See docs/debugging.md for the layout."""
 
+import contextlib
 import dataclasses
-import json
+import os
 import shutil
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.arrays import Array, Spec
-from lockstep.backends.client import client_for
-from lockstep.backends.registry import BackendSpec
+import numpy as np
+
+from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, to_bytes
+from lockstep.backends.interface import Program
+from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.tolerance import Rules, Tolerance
-from lockstep.compare.verdict import Verdict
-from lockstep.execution.call import Call
-from lockstep.execution.plans import Plan, plan_for
 from lockstep.model import saving
 from lockstep.model.graph import Graph, Site, Slot
 from lockstep.model.lowering import LoweringError
 from lockstep.outcome import Failure, Outcome, Stage, State
-from lockstep.record import folders, manifest, tensors
+from lockstep.record import folders, manifest
+from lockstep.record.call import Call
 from lockstep.record.versions import versions
 
 
@@ -27,23 +29,21 @@ from lockstep.record.versions import versions
 class Bundle:
     test: str
     call: Call
-    initial: State
-    """The saved state, which decides the weights that a program may embed."""
+    reference: str
+    outcomes: Mapping[str, Outcome]
     specs: Mapping[str, BackendSpec]
     failed: Mapping[str, Stage]
     rules: Rules
-    message: str
-    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
-    """Not stored: replaying makes them again."""
-
-    @property
-    def wrong_outputs(self) -> dict[str, str]:
-        """Each backend's first output that disagrees."""
-        pairs = self.verdicts.items()
-        return {n: f.path for n, verdict in pairs for f in verdict.findings[::-1] if not f.agrees}
 
 
-def write(folder: Path, bundle: Bundle, timeout: float) -> None:
+def write(
+    folder: Path,
+    bundle: Bundle,
+    message: str,
+    facts: Mapping[str, Mapping[str, Any]],
+    programs: Mapping[str, Program],
+) -> None:
+    """`facts` has each backend's version, device and flags. `programs` become `input.mlir`."""
     call, graph = bundle.call, bundle.call.graph
     with folders.writing(folder) as partial:
         (partial / "arrays").mkdir()
@@ -55,7 +55,7 @@ def write(folder: Path, bundle: Bundle, timeout: float) -> None:
                 name = f"arrays/{len(arrays)}.npy"
                 arrays[id(array)] = {
                     "index": len(arrays),
-                    **tensors.save(partial / name, array, folder / name),
+                    **_save_array(partial / name, array, folder / name),
                 }
             return int(arrays[id(array)]["index"])
 
@@ -63,34 +63,38 @@ def write(folder: Path, bundle: Bundle, timeout: float) -> None:
             return {name: store(value) for name, value in state.items()}
 
         backends = {}
-        for name, outcome in call.outcomes.items():
+        for name, outcome in bundle.outcomes.items():
             spec, failure = bundle.specs[name], outcome.failure
-            setup = json.loads(spec.setup)
             backends[name] = {
                 "class": spec.factory,
                 "python": spec.python,
-                "options": {key: setup.get(key, {}) for key in ("options", "shared")},
-                "state": store_all(call.states[name]),
-                "args": [store(value) for value in call.own_args.get(name, call.args)],
-                "in_step": call.in_step(name),
+                "options": {"options": dict(spec.options), "shared": dict(spec.shared)},
+                "state": store_all(call.state_on(name)),
+                "args": [store(value) for value in call.args_on(name)],
+                "in_step": call.in_step(name, bundle.reference),
                 "outputs": [store(value) for value in outcome.outputs],
                 "updates": store_all(outcome.updates),
                 "failure": failure
-                and {key: getattr(failure, key) for key in ("stage", "summary", "op", "reproduce")},
-                **_write_backend(partial / name, bundle, name, timeout),
+                and {
+                    **{key: getattr(failure, key) for key in ("stage", "summary", "reproduce")},
+                    "op": failure.op and graph.describe_op(failure.op),
+                },
+                **facts.get(name, {}),
             }
-        saving.save_complete(graph, call.values(next(iter(call.outcomes))), partial / "saved_model")
-        (partial / "message.txt").write_text(f"{bundle.message}\n", "utf-8")
+            if name in bundle.failed:
+                _write_evidence(partial / name, failure, programs.get(name))
+        saving.save_complete(graph, call.values(bundle.reference), partial / "saved_model")
+        (partial / "message.txt").write_text(f"{message}\n", "utf-8")
         contents = {
             "test": bundle.test,
             "call": call.title,
             "failed": bundle.failed,
-            "reference": call.reference,
+            "reference": bundle.reference,
             "versions": versions(),
             "tolerances": [[rule.to_json() for rule in level] for level in bundle.rules],
             "backends": backends,
             "args": [store(value) for value in call.args],
-            "initial": store_all({name: bundle.initial[name] for name in graph.state_names}),
+            "initial": store_all({name: call.initial[name] for name in graph.state_names}),
             "function": {
                 "name": graph.name,
                 "slots": [asdict(slot) for slot in graph.slots],
@@ -104,25 +108,15 @@ def write(folder: Path, bundle: Bundle, timeout: float) -> None:
         manifest.write(partial, contents)
 
 
-def _write_backend(folder: Path, bundle: Bundle, name: str, timeout: float) -> dict[str, Any]:
-    """A failed backend's MLIR and log. Returns its version, device and flags."""
-    call, spec = bundle.call, bundle.specs[name]
-    failure = call.outcomes[name].failure
-    if name in bundle.failed:
-        folder.mkdir()
-    if failure and name in bundle.failed:
+def _write_evidence(folder: Path, failure: Failure | None, program: Program | None) -> None:
+    folder.mkdir()
+    if failure:
         if failure.evidence:
             shutil.copytree(failure.evidence, folder, dirs_exist_ok=True)
         (folder / "log.txt").write_text(failure.log or failure.summary, "utf-8")
-    if not spec.factory or isinstance(ready := client_for(spec).status(timeout), Failure):
-        return {}
-    facts: dict[str, Any] = {"version": ready.info.version, "device": ready.info.device}
-    if name in bundle.failed and ready.form == "stablehlo":
-        if isinstance(plan := plan_for(call.graph, call.values(name), bundle.initial, ready), Plan):
-            with (folder / "input.mlir").open("w") as file:
-                plan.program.write_stablehlo(file)
-            facts.update(client_for(spec).describe(plan.program, timeout))
-    return facts
+    if program:
+        with (folder / "input.mlir").open("w") as file:
+            program.write_stablehlo(file)
 
 
 def read(folder: Path, data: Mapping[str, Any]) -> Bundle:
@@ -143,7 +137,7 @@ def read(folder: Path, data: Mapping[str, Any]) -> Bundle:
 
 def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     arrays = [
-        tensors.load(folder / "arrays" / f"{index}.npy", entry["dtype"], entry["shape"])
+        _load_array(folder / "arrays" / f"{index}.npy", entry["dtype"], entry["shape"])
         for index, entry in enumerate(data["arrays"])
     ]
 
@@ -169,32 +163,58 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     )
     specs, states, outcomes = {}, {}, {}
     for name, entry in data["backends"].items():
-        setup = json.dumps(entry["options"])
-        specs[name] = BackendSpec(name, entry["class"], entry["python"], setup, f"{folder}: {name}")
+        options = (Options(entry["options"][key]) for key in ("options", "shared"))
+        place = entry["class"], entry["python"]
+        specs[name] = BackendSpec(name, *place, next(options), next(options), origin=str(folder))
         states[name] = state(entry["state"])
         failure = entry["failure"] and Failure(
             Stage(entry["failure"]["stage"]), entry["failure"]["summary"]
         )
         outcomes[name] = Outcome(values(entry["outputs"]), state(entry["updates"]), failure)
-    own_args = {name: values(entry["args"]) for name, entry in data["backends"].items()}
-    astray = frozenset(name for name, entry in data["backends"].items() if not entry["in_step"])
-    return Bundle(
-        data["test"],
-        Call(
-            graph,
-            values(data["args"]),
-            data["reference"],
-            states,
-            outcomes,
-            astray=astray,
-            own_args=own_args,
-        ),
+    backends, reference = data["backends"], data["reference"]
+    call = Call(
+        graph,
+        values(data["args"]),
+        states.get(reference, next(iter(states.values()))),
         state(data["initial"]),
-        specs,
-        {name: Stage(stage) for name, stage in data["failed"].items()},
-        [
-            [Tolerance.from_json(rule, str(folder)) for rule in level]
-            for level in data["tolerances"]
-        ],
-        "",
+        states,
+        {name: values(entry["args"]) for name, entry in backends.items()},
+        out_of_step=frozenset(name for name, entry in backends.items() if not entry["in_step"]),
     )
+    failed = {name: Stage(stage) for name, stage in data["failed"].items()}
+    rules = [[Tolerance.from_json(r, str(folder)) for r in level] for level in data["tolerances"]]
+    return Bundle(data["test"], call, reference, outcomes, specs, failed, rules)
+
+
+_LINKED_FROM_BYTES = 1 << 20
+
+_written: dict[int, list[Path]] = {}
+
+
+def _is_native(dtype: str) -> bool:
+    return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
+
+
+def _save_array(path: Path, array: Array, final: Path | None = None) -> dict[str, Any]:
+    """Writes an array, and returns its dtype and shape. A type that NumPy lacks is kept as bytes.
+
+    A large array that this process has stored before (at a `final` path) is hard-linked, so that
+    the bundles of one model share its weights.
+    """
+    dtype = dtype_name(array.dtype)
+    for earlier in _written.get(id(array), ()):
+        with contextlib.suppress(OSError):
+            os.link(earlier, path)
+            break
+    else:
+        np.save(path, array if _is_native(dtype) else to_bytes(array), allow_pickle=False)
+    if final and array.nbytes >= _LINKED_FROM_BYTES and not array.flags.writeable:
+        if id(array) not in _written:
+            weakref.finalize(array, _written.pop, id(array), None)
+        _written.setdefault(id(array), []).append(final)
+    return {"dtype": dtype, "shape": array.shape}
+
+
+def _load_array(path: Path, dtype: str, shape: list[int]) -> Array:
+    stored = np.load(path, allow_pickle=False)
+    return frozen(stored if _is_native(dtype) else from_bytes(stored, dtype, shape))

@@ -20,6 +20,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     outcome, message = Status(report["outcome"]), _shorten(report["message"])
     counts: dict[str, Counter[str]] = {}
     failures: dict[str, dict[str, Any]] = {}
+    expected: dict[str, dict[str, Any]] = {}
     reasons: dict[str, str] = {}
     warnings: list[str] = []
     reference = ""
@@ -27,14 +28,16 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         for name, counted in record["counts"].items():
             counts.setdefault(name, Counter()).update(counted)
         failures.update(record["failures"])
+        expected.update(record["expected"])
         reasons.update(record["reasons"])
         warnings += record["warnings"]
-        reference = record["reference"]
+        reference = record["reference"] or reference
     tried = [name for name in counts if name != reference and not counts[name]["skipped"]]
     if not tried and not (outcome is Status.SKIPPED and backends):
         tried = list(counts)[:1] or list(backends)
     used = [n for n in counts if any(counts[n][k] for k in ("agreed", "alone", "expected"))]
-    if used == [reference] and outcome is Status.PASSED:
+    used += [name for name in counts if counts[name]["disagreed"]]
+    if (used == [reference] or reference in expected) and outcome is Status.PASSED:
         tried.append(reference)
 
     def judge(name: str, count: Counter[str]) -> tuple[Status, str]:
@@ -47,9 +50,12 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
                 return outcome, message
             why = f"{count['agreed']} agreed before the failure of {', '.join(failures)} ended it."
             return Status.INCOMPLETE, f"Of the test's calls, {why}"
-        if count["expected"] or outcome is Status.EXPECTED:
-            expected = (r["expectations"].get(name, "") for r in report["records"])
-            return Status.EXPECTED, message or next(filter(None, expected), "")
+        if outcome is Status.INCOMPLETE:
+            return outcome, message
+        if name in expected or outcome is Status.EXPECTED:
+            return Status.EXPECTED, message
+        if reference in expected and name not in used:
+            return Status.SKIPPED, f"The reference, {reference}, fails as expected."
         if used and name not in used:
             return Status.SKIPPED, "The test made no call on it."
         return Status.PASSED, ""
@@ -59,17 +65,17 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         count = counts.get(name, Counter())
         status, text = judge(name, count)
         failure = failures.get(name) or failures.get(reference) or {"stage": ERROR}
+        facts = {Status.FAILED: failure, Status.EXPECTED: expected.get(name, {})}.get(status, {})
         cells.append(
             Cell(
                 file,
                 report["test"],
                 name,
                 status,
-                message=text,
                 seconds=round(report["seconds"], 3),
                 compared=count["agreed"] + count["mismatched"],
                 warnings=warnings if status is Status.PASSED else [],
-                **(failure if status is Status.FAILED else {}),
+                **{"message": text, **facts},
             )
         )
     return cells

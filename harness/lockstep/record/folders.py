@@ -1,13 +1,16 @@
 """Where bundles go, and how a file or a folder is written whole or not at all."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from lockstep import console
 from lockstep.errors import UsageError
 
 
@@ -42,6 +45,22 @@ def replace_text(path: Path, text: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def write_or_warn(path: Path, text: str) -> bool:
+    """For a file that a run keeps up to date. A full disk must not cost the run its verdicts."""
+    try:
+        replace_text(path, text)
+    except UsageError as error:
+        _warn_once(str(error))
+        return False
+    return True
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    console.progress.clear()
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
 
 
 def safe_name(text: str) -> str:

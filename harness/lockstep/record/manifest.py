@@ -28,6 +28,14 @@ def damaged(folder: Path, what: str) -> UsageError:
     )
 
 
+def check_replaceable(folder: Path) -> None:
+    """A bundle takes the place of an empty folder or of another bundle, and of nothing else."""
+    if os.path.lexists(folder):
+        is_free = folder.is_dir() and ((folder / FILE_NAME).is_file() or not any(folder.iterdir()))
+        if not is_free or folder.is_symlink() or Path.cwd().is_relative_to(folder):
+            raise UsageError(f"{folder} is in use. Save the bundle to a new folder.")
+
+
 def write(folder: Path, contents: dict[str, Any]) -> None:
     """Checksums what replaying depends on. Logs and MLIR are the user's to edit."""
     files = [p for name in ("arrays", "saved_model") for p in sorted((folder / name).rglob("*"))]

@@ -4,19 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from lockstep import console
+from lockstep.console import plural
 from lockstep.errors import first_line
 from lockstep.record.results import Results, Status
-from lockstep.report.summary import plural
 
 LISTED = 20
 """How many tests a list names before it only counts the rest."""
 
 _WORDS = {Status.EXPECTED: "expected to fail"}
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def gist(message: str) -> str:
@@ -45,7 +41,7 @@ def table(results: Results) -> list[str]:
     rows = [
         [f, *(tally(row.get(b, Counter())) or "-" for b in backends)] for f, row in counts.items()
     ]
-    lines = aligned([["", *backends], *rows]) if rows else []
+    lines = console.table([["", *backends], *rows]) if rows else []
     if never := results.never_run():
         lines += ["", f"Skipped in every job, so never run ({plural(len(never), 'test')}):"]
         named = [f"{cell.file} {cell.test}: {gist(cell.message)}" for cell in never]

@@ -48,15 +48,21 @@ class Settings:
     config: ConfigFile = field(default_factory=ConfigFile)
     origins: Mapping[str, str] = field(default_factory=dict)
     """Where each option that the user set came from, for messages."""
+    given: frozenset[str] = frozenset()
+    """The options that a keyword, a flag or a variable set, and not the config file."""
 
 
 def resolve(
     flags: Mapping[str, Any] | None = None,
     start: Path | None = None,
     environ: Mapping[str, str] | None = None,
+    keywords: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """A flag beats the environment, which beats the config file found from `start` upwards."""
-    flags = flags or {}
+    """A keyword beats a flag, which beats the environment, which beats the config file.
+
+    The config file is the nearest one in or above `start`.
+    """
+    flags, keywords, given = flags or {}, keywords or {}, set()
     environ = os.environ if environ is None else environ
     config = config_file.find(start or _START)
     values = dict(config.values)
@@ -64,14 +70,16 @@ def resolve(
     if bazel_outputs := environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
         values["artifacts_dir"] = Path(bazel_outputs)
     for name, option in OPTIONS.items():
-        for origin, value in (
-            (f"--{name}", flags.get(name)),
-            (option.variable, environ.get(option.variable)),
+        for origin, value, base in (
+            (f"{name}=", keywords.get(name), keywords and Path.cwd()),
+            (f"--{name}", flags.get(name), _START),
+            (option.variable, environ.get(option.variable), _START),
         ):
             if value is not None and str(value).strip():
-                values[name] = option.read(value, _START, origin)
+                values[name] = option.read(value, base or _START, origin)
                 origins[name] = origin
+                given.add(name)
                 break
     values.setdefault("artifacts_dir", _START / ".lockstep")
     values.setdefault("cache_dir", platformdirs.user_cache_path("lockstep"))
-    return Settings(**values, config=config, origins=origins)
+    return Settings(**values, config=config, origins=origins, given=frozenset(given))

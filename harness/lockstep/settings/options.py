@@ -19,7 +19,7 @@ Parser = Callable[[Any, Path], Any]
 
 
 def text(value: Any, base: Path) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise UsageError(f"Expected text, not {value!r}.")
     return str(value).strip()
 
@@ -28,9 +28,11 @@ def name(value: Any, base: Path) -> str:
     return text(value, base).lower()
 
 
-def words(typed: str | None) -> list[str]:
+def words(typed: str | Sequence[str] | None) -> list[str]:
     """A list as people type it, with commas or spaces. Repeats are dropped."""
-    return list(dict.fromkeys((typed or "").replace(",", " ").split()))
+    return list(
+        dict.fromkeys(typed.replace(",", " ").split() if isinstance(typed, str) else typed or ())
+    )
 
 
 def names(value: Any, base: Path) -> tuple[str, ...]:

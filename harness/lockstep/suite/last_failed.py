@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.errors import UsageError
-from lockstep.record.folders import replace_text
+from lockstep.record.folders import write_or_warn
 from lockstep.record.results import Status, read_versioned
 from lockstep.suite.jobs import Job, JobResult
 from lockstep.suite.matrix import absolute
@@ -69,4 +69,6 @@ class LastFailed:
                 now.add(_Red(entry, backend, cell.test, *shards, full))
         if now != self._red:
             self._red, tests = now, [red._asdict() for red in sorted(now)]
-            replace_text(self._path, json.dumps({"format_version": FORMAT_VERSION, "tests": tests}))
+            write_or_warn(
+                self._path, json.dumps({"format_version": FORMAT_VERSION, "tests": tests})
+            )

@@ -69,6 +69,8 @@ class _Process:
             lent = [] if job.fresh else [server.control.fileno() for server in servers]
             own = servers[0].control
             self.child = forkserver.Child(own, _TARGET, arguments, env, log.fileno(), lent)
+        if not self.child.pid:
+            raise forkserver.ServerLost
 
     def new_lines(self) -> list[str]:
         with self._log.open("rb") as file:

@@ -11,7 +11,7 @@ from typing import Any
 from lockstep.backends import registry
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import Settings, config_file, options
-from lockstep.suite.policy import DISTRIBUTED
+from lockstep.suite.jobs import DISTRIBUTED
 
 TIMEOUTS = {"small": 60, "medium": 300, "large": 900, "enormous": 3600}
 """Seconds for each size, as in Bazel."""

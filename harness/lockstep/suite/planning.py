@@ -11,9 +11,8 @@ from lockstep.backends import registry
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import Settings, options, resolve
 from lockstep.suite import matrix
-from lockstep.suite.jobs import Job
+from lockstep.suite.jobs import DISTRIBUTED, SLOW, Job, Policy, Scope
 from lockstep.suite.matrix import Entry, Matrix, Setup
-from lockstep.suite.policy import DISTRIBUTED, SLOW, Policy, Scope
 from lockstep.suite.survey import Survey, is_test_file, source_files, survey
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 
 from lockstep.settings.options import BACKENDS_VARIABLE
 
@@ -114,3 +115,23 @@ def _limits(node: ast.ClassDef, constants: dict[str, ast.expr]) -> list[list[str
     has_tests = any(getattr(item, "name", "").startswith("test") for item in node.body)
     is_case = any(ast.unparse(base).endswith("TestCase") for base in node.bases)
     return [None] if calls or has_tests or is_case else []
+
+
+def why_tests_were_missed(script: ModuleType) -> str:
+    """For a script that has ended: a test class below its main block never came to exist."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError, AttributeError, TypeError):
+        with warnings.catch_warnings(action="ignore"):
+            body = ast.parse(Path(vars(script).get("__file__")).read_bytes()).body  # type: ignore[arg-type]
+        classes = (node for node in body if isinstance(node, ast.ClassDef))
+        starts = [n.lineno for n in body if isinstance(n, ast.If | ast.Expr) and _runs_main(n)]
+        for node in (node for node in classes if starts and node.lineno > starts[0]):
+            if _limits(node, {}) and node.name not in vars(script):
+                return (
+                    f"{node.name} (line {node.lineno}) is below the main block of "
+                    f"{script.__file__}, so its tests never run. Move that block to the end."
+                )
+    return ""
+
+
+def _runs_main(node: ast.AST) -> bool:
+    return bool(re.search(r"__name__ == '__main__'|\bmain\(", ast.unparse(node)))

@@ -1,7 +1,9 @@
-"""The test case: it ties a `Trial` to unittest's steps."""
+"""The test case: it ties a `TestRun` to unittest's steps."""
 
+import atexit
 import contextlib
 import dataclasses
+import inspect
 import sys
 import types
 import unittest
@@ -15,13 +17,12 @@ from lockstep.errors import LockstepError, UsageError, VerdictError
 from lockstep.model.runtime import keep_off_gpus
 from lockstep.model.tracing import Model
 from lockstep.record.folders import check_writable
-from lockstep.suite.policy import Scope
-from lockstep.testing import charges, file_scope, flags, summary, tracebacks
+from lockstep.run_state import Record, run_state
+from lockstep.suite.survey import why_tests_were_missed
+from lockstep.testing.active_test import ExpectedStop, TestRun, trim_traceback
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration, declarations_of
-from lockstep.testing.expectations import ExpectedStop
 from lockstep.testing.proxies import Modules
 from lockstep.testing.selection import select
-from lockstep.testing.trial import Trial
 
 # unittest and pytest leave the frames of a module that has this name out of tracebacks.
 __unittest = True
@@ -29,8 +30,17 @@ __unittest = True
 keep_off_gpus()
 
 
+@atexit.register
+def _check_script() -> None:
+    if not run_state.has_runner and (why := why_tests_were_missed(sys.modules["__main__"])):
+        run_state.problems.append(why)
+
+
 class _Guard:
     """Sees what escapes from a step of a test: only those failures count."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     def __enter__(self) -> None:
         pass
@@ -39,10 +49,26 @@ class _Guard:
         self, kind: object, error: BaseException | None, traceback: types.TracebackType | None
     ) -> bool:
         if isinstance(error, LockstepError):
-            tracebacks.trim(traceback)
-        if not isinstance(error, unittest.SkipTest):
-            charges.charge(error)
+            trim_traceback(traceback)
+        if error and not isinstance(error, unittest.SkipTest):
+            self._record.add_failure(error)
         return isinstance(error, ExpectedStop)
+
+
+def _refusing_unrun_body(method: Callable[[], Any]) -> Callable[[], Any]:
+    """unittest calls an `async def` or a generator, drops what it returns, and reports a pass."""
+
+    def call() -> Any:
+        result = method()
+        if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+            getattr(result, "close", lambda: None)()
+            raise VerdictError(
+                "This test's body never ran, because it is `async def` or has a `yield`. Make it a "
+                "plain method, or also derive the class from unittest.IsolatedAsyncioTestCase."
+            )
+        return result
+
+    return call
 
 
 class _IfNoOtherTest:
@@ -74,7 +100,8 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
     """
 
     _lockstep_declarations: tuple[Declaration, ...] = ()
-    _lockstep_trial: Trial | None = None
+    _lockstep_run: TestRun | None = None
+    _lockstep_record: Record | None = None
     _lockstep_models: dict[ModuleDeclaration, Model]
 
     test_class_has_tests = _IfNoOtherTest()
@@ -82,7 +109,10 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if file := self._lockstep_file():
-            file_scope.loaded(file)
+            run_state.files.loaded(file)
+        if not (run_state.has_runner or run_state.strict) and declarations_of(type(self)):
+            with contextlib.suppress(UsageError):  # The test will report it.
+                run_state.strict = run_state.settings_for(file).strict
 
     @property
     def test_session(self) -> Any:
@@ -96,9 +126,9 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
                 f"{type(self).__name__} has no modules. Put "
                 "@tf_test_utils.compile_modules(name=MyModule) above the class."
             )
-        if self._lockstep_trial is None:
+        if self._lockstep_run is None:
             raise UsageError("self.modules exists only while a test runs, from setUp to tearDown.")
-        return Modules(self._lockstep_trial)
+        return Modules(self._lockstep_run)
 
     @classmethod
     def _lockstep_file(cls) -> Path | None:
@@ -116,14 +146,11 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             cls.addClassCleanup(cls._lockstep_models.clear)
         return cls._lockstep_models[module]
 
-    def _lockstep_begin(self) -> None:
-        name = f"{type(self).__name__}.{self._testMethodName}"
-        record = summary.Record(name)
-        summary.add(record)
+    def _lockstep_begin(self, record: Record) -> None:
         declarations = declarations_of(type(self))
         if not declarations:
             return
-        settings = flags.settings_for(self._lockstep_file())
+        settings = run_state.settings_for(self._lockstep_file())
         for item in declarations:
             settings = dataclasses.replace(settings, **item.settings)  # type: ignore[arg-type]
         check_writable(settings.artifacts_dir)
@@ -132,13 +159,11 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             settings,
             [item.backends for item in declarations if item.backends is not None],
             [*getattr(self, MARKERS, ()), *getattr(method, MARKERS, ())],
-            flags.scope or Scope(),
         )
         record.reference = selection.reference
         record.reasons = {
             n: selection.why_not(n) for n in (*selection.skipped, *selection.left_out)
         }
-        record.expectations = {n: m.reason for m in selection.markers for n in m.backends}
         record.count(selection.reference, "reference", 0)
         for backend in selection.specs:
             record.count(backend, "agreed", 0)
@@ -152,49 +177,67 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         modules = {module.name: module for item in declarations for module in item.modules}
         models = {key: self._lockstep_model(module) for key, module in modules.items()}
         tolerances = [rule for item in declarations for rule in item.tolerances]
-        self._lockstep_trial = Trial(name, selection, models, tolerances, record)
-        self.addCleanup(self._lockstep_end, self._lockstep_trial)
+        self._lockstep_run = run = TestRun(selection, tolerances, record)
+        self._lockstep_conclusion: bool | None = None
+        self.addCleanup(self._lockstep_end, run)
+        for key, model in models.items():
+            run.add_model(key, model)
 
-    def _lockstep_end(self, trial: Trial) -> None:
+    def _lockstep_end(self, run: TestRun) -> None:
         try:
-            trial.settle()
+            run.wait_for_threads()
+            if self._lockstep_conclusion is None:
+                run.settle()
+            else:
+                run.conclude(self._lockstep_conclusion)
         finally:
-            trial.close()
-            self._lockstep_trial = None
+            run.close()
+            self._lockstep_run = None
+
+    def _lockstep_guard(self) -> _Guard:
+        return _Guard(self._lockstep_record or Record(self.id()))
 
     def _callSetUp(self) -> None:  # noqa: N802
         self._lockstep_stopped = True
-        with _Guard():
-            self._lockstep_begin()
-            self.setUp()
+        self._lockstep_record = run_state.new_record(
+            f"{type(self).__name__}.{self._testMethodName}"
+        )
+        with self._lockstep_guard():
+            self._lockstep_begin(self._lockstep_record)
+            super()._callSetUp()
             self._lockstep_stopped = False
 
     def _callTestMethod(self, method: Callable[[], None]) -> None:  # noqa: N802
-        trial, ran_to_end = self._lockstep_trial, False
+        run, ran_to_end = self._lockstep_run, False
+        awaits = isinstance(self, unittest.IsolatedAsyncioTestCase)
+        if not (awaits and inspect.iscoroutinefunction(method)):
+            method = _refusing_unrun_body(method)
         try:
-            with _Guard():
+            with self._lockstep_guard():
                 if not self._lockstep_stopped:
                     super()._callTestMethod(method)
                     ran_to_end = True
         except unittest.SkipTest:
             raise  # What ran before the skip is still judged, when the test is cleaned up.
         except BaseException:
-            if trial:
-                trial.forget_unasserted()
+            if run:
+                run.forget_unasserted()
             raise
-        if trial:
-            with _Guard():
-                trial.conclude(ran_to_end)
+        if run and run.has_working_threads:
+            self._lockstep_conclusion = ran_to_end  # tearDown may be what ends those threads.
+        elif run:
+            with self._lockstep_guard():
+                run.conclude(ran_to_end)
 
     def _callTearDown(self) -> None:  # noqa: N802
-        with _Guard():
+        with self._lockstep_guard():
             super()._callTearDown()
 
     def _callCleanup(self, function: Any, /, *args: Any, **kwargs: Any) -> None:  # noqa: N802
-        with _Guard():
-            function(*args, **kwargs)
+        with self._lockstep_guard():
+            super()._callCleanup(function, *args, **kwargs)
 
     @contextlib.contextmanager
     def subTest(self, *args: Any, **kwargs: Any) -> Iterator[None]:  # noqa: N802
-        with super().subTest(*args, **kwargs), _Guard():
+        with super().subTest(*args, **kwargs), self._lockstep_guard():
             yield

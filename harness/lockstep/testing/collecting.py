@@ -1,7 +1,6 @@
 """Runs a test file in this process, to learn which calls it makes."""
 
 import contextlib
-import dataclasses
 import io
 import sys
 import unittest
@@ -9,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lockstep.bench.workloads import Workload
-from lockstep.compare.tolerance import Rules
+from lockstep.bench.timing import Workload
+from lockstep.engine.comparison import Comparison
 from lockstep.errors import UsageError, first_line
-from lockstep.execution.call import Call, Receipt
-from lockstep.testing import flags, summary
-from lockstep.testing.scripts import run_as_main
-from lockstep.testing.trial import Trial
+from lockstep.record.call import Call, CallStatus
+from lockstep.run_state import run_state
+from lockstep.testing.active_test import TestRun
+from lockstep.testing.job import run_as_main
 
 
 def workloads_of(
@@ -25,21 +24,16 @@ def workloads_of(
 
     The second value has the message of each test that failed.
     """
-    found: dict[tuple[object, str], Workload] = {}
-    receipts: dict[tuple[object, str], Receipt] = {}
+    found: dict[tuple[object, str], tuple[Workload, CallStatus]] = {}
 
-    def listen(trial: Trial, module: str, call: Call, rules: Rules) -> None:
-        key, selection = (call.graph.fingerprint, call.title), trial.selection
-        first = found.get(key)
-        if first and not (first.args is call.args and rules):
-            return
-        excused = {
-            name: selection.why_not(name) for name in backends if name not in selection.specs
-        }
-        excused.update((name, m.reason) for m in selection.markers for name in m.backends)
-        state, initial = next(iter(call.states.values())), trial.instances[module].model.initial
-        receipts[key] = call.receipt
-        found[key] = Workload(call.title, call.graph, call.args, state, initial, rules, excused)
+    def listen(run: TestRun, comparison: Comparison) -> None:
+        call, selection = comparison.call, run.selection
+        key = call.graph.fingerprint, call.title
+        if key not in found or found[key][1] is comparison.status:
+            excused = {n: selection.why_not(n) for n in backends if n not in selection.specs}
+            excused.update((name, m.reason) for m in selection.markers for name in m.backends)
+            alike = Call(call.graph, call.args, call.state, call.initial)
+            found[key] = Workload(call.title, alike, comparison.rules, excused), comparison.status
 
     results: list[unittest.TestResult] = []
     original = unittest.TextTestRunner.run
@@ -48,8 +42,8 @@ def workloads_of(
         results.append(original(unittest.TextTestRunner(io.StringIO(), buffer=True), suite))
         return results[-1]
 
-    saved = sys.argv, sys.path[:], sys.modules["__main__"], flags.from_runner
-    flags.from_runner, Trial.listener = dict(given), listen
+    saved = sys.argv, sys.path[:], sys.modules["__main__"], run_state.flags
+    run_state.flags, run_state.listener, run_state.has_runner = dict(given), listen, True
     unittest.TextTestRunner.run = quietly  # type: ignore[method-assign,assignment]
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -58,13 +52,13 @@ def workloads_of(
         raise UsageError(f"{file} raised {type(error).__name__}: {first_line(error)}") from None
     finally:
         unittest.TextTestRunner.run = original  # type: ignore[method-assign]
-        sys.argv, sys.path[:], sys.modules["__main__"], flags.from_runner = saved
-        Trial.listener = None
-        summary.drain()
+        sys.argv, sys.path[:], sys.modules["__main__"], run_state.flags = saved
+        run_state.listener = None
+        run_state.drain()
     problems = [f"{test}\n{text}" for r in results for test, text in (*r.errors, *r.failures)]
     if code and not problems:
         raise UsageError(f"{file} exited with {code}, though no test failed.")
-    for key, receipt in receipts.items() if not problems else ():
-        ignored = dict.fromkeys(receipt.doubted, "the test ignores its result")
-        found[key] = dataclasses.replace(found[key], excused={**ignored, **found[key].excused})
-    return list(found.values()), problems
+    for workload, status in found.values() if not problems else ():
+        for name in status.unverified:
+            workload.excused.setdefault(name, "the test ignores its result")
+    return [workload for workload, _ in found.values()], problems

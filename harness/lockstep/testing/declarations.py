@@ -42,6 +42,7 @@ class Marker:
     stage: Stage | None
     reason: str
     on_class: bool
+    depends_on_hardware: bool = False
 
 
 def _backend_names(value: Any, origin: str) -> tuple[str, ...]:
@@ -120,19 +121,24 @@ def declarations_of(cls: type) -> list[Declaration]:
 
 
 def expect_failure(
-    backends: Sequence[str], stage: str | None = None, reason: str | None = None
+    backends: Sequence[str],
+    stage: str | None = None,
+    reason: str | None = None,
+    *,
+    depends_on_hardware: bool = False,
 ) -> Callable[[Target], Target]:
     """Marks a known failure of a test, or of each test in a class.
 
     The other backends are still compared. The test fails if one of these backends fails at another
-    stage, or does not fail.
+    stage, or does not fail. With `depends_on_hardware`, the failure shows only on some CPUs or
+    drivers, so agreeing is right too.
     """
     stages = [item.value for item in Stage if item is not Stage.UNAVAILABLE]
     if stage is None:
         raise UsageError(f"expect_failure needs stage=, one of: {', '.join(stages)}.")
     if stage not in stages:
         raise UsageError(f"expect_failure: {unknown('stage', str(stage), stages)}")
-    return _mark("expect_failure", backends, Stage(stage), reason)
+    return _mark("expect_failure", backends, Stage(stage), reason, depends_on_hardware)
 
 
 def skip_on(backends: Sequence[str], reason: str | None = None) -> Callable[[Target], Target]:
@@ -141,14 +147,19 @@ def skip_on(backends: Sequence[str], reason: str | None = None) -> Callable[[Tar
 
 
 def _mark(
-    origin: str, backends: Sequence[str], stage: Stage | None, reason: str | None
+    origin: str,
+    backends: Sequence[str],
+    stage: Stage | None,
+    reason: str | None,
+    depends_on_hardware: bool = False,
 ) -> Callable[[Target], Target]:
     if not isinstance(reason, str) or not reason.strip():
         raise UsageError(f"{origin} needs reason=, a few words on why.")
     listed = _backend_names(backends, origin)
 
     def decorate(target: Target) -> Target:
-        attach(target, MARKERS, Marker(listed, stage, reason, isinstance(target, type)))
+        on_class = isinstance(target, type)
+        attach(target, MARKERS, Marker(listed, stage, reason, on_class, depends_on_hardware))
         return target
 
     return decorate

@@ -1,20 +1,16 @@
-"""The run's flags, from absl under `python x_test.py`, or from a runner."""
+"""What importing `tf_test_utils` does: it defines the absl flags, and starts the workers early."""
 
 import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
+from lockstep.backends import registry
+from lockstep.backends.client import start_workers
+from lockstep.errors import UsageError
+from lockstep.run_state import run_state
 from lockstep.settings import Settings, dump_config, resolve
 from lockstep.settings.options import OPTIONS, peek
-from lockstep.suite.policy import Scope
-from lockstep.testing import file_scope
-
-from_runner: dict[str, Any] = {}
-"""The flags of pytest or of `lockstep test`. A file's own arguments beat them."""
-
-scope: Scope | None = None
-"""Set in a job of `lockstep test`."""
 
 
 def define_absl_flags() -> None:
@@ -27,52 +23,34 @@ def define_absl_flags() -> None:
             define(name, None, option.help)
 
 
-def _from_absl() -> dict[str, Any]:
-    flags = sys.modules.get("absl.flags")
-    defined = [flags.FLAGS[name] for name in OPTIONS if name in flags.FLAGS] if flags else []
-    return {
-        flag.name: flag.value for flag in defined if not flag.using_default_value or flag.present
-    }
-
-
-def settings_for(test_file: Path | None) -> Settings:
-    start = test_file.parent if test_file else None
-    return resolve({**from_runner, **_from_absl()}, start, file_scope.environment_for(test_file))
-
-
 def settings_at_import(test_file: Path) -> Settings:
     """For code that runs before absl has parsed anything."""
-    return resolve({**from_runner, **peek(sys.argv[1:])}, test_file.parent)
-
-
-def check_dump_config(settings: Settings) -> None:
-    """A bad dump config is bad usage of the whole run, not a failure of each test."""
-    if settings.dump_config:
-        dump_config.load(settings.dump_config)
+    return resolve({**run_state.flags, **peek(sys.argv[1:])}, test_file.parent)
 
 
 def start_workers_early() -> None:
-    """Lets the workers start while TensorFlow is imported, before absl has parsed anything.
+    """Lets the workers start while TensorFlow is imported and the model is built.
 
-    This is a guess. A wrong one costs an idle process, and the first test reports any
-    error in the settings, except a bad dump config, which ends the script here.
+    Which backends the tests will use is a guess, and a wrong one costs an idle process. The first
+    test reports any error in the settings, except a bad dump config, which ends the script here.
     """
-    from lockstep.backends import registry
-    from lockstep.backends.client import client_for
-    from lockstep.errors import UsageError
+    script, specs = getattr(sys.modules["__main__"], "__file__", ""), {}
+    is_test_file = script and Path(script).name != "__main__.py"
+    if is_test_file and (run_state.scope or "pytest" not in sys.modules):
+        with contextlib.suppress(UsageError):
+            settings = settings_at_import(Path(script).absolute())
+            try:
+                if settings.dump_config:
+                    dump_config.load(settings.dump_config)
+            except UsageError as error:
+                print(f"lockstep: {error}", file=sys.stderr)
+                sys.exit(2)
+            selected = run_state.in_this_job(registry.selected_names(settings))
+            specs = registry.specs_of(settings, selected)
+    start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
+    from lockstep.engine import tensorflow_worker
 
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    if not script or Path(script).name == "__main__.py" or (not scope and "pytest" in sys.modules):
-        return
-    with contextlib.suppress(UsageError):
-        settings = settings_at_import(Path(script).absolute())
-        try:
-            check_dump_config(settings)
-        except UsageError as error:
-            print(f"lockstep: {error}", file=sys.stderr)
-            sys.exit(2)
-        for name in (*registry.selected_names(settings), *(scope.add if scope else ())):
-            if (not scope or scope.covers(name)) and (
-                spec := registry.spec_of(name, settings)
-            ).factory:
-                client_for(spec).start()
+    tensorflow_worker.start_server()
+    if specs:
+        tensorflow_worker.worker.start()
+        start_workers(specs)

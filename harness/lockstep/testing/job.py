@@ -13,19 +13,24 @@ import signal
 import socket
 import sys
 import sysconfig
+import threading
 import time
 import traceback
+import types
 import unittest
-from collections.abc import Iterator, Mapping
+import unittest.util
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lockstep import settings
+from lockstep.errors import UsageError
 from lockstep.record.results import Status
+from lockstep.run_state import run_state
 from lockstep.suite.jobs import TIMEOUT_SIGNAL, WHOLE_FILE, Job
-from lockstep.testing import flags, summary, tagging
-from lockstep.testing.observer import Observer, name_of, number_namesakes
-from lockstep.testing.scripts import run_as_main
+from lockstep.suite.survey import why_tests_were_missed
+from lockstep.testing import tagging
 
 
 class _Journal:
@@ -44,10 +49,11 @@ def main(described: Mapping[str, Any], journal_path: str, folder: str, *servers:
     journal(begun=time.monotonic())
     os.chdir(folder)
     settings.start_here()
-    flags.from_runner.update(job.flags)
-    flags.scope = job.scope
+    run_state.flags, run_state.scope, run_state.has_runner = dict(job.flags), job.scope, True
     if servers:
-        _lend_to_workers(*(socket.socket(fileno=server) for server in servers))
+        from lockstep.backends import process  # The fork server has imported it.
+
+        process.use_servers(*(socket.socket(fileno=server) for server in servers))
     if absl := sys.modules.get("absl.flags"):
         absl.FLAGS.set_default("test_tmpdir", os.environ["TEST_TMPDIR"])
     signal.signal(TIMEOUT_SIGNAL, lambda *_: journal(busy=_busy_backends()))
@@ -63,19 +69,10 @@ def main(described: Mapping[str, Any], journal_path: str, folder: str, *servers:
         text = "".join(traceback.format_exception(type(error), error, frames))
         print(text, end="", file=sys.stderr)
         journal(error=text)
+    with contextlib.suppress(UsageError):  # A test has reported it.
+        journal(strict=run_state.settings_for(Path(job.file)).strict)
     journal(ended=True, modules=interceptor.users_files())
     return code
-
-
-def _lend_to_workers(with_tensorflow: socket.socket, without: socket.socket) -> None:
-    from lockstep.backends.process import fork_servers
-
-    for module, server in (
-        ("xla", with_tensorflow),
-        ("tflite", with_tensorflow),
-        ("iree", without),
-    ):
-        fork_servers[f"lockstep.backends.{module}"] = server
 
 
 def _run_file(job: Job, interceptor: "_Interceptor") -> object:
@@ -86,6 +83,9 @@ def _run_file(job: Job, interceptor: "_Interceptor") -> object:
     except _skips() as skip:
         interceptor.report(WHOLE_FILE, Status.SKIPPED, str(skip), 0)
         return 0
+    if why := why_tests_were_missed(sys.modules["__main__"]):
+        interceptor.report(WHOLE_FILE, Status.FAILED, why, 0)
+        interceptor.journal(remarks=[why])
     return interceptor.exit_code(code)
 
 
@@ -161,7 +161,7 @@ class _Interceptor:
         return files
 
     def report(self, test: str, outcome: Status, message: str, seconds: float) -> None:
-        records, message = summary.drain(), message.replace(f'File "{self._folder}/', 'File "')
+        records, message = run_state.drain(), message.replace(f'File "{self._folder}/', 'File "')
         self.journal(test=test, outcome=outcome, message=message, seconds=seconds, records=records)
 
 
@@ -185,3 +185,140 @@ def _pytests_own() -> Iterator[str]:
         elif isinstance(item, type) and name.startswith("Test") and item.__module__ == "__main__":
             if not (issubclass(item, unittest.TestCase) or item.__subclasses__()):
                 yield from (f"{name}.{key}" for key in vars(item) if key.startswith("test"))
+
+
+_SUFFIX = "_lockstep_suffix"
+
+
+def name_of(test: Any) -> str:
+    """`Class.method`. An error in a class's fixture comes with a stand-in that has no method."""
+    test = getattr(test, "test_case", test) if type(test).__name__ == "_SubTest" else test
+    method = getattr(test, "_testMethodName", None)
+    name = f"{type(test).__name__}.{method}" if method else str(test).replace("__main__.", "")
+    return name + getattr(test, _SUFFIX, "")
+
+
+def number_namesakes(tests: Sequence[unittest.TestCase]) -> None:
+    """Classes that one function makes all have one name."""
+    seen: Counter[str] = Counter()
+    for test in tests:
+        seen[name := name_of(test)] += 1
+        if seen[name] > 1:
+            setattr(test, _SUFFIX, f"#{seen[name]}")
+
+
+class Observer(unittest.TestSuite):
+    def __init__(
+        self,
+        tests: Sequence[unittest.TestCase],
+        report: Callable[[str, Status, str, float], None],
+        journal: Callable[..., None],
+    ) -> None:
+        super().__init__(tests)
+        self._report, self._journal = report, journal
+        self._waiting = list(tests)
+        self._seen: list[tuple[Status, str]] = []
+        self._started: float | None = None
+
+    def run(self, result: Any, debug: bool = False) -> Any:
+        def failed(test: Any, error: Any) -> None:
+            run_state.add_plain_failure(error[1], name_of(test))
+            self._see(test, Status.FAILED, result._exc_info_to_string(error, test))
+
+        def subtest(test: Any, part: Any, error: Any) -> None:
+            if error:
+                run_state.add_plain_failure(error[1], name_of(test))
+                self._see(test, Status.FAILED, f"{part}\n{result._exc_info_to_string(error, test)}")
+
+        def skipped(test: Any, reason: str) -> None:
+            # One skipped subtest does not make a skipped test.
+            is_part = type(test).__name__ == "_SubTest"
+            self._see(test, Status.PASSED if is_part else Status.SKIPPED, reason)
+
+        listeners: dict[str, Callable[..., None]] = {
+            "startTest": self._start,
+            "stopTest": self._stop,
+            "addSuccess": self._succeed,
+            "addError": failed,
+            "addFailure": failed,
+            "addSubTest": subtest,
+            "addSkip": skipped,
+            "addExpectedFailure": lambda test, _: self._see(test, Status.EXPECTED, ""),
+            "addUnexpectedSuccess": lambda test: self._see(test, Status.FAILED, "Unexpected pass."),
+        }
+        for name, listener in listeners.items():
+            setattr(result, name, functools.partial(_both, listener, getattr(result, name)))
+        return super().run(result, debug)
+
+    def _start(self, test: Any) -> None:
+        self._started, self._older_threads = time.monotonic(), set(threading.enumerate())
+        self._waiting = [other for other in self._waiting if other is not test]
+        self._journal(started=name_of(test))
+
+    def _succeed(self, test: Any) -> None:
+        """unittest also passes a body that never ran, and a failure on another thread."""
+        method = getattr(test, test._testMethodName, None)
+        unawaited = not isinstance(test, unittest.IsolatedAsyncioTestCase)
+        if (
+            inspect.isgeneratorfunction(method)
+            or inspect.isasyncgenfunction(method)
+            or (unawaited and inspect.iscoroutinefunction(method))
+        ):
+            problem = "Its body never ran: it is `async def`, or has a `yield`."
+        else:
+            problem = run_state.uncaught_in_plain_test(name_of(test), self._older_threads)
+        self._see(test, Status.FAILED if problem else Status.PASSED, problem)
+        if problem:
+            self._journal(remarks=[f"{name_of(test)}: {problem}"])
+
+    def _see(self, test: Any, status: Status, message: str) -> None:
+        if self._started is not None:
+            self._seen.append((status, message))
+            return
+        # A fixture that fails or skips decides for every test that needed it.
+        name = name_of(test)
+        fixture, _, owner = str(test).removesuffix(")").partition(" (")
+        needing = [
+            name_of(other)
+            for other in self._waiting
+            if fixture == "setUpModule"
+            or (fixture == "setUpClass" and owner == unittest.util.strclass(type(other)))
+        ]
+        for each in needing or [name]:
+            self._report(each, status, message, 0.0)
+
+    def _stop(self, test: Any) -> None:
+        if self._started is not None:
+            seen = self._seen or [(Status.INCOMPLETE, "It was interrupted.")]
+            worst = max((status for status, _ in seen), key=lambda status: status.severity)
+            message = "\n".join(dict.fromkeys(text for status, text in seen if status is worst))
+            self._report(name_of(test), worst, message, time.monotonic() - self._started)
+        self._seen, self._started = [], None
+
+
+def _both(listener: Callable[..., None], method: Callable[..., Any], *args: Any) -> Any:
+    listener(*args)
+    return method(*args)
+
+
+def run_as_main(file: str, args: Sequence[str], ran_tests: Callable[[], bool]) -> object:
+    """Returns its exit code. If the file does not run its tests, absl's `main` does."""
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = file
+    if "__mp_main__" in sys.modules:  # The name that multiprocessing's children know it by.
+        sys.modules["__mp_main__"] = module
+    sys.argv = [file, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+    try:
+        exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+    except SystemExit as stop:
+        if stop.code or ran_tests():
+            return stop.code
+    if not ran_tests():
+        from absl.testing import absltest
+
+        try:
+            absltest.main()
+        except SystemExit as stop:
+            return stop.code
+    return 0

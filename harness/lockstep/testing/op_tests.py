@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.corpus import known
-from lockstep.corpus.inputs import inputs_of
-from lockstep.corpus.models import FUNCTION, model_of
+from lockstep.corpus.calls import FUNCTION, inputs_of, model_of
 from lockstep.corpus.ops import Case, all_cases
-from lockstep.execution.judging import EMPTY_RESULT
+from lockstep.engine.judging import EMPTY_RESULT
 from lockstep.testing import flags
 from lockstep.testing.case import SavedModelTestCase
 from lockstep.testing.declarations import Declaration, expect_failure
@@ -32,14 +31,17 @@ class OpCorpusTestCase(SavedModelTestCase):
 
 def _test_of(case: Case) -> Callable[[OpCorpusTestCase], None]:
     def test(self: OpCorpusTestCase) -> None:
-        trial, name = self._lockstep_trial, case.op.name
-        assert trial
-        trial.add_model(name, model_of(case.op))
+        run, name = self._lockstep_run, case.op.name
+        assert run
+        run.add_model(name, model_of(case.op))
         if case.shape == "empty":
-            trial.intended = {EMPTY_RESULT}
-        Module(trial, name).all[FUNCTION](*inputs_of(case)).assert_all_close()
+            run.allowed_warnings = {EMPTY_RESULT}
+        run.allows_constant_outputs |= not case.quick  # Such as zeros_like, or an edge value.
+        Module(run, name).all[FUNCTION](*inputs_of(case)).assert_all_close()
 
     test.__name__ = case.method
     for backend, entry in known.by_case().get(case.name, {}).items():
-        expect_failure([backend], entry.stage, entry.reason)(test)
+        expect_failure(
+            [backend], entry.stage, entry.reason, depends_on_hardware=entry.depends_on_hardware
+        )(test)
     return test

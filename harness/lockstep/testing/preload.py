@@ -8,12 +8,11 @@ for _name in (
     "keras",
     "absl.testing.absltest",
     "absl.testing.parameterized",
-    "lockstep.corpus.inputs",
+    "lockstep.corpus.calls",
     "lockstep.corpus.known",
-    "lockstep.corpus.models",
     "lockstep.model.files",
     "lockstep.testing.job",
     "lockstep.testing.proxies",
-    "lockstep.testing.unit_tests",
+    "lockstep.testing.flags",
 ):
     importlib.import_module(_name)

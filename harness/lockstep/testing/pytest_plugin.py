@@ -1,58 +1,92 @@
-"""Lockstep's flags, tags and summary under pytest.
+"""Lockstep's flags, tags, summary and results under pytest.
 
 Every pytest run in the environment loads this, so it imports neither TensorFlow nor NumPy.
 """
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Generator
+import shlex
+import threading
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from lockstep.errors import UsageError
-from lockstep.report.outputs import FILES
-from lockstep.report.summary import lines
-from lockstep.settings import config_file, resolve
+from lockstep.record.cells import cells_of
+from lockstep.record.results import Status
+from lockstep.report.outputs import FILES, Outputs
+from lockstep.run_state import NOTHING_COMPARED, proves_something, run_state, summary_lines
+from lockstep.settings import config_file, dump_config, file_scope, resolve
 from lockstep.settings.options import BACKENDS_VARIABLE, OPTIONS
-from lockstep.testing import file_scope, flags, summary, tagging
-from lockstep.testing.pytest_results import ResultsPlugin
+from lockstep.suite.jobs import WHOLE_FILE
+from lockstep.testing import tagging
+
+NO_BACKEND = "python"
+"""The column of tests that use no backend."""
+
+_SHORT_FLAGS = {f"--{name}": name for name in (*OPTIONS, *FILES)}
+_BEFORE_FILE = pytest.StashKey[list[str | None]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("lockstep")
-    for name, option in OPTIONS.items():
-        # pytest has a --strict of its own, which is read below.
-        flag = f"--lockstep_{name}" if name == "strict" else f"--{name}"
-        action = "store_true" if option.is_switch else "store"
-        with contextlib.suppress(ValueError):  # Another plugin has the name.
-            group.addoption(
-                flag, dest=f"lockstep_{name}", action=action, default=None, help=option.help
-            )
-    for name, text in FILES.items():
-        with contextlib.suppress(ValueError):
-            group.addoption(f"--{name}", dest=f"lockstep_{name}", metavar="FILE", help=text)
+    group = parser.getgroup(
+        "lockstep", "Lockstep (a short name works unless a plugin or conftest.py has it)"
+    )
+    for name, text in {**{name: option.help for name, option in OPTIONS.items()}, **FILES}.items():
+        action = "store_true" if name in OPTIONS and OPTIONS[name].is_switch else "store"
+        group.addoption(
+            f"--lockstep_{name}", action=action, default=None, help=f"{text} Short: --{name}"
+        )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, Any, Any]:
+    """Spells out the short flags that nobody else has taken.
+
+    They are not registered, because pytest dies when a conftest.py registers a name again.
+    """
+    paths = early_config.known_args_namespace.file_or_dir
+    for flag, value in itertools.pairwise(args):
+        name = _SHORT_FLAGS.get(flag)
+        if name and value in paths and not (name in OPTIONS and OPTIONS[name].is_switch):
+            paths.remove(value)  # pytest has taken the flag's value for a path.
+    result = yield
+    taken = {
+        name
+        for group in (*parser._groups, parser._anonymous)
+        for option in group.options
+        for name in option.names()
+    }
+    for index, word in enumerate(args[: args.index("--")] if "--" in args else args):
+        if (flag := word.partition("=")[0]) in _SHORT_FLAGS and flag not in taken:
+            args[index] = f"--lockstep_{word[2:]}"
+    return result
 
 
 def pytest_configure(config: pytest.Config) -> None:
     given = {name: config.getoption(f"lockstep_{name}", None) for name in OPTIONS}
-    if "--strict" in config.invocation_params.args:
+    asked_for_strict = bool(given["strict"])
+    if "--strict" in config.invocation_params.args:  # pytest has a flag of this name too.
         given["strict"] = True
-    flags.from_runner.update({name: value for name, value in given.items() if value is not None})
-    if given["dump_config"] or os.environ.get(OPTIONS["dump_config"].variable):
-        try:
-            flags.check_dump_config(flags.settings_for(None))
-        except UsageError as error:
-            pytest.exit(str(error), returncode=2)
-    config.pluginmanager.register(_Summary(), "lockstep-summary")
+    run_state.flags.update({name: value for name, value in given.items() if value is not None})
+    run_state.has_runner = True
+    config.pluginmanager.register(_Summary(config, asked_for_strict), "lockstep-summary")
     paths = {name: config.getoption(f"lockstep_{name}", None) for name in FILES}
-    if any(paths.values()) and not hasattr(config, "workerinput"):
-        try:
-            config.pluginmanager.register(ResultsPlugin(config, paths), "lockstep-results")
-        except UsageError as error:
-            pytest.exit(str(error), returncode=2)
+    try:
+        if given["dump_config"] or os.environ.get(OPTIONS["dump_config"].variable):
+            if path := run_state.settings_for(None).dump_config:
+                dump_config.load(path)
+        if any(paths.values()) and not hasattr(config, "workerinput"):
+            config.pluginmanager.register(_ResultsFiles(config, paths), "lockstep-results")
+    except UsageError as error:
+        pytest.exit(str(error), returncode=2)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -86,18 +120,18 @@ def _matrix_at(folder: Path) -> Any:
         return None
     from lockstep.suite import matrix
 
-    return matrix.load(resolve(flags.from_runner, folder))
+    return matrix.load(resolve(run_state.flags, folder))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
     if not isinstance(collector, pytest.Module):
         return (yield)
-    file_scope.before_import()
+    run_state.files.before_import()
     try:
         return (yield)
     finally:
-        file_scope.after_import(collector.path)
+        run_state.files.after_import(collector.path)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -105,8 +139,7 @@ def pytest_runtest_protocol(
     item: pytest.Item, nextitem: pytest.Item | None
 ) -> Generator[None, Any, Any]:
     """A file may also set the variable while its tests run, as in `setUpClass`."""
-    stash = item.config.stash
-    before = stash.setdefault(_BEFORE_FILE, [os.environ.get(BACKENDS_VARIABLE)])[0]
+    before = item.config.stash.setdefault(_BEFORE_FILE, [os.environ.get(BACKENDS_VARIABLE)])[0]
     try:
         return (yield)
     finally:
@@ -114,25 +147,143 @@ def pytest_runtest_protocol(
             file_scope.set_variable(before)
 
 
-_BEFORE_FILE = pytest.StashKey[list[str | None]]()
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    older = set(threading.enumerate())
+    try:
+        result = yield
+    finally:
+        uncaught = run_state.uncaught_in_plain_test(item.name, older)
+    if uncaught:
+        pytest.fail(uncaught, pytrace=False)
+    return result
 
 
 class _Summary:
-    def __init__(self) -> None:
+    """Sends each test's records to the process that reports. Fails a run that proves nothing."""
+
+    def __init__(self, config: pytest.Config, strict: bool) -> None:
+        self._config, self._strict = config, strict
         self._records: list[dict[str, Any]] = []
+        self._problems: list[str] = []
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+        for info in [call.excinfo, *(getattr(item, "_excinfo", None) or ())]:
+            if info:
+                run_state.add_plain_failure(info.value, item.name)
         report = yield
-        if records := summary.drain():
+        if records := run_state.drain():
             report.lockstep_records = records
+        if call.when == "setup" and getattr(
+            getattr(item, "cls", None), "_lockstep_declarations", ()
+        ):
+            with contextlib.suppress(UsageError):  # The test reports it.
+                report.lockstep_strict = run_state.settings_for(item.path).strict
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._records += getattr(report, "lockstep_records", ())
+        self._strict |= getattr(report, "lockstep_strict", False)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._problems += getattr(node, "workeroutput", {}).get("lockstep_problems", ())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._problems += run_state.problems
+        run_state.problems.clear()
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput["lockstep_problems"] = self._problems
+        elif session.exitstatus == pytest.ExitCode.OK and not self._config.option.collectonly:
+            self._problems += [NOTHING_COMPARED] * (
+                self._strict and not proves_something(self._records)
+            )
+            session.exitstatus = pytest.ExitCode(bool(self._problems))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._records:
+        if self._records or self._problems:
             terminalreporter.section("Lockstep summary")
-            for line in lines(self._records):
+            for line in summary_lines(self._records):
                 terminalreporter.line(line)
+            for problem in self._problems:
+                terminalreporter.line(f"FAILED: {problem}", red=True)
+
+
+class _ResultsFiles:
+    """`--results` and `--junit_xml`."""
+
+    def __init__(self, config: pytest.Config, paths: Mapping[str, Any]) -> None:
+        self._config = config
+        self._outputs = Outputs(shlex.join(["pytest", *config.invocation_params.args]), paths)
+        self._phases: dict[str, list[Any]] = {}
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._add([report])
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "setup" or report.outcome == "rerun":
+            self._phases[report.nodeid] = []  # pytest-rerunfailures: only the last try counts.
+        if report.outcome != "rerun":
+            self._phases.setdefault(report.nodeid, []).append(report)
+            # xdist reports a test whose process died with no teardown, and under no known phase.
+            if report.when not in ("setup", "call"):
+                self._add(self._phases.pop(report.nodeid))
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        for phases in filter(None, self._phases.values()):
+            self._add(phases)
+        finished = pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED
+        self._outputs.save(complete=exitstatus in finished, with_junit=True)
+        if not self._outputs.written and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    def _add(self, phases: list[Any]) -> None:
+        path, *names = phases[0].nodeid.split("::")
+        file = os.path.relpath(self._config.rootpath / path, self._config.invocation_params.dir)
+        outcome = max(map(_status, phases), key=lambda status: status.severity)
+        message = "\n".join(_message(p) for p in phases if _status(p) is outcome).strip()
+        records = [r for phase in phases for r in getattr(phase, "lockstep_records", ())]
+        if outcome is Status.PASSED and any(_skips_all(phase) for phase in phases):
+            outcome, message = Status.SKIPPED, "\n".join(map(_message, phases)).strip()
+        elif outcome is Status.PASSED and not any(phase.when == "call" for phase in phases):
+            if phases[-1].when == "teardown":
+                return  # A try that is run again, or --setup-only.
+            outcome, message = Status.INCOMPLETE, "It was interrupted."
+            records += run_state.drain()
+        seconds = sum(getattr(phase, "duration", 0) for phase in phases)
+        report = {
+            "test": ".".join(names) or WHOLE_FILE,
+            "outcome": outcome,
+            "message": message,
+            "seconds": seconds,
+            "records": records,
+        }
+        results = self._outputs.results
+        backends = [name for record in records for name in record["counts"]]
+        for cell in cells_of(file, report, () if backends else [NO_BACKEND]):
+            words = ["pytest", "::".join([file, *names])]
+            words += [f"--lockstep_target_backends={cell.backend}"] if backends else []
+            rerun = shlex.join(words) if cell.status is Status.FAILED else ""
+            results.add([dataclasses.replace(cell, rerun=rerun)])
+        for record in records:
+            results.backends.update(record["versions"])
+        self._outputs.save_if_cheap()
+
+
+def _status(phase: Any) -> Status:
+    return (
+        Status.EXPECTED if hasattr(phase, "wasxfail") and phase.skipped else Status(phase.outcome)
+    )
+
+
+def _skips_all(phase: Any) -> bool:
+    return _status(phase) is Status.SKIPPED and not hasattr(phase, "context")
+
+
+def _message(phase: Any) -> str:
+    if phase.skipped and isinstance(phase.longrepr, tuple | list):
+        return str(phase.longrepr[2]).removeprefix("Skipped: ")
+    return str(getattr(phase, "wasxfail", None) or phase.longreprtext)

@@ -1,17 +1,16 @@
-"""Decides which backends one test runs on."""
+"""Which backends one test runs on, and which of them it expects to fail."""
 
 import dataclasses
 import unittest
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lockstep.backends import registry
-from lockstep.backends.cache import Cache
-from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
-from lockstep.outcome import Failure
+from lockstep.engine.session import Session
+from lockstep.outcome import Stage
+from lockstep.run_state import run_state
 from lockstep.settings import Settings
-from lockstep.suite.policy import Scope
 from lockstep.testing.declarations import Marker
 
 
@@ -28,11 +27,6 @@ class Selection:
     markers: Sequence[Marker]
     elsewhere: Sequence[str] = ()
     """Backends that the test would run on alone, and that this job leaves to others."""
-
-    @property
-    def twins(self) -> list[str]:
-        own = self.specs[self.reference].computes_like
-        return [name for name, spec in self.specs.items() if spec.computes_like == own]
 
     def skip_if_unselected(self, name: str) -> None:
         """A test that names a real backend which this run does not use is skipped."""
@@ -51,15 +45,16 @@ class Selection:
 
 
 def select(
-    settings: Settings, limits: Sequence[Sequence[str]], markers: Sequence[Marker], scope: Scope
+    settings: Settings, limits: Sequence[Sequence[str]], markers: Sequence[Marker]
 ) -> Selection:
     """`limits` holds each `backends=` of the class."""
     reference = registry.reference_name(settings)
     limits = [registry.canonical_names(limit, settings, "backends=") for limit in limits]
     from_class = bool(limits) and settings.target_backends is None
     wanted = limits[0] if from_class else registry.selected_names(settings)
-    wanted = tuple(n for n in (*wanted, *scope.add) if all(n in limit for limit in limits))
-    names = [reference, *filter(scope.covers, wanted)]
+    added = run_state.scope.add if run_state.scope else ()
+    wanted = tuple(n for n in (*wanted, *added) if all(n in limit for limit in limits))
+    names = [reference, *(name for name in wanted if name in run_state.in_this_job(wanted))]
     elsewhere = [name for name in wanted if name not in names]
     if set(names) == {reference} and elsewhere:
         raise unittest.SkipTest(f"its backends ({', '.join(elsewhere)}) are not in this job")
@@ -77,15 +72,51 @@ def select(
         if not marker.stage and name in names
     }
     specs = {name: registry.spec_of(name, settings) for name in names if name not in skipped}
-    clients = {name: client_for(spec) for name, spec in specs.items() if spec.factory}
-    if clients:
-        Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
-    for client in clients.values():
-        client.start()
     left_out = {}
-    for name, client in clients.items():
-        if from_class and name not in (reference, *scope.add):
-            if isinstance(status := client.status(settings.backend_timeout), Failure):
-                left_out[name] = status.summary
+    if optional := [name for name in specs if from_class and name not in (reference, *added)]:
+        session = Session(None, specs.values(), settings=settings)
+        for name in optional:
+            problem = session.problem_starting(name, peek=True)
+            if problem and problem.stage is Stage.UNAVAILABLE:
+                left_out[name] = problem.summary
                 del specs[name]
     return Selection(settings, reference, specs, left_out, skipped, markers, elsewhere)
+
+
+class Expectations:
+    """Keeps track of one test's `expect_failure` markers."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._reference = selection.reference
+        self.markers: dict[tuple[str, Stage], Marker] = {
+            (name, marker.stage): marker
+            for marker in selection.markers
+            for name in marker.backends
+            if marker.stage and name in selection.specs
+        }
+        self.met: set[tuple[str, Stage]] = set()
+        self._ran: set[str] = set()
+
+    def note_call(self, ran: Iterable[str], failed: Mapping[str, Stage]) -> list[str]:
+        """Returns the backends that failed as expected."""
+        self._ran.update(ran)
+        met = [pair for pair in failed.items() if pair in self.markers]
+        self.met.update(met)
+        return [name for name, _ in met]
+
+    def remarks(self, failed: Mapping[str, str]) -> str:
+        """Lines for a message, on backends that were expected to fail in another way."""
+        return "".join(
+            f"\n  {name} is expected to fail at the {stage} stage, not at {failed[name]}."
+            for name, stage in self.markers
+            if name in failed
+        )
+
+    def unexpected_passes(self) -> dict[str, str]:
+        return {
+            name: f"  {name} did not fail at the {stage} stage ({marker.reason})"
+            for (name, stage), marker in self.markers.items()
+            if (name, stage) not in {*self.met, (self._reference, Stage.MISMATCH)}
+            and (name in self._ran or not marker.on_class)
+            and not marker.depends_on_hardware
+        }

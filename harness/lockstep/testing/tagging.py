@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from lockstep.settings import options
-from lockstep.suite.policy import DISTRIBUTED, SLOW
+from lockstep.suite.jobs import DISTRIBUTED, SLOW
 
 Target = TypeVar("Target")
 

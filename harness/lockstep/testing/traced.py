@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
+import inspect
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from lockstep.arrays import Array, is_inexact
 from lockstep.compare.tolerance import Tolerance
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
 from lockstep.errors import MismatchError, UsageError
-from lockstep.execution.call import Call, Receipt
-from lockstep.execution.instances import Instances
 from lockstep.model import files
 from lockstep.model.seeding import set_random_seed
+from lockstep.testing.active_test import TestRun
 from lockstep.testing.case import SavedModelTestCase
-from lockstep.testing.declarations import Declaration, ModuleDeclaration
-from lockstep.testing.results import values_of
-from lockstep.testing.trial import Trial
-from lockstep.testing.unit_tests import unit_tests_of
+from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration
 
 __unittest = True
 
@@ -65,38 +67,33 @@ class _Stop(BaseException):
     """Ends one backend's trace at a call that gave no result."""
 
 
-@dataclass(frozen=True)
-class _Made:
-    call: Call
-    tolerance: Tolerance
+_Trace = list[tuple[Comparison, Tolerance]]
+"""The calls that the trace function made on one backend, each with the tolerance that it stated."""
 
 
 class _Tracer:
     """The `module` that a trace function gets."""
 
-    def __init__(self, trial: Trial, module: str, backend: str, made: list[_Made]) -> None:
-        self.__model = trial.instances[module].model
-        self.__spec, self.__made = trial.selection.specs[backend], made
-        self.__quiet = trial.unexplained
-        self.__instances = Instances(
-            self.__model, backend, trial.selection.settings.backend_timeout
-        )
+    def __init__(self, run: TestRun, session: Session, backend: str, trace: _Trace) -> None:
+        self.__run, self.__session, self.__backend, self.__trace = run, session, backend, trace
+        session.reset()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        self.__model.require(name)
+        session, backend = self.__session, self.__backend
+        session.model.require(name)
 
         def call(
             *args: Any, rtol: float | None = None, atol: float | None = None, **kwargs: Any
         ) -> Any:
             tolerance, binding = (
                 Tolerance(rtol=rtol, atol=atol),
-                self.__model.bind(name, args, kwargs),
+                session.model.bind(name, args, kwargs),
             )
-            made = self.__instances.call(binding, [self.__spec], self.__quiet)
-            self.__made.append(_Made(made, tolerance))
-            if made.outcomes[self.__spec.name].failure:
+            alone = self.__run.advance(session, binding, [backend])
+            self.__trace.append((alone, tolerance))
+            if alone.failures:
                 raise _Stop
-            return values_of(made.outcomes[self.__spec.name], binding.structure)
+            return alone.output_of(backend)
 
         return call
 
@@ -115,27 +112,27 @@ class TracedModuleTestCase(SavedModelTestCase):
     ) -> None:
         """Runs `trace_function(module)` on each backend, from one seed and the saved state, and
         judges every call that it makes. A call may pass `rtol=` and `atol=`."""
-        trial = self._lockstep_trial
-        if trial is None or not isinstance(modules, ModuleDeclaration):
+        run = self._lockstep_run
+        if run is None or not isinstance(modules, ModuleDeclaration):
             raise UsageError(
                 "Inside a test, pass compare_backends what compile_tf_module returned."
             )
-        trial.add_model(modules.name, self._lockstep_model(modules))
-        traces: dict[str, list[_Made]] = {name: [] for name in trial.selection.specs}
+        session = run.add_model(modules.name, self._lockstep_model(modules))
+        traces: dict[str, _Trace] = {name: [] for name in run.selection.specs}
         errors = []
-        for name, made in traces.items():
+        for name, trace in traces.items():
             set_random_seed()
             try:
-                trace_function(_Tracer(trial, modules.name, name, made))
+                trace_function(_Tracer(run, session, name, trace))
             except _Stop:
                 pass
             except Exception as error:
-                if name == trial.selection.reference:
+                if name == run.selection.reference:
                     raise
                 # A wrong result may be what broke the trace, and is the better thing to report.
                 error.add_note(f"This happened in the trace on {name}.")
                 errors.append(error)
-        _judge(trial, modules.name, traces, complete=not errors)
+        _compare(run, modules.name, traces, complete=not errors)
         if errors:
             raise errors[0]
 
@@ -161,48 +158,144 @@ class TracedModuleTestCase(SavedModelTestCase):
             setattr(cls, name, test)
 
 
-def _judge(trial: Trial, module: str, traces: Mapping[str, list[_Made]], complete: bool) -> None:
-    reference = trial.selection.reference
+def _compare(run: TestRun, module: str, traces: Mapping[str, _Trace], complete: bool) -> None:
+    """Joins each call of the reference's trace with the same call on the other backends."""
+    reference, unverified = run.selection.reference, set[str]()
     if not traces[reference]:
-        trial.warn(None, ["the trace makes no calls"])
-    receipt = Receipt()
-    for index, first in enumerate(traces[reference]):
-        calls = {name: made[index].call for name, made in traces.items() if index < len(made)}
-        for name, call in calls.items():
-            if call.graph is not first.call.graph:
+        run.warn("the trace makes no calls")
+    for index, (first, tolerance) in enumerate(traces[reference]):
+        parts = {name: trace[index][0] for name, trace in traces.items() if index < len(trace)}
+        for name, part in parts.items():
+            if part.call.graph is not first.call.graph:
                 raise MismatchError(
                     f"Disagreements with {reference} in call {index + 1} of the trace: it calls "
-                    f"{first.call.title}, and {name} calls {call.title}."
+                    f"{first.call.title}, and {name} calls {part.call.title}."
                 )
-        merged = dataclasses.replace(
+        call = dataclasses.replace(
             first.call,
-            states={name: call.states[name] for name, call in calls.items()},
-            outcomes={name: call.outcomes[name] for name, call in calls.items()},
-            own_args={name: call.args for name, call in calls.items()},
-            receipt=Receipt(),
+            own_states={name: part.call.state for name, part in parts.items()},
+            own_args={name: part.call.args for name, part in parts.items()},
             writers={},
-            astray=frozenset(receipt.doubted),
+            out_of_step=frozenset(unverified),
         )
-        _log(trial, merged)
-        trial.check(trial.admit(module, merged), [[first.tolerance]])
-        receipt.doubted |= merged.receipt.doubted
-    for name, made in traces.items():
-        stopped = (
-            made and made[-1].call.outcomes[name].failure and len(made) <= len(traces[reference])
-        )
-        if len(made) != len(traces[reference]) and complete and not stopped:
+        outcomes = {name: part.outcomes[name] for name, part in parts.items()}
+        joined = dataclasses.replace(first, call=call, outcomes=outcomes)
+        _log(joined)
+        run.admit(joined, module, [tolerance])
+        run.check(joined, [tolerance])
+        unverified |= joined.status.unverified
+    for name, trace in traces.items():
+        stopped = trace and trace[-1][0].failures and len(trace) <= len(traces[reference])
+        if len(trace) != len(traces[reference]) and complete and not stopped:
             raise MismatchError(
                 f"Disagreements with {reference} in the trace: it makes {len(traces[reference])} "
-                f"calls, and {name} makes {len(made)}."
+                f"calls, and {name} makes {len(trace)}."
             )
 
 
-def _log(trial: Trial, call: Call) -> None:
-    settings = trial.selection.settings
+def _log(comparison: Comparison) -> None:
+    settings, call = comparison.session.settings, comparison.call
     if settings.log_all_traces:
         with np.printoptions(threshold=50 if settings.summarize else 2**62):
             print(call.title, f"  inputs: {call.args}", sep="\n")
-            for name, outcome in call.outcomes.items():
-                print(
-                    f"  {name}: {outcome.failure.summary if outcome.failure else outcome.outputs}"
-                )
+            for name, out in comparison.outcomes.items():
+                print(f"  {name}: {out.failure.summary if out.failure else out.outputs}")
+
+
+_ATTRIBUTE = "_lockstep_unit_test"
+
+
+@dataclass(frozen=True)
+class UnitTest:
+    name: str | None
+    make_args: Callable[[], Sequence[Any]]
+    rtol: float | None
+    atol: float | None
+    markers: Callable[[], tuple[Any, ...]]
+
+    def trace(self, attribute: str, module: Any) -> None:
+        getattr(module, attribute)(*self.make_args(), rtol=self.rtol, atol=self.atol)
+
+
+def tf_function_unit_test(
+    input_signature: Sequence[Any] | None = None,
+    input_generator: Callable[..., Any] | None = None,
+    input_args: Sequence[Any] | None = None,
+    static_signature: Sequence[Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    name: str | None = None,
+    **tf_function_kwargs: Any,
+) -> Callable[[Callable[..., Any]], Any]:
+    """A `tf.function` for which `generate_unit_tests` adds a test.
+
+    Its inputs are `input_args`, or else `input_generator(shape, dtype)` for each argument, with
+    shapes from `static_signature` where the signature has open dimensions.
+    """
+    if input_args is not None and input_generator is not None:
+        raise UsageError("tf_function_unit_test takes input_args or input_generator, not both.")
+    signature = input_signature if static_signature is None else static_signature
+
+    def generate(spec: Any) -> Any:
+        if not spec.shape.is_fully_defined():
+            raise UsageError(f"The shape {spec.shape} is open. Give a static_signature.")
+        return (input_generator or uniform)(spec.shape.as_list(), spec.dtype.as_numpy_dtype)
+
+    def make_args() -> Sequence[Any]:
+        if input_args is None and signature is None:
+            raise UsageError("tf_function_unit_test needs an input_signature, or input_args.")
+        return tf.nest.map_structure(generate, signature) if input_args is None else input_args
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        traced = tf.function(function, input_signature=input_signature, **tf_function_kwargs)
+        unit = UnitTest(name, make_args, rtol, atol, lambda: getattr(traced, MARKERS, ()))
+        setattr(traced, _ATTRIBUTE, unit)
+        return traced
+
+    return decorate
+
+
+def unit_tests_of(module_class: type) -> dict[str, UnitTest]:
+    members = {name: inspect.getattr_static(module_class, name) for name in dir(module_class)}
+    return {n: unit for n, member in members.items() if (unit := getattr(member, _ATTRIBUTE, None))}
+
+
+class TestModule(tf.Module):  # type: ignore[misc]
+    """A module whose functions may be `tf_function_unit_test`s."""
+
+    __test__ = False
+
+    @classmethod
+    def get_tf_function_unit_tests(cls) -> list[str]:
+        return list(unit_tests_of(cls))
+
+
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    found: np.dtype[Any] = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    return found
+
+
+def uniform(
+    shape: Sequence[int], dtype: Any = np.float32, low: float = -1.0, high: float = 1.0
+) -> Array:
+    """From NumPy's global generator. Integers include both ends; booleans ignore the range."""
+    dtype, shape = _numpy_dtype(dtype), tuple(shape)
+    values: Any
+    if dtype.kind == "b":
+        values = np.random.randint(0, 2, shape)
+    elif is_inexact(dtype):
+        values = np.random.uniform(low, high, shape)
+        if dtype.kind == "c":
+            values = values + 1j * np.random.uniform(low, high, shape)
+    else:
+        limits = np.iinfo(dtype)
+        ends = max(math.ceil(low), limits.min), min(math.floor(high), limits.max) + 1
+        values = np.random.randint(*ends, shape, dtype)
+    return np.asarray(values).astype(dtype)
+
+
+def ndarange(shape: Sequence[int], dtype: Any = np.float32) -> Array:
+    """0, 1, 2, ... in this shape. Booleans alternate."""
+    dtype = _numpy_dtype(dtype)
+    values = np.arange(math.prod(shape)).reshape(tuple(shape))
+    return np.asarray(values % 2 if dtype.kind == "b" else values).astype(dtype)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lockstep.backends import fingerprint
 from lockstep.backends.interface import Context, Program, StageError
-from lockstep.backends.process import describe_exit
+from lockstep.backends.process import describe_exit, signal_name
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 
@@ -26,21 +26,24 @@ _WRITES_FILES = re.compile(r"-dump-|-print-|-statistics|-timing|-keep-")
 _ENVIRONMENT = ("IREE_", "LLVM_", "MLIR_")
 
 
-def _installed(tool: str) -> Path | None:
+def installed(tool: str) -> Path | None:
     """The wheel's native binary. Its script on PATH would start another Python first."""
+    name, inside = (
+        ("iree._runtime_libs", "") if "-run-" in tool else ("iree.compiler", "_mlir_libs")
+    )
     try:
-        package = importlib.util.find_spec("iree.compiler")
+        package = importlib.util.find_spec(name)
     except ModuleNotFoundError:
         package = None
     for folder in (package and package.submodule_search_locations) or ():
-        if (path := Path(folder, "_mlir_libs", tool)).is_file():
+        if (path := Path(folder, inside, tool)).is_file():
             return path
     return Path(found) if (found := shutil.which(tool)) else None
 
 
 class Compiler:
     def __init__(self, wanted: str | None, context: Context) -> None:
-        found = shutil.which(wanted) if wanted else _installed("iree-compile")
+        found = shutil.which(wanted) if wanted else installed("iree-compile")
         if not found:
             raise StageError(
                 Stage.UNAVAILABLE,
@@ -62,16 +65,20 @@ class Compiler:
         return hashlib.sha256("".join(self._tool.identity()).encode()).hexdigest()
 
     def ask(self, source: str, flags: Sequence[str]) -> str:
-        """What the compiler prints for a small module. Empty if it fails."""
+        """What the compiler prints for a small module. Empty, and not cached, if it refuses."""
 
         def run() -> str:
             command = [str(self.path), "-", *flags]
-            done = subprocess.run(
-                command, input=source, capture_output=True, text=True, check=False
-            )
-            return "" if done.returncode else done.stdout
+            return subprocess.run(
+                command, input=source, capture_output=True, text=True, check=True
+            ).stdout
 
-        return self._context.cache.fact([self._tool.identity(), source, flags], run)
+        try:
+            return self._context.cache.fact(["answer", self._tool.identity(), source, flags], run)
+        except subprocess.CalledProcessError as error:
+            if crash := _crash(error.returncode):
+                raise StageError(Stage.CRASH, crash[0], error.stderr, signal=crash[1]) from None
+            return ""
 
     def compile(self, program: Program, flags: Sequence[str]) -> bytes:
         if any(_WRITES_FILES.search(flag.partition("=")[0]) for flag in flags):
@@ -106,24 +113,18 @@ class Compiler:
         if program.explain:
             reproduce, log = self._reproducer(folder, flags) or (None, log)
         log = log.replace(f"{folder}{os.sep}", "")
-        # A wrapper script reports its child's signal as a shell does, or as Python does.
-        signal = code if code < 0 else 128 - code if 128 < code < 160 else code - 256 * (code > 224)
-        if signal < 0:
-            stage, summary = Stage.CRASH, f"iree-compile {describe_exit(signal)}."
-        else:
-            stage, summary = (
-                Stage.COMPILE,
-                _first_error(log) or f"iree-compile {describe_exit(code)}.",
-            )
+        refusal = _first_error(log) or f"iree-compile {describe_exit(code)}.", ""
+        summary, signal = _crash(code) or refusal
         command = [str(self.path), INPUT, *flags, "-o", output.name]
         (folder / "compile.sh").write_text(f"#!/bin/sh\n{shlex.join(command)}\n")
         raise StageError(
-            stage,
+            Stage.CRASH if signal else Stage.COMPILE,
             summary,
             log,
             op=_op_name(log, program.template),
             evidence=folder,
             reproduce=reproduce or ["sh", "compile.sh"],
+            signal=signal,
         )
 
     def _reproducer(self, folder: Path, flags: Sequence[str]) -> tuple[list[str], str] | None:
@@ -134,7 +135,7 @@ class Compiler:
         the errors.
         """
         beside = self.path.with_name("iree-opt")
-        opt = beside if beside.is_file() else _installed("iree-opt")
+        opt = beside if beside.is_file() else installed("iree-opt")
         local = ["--mlir-pass-pipeline-local-reproducer", "--mlir-disable-threading"]
         for mode in (local, []) if opt else ():
             write = f"--mlir-pass-pipeline-crash-reproducer={folder / REPRODUCER}"
@@ -154,6 +155,13 @@ def _run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[int
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
     )
     return done.returncode, done.stdout.decode(errors="replace")
+
+
+def _crash(code: int) -> tuple[str, str] | None:
+    """A summary and the signal's name, if this exit code means that the compiler died of one."""
+    # A wrapper script reports its child's signal as a shell does, or as Python does.
+    code = code if code < 0 else 128 - code if 128 < code < 160 else code - 256 * (code > 224)
+    return (f"iree-compile {describe_exit(code)}.", signal_name(code)) if code < 0 else None
 
 
 def _first_error(log: str) -> str:

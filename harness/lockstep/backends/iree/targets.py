@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.iree import runtime, vulkan
-from lockstep.backends.iree.compiler import Compiler
+from lockstep.backends.iree.compiler import Compiler, installed
 from lockstep.outcome import Stage
 
 # By default IREE narrows float64 to float32, without a word.
@@ -59,6 +59,7 @@ class IreeBackend(Backend):
             "iree_flags": self.flags(program),
             "iree_device": self.device.uri,
             "iree_compiler": str(self.compiler.path),
+            "iree_run_module": str(installed("iree-run-module") or "iree-run-module"),
             "iree_compiler_digest": self.compiler.digest,
         }
 

@@ -1,0 +1,80 @@
+"""The plain API, for scripts, pytest functions and notebooks. See docs/api.md."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lockstep import console
+from lockstep.check import checking
+from lockstep.check.checking import CheckResult
+from lockstep.check.request import CheckRequest
+from lockstep.compare.tolerance import Tolerance
+from lockstep.engine import tensorflow_worker
+from lockstep.engine.comparison import Comparison, stated_tolerances
+from lockstep.engine.session import Session
+from lockstep.model.files import load_model
+from lockstep.model.sites import calling_file
+from lockstep.model.tracing import Model
+from lockstep.run_state import run_state
+
+__all__ = [
+    "CheckResult",
+    "Comparison",
+    "Session",
+    "Tolerance",
+    "check_model",
+    "compare_backends",
+    "load_model",
+]
+
+
+def compare_backends(
+    fn: Any,
+    /,
+    *args: Any,
+    backends: Iterable[str] | None = None,
+    tolerances: Tolerance | Sequence[Tolerance] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Runs `fn(*args)` on TensorFlow and on each backend, and compares the results.
+
+    Args:
+        fn: A Python function of tensors, a `tf.function`, or a Keras model.
+        backends: Those to compare with the reference. The default is the usual selection.
+        tolerances, rtol, atol: Limits to judge by, in place of the referee.
+        **settings: Any setting of docs/settings.md, by its name.
+
+    A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
+    """
+    tensorflow_worker.start_server()
+    model = Model.of_function(fn)
+    stated = stated_tolerances(tolerances, rtol=rtol, atol=atol)
+    return Session(model, backends, tolerances=stated, **settings).call(*model.functions, *args)
+
+
+def check_model(
+    model: Any, *, backends: Iterable[str] | None = None, **options: Any
+) -> CheckResult:
+    """Does what `lockstep check` does. Each of its flags and settings is a keyword.
+
+    Args:
+        model: A path as `lockstep check` takes it, a `tf.Module`, or a Keras model.
+        backends: Those to compare with the reference. The default is the usual selection, or none
+            if there is a `candidate`.
+        **options: Such as `candidate="model.tflite"`. `inputs` also takes a list with one item for
+            each call: an array, a tuple of arrays, or a dict by input name.
+    """
+    own = {field.name for field in dataclasses.fields(CheckRequest)}
+    request = CheckRequest(model, **{key: value for key, value in options.items() if key in own})
+    keywords = {key: value for key, value in options.items() if key not in own}
+    if backends is not None:
+        keywords["target_backends"] = backends if isinstance(backends, str) else list(backends)
+    settings = request.adjust(run_state.settings_for(calling_file(), keywords, own))
+    specs = request.backends(settings, named="target_backends" in keywords)
+    tensorflow_worker.start_server()
+    try:
+        return checking.check(request, settings, specs, console.progress)
+    finally:
+        console.progress.clear()

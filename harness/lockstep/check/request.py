@@ -1,0 +1,130 @@
+"""What to check. It is validated without TensorFlow, so that a mistake shows at once."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.backends import registry
+from lockstep.backends.registry import BackendSpec
+from lockstep.errors import UsageError
+from lockstep.record import folders
+from lockstep.settings import Settings
+
+CANDIDATE = "candidate"
+
+LIMITS: dict[str, tuple[type, float, float]] = {
+    "seed": (int, 0, 2**63),
+    "samples": (int, 1, 10**5),
+    "min_snr": (float, -1000, 1000),
+    "top_k": (int, 1, 10**9),
+    "min_top_k": (float, 0, 1),
+}
+
+_CANDIDATE_CLASSES = {".tflite": "TfLiteFile", ".vmfb": "VmfbFile"}
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    """Each field is the flag of `lockstep check` that has its name."""
+
+    model: Any
+    functions: str | Sequence[str] | None = None
+    tags: str | Sequence[str] | None = None
+    allow_code: bool = False
+    inputs: Any = None
+    seed: int | None = None
+    samples: int | None = None
+    shape: Any = ()
+    range: Any = ()
+    edge_values: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    write_test: str | Path | None = None
+    candidate: str | Path | None = None
+    candidate_function: str = ""
+    min_snr: float | None = None
+    top_k: int | None = None
+    min_top_k: float | None = None
+
+    def _given(self, *names: str) -> list[str]:
+        values = {name: getattr(self, name) for name in names}
+        return [name for name, value in values.items() if value or type(value) in (int, float)]
+
+    @property
+    def thresholds(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._given("min_snr", "top_k", "min_top_k")}
+
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self.model, str | os.PathLike)
+
+    def __post_init__(self) -> None:
+        for name, (kind, low, high) in LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not (type(value) in (int, kind) and low <= value <= high):
+                raise UsageError(
+                    f"{name} must be a number from {low:g} to {high:g}, not {value!r}."
+                )
+        if self.inputs is not None and (
+            names := self._given("shape", "range", "samples", "edge_values")
+        ):
+            raise UsageError(
+                f"--{names[0]} is for generated inputs. Leave it out, or leave out --inputs."
+            )
+        if not self.candidate and (names := [*self._given("candidate_function"), *self.thresholds]):
+            raise UsageError(f"--{names[0]} is for a shipped file. Name one with --candidate.")
+        if self.thresholds and self._given("rtol", "atol"):
+            raise UsageError("Judge the candidate by a tolerance or by its quality, not by both.")
+        if self.write_test:
+            if self.candidate or not self.is_on_disk:
+                what = "a --candidate" if self.candidate else "a model that is not on disk"
+                raise UsageError(f"--write_test cannot include {what}. Leave one of them out.")
+            for path in filter(Path.exists, (Path(self.write_test), self.inputs_of_test)):
+                raise UsageError(f"{path} exists. Delete it, or give --write_test another name.")
+
+    @property
+    def inputs_of_test(self) -> Path:
+        path = Path(self.write_test or "")
+        return path.with_name(f"{path.stem}_inputs.npz")
+
+    def adjust(self, settings: Settings, other_files: Iterable[Any] = ()) -> Settings:
+        """Weights are embedded by default, and nothing is written inside the model's folder."""
+        if "iree_weights" not in settings.origins:
+            settings = dataclasses.replace(settings, iree_weights="constant")
+        if self.is_on_disk:
+            model = Path(self.model).resolve()
+            model = model.parent if model.name == "saved_model.pb" else model
+            inside = settings.artifacts_dir.resolve().is_relative_to(model)
+            if inside and "artifacts_dir" not in settings.origins:
+                elsewhere = Path(tempfile.gettempdir(), f"lockstep-{os.getuid()}")
+                settings = dataclasses.replace(settings, artifacts_dir=elsewhere)
+            for path in (settings.artifacts_dir, settings.cache_dir, self.write_test, *other_files):
+                if path and Path(path).resolve().is_relative_to(model):
+                    raise UsageError(
+                        f"{path} is inside the model's folder, where Lockstep never writes."
+                    )
+        folders.check_writable(settings.artifacts_dir)
+        return settings
+
+    def backends(self, settings: Settings, named: bool) -> dict[str, BackendSpec]:
+        """The reference first. A candidate replaces the selection, unless backends are `named`."""
+        specs = registry.specs_of(settings, None if named or not self.candidate else ())
+        if self.candidate:
+            file = Path(self.candidate)
+            if file.suffix.lower() not in _CANDIDATE_CLASSES or not file.is_file():
+                raise UsageError(f"--candidate takes a .tflite or .vmfb file. {file} is none.")
+            factory = f"lockstep.backends.shipped:{_CANDIDATE_CLASSES[file.suffix.lower()]}"
+            # A file that is rebuilt under the same name must get a worker of its own.
+            built = registry.Options({"built": file.stat().st_ctime_ns})
+            spec = BackendSpec(CANDIDATE, factory, shared=built, origin="--candidate")
+            spec = spec.with_options(file=str(file.absolute()), function=self.candidate_function)
+            specs[CANDIDATE] = spec.with_settings(settings)
+        if len(specs) < 2:
+            raise UsageError(
+                f"{next(iter(specs))} is the reference. Select a backend to compare with it."
+            )
+        return specs

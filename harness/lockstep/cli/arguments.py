@@ -1,0 +1,61 @@
+"""What several commands share: flags, and loading TensorFlow quietly."""
+
+import argparse
+import contextlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lockstep import console
+from lockstep.backends.client import start_workers
+from lockstep.backends.registry import BackendSpec
+from lockstep.report.outputs import FILES
+
+
+def number(kind: type, low: float, high: float) -> Callable[[str], float]:
+    """The type of a flag that takes a number within bounds."""
+
+    def number(text: str) -> float:
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low:g} and {high:g}")
+        return kind(text)  # type: ignore[no-any-return]
+
+    return number
+
+
+BACKEND_OPTIONS = (
+    "target_backends",
+    "reference_backend",
+    "iree_compile",
+    "iree_compile_flags",
+    "iree_weights",
+    "iree_shapes",
+    "vulkan_device",
+    "backend_timeout",
+    "cache_dir",
+)
+
+
+def add_results_files(parser: argparse.ArgumentParser) -> None:
+    for name, meaning in FILES.items():
+        parser.add_argument(f"--{name}", metavar="FILE", help=meaning)
+
+
+def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec]) -> None:
+    """Imports TensorFlow, which takes seconds, so a command first checks what it was given.
+
+    The workers start meanwhile. TensorFlow's start-up noise is shown only with `--verbose`.
+    """
+    start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
+    console.progress("loading TensorFlow")
+    with contextlib.nullcontext() if arguments.verbose else console.without_native_output():
+        from lockstep.engine import tensorflow_worker
+    console.progress.clear()  # Its thread would keep this process from being forked.
+    tensorflow_worker.start_server()
+    if not arguments.verbose:
+        console.hide_repeated_warnings()
+
+
+def print_json(**fields: Any) -> None:
+    console.progress.clear()
+    print(json.dumps({"format_version": 1, **fields}, indent=2))

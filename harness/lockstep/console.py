@@ -1,0 +1,103 @@
+"""What Lockstep shows in a terminal or a log: progress, tables, and less of TensorFlow's noise.
+
+`rich` is imported only when something is drawn, so that workers and test jobs start without it.
+"""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_UNLIMITED_WIDTH = 1 << 20
+
+
+def table(rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
+    """The rows as lines with aligned columns. Nothing is wrapped, cut or read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 3, 0, 0))
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    text = io.StringIO()
+    Console(file=text, width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(grid)
+    return [" " * indent + line.rstrip() for line in text.getvalue().splitlines()]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+class _Progress:
+    """One live line on a terminal, and plain lines in a log. Both go to standard error."""
+
+    def __init__(self) -> None:
+        self._live: Any = None
+
+    def __call__(
+        self, text: str, done: int = 0, total: int | None = None, in_logs: bool = True
+    ) -> None:
+        if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+            if in_logs:
+                print(text, file=sys.stderr, flush=True)
+            return
+        from rich import progress as bars
+        from rich.console import Console
+
+        if not self._live:
+            self._live = bars.Progress(
+                bars.SpinnerColumn(),
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(20),
+                bars.TimeElapsedColumn(),
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.add_task("", total=None)
+            self._live.start()
+        self._live.update(0, description=text, completed=done, total=total, refresh=True)
+
+    def clear(self) -> None:
+        """Removes the live line. Call it before printing anything else."""
+        if self._live:
+            self._live, live = None, self._live
+            live.stop()
+
+
+progress = _Progress()
+
+
+@contextlib.contextmanager
+def without_native_output() -> Iterator[None]:
+    """Discards standard error, where TensorFlow's C++ code writes before it reads its log level."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def hide_repeated_warnings() -> None:
+    """Shows each of TensorFlow's and absl's messages once, whatever its arguments are."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        place = f"{record.pathname}:{record.lineno}"
+        known = place in seen and record.levelno <= logging.WARNING
+        seen.add(place)
+        return not known
+
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).addFilter(is_new)
+    warnings.filterwarnings("once", module="tensorflow|keras", append=True)

@@ -1,0 +1,171 @@
+"""Says whose bug a located slice is, and puts `locate`'s answer into JSON and into words."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lockstep import console
+from lockstep.arrays import Array, type_of
+from lockstep.backends.registry import BUILT_IN
+from lockstep.compare.outputs import compare_output
+from lockstep.compare.text import verdict_lines
+from lockstep.compare.tolerance import Tolerance
+from lockstep.diagnose.locate import Location, locate
+from lockstep.diagnose.probes import Probe, Progress
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.plans import ProgramPlan
+from lockstep.engine.referee import Referee
+from lockstep.model.op_recording import CONTROL_FLOW
+from lockstep.model.stablehlo import run_on_xla
+from lockstep.outcome import Failure, Stage
+
+VALUES_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Locations:
+    """What `Comparison.locate` found. Printing it gives the text of `lockstep locate`."""
+
+    by_backend: dict[str, dict[str, Any]]
+    """For each backend, the same facts as `lockstep locate --json` gives."""
+
+    @property
+    def ops(self) -> list[dict[str, Any]]:
+        """The `type`, `name`, `source` and `code` of each op at fault."""
+        return [op for facts in self.by_backend.values() for op in facts["ops"]]
+
+    def __repr__(self) -> str:
+        texts = ("\n".join(lines(facts)) for facts in self.by_backend.values())
+        return "\n\n".join(texts) or "No backend failed, so there is nothing to locate."
+
+
+def explain_failures(
+    comparison: Comparison, backends: Sequence[str], progress: Progress = lambda _: None
+) -> Locations:
+    return Locations({name: summarise(locate(comparison, name, progress)) for name in backends})
+
+
+def stablehlo_plan(probe: Probe) -> ProgramPlan | None:
+    """The program that the backend was given, if that is StableHLO for fixed shapes."""
+    plan = probe.comparison.session.made_plan(probe.comparison.call, probe.signature.backend)
+    return plan if plan and plan.program.template and plan.program.arguments is None else None
+
+
+def _alike(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return all(compare_output("", a, b, Tolerance(), lambda: ["unused"]).agrees for a, b in pairs)
+
+
+def whose_bug(probe: Probe) -> str:
+    comparison, backend = probe.comparison, probe.signature.backend
+    session, call, reference = comparison.session, comparison.call, comparison.reference
+    own, verdict = comparison.outcomes[backend], comparison.verdicts.get(backend)
+    if probe.signature.stage is Stage.IMPORT:
+        return "TensorFlow's export refuses it, before the backend sees anything."
+    if own.failure and not session.backends[backend].is_tf and not session.made_plan(call, backend):
+        return "TensorFlow's: its export fails, before the backend sees anything."
+    if verdict and Referee(comparison).likely_causes:
+        return "Probably nobody's: backends are free to differ here."
+    wrong = [finding for finding in verdict.findings if not finding.agrees] if verdict else []
+    if any(finding.ruling and finding.ruling.reference_is_off for finding in wrong):
+        return f"The reference's: {backend} matches float64, and {reference} does not."
+    if verdict and own.known_limits:
+        return f"Perhaps the driver's. {' '.join(own.known_limits)}"
+    if session.backends[backend].factory == BUILT_IN["tf_xla"]:
+        return f"XLA's, and so {backend}'s: {reference} gives the right answer from the same ops."
+    if not (plan := stablehlo_plan(probe)):
+        return f"{backend}'s: {reference} gives the right answer from the same ops."
+    program, inputs = plan.program, plan.inputs(call.values(backend))
+    results = session.in_tensorflow(
+        run_on_xla, call, backend, program.stablehlo, inputs, program.outputs
+    )
+    if isinstance(results, Failure):
+        return "Unclear: XLA cannot run the same StableHLO either."
+    if _alike(results, comparison.outcomes[reference].outputs):
+        return f"{backend}'s: XLA gives the right answer from the same StableHLO."
+    if not own.failure and _alike(results, own.outputs):
+        return (
+            f"TensorFlow's lowering, not {backend}'s: XLA gives the same wrong answer from the "
+            "same StableHLO."
+        )
+    return "Unclear: XLA gives a third answer from the same StableHLO."
+
+
+def show(array: Array) -> str:
+    flat = array.reshape(-1)
+    text = np.array2string(flat[:VALUES_SHOWN], separator=", ", max_line_width=sys.maxsize)
+    return f"{type_of(array)} {text[:-1]}{', ...' * (flat.size > VALUES_SHOWN)}]"
+
+
+def summarise(location: Location) -> dict[str, Any]:
+    """The answer as JSON. `lines` puts the same facts into words."""
+    probe, prober = location.probe, location.prober
+    facts: dict[str, Any] = {
+        "backend": location.backend,
+        "reproduced": location.reproduced,
+        "why_not": location.why_not,
+        "ops": [],
+        "probes": prober.count if prober else 0,
+        "programs": prober.programs if prober else 0,
+    }
+    if not (probe and prober and location.trace):
+        return facts
+    comparison, backend = probe.comparison, location.backend
+    outcomes, failure = comparison.outcomes, comparison.failures.get(backend)
+    return {
+        **facts,
+        "stage": str(probe.signature.stage),
+        "signature": comparison.cell_fields(backend)["signature"],
+        "ops": [
+            {
+                "type": step.op.type,
+                "name": step.name,
+                "source": step.site and str(step.site),
+                "code": step.site and step.site.code,
+            }
+            for step in probe.piece.steps
+        ],
+        "control_flow": any(step.op.kind in CONTROL_FLOW for step in probe.piece.steps),
+        "inside": location.trace.where,
+        "inputs": {value.name: show(array) for value, array in probe.piece.leaves.items()},
+        "outputs": {
+            name: {p: show(v) for p, v in zip(probe.piece.graph.outputs, out.outputs, strict=False)}
+            for name, out in outcomes.items()
+        },
+        "details": [f"  {failure.stage}: {failure.summary}"]
+        if failure
+        else verdict_lines(backend, comparison.reference, comparison.verdicts[backend]),
+        "whose_bug": whose_bug(probe),
+        "flaky": location.flaky,
+    }
+
+
+def lines(facts: dict[str, Any]) -> list[str]:
+    backend, ops = facts["backend"], facts["ops"]
+    if not ops:
+        return [f"{backend}: {facts['why_not']}"]
+    if facts["control_flow"]:
+        headline = "the loop or branch itself is at fault: no op inside it fails alone"
+    elif len(ops) > 1:
+        headline = f"these {len(ops)} ops are each right alone, and fail only together"
+    else:
+        headline = "this op is at fault"
+    text = [f"{backend} ({facts['stage']}): {headline}", ""]
+    for op in ops:
+        text.append(
+            f'  {op["type"]} "{op["name"]}"' + (f" at {op['source']}" if op["source"] else "")
+        )
+    text += [f"      {code}" for code in dict.fromkeys(op["code"] for op in ops) if code]
+    text += [f"  in {facts['inside']}"] if facts["inside"] else []
+    rows = [("input", name, value) for name, value in list(facts["inputs"].items())[:VALUES_SHOWN]]
+    rows += [
+        (who, *item)
+        for who, outputs in facts["outputs"].items()
+        for item in list(outputs.items())[:4]
+    ]
+    text += ["", *console.table(rows, indent=2), ""]
+    text += [*facts["details"], "", f"  Whose bug: {facts['whose_bug']}"]
+    return text + ([f"  {facts['flaky']}"] if facts["flaky"] else [])

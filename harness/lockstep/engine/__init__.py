@@ -1,0 +1,1 @@
+"""The one engine: a `Session` runs a call on every backend, and gives a `Comparison`."""

@@ -1,0 +1,111 @@
+"""Judges a call: each backend against the reference."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lockstep.arrays import dtype_name
+from lockstep.compare.outputs import compare_output
+from lockstep.compare.tolerance import governing
+from lockstep.compare.verdict import Finding, Verdict
+from lockstep.engine.referee import Referee
+
+if TYPE_CHECKING:
+    from lockstep.engine.comparison import Comparison
+
+EMPTY_RESULT = "the result is empty"
+NOTHING_TO_COMPUTE = (
+    "its arguments are baked in as constants, so the backend has nothing to compute"
+)
+_OTHER_ARGUMENTS = (
+    "its arguments differ from the reference's. They come from its own earlier results, or from "
+    "random numbers that set_random_seed does not reset."
+)
+
+
+def judge(comparison: Comparison) -> dict[str, Verdict]:
+    """A verdict for each backend that gave a result. None if the reference gave no result."""
+    reference, outputs = comparison.reference, comparison.call.graph.outputs
+    if reference not in comparison.outcomes or reference in comparison.failures:
+        return {}
+    expected, referee, verdicts = comparison.results(reference), Referee(comparison), {}
+    for backend in (name for name in comparison.targets if name not in comparison.failures):
+        outcome, actual, findings = comparison.outcomes[backend], comparison.results(backend), []
+        for path in outputs if outcome.hides_variables else expected:
+            value, is_output = expected[path], path in outputs
+            limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
+            inquire = functools.partial(referee.inquire, backend, path, value.shape)
+            findings.append(compare_output(path, value, actual[path], limits, inquire, is_output))
+        notes = [*outcome.notes]
+        if not all(finding.agrees for finding in findings):
+            notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
+            notes += outcome.known_limits
+        notes += _reference_notes(reference, findings)
+        ranked_notes, ranked_warnings = _ranked_only(comparison, findings)
+        warnings = [*_warnings(comparison, backend, findings), *ranked_warnings]
+        verdicts[backend] = Verdict(tuple(findings), (*notes, *ranked_notes), tuple(warnings))
+    return verdicts
+
+
+def mismatch_kind(verdict: Verdict) -> str:
+    """The gravest way in which a backend disagrees: `shape`, `dtype`, `nan` or `value`."""
+    wrong = [finding for finding in verdict.findings if not finding.agrees]
+    kinds = {f.wrong_type or ("nan" if f.misplaced else "value") for f in wrong}
+    return next(kind for kind in ("shape", "dtype", "nan", "value") if kind in kinds)
+
+
+def _earlier_differences(comparison: Comparison, backend: str) -> list[str]:
+    call, reference = comparison.call, comparison.reference
+    notes = [] if call.same_args(backend, reference) else [_OTHER_ARGUMENTS]
+    own, theirs = call.state_on(backend), call.state_on(reference)
+    if not call.in_step(backend, reference):
+        if differing := [name for name in own if not np.array_equal(own[name], theirs[name])]:
+            notes.append(
+                f"{', '.join(differing[:4])} already differed before this call. An earlier call "
+                "failed, was ignored, or did not run on both backends."
+            )
+    return notes
+
+
+def _reference_notes(reference: str, findings: Sequence[Finding]) -> list[str]:
+    return [
+        f"{f.path} is nearer to float64 here (off by {f.ruling.backend_error:.1e}). The reference, "
+        f"{reference}, is the side that is off, by {f.ruling.reference_error:.1e}."
+        for f in findings
+        if f.agrees and f.ruling and f.ruling.reference_is_off
+    ][:1]
+
+
+def _ranked_only(
+    comparison: Comparison, findings: Sequence[Finding]
+) -> tuple[list[str], list[str]]:
+    """A note for each output whose values `top_k` leaves unchecked.
+
+    It is a warning instead where a rule that names no output does that to several.
+    """
+    paths = [f.path for f in findings if f.unit != "values" and not f.tolerance.bounds_values]
+    naming = [r for level in comparison.rules for r in level if r.top_k and r.output is not None]
+    notes, warnings = [], []
+    for path in paths:
+        text = f"top_k compares the order of {path} and leaves its values unchecked"
+        if len(paths) > 1 and not any(rule.covers(path) for rule in naming):
+            warnings.append(f"{text}. Name the outputs to rank with Tolerance(output=...)")
+        else:
+            notes.append(text)
+    return notes, warnings
+
+
+def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[str]:
+    specs, reference = comparison.session.backends, comparison.reference
+    warnings = [finding.vacuous for finding in findings if finding.vacuous]
+    if not any(finding.total or finding.problem for finding in findings):
+        warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
+    if comparison.outcomes[backend].precomputed:
+        warnings.append(NOTHING_TO_COMPUTE)
+    if specs[backend].computes_like(specs[reference]):
+        warnings.append(f"{backend} is the reference, {reference}, under another name")
+    return warnings

@@ -1,0 +1,176 @@
+"""Prepares a graph for a backend: a `Program`, and how to feed it from a call."""
+
+import shutil
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep.arrays import Array, Spec, to_bytes
+from lockstep.backends.client import Ready
+from lockstep.backends.interface import Program
+from lockstep.backends.process import scratch_folder
+from lockstep.backends.registry import BackendSpec
+from lockstep.engine.tensorflow_worker import worker
+from lockstep.model import lowering, saving
+from lockstep.model.graph import Graph
+from lockstep.outcome import Failure, Stage, State
+
+MAX_PLANS = 64
+"""How many shapes, and values of compile-time constants, are remembered for one graph."""
+
+
+@dataclass(frozen=True, eq=False)
+class ProgramPlan:
+    program: Program
+    slots: tuple[int, ...]
+    """The slot of the graph that feeds each input of the program."""
+    updates: tuple[str, ...] | None
+    """The variable that each result after the outputs belongs to. `None` if they are hidden."""
+    precomputed: bool = False
+    compile_errors: dict[tuple[BackendSpec, bool], Failure] = field(default_factory=dict)
+    """Remembered, so that calling in a loop does not compile in a loop."""
+
+    def inputs(self, values: Sequence[Array | None]) -> list[Array]:
+        return [value for slot in self.slots if (value := values[slot]) is not None]
+
+
+@dataclass
+class _Known:
+    """A graph's plans, each with the weights that its program embeds."""
+
+    plans: OrderedDict[Hashable, tuple[ProgramPlan, list[Any]]] = field(default_factory=OrderedDict)
+    baked: frozenset[int] = frozenset()
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+_known: weakref.WeakKeyDictionary[Graph, _Known] = weakref.WeakKeyDictionary()
+
+
+def plan_for(
+    graph: Graph,
+    values: Sequence[Array | None],
+    initial: State,
+    ready: Ready,
+    timeout: float | None,
+) -> ProgramPlan | Failure:
+    """The plan for one value per slot. It is shared by all sessions that call this graph.
+
+    A weight is embedded only while it still has its initial value. Once some call has changed it,
+    it becomes an input, so that training does not compile at every step. With no `timeout`, only a
+    plan that is already made is returned.
+    """
+    dynamic = ready.info.shapes == "dynamic"
+    embedded = tuple(
+        index
+        for index, slot in enumerate(graph.slots)
+        if (ready.info.embeds_weights or dynamic)
+        and slot.kind in ("variable", "constant")
+        and slot.name not in graph.written
+        and values[index] is initial.get(slot.name)
+    )
+    weights = [values[index] for index in embedded]
+    known = _known.setdefault(graph, _Known())
+
+    def key() -> Hashable:
+        if dynamic or ready.form == "signature":
+            return ready.form, embedded
+        baked = sorted(known.baked) if ready.form == "stablehlo" else ()
+        constants = tuple((i, v.tobytes()) for i in baked if (v := values[i]) is not None)
+        return ready.form, tuple(v if v is None else v.shape for v in values), embedded, constants
+
+    with known.lock:
+        found = known.plans.get(key())
+        if found and all(map(_equal, found[1], weights)):
+            known.plans.move_to_end(key())
+            return found[0]
+        if timeout is None:
+            return Failure(Stage.IMPORT, "It has not been lowered.")
+        plan = _Planner(graph, values, embedded, timeout).plan(ready, known)
+        if isinstance(plan, ProgramPlan):
+            known.plans[key()] = plan, weights
+            while len(known.plans) > MAX_PLANS:
+                known.plans.popitem(last=False)
+        return plan
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or (a.shape == b.shape and to_bytes(a).data == to_bytes(b).data)
+
+
+@dataclass(frozen=True)
+class _Planner:
+    graph: Graph
+    values: Sequence[Any]
+    embedded: Sequence[int]
+    timeout: float
+
+    def plan(self, ready: Ready, known: _Known) -> ProgramPlan | Failure:
+        graph = self.graph
+        if ready.form == "signature":
+            program = Program(graph.name, graph.arguments, _outputs(graph)[: len(graph.outputs)])
+            return ProgramPlan(program, tuple(self._slots("argument")), None)
+        if ready.info.shapes == "dynamic":
+            return self._dynamic()
+        return self._lowered(known) if ready.form == "stablehlo" else self._saved()
+
+    def _slots(self, *kinds: str) -> list[int]:
+        """The slots of these kinds that the program takes as inputs."""
+        slots = enumerate(self.graph.slots)
+        return [i for i, slot in slots if slot.kind in kinds and i not in self.embedded]
+
+    def _specs(self, slots: Sequence[int]) -> tuple[Spec, ...]:
+        return tuple(Spec.of(self.graph.slots[slot].name, self.values[slot]) for slot in slots)
+
+    def _export(self, task: Any, *args: Any) -> Any:
+        pairs = zip(self.graph.slots, self.values, strict=True)
+        return worker.perform(
+            task,
+            self.graph,
+            self.values,
+            *args,
+            timeout=self.timeout,
+            doing="lowering the function",
+            stage=Stage.IMPORT,
+            keep=[value for slot, value in pairs if slot.kind != "argument"],
+        )
+
+    def _lowered(self, known: _Known) -> ProgramPlan | Failure:
+        if isinstance(lowered := self._export(lowering.lower, known.baked), Failure):
+            return lowered
+        # It only grows, so that a key never leaves out a value that its program holds.
+        known.baked |= lowered.baked
+        parameters = enumerate(lowered.inputs)
+        weights = {at: self.values[slot] for at, slot in parameters if slot in self.embedded}
+        slots = tuple(slot for slot in lowered.inputs if slot not in self.embedded)
+        outputs = lowered.outputs + lowered.updates
+        program = Program(self.graph.name, self._specs(slots), outputs, lowered.text, weights)
+        precomputed = bool(lowered.baked or self.graph.literals) and not lowered.uses_inputs
+        return ProgramPlan(program, slots, tuple(s.name for s in lowered.updates), precomputed)
+
+    def _saved(self) -> ProgramPlan | Failure:
+        graph, folder = self.graph, scratch_folder("model")
+        slots = self._slots("argument", "variable", "constant")
+        program = Program(graph.name, self._specs(slots), _outputs(graph), saved_model=folder)
+        weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
+        precomputed = bool(graph.literals) and not graph.slots
+        failure = self._export(saving.save, slots, graph.written, folder)
+        return failure or ProgramPlan(program, tuple(slots), graph.written, precomputed)
+
+    def _dynamic(self) -> ProgramPlan | Failure:
+        graph, arguments, state = self.graph, self._slots("argument"), self._slots("variable")
+        text = self._export(lowering.import_dynamic, state, scratch_folder("import"))
+        if isinstance(text, Failure):
+            return text
+        inputs = tuple(graph.slots[index].spec for index in arguments + state)
+        counts: dict[str, Any] = {"arguments": len(arguments), "results": len(graph.outputs)}
+        program = Program(graph.name, inputs, _outputs(graph), text, **counts)
+        return ProgramPlan(program, tuple(arguments + state), graph.written)
+
+
+def _outputs(graph: Graph) -> tuple[Spec, ...]:
+    """The outputs, whose shapes are not known, and then the written variables."""
+    outputs = [Spec(path, dtype, None) for path, dtype in saving.output_types(graph).items()]
+    return (*outputs, *(slot.spec for slot in graph.slots if graph.writes(slot)))

@@ -1,1 +1,0 @@
-"""Runs a call on every backend, and judges it."""

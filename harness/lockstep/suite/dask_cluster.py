@@ -1,0 +1,300 @@
+"""Runs jobs on an existing Dask cluster: the client's side, the worker's side, and the archives
+that carry files between them. Dask places the jobs, and runs a lost worker's job again."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import logging
+import os
+import shutil
+import tarfile
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import lockstep
+from lockstep.backends.process import scratch_folder
+from lockstep.errors import UsageError, first_line
+from lockstep.outcome import Stage
+from lockstep.record import manifest
+from lockstep.record.results import Cell
+from lockstep.settings import config_file
+from lockstep.suite.job_runner import run_job
+from lockstep.suite.jobs import Job, JobResult
+from lockstep.suite.launching import Launcher
+from lockstep.suite.survey import source_files
+
+CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.2
+
+
+def _connect(address: str) -> Any:
+    try:
+        import distributed
+    except ImportError:
+        raise UsageError("--scheduler needs Dask. Run: pip install distributed") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        return distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"Cannot reach a Dask scheduler at {address}: {first_line(error)}. "
+            "Give the address that `dask scheduler` printed, such as tcp://10.0.0.1:8786."
+        ) from None
+
+
+def _needs(job: Job) -> set[str]:
+    return {*job.backends, job.reference} - {"tf"}
+
+
+class _Run:
+    def __init__(self, client: Any, jobs: Sequence[Job], artifacts_dir: Path) -> None:
+        self.client, self._artifacts_dir = client, artifacts_dir
+        self.id = uuid.uuid4().hex
+        facts = {"id": self.id, "folder": os.getcwd(), "artifacts": str(artifacts_dir)}
+        self._facts = json.dumps({**facts, "version": lockstep.__version__})
+        files = pack(files_for(jobs, artifacts_dir), Path("/"))
+        # A task, not scattered data, so that Dask can make it again when its worker is lost.
+        self._files = client.submit(bytes, files, key=f"lockstep-files-{self.id}")
+
+    def offers(self) -> list[set[str]]:
+        """The backends of each worker."""
+        workers = self.client.sync(self.client.scheduler.identity, n_workers=-1)["workers"]
+        return [
+            {n for n, amount in w["resources"].items() if amount >= 1} for w in workers.values()
+        ]
+
+    def submit(self, job: Job) -> Any:
+        return self.client.submit(
+            run_remotely,
+            self._facts,
+            json.dumps(asdict(job)),
+            self._files,
+            key=f"lockstep-job-{uuid.uuid4().hex}",
+            resources=dict.fromkeys(_needs(job), 1),
+        )
+
+    def result(self, job: Job, future: Any) -> JobResult:
+        try:
+            text, bundles = future.result()
+        except Exception as error:
+            hint = " Install the same Lockstep on every worker." * (
+                "lockstep" in str(error).lower()
+            )
+            why = f"The worker could not run it: {type(error).__name__}: {first_line(error)}.{hint}"
+            return JobResult.not_run(job, str(Stage.CRASH), why)
+        unpack(bundles, self._artifacts_dir)
+        data = json.loads(text)
+        return JobResult(**{**data, "job": job, "cells": list(map(Cell.from_json, data["cells"]))})
+
+
+def run_on_cluster(
+    jobs: Sequence[Job],
+    address: str,
+    artifacts_dir: Path,
+    patience: float,
+    progress: Callable[[str], None],
+) -> Generator[JobResult, None, None]:
+    """Results come as the jobs finish. A job waits `patience` seconds for a worker to exist."""
+    with _connect(address) as client, warnings.catch_warnings(action="ignore"):
+        run = _Run(client, jobs, artifacts_dir)
+        try:
+            yield from _drive(run, list(jobs), patience, progress)
+        except (OSError, RuntimeError, AttributeError) as error:
+            if client.status == "running" and not isinstance(error, OSError):
+                raise
+            raise UsageError(f"Lost the scheduler at {address}: {first_line(error)}") from None
+        finally:
+            with contextlib.suppress(Exception):
+                client.run(release, run.id, on_error="ignore", callback_timeout=5)
+
+
+def _drive(
+    run: _Run, waiting: list[Job], patience: float, progress: Callable[[str], None]
+) -> Iterator[JobResult]:
+    running: dict[Any, Job] = {}
+    stranded: dict[frozenset[str], float] = {}
+    while waiting or running:
+        for future in [future for future in running if future.done()]:
+            yield run.result(running.pop(future), future)
+        offers = run.offers()
+
+        def has_a_worker(job: Job, offers: list[set[str]] = offers) -> bool:
+            return any(_needs(job) <= offer for offer in offers)
+
+        for future, job in list(running.items()):
+            if not has_a_worker(job) and not future.done():
+                future.cancel()
+                waiting.append(running.pop(future))
+        pending, waiting = waiting, []
+        for job in pending:
+            needs = frozenset(_needs(job))
+            if has_a_worker(job):
+                stranded.pop(needs, None)
+                if running and job.alone:
+                    waiting.append(job)
+                else:
+                    running[run.submit(job)] = job
+            elif parts := _split(job, offers):
+                pending += parts
+            elif needs not in stranded:
+                stranded[needs] = time.monotonic()
+                progress(f"Waiting {patience:g} s for a worker with {', '.join(needs) or 'tf'}")
+                waiting.append(job)
+            elif time.monotonic() - stranded[needs] < patience:
+                waiting.append(job)
+            else:
+                yield JobResult.not_run(job, str(Stage.UNAVAILABLE), _no_worker(job, len(offers)))
+        time.sleep(_POLL_SECONDS * bool(waiting or running))
+
+
+def _split(job: Job, offers: Sequence[set[str]]) -> list[Job]:
+    """The most that one worker can take of a job, and the rest."""
+    shares = [[name for name in job.backends if _needs(job.on([name])) <= own] for own in offers]
+    most = max(shares, key=len, default=[])
+    return [job.on(most), job.on([n for n in job.backends if n not in most])] if most else []
+
+
+def _no_worker(job: Job, workers: int) -> str:
+    resources = ",".join(f"{name}=1" for name in sorted(_needs(job)))
+    flag = f" --resources={resources}" if resources else ""
+    return (
+        f"No worker can take this job, of the {workers} that the scheduler has. "
+        f"Start one where it can run: dask worker ADDRESS{flag}"
+    )
+
+
+IDLE_SECONDS = 60
+"""A run's files and fork servers go once no job has used them for this long, as the run's client
+may have been killed."""
+
+
+@dataclass
+class _Site:
+    root: Path
+    launcher: Launcher
+    users: int = 0
+    timer: threading.Timer | None = None
+
+
+_sites: dict[str, _Site] = {}
+_lock = threading.Lock()
+
+
+def release(run: str) -> None:
+    with _lock:
+        site = _sites.pop(run, None)
+    if site:
+        site.launcher.close()
+        shutil.rmtree(site.root, ignore_errors=True)
+
+
+def _enter(run: Mapping[str, str], files: bytes) -> _Site:
+    with _lock:
+        if run["id"] not in _sites:
+            root = scratch_folder("run")
+            unpack(files, root)
+            (folder := root / run["folder"].lstrip("/")).mkdir(parents=True, exist_ok=True)
+            _sites[run["id"]] = _Site(root, Launcher(folder))
+        site = _sites[run["id"]]
+        site.users += 1
+        if site.timer:
+            site.timer.cancel()
+        return site
+
+
+def _leave(run: str, site: _Site) -> None:
+    with _lock:
+        site.users -= 1
+        if not site.users:
+            site.timer = threading.Timer(IDLE_SECONDS, release, [run])
+            site.timer.daemon = True
+            site.timer.start()
+
+
+def run_remotely(run_text: str, job_text: str, files: bytes) -> tuple[str, bytes]:
+    """Returns the job's result as JSON, and its bundles as an archive.
+
+    The files lie here under their whole path on the client's machine, below a scratch folder. So
+    taking that folder out of any text gives the path that the client knows.
+    """
+    import distributed
+
+    run, job = json.loads(run_text), Job.from_json(json.loads(job_text))
+    if run["version"] != lockstep.__version__:
+        raise RuntimeError(f"it has Lockstep {lockstep.__version__}, not {run['version']}")
+    site, artifacts = _enter(run, files), scratch_folder("artifacts")
+    try:
+        flags: dict[str, Any] = {**job.flags, "artifacts_dir": str(artifacts)}
+        here = dataclasses.replace(job, file=f"{site.root}{job.file}", flags=flags)
+        result = run_job(here, site.launcher)
+        result.worker = str(distributed.get_worker().name)
+
+        def at_home(text: str) -> str:
+            text = text.replace(str(artifacts), json.dumps(run["artifacts"])[1:-1])
+            return text.replace(str(site.root), "")
+
+        for name in (f"*/*/{manifest.FILE_NAME}", "*/*/*/located.json"):
+            for file in artifacts.glob(name):
+                file.write_text(at_home(file.read_text("utf-8")), "utf-8")
+        bundles = pack(filter(Path.is_file, artifacts.rglob("*")), artifacts)
+        return at_home(json.dumps(asdict(result))), bundles
+    finally:
+        shutil.rmtree(artifacts, ignore_errors=True)
+        _leave(run["id"], site)
+
+
+MAX_SHIPPED_BYTES = 512 << 20
+
+
+def files_for(jobs: Sequence[Job], artifacts_dir: Path) -> list[Path]:
+    """All that lies in or under each test's lockstep.toml's folder, or else its own folder."""
+    roots, files = set(), set()
+    for folder in {Path(job.file).parent for job in jobs}:
+        config = config_file.find(folder)
+        roots |= {folder, config.path.parent if config.path else folder}
+        classes = ((v.factory or "").rpartition(":")[0] for v in config.variants.values())
+        files |= {Path(os.path.abspath(name)) for name in classes if os.path.isfile(name)}
+    size = 0
+    for root in roots:
+        for file in source_files(root):
+            if file not in files and not file.is_relative_to(artifacts_dir / "failures"):
+                files.add(file)
+                if (size := size + file.stat().st_size) > MAX_SHIPPED_BYTES:
+                    raise UsageError(
+                        f"{root} holds more than the {MAX_SHIPPED_BYTES >> 20} MiB that can be "
+                        "sent to workers. Move the tests and their lockstep.toml to a folder of "
+                        "their own."
+                    )
+    return sorted(files)
+
+
+def pack(files: Iterable[Path], base: Path) -> bytes:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w:gz", compresslevel=1, dereference=True) as archive:
+        for file in files:
+            try:
+                archive.add(file, str(file.relative_to(base)), recursive=False)
+            except OSError as error:
+                raise UsageError(f"Cannot read {file} to send it: {error.strerror}.") from None
+    return data.getvalue()
+
+
+def unpack(data: bytes, folder: Path) -> None:
+    """Takes plain files only, and none that would land outside the folder."""
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        for member in archive:
+            name = Path(member.name)
+            if member.isfile() and not name.is_absolute() and ".." not in name.parts:
+                source, target = archive.extractfile(member), folder / name
+                assert source
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(source.read())
+                with contextlib.suppress(OSError):
+                    target.chmod(member.mode & 0o755 | 0o600)

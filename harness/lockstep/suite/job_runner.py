@@ -1,0 +1,146 @@
+"""Runs a job to a verdict for each of its tests on each of its backends.
+
+Backends share a process to save time, but that must not change a verdict. So when one backend's
+failure or hang cuts a test short, a sequel runs that test on the others. Another runs the tests
+after one that crashed its process.
+"""
+
+import dataclasses
+import re
+import time
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from lockstep.outcome import Stage
+from lockstep.record.cells import ERROR, cells_of
+from lockstep.record.results import Cell, Status
+from lockstep.suite.jobs import WHOLE_FILE, Job, JobResult
+from lockstep.suite.launching import Ending, Launcher
+
+_OUTPUT_LINES = 40
+"""How much of a dead process's output goes into its cell's message."""
+
+_FATAL = re.compile(r"Fatal Python error|F\d{4} |\*\*\* Received signal")
+
+
+def run_locally(
+    jobs: Sequence[Job], launcher: Launcher, count: int
+) -> Generator[JobResult, None, None]:
+    """Results come as the jobs finish. Close the launcher to stop early."""
+    threads = ThreadPoolExecutor(1 if any(job.alone for job in jobs) else count)
+    try:
+        for future in as_completed([threads.submit(run_job, job, launcher) for job in jobs]):
+            yield future.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def run_job(job: Job, launcher: Launcher) -> JobResult:
+    result, parts = JobResult(job), [job]
+    for part in parts:
+        started = time.monotonic()
+        endings = launcher.launch(part)
+        events = [event for ending in endings for event in ending.journal]
+        first = min([time.monotonic(), *(e["begun"] for e in events if "begun" in e)])
+        result.seconds += time.monotonic() - max(started, first)
+        for event in events:
+            result.left_out.update(event.get("left_out", {}))
+            result.modules += event.get("modules", ())
+            result.strict |= event.get("strict", False)
+            result.remarks += event.get("remarks", ())
+        if part.backends != job.backends:
+            result.output += f"---- What was cut short, on {', '.join(part.backends)} ----\n"
+        for rank, ending in enumerate(endings):
+            result.output += f"---- Client {rank} ----\n" * (job.clients > 1)
+            passed = part.backends != job.backends and not ending.code
+            result.output += "It passes.\n" if passed else ending.output
+        parts += _take(part, endings, result)
+    return result
+
+
+def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
+    """Adds one launch's cells to the result, and returns its sequels."""
+    events = [event for ending in endings for event in ending.journal]
+    planned: list[str] = next((event["tests"] for event in events if "tests" in event), [])
+    reports: dict[str, list[dict[str, Any]]] = {}
+    for event in events:
+        if "outcome" in event:
+            reports.setdefault(event["test"], []).append(event)
+    cells: dict[tuple[str, str], Cell] = {}
+    undone: dict[str, list[str]] = {}
+    for test, told in reports.items():
+        worst = max(told, key=lambda report: Status(report["outcome"]).severity)
+        records = [record for report in told for record in report["records"]]
+        found = cells_of(job.name, {**worst, "records": records}, job.backends)
+        if job.backends != result.job.backends and worst["outcome"] == Status.SKIPPED:
+            why = "The test cannot go on without the backend that failed it."
+            found = [Cell(job.name, test, n, Status.INCOMPLETE, "", why) for n in job.backends]
+        cells.update(((test, cell.backend), cell) for cell in found)
+        # With a client missing, or with no backend at fault, a sequel would end the same way.
+        if len(told) == len(endings) and any(c.status is Status.FAILED for c in found):
+            undone[test] = [cell.backend for cell in found if cell.status is Status.INCOMPLETE]
+        for record in records:
+            counts = record["counts"].items()
+            kept = {name: count for name, count in counts if name not in undone.get(test, ())}
+            result.records.append({**record, "counts": kept})
+    waiting = [test for test in planned if test not in reports]
+    blamed: list[str] = []
+    crashed_in = ""
+    for rank, ending in enumerate(endings):
+        if death := _death(job, rank, ending):
+            test, stage, message, busy = death
+            raised = any("error" in event for event in ending.journal)  # That is in its output.
+            result.remarks += [] if raised else message.splitlines()[:1]
+            crashed_in = test if stage == Stage.CRASH and test in waiting else crashed_in
+            blamed += [name for name in job.backends if name in busy] or job.backends
+            for name in blamed:
+                cells[test, name] = Cell(job.name, test, name, Status.FAILED, stage, message)
+    if job.alone and len(waiting) < len(planned) + bool(blamed):
+        # Only the first test was this process's to run.
+        undone.update((test, list(job.backends)) for test in planned[1:] if test in waiting)
+        waiting = [test for test in waiting if test == planned[0]]
+    spared = [name for name in job.backends if name not in blamed] if blamed else []
+    for test in waiting:
+        undone[test] = list(job.backends) if crashed_in not in ("", test) else spared
+        for name in job.backends:
+            why = "It did not run, because its job ended early."
+            cells.setdefault((test, name), Cell(job.name, test, name, Status.INCOMPLETE, "", why))
+    result.cells += [c for (test, name), c in cells.items() if name not in undone.get(test, ())]
+    sequels: dict[tuple[str, ...], list[str]] = {}
+    for test, names in undone.items():
+        if names:
+            sequels.setdefault(tuple(names), []).append(test)
+    return [_sequel(job, names, tests) for names, tests in sequels.items()]
+
+
+def _sequel(job: Job, backends: tuple[str, ...], tests: Sequence[str]) -> Job:
+    scope = job.scope if backends == job.backends else dataclasses.replace(job.scope, only=backends)
+    return dataclasses.replace(job, backends=backends, scope=scope, tests=tuple(tests))
+
+
+def _death(job: Job, rank: int, ending: Ending) -> tuple[str, str, str, list[str]] | None:
+    """The test, the stage, the message and the busy backends, for a process that ended badly."""
+    journal = ending.journal
+    facts = {key: value for event in journal for key, value in event.items()}
+    finished = {event["test"] for event in journal if "outcome" in event}
+    test = facts["started"] if facts.get("started", "") not in {"", *finished} else WHOLE_FILE
+    who = f"Client {rank}" if job.clients > 1 else "The job"
+    if ending.stopped:
+        return None
+    if ending.timed_out:
+        stage = str(Stage.TIMEOUT)
+        summary = f"{who} passed its timeout of {job.timeout:g} s. Raise its `timeout` or `size`."
+    elif "error" in facts:
+        return test, ERROR, facts["error"], []
+    elif "ended" not in facts or ending.code < 0:
+        stage, summary = str(Stage.CRASH), f"{who} {ending.how} before it had finished."
+    elif ending.code and not any(event.get("outcome") == Status.FAILED for event in journal):
+        stage, summary = ERROR, f"{who} {ending.how}, though no test failed."
+    else:
+        return None
+    # A crash's report starts with its cause, and goes on for hundreds of frames.
+    lines = ending.output.splitlines()
+    fatal = next((number for number, line in enumerate(lines) if _FATAL.match(line)), len(lines))
+    tail = lines[: fatal + _OUTPUT_LINES - 5][-_OUTPUT_LINES:]
+    return test, stage, "\n".join([summary, "", *tail]).strip(), facts.get("busy", [])

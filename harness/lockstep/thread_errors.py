@@ -1,0 +1,133 @@
+"""Finds the failures that were raised on another thread or in an asyncio task, and never caught.
+
+Python prints such an error, or keeps it in a future that nobody reads, and carries on. A wrong
+result would then end in a pass.
+"""
+
+import concurrent.futures
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from lockstep.errors import chained
+
+IDLE_WAIT_SECONDS = 5.0
+"""How long a test's end waits for a thread that it started, while that thread makes no call."""
+
+# When an error's traceback ends in one of these, no code of the user's caught it.
+_THREAD_RUNNERS = ("threading", "concurrent.futures.", "multiprocessing.", "asyncio.")
+_MAKES_CALLS = ("lockstep.engine", "lockstep.testing.proxies")
+
+
+@dataclass(eq=False)
+class _Watched:
+    error: BaseException
+    owner: object
+    future: Any = None
+    """The future or asyncio task that was running."""
+    was_read: bool = False
+
+    @property
+    def uncaught(self) -> bool:
+        future, final = self.future, self.error
+        if future is not None:
+            if not future.done() or self.was_read:
+                return False
+            final = future._exception
+            if not isinstance(future, concurrent.futures.Future):
+                # asyncio clears this when somebody awaits the task or asks for its exception.
+                return bool(future._log_traceback) and self.error in chained(final)
+        last = final.__traceback__ if self.error in chained(final) else None
+        return bool(last and _runs_threads(last.tb_frame))
+
+
+def _runs_threads(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_THREAD_RUNNERS)
+
+
+class ThreadErrors:
+    def __init__(self) -> None:
+        self._watched: list[_Watched] = []
+        self._lock = threading.Lock()
+
+    def watch(self, error: BaseException, owner: object = None) -> None:
+        """Call this just before raising the error. `owner` is the test that it belongs to."""
+        asyncio = sys.modules.get("asyncio")
+        task = asyncio and asyncio._get_running_loop() and asyncio.current_task()
+        if not task and threading.current_thread() is threading.main_thread():
+            return
+        watched = _Watched(error, owner, task or None)
+        for frame, _ in () if task else traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_qualname == "_WorkItem.run":
+                _notice_reads(watched, frame.f_locals["self"].future)
+        with self._lock:
+            self._watched.append(watched)
+            if not isinstance(threading.excepthook, _Hook):
+                threading.excepthook = _Hook(self._watched)
+
+    def take_uncaught(self, owner: object = None) -> list[BaseException]:
+        """Those of this owner that nobody caught. The rest of its errors are forgotten."""
+        with self._lock:
+            own = [watched for watched in self._watched if watched.owner is owner]
+            self._watched[:] = [watched for watched in self._watched if watched.owner is not owner]
+        return [watched.error for watched in own if watched.uncaught]
+
+
+def _notice_reads(watched: _Watched, future: concurrent.futures.Future[Any]) -> None:
+    """A test that asks a future for its exception has caught it."""
+    watched.future, original = future, future.exception
+
+    def exception(timeout: float | None = None) -> BaseException | None:
+        watched.was_read |= not _runs_threads(sys._getframe(1))
+        return original(timeout)
+
+    future.exception = exception  # type: ignore[method-assign]
+
+
+class _Hook:
+    """Notices a thread that catches a watched error, and ends with another raised from it."""
+
+    def __init__(self, watched: list[_Watched]) -> None:
+        self._watched, self._next = watched, threading.excepthook
+
+    def __call__(self, arguments: threading.ExceptHookArgs) -> None:
+        for watched in self._watched[:]:
+            if arguments.exc_value and watched.error in chained(arguments.exc_value):
+                watched.error = arguments.exc_value
+        self._next(arguments)
+
+
+def working_threads(older: set[threading.Thread]) -> list[bool]:
+    """For each other thread that may yet make a call for a test: whether it is in one now.
+
+    `older` are the threads from before the test. Of those, only a pool's workers count.
+    """
+    frames, found = sys._current_frames(), []
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        top = frames.get(thread.ident or 0)
+        if top and thread.name != "lockstep":
+            modules = {str(f.f_globals.get("__name__")) for f, _ in traceback.walk_stack(top)}
+            in_call = any(name.startswith(_MAKES_CALLS) for name in modules)
+            if top.f_code.co_name == "_worker" and _runs_threads(top):
+                working = not top.f_locals["work_queue"].empty()
+            elif thread in older:
+                in_call &= "unittest.case" not in modules  # It runs a test of its own.
+                working = "concurrent.futures.thread" in modules and "unittest.case" not in modules
+            else:
+                working = not thread.daemon
+            found += [in_call] * (working or in_call)
+    return found
+
+
+def wait_for_threads(older: set[threading.Thread]) -> None:
+    """Waits for a thread's call to end, and a few seconds for a thread that is not in one."""
+    deadline = time.monotonic() + IDLE_WAIT_SECONDS
+    while threading.active_count() > 1 and time.monotonic() < deadline:
+        time.sleep(0.002)  # A pool's worker may be just about to start on its task.
+        if not (working := working_threads(older)):
+            return
+        deadline = time.monotonic() + IDLE_WAIT_SECONDS if any(working) else deadline

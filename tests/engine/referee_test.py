@@ -1,0 +1,64 @@
+"""Wrong results that a generous referee would take for rounding."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import lockstep
+from lockstep.compare.outputs import compare_output
+from lockstep.compare.rounding import Evidence
+from lockstep.compare.tolerance import Tolerance
+from lockstep.outcome import Outcome
+
+X = np.random.default_rng(0).standard_normal([8, 8]).astype(np.float32)
+KEEP = np.tril(np.ones([8, 8], np.float32))
+
+
+def agrees(function, args, spoil):
+    honest = lockstep.compare_backends(function, *args, backends=["tf_again"])
+    wrong = Outcome((np.asarray(spoil(honest.outputs["tf"]), np.float32),))
+    return dataclasses.replace(honest, outcomes={**honest.outcomes, "tf_again": wrong}).agrees
+
+
+def off_by(error):
+    return lambda y: y + error * (np.abs(y) < 1e6) * (y != 0)
+
+
+@pytest.mark.parametrize(
+    "function, args, spoil",
+    [
+        (lambda x: tf.nn.softmax(x + (1 - tf.cumsum(tf.eye(8))) * -1e9), [X], off_by(1e-3)),
+        (lambda x, m: x + (1 - m / 255.0) * -1e9, [X, KEEP * 255], off_by(1e-3)),
+        (lambda x, m: x + (1 - m[:, :1] @ m[-1:]) * -1e9, [X, KEEP], off_by(1e-3)),
+        (lambda x, m: x + tf.math.log(m + 1e-30) * 1e7, [X, KEEP], off_by(0.5)),
+        (lambda x: tf.floor(x / 4.0), [np.float32([204, 208])], lambda y: y - 1),
+        (tf.reduce_sum, [np.ones(100_000, np.float32)], lambda y: y - 1),
+    ],
+)
+def test_exact_steps_earn_no_allowance(function, args, spoil):
+    assert not agrees(function, args, spoil)
+
+
+def test_a_result_that_cancels_to_nothing_may_be_all_rounding():
+    assert agrees(lambda x: tf.reduce_mean(x - tf.reduce_mean(x, 0), 0), [X], lambda y: y + 2e-8)
+
+
+def test_one_wrong_value_in_a_noisy_million_fails():
+    random = np.random.default_rng(0)
+    args = [random.standard_normal(shape, np.float32) for shape in ([1000, 256], [256, 1000])]
+    honest = args[0] @ args[1]
+    assert agrees(tf.matmul, args, lambda _: honest)
+    honest[123, 456] += 0.02
+    assert not agrees(tf.matmul, args, lambda _: honest)
+
+
+def test_gelu_far_below_zero_may_be_zero():
+    """TensorFlow gives -2.4e-14 here, through erfc. The defining formula, 1 + erf, gives -0."""
+    exact = np.array([-2.4e-14, 0.84, 1.95, -0.16])
+    evidence = Evidence(exact, np.full(4, 5e-6), exact.astype(np.float32), operand_size=1.0)
+    for first, agrees in ((-0.0, True), (1e-4, False)):
+        actual = np.float32([first, *exact[1:]])
+        finding = compare_output("", evidence.witness, actual, Tolerance(), lambda: [evidence])
+        assert finding.agrees == agrees
