@@ -55,6 +55,10 @@ class Cell:
     """What `compare.picture` makes of the first wrong output."""
     location: dict[str, Any] = field(default_factory=dict)
     """What `locate` found."""
+    error: str = ""
+    """The backend's own error, or an account of the mismatch, in one line."""
+    signature: dict[str, Any] = field(default_factory=dict)
+    """The facts that tell this failure from another."""
 
     @property
     def key(self) -> Key:

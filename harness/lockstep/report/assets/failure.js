@@ -78,6 +78,9 @@ function detailOf(cell, close) {
     el("button", { id: "close", class: "plain", type: "button", onclick: close }, "Close"),
     el("h2", {}, cell.test), el("p", { class: "muted" }, facts.join(" · ")),
     ...(cell.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
+    cell.error && el("div", {}, el("h3", {}, "Error"), el("pre", { id: "error" }, cell.error)),
+    cell.signature && table(null, Object.entries(cell.signature).map(([name, value]) =>
+      [name, typeof value === "string" ? value : JSON.stringify(value)])),
     location?.backend && el("div", {}, el("h3", {}, "At fault"), located(location)),
     picture && el("div", { class: "charts" },
       el("div", {}, el("h3", {}, "Values by absolute error (log scale)"), histogram(picture)),
