@@ -25,10 +25,13 @@ class _Tally:
     max_abs: float = 0.0
     max_rel: float = 0.0
     worst: list[tuple[float, int]] = field(default_factory=list)
+    wrong_bits: dict[int, bytes] = field(default_factory=dict)
 
     def add(self, start: int, bad: Array, error: Array) -> None:
         where = np.flatnonzero(bad)
         self.differing += where.size
+        if where.size:
+            self.wrong_bits[start] = np.packbits(bad).tobytes()
         top = where[np.argsort(-error[where], kind="stable")[:WORST_SHOWN]]
         self.worst += [(-float(error[i]), start + int(i)) for i in top]
         self.worst = sorted(self.worst)[:WORST_SHOWN]
@@ -114,6 +117,7 @@ def compare_values(
         max_abs=tally.max_abs,
         max_rel=tally.max_rel,
         inexact=is_inexact(expected.dtype),
+        wrong_bits=tally.wrong_bits,
     )
 
 
@@ -183,5 +187,6 @@ def compare_top_k(path: str, expected: Array, actual: Array, tolerance: Toleranc
         differing=differing,
         unit=f"rows' top {k}",
         worst=tuple(worst),
+        wrong_bits=None,
         vacuous=f"top_k={tolerance.top_k} takes all of {path}" if k == width else "",
     )

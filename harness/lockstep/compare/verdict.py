@@ -1,6 +1,6 @@
 """The result of comparing one backend's values with the reference's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.compare.tolerance import Tolerance
@@ -52,6 +52,10 @@ class Finding:
     ruling: Ruling | None = None
     vacuous: str = ""
     """Why this comparison could hardly have failed."""
+    wrong_bits: dict[int, bytes] | None = field(default=None, compare=False, repr=False)
+    """One bit for each value, set where its error is more than was allowed. The key is the flat
+    index at which a chunk starts, and chunks with no wrong value are left out. It is `None` where
+    values were not judged one by one."""
 
 
 @dataclass(frozen=True)

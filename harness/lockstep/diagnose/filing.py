@@ -43,6 +43,8 @@ def failure_facts(folder: Path, bundle: bundles.Bundle) -> dict[str, dict[str, A
             own.update(bundle=str(folder), location=manifest.read_location(folder, name))
         if path := bundle.wrong_outputs.get(name):
             sides = (results_by_path(call.graph, call.outcomes[n]) for n in (call.reference, name))
-            own["picture"] = picture(path, *(side[path] for side in sides))
+            finding = next(f for f in bundle.verdicts[name].findings if not f.agrees)
+            expected, actual = (side[path] for side in sides)
+            own["picture"] = picture(path, expected, actual, finding)
         facts[name] = own
     return facts
