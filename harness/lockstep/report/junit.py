@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report.text import gist
+from lockstep.report.timings import change
 
 # XML 1.0 cannot hold these, even escaped.
 _ILLEGAL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -20,7 +21,7 @@ def to_xml(results: Results) -> str:
         status = {"ok": Status.PASSED, "not timed": Status.SKIPPED}.get(
             row["verdict"], Status.FAILED
         )
-        said = f"{row['verdict']}: {row['ratio'] - 1:+.1%}" if "ratio" in row else row["note"]
+        said = f"{row['verdict']}: {change(row['ratio'])}" if "ratio" in row else row["note"]
         cells.append(Cell("speed", row["op"], "candidate", status, row["verdict"], said))
     if results.gate.get("exit_status") and all(c.status is not Status.FAILED for c in cells):
         cells.append(
@@ -37,9 +38,12 @@ def to_xml(results: Results) -> str:
             )
             if cell.status is not Status.PASSED:
                 tag = "failure" if cell.status is Status.FAILED else "skipped"
-                kind = cell.stage or str(cell.status)
+                expected = cell.status is Status.EXPECTED
+                kind = str(cell.status if expected else cell.stage or cell.status)
                 detail = ElementTree.SubElement(case, tag, type=kind, message=gist(cell.message))
                 detail.text = cell.message
+                if expected and cell.error:
+                    detail.text += f"\n{cell.stage}: {cell.error}"
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode")
     text = _ILLEGAL.sub(lambda found: ascii(found[0])[1:-1], text)

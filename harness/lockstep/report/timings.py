@@ -13,6 +13,13 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.3g} us"
 
 
+def change(ratio: float) -> str:
+    """A ratio of two times: a percentage, or a factor once the time has doubled or halved."""
+    if 0.5 < ratio < 2:
+        return f"{ratio - 1:+.1%}"
+    return (f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}") + "\N{MULTIPLICATION SIGN}"
+
+
 def bench_table(rows: Sequence[Row]) -> list[list[str]]:
     table = [["benchmark", "backend", "median", "95% interval", "transfers", "compile"]]
     for row in rows:
@@ -43,8 +50,8 @@ def gate_table(rows: Sequence[Row]) -> list[list[str]]:
             times = [
                 duration(row["baseline_seconds"]),
                 duration(row["candidate_seconds"]),
-                f"{row['ratio'] - 1:+.1%}",
-                " to ".join(f"{bound - 1:+.1%}" for bound in row["interval"]),
+                change(row["ratio"]),
+                " to ".join(map(change, row["interval"])),
                 str(len(row["attempts"])),
             ]
         table.append([row["op"], row["results"], *times, speed.replace("slower", "SLOWER")])
