@@ -1,6 +1,7 @@
 """Turn a results file into an HTML page, a Markdown summary or JUnit XML."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
@@ -31,15 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     results = stored.read(arguments.results)
-    changed = changes(results, stored.read(arguments.baseline)) if arguments.baseline else None
-    output = arguments.output
+    output, baseline = arguments.output, arguments.baseline
+    changed = changes(results, stored.read(baseline), str(baseline)) if baseline else None
+    to_html = functools.partial(page.to_html, source=arguments.results)
     writers = [
-        (output, markdown.summary if output and output.suffix == ".md" else page.to_html),
+        (output, markdown.summary if output and output.suffix == ".md" else to_html),
         (arguments.markdown, markdown.summary),
         (arguments.junit_xml, lambda results, _: junit.to_xml(results)),
     ]
     written = {path: writer for path, writer in writers if path}
-    inputs = [path.resolve() for path in (arguments.results, arguments.baseline) if path]
+    inputs = [path.resolve() for path in (arguments.results, baseline) if path]
     for path in written:
         if path.resolve() in inputs:
             raise UsageError(
@@ -48,9 +50,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     for path, writer in written.items():
         replace_text(path, writer(results, changed))
     if arguments.json:
-        lists = (
-            {kind: [c.key for c in own] for kind, own in vars(changed).items()} if changed else {}
-        )
+        lists = changed.to_json() if changed else {}
         print(json.dumps({"format_version": 1, "totals": results.totals(), **lists}, indent=2))
     elif written:
         print(f"Wrote {', '.join(map(str, written))}")

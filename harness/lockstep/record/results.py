@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import enum
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -88,12 +89,21 @@ def _now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
 
 
+def checkout_root() -> str:
+    """The top folder of the git checkout that the current folder is in, or else empty text."""
+    folders = Path.cwd(), *Path.cwd().parents
+    return next((str(folder) for folder in folders if os.path.exists(folder / ".git")), "")
+
+
 @dataclass
 class Results:
     command: str
     started: str = field(default_factory=_now)
     complete: bool = False
     """False in a file that a killed run left."""
+    directory: str = field(default_factory=os.getcwd)
+    """Where the run started. With `checkout`, it lets the report make paths relative."""
+    checkout: str = field(default_factory=checkout_root)
     versions: dict[str, str] = field(default_factory=versions)
     backends: dict[str, str] = field(default_factory=dict)
     """Each one's version and device."""
@@ -103,7 +113,7 @@ class Results:
     _encoded: dict[Key, str] = field(default_factory=dict, repr=False, compare=False)
 
     def add(self, cells: Iterable[Cell]) -> None:
-        """Where two jobs report on one cell, the worse stands."""
+        """Where two jobs report on one cell, the worse status is kept."""
         for cell in cells:
             other = self.cells.get(cell.key)
             if not other or cell.status.severity > other.status.severity:
@@ -155,7 +165,7 @@ def read_versioned(path: Path, what: str, newest: int) -> dict[str, Any]:
 
 def read(path: Path) -> Results:
     data = read_versioned(path, "results file", FORMAT_VERSION)
-    results = Results("", versions={})
+    results = Results("", started="", directory="", checkout="", versions={})
     try:
         for name, default in results.header().items():
             if name != "format_version" and name in data:

@@ -25,7 +25,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def _section(title: str, cells: Sequence[Cell]) -> list[str]:
-    rows = [(c.file, c.test, c.backend, c.stage or c.status, gist(c.message)) for c in cells]
+    rows = [(*cell.key, cell.stage or cell.status, gist(cell.message)) for cell in cells]
     parts = [
         f"### {title} ({len(cells)})",
         table(("File", "Test", "Backend", "Result", "Message"), rows[:LISTED]),
@@ -37,19 +37,22 @@ def _section(title: str, cells: Sequence[Cell]) -> list[str]:
 def summary(results: Results, changes: Changes | None) -> str:
     totals = results.totals()
     order = list(reversed(Status))
+    headline = results.gate.get("headline") or tally(sum(totals.values(), Counter()))
+    unfinished = "" if results.complete else " (did not finish)"
     parts = [
-        f"## Lockstep: {tally(sum(totals.values(), Counter())) or 'no test ran'}",
+        f"## Lockstep{unfinished}: {escape(headline) or 'no test ran'}",
         "" if results.complete else "**The run did not finish.** These are the jobs that did.",
         table(["Backend", *order], [[n, *(own[s] for s in order)] for n, own in totals.items()]),
     ]
     if gate := results.gate:
         header, *rows = gate_table(gate["benchmarks"])
-        parts[0] = f"## Lockstep: {escape(gate['headline'])}"
         parts.append(table(header, rows))
     failed = results.with_status(Status.FAILED)
     if changes:
-        new = {cell.key for cell in changes.newly_failing}
+        new = {cell.key for cell in changes.newly_failing + changes.failing_not_in_baseline}
+        parts.append(f"Baseline: {escape(changes.baseline)}")
         parts += _section("Newly failing", changes.newly_failing) or ["Nothing newly fails."]
+        parts += _section("Failing, and not run in the baseline", changes.failing_not_in_baseline)
         parts += _section("Newly passing", changes.newly_passing)
         parts += _section("No longer run", changes.no_longer_run)
         parts += _section("Still failing", [cell for cell in failed if cell.key not in new])

@@ -1,52 +1,5 @@
-// The panel for one cell.
-function histogram(picture) {
-  const powers = picture.decades.map(([power]) => power);
-  const low = Math.min(...powers), high = Math.max(...powers);
-  const step = Math.max(1, Math.ceil((high - low + 1) / 7));
-  const bars = [["equal", picture.equal, "var(--good)", "are equal"]];
-  for (let start = low; start <= high; start += step) {
-    const inside = picture.decades.filter(([power]) => power >= start && power < start + step);
-    const count = inside.reduce((sum, [, own]) => sum + own, 0);
-    bars.push([`1e${start}`, count, "var(--bad)", `are off by 1e${start} to 1e${start + step}`]);
-  }
-  if (picture.misplaced) bars.push(["NaN, inf", picture.misplaced, "var(--odd)", "are NaN or infinite on one side"]);
-  const width = Math.min(300 / bars.length, 60), most = Math.log1p(Math.max(...bars.map((bar) => bar[1])));
-  const short = new Intl.NumberFormat("en", { notation: "compact" });
-  return svg("svg", { id: "histogram", viewBox: "0 0 300 150", role: "img", "aria-label": "Histogram of the errors" },
-    bars.flatMap(([name, count, color, meaning], index) => {
-      const height = 115 * Math.log1p(count) / most, middle = (index + 0.5) * width;
-      return [
-        svg("rect", { x: index * width + 2, y: 132 - height, width: width - 4, height, rx: 2, fill: color },
-          svg("title", {}, `${number(count)} ${meaning}`)),
-        label(middle, 128 - height, "middle", short.format(count)),
-        label(middle, 146, "middle", name),
-      ];
-    }));
-}
-
-function heatMap(picture) {
-  const { heat, block, extent } = picture;
-  const errors = heat.flat().filter(Boolean), low = Math.min(...errors), high = Math.max(...errors);
-  const shade = (share) => `hsl(${48 - 50 * share} 88% ${72 - 32 * share}%)`;
-  const color = (error) => error === null ? "var(--odd)" : !error ? "var(--line)"
-    : shade(high > low ? Math.log(error / low) / Math.log(high / low) : 1);
-  const width = Math.min(300 / heat[0].length, 40), height = Math.min(128 / heat.length, 40);
-  const gap = Math.min(width, height) > 6 ? 1 : 0;
-  const span = (index, axis) => {
-    const first = index * block[axis], last = Math.min(first + block[axis], extent[axis]) - 1;
-    return last > first ? `${first} to ${last}` : first;
-  };
-  const blocks = heat.flatMap((row, y) => row.map((error, x) =>
-    svg("rect", { x: x * width, y: y * height, width: width - gap, height: height - gap, fill: color(error) },
-      svg("title", {}, `row ${span(y, 0)}, column ${span(x, 1)}: ${error ?? "NaN or infinity"}`))));
-  const keys = [[0, "equal"], ...[...new Set(errors.length ? [low, high] : [])].map((e) => [e, e.toExponential(1)])];
-  if (picture.misplaced) keys.push([null, "NaN, inf"]);
-  const legend = keys.flatMap(([error, name], index) => [
-    svg("rect", { x: index * 72, y: 137, width: 10, height: 10, fill: color(error) }),
-    label(index * 72 + 14, 146, "start", name),
-  ]);
-  return svg("svg", { id: "heat-map", viewBox: "0 0 300 150", role: "img", "aria-label": "Heat map of the errors", "shape-rendering": "crispEdges" }, blocks, legend);
-}
+// The panel that shows one cell.
+const section = (title, ...children) => el("section", {}, el("h3", {}, title), children);
 
 function located(location) {
   if (!location.ops?.length) return el("p", {}, location.why_not);
@@ -55,37 +8,100 @@ function located(location) {
   return el("div", { id: "located" },
     location.ops.length > 1 && el("p", {}, "These are each right alone, and fail only together."),
     el("pre", {}, sources.join("\n")),
-    el("p", {}, `Whose bug: ${location.whose_bug}`), location.flaky && el("p", {}, location.flaky));
+    el("p", {}, `Whose bug: ${location.whose_bug}`),
+    location.flaky && el("p", {}, location.flaky));
 }
 
-function command([purpose, text]) {
-  const shown = el("pre", {}, text);
-  const copy = async (event) => {
-    getSelection().selectAllChildren(shown);
-    // The clipboard exists only on secure pages, and CI servers' often are not.
-    const done = await navigator.clipboard?.writeText(text).then(() => true, () => false);
-    event.target.textContent = done || document.execCommand("copy") ? "Copied" : "Selected";
+// Returns whether it worked. The clipboard API exists only on secure pages, which CI pages often are not.
+async function copyText(text) {
+  if (await navigator.clipboard?.writeText(text).then(() => true, () => false)) return true;
+  const supply = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
   };
-  return el("div", { class: "command" }, el("span", {}, purpose), shown,
-    el("button", { class: "plain", type: "button", onclick: copy }, "Copy"));
+  document.addEventListener("copy", supply);
+  const done = document.execCommand("copy");
+  document.removeEventListener("copy", supply);
+  return done;
+}
+
+function copyButton(words, name, getText) {
+  const copy = async ({ target }) => {
+    target.textContent = (await copyText(getText())) ? "Copied" : "Cannot copy";
+    setTimeout(() => (target.textContent = words), 3000);
+  };
+  return button({ "aria-label": name, onclick: copy }, words);
+}
+
+const shellWord = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+const shellPath = (path) => (path.startsWith("~/") ? `~/${shellWord(path.slice(2))}` : shellWord(path));
+
+// Where the reader says the failures folder is. It applies to every cell.
+let typedFolder = "";
+
+function commandRows(cell) {
+  const commands = [];
+  if (cell.bundle) {
+    const name = cell.bundle.split("/").at(-1);
+    const path = typedFolder ? `${typedFolder.replace(/\/+$/, "")}/${name}` : cell.bundle;
+    const rest = `${shellPath(path)} --target_backends=${shellWord(cell.backend)}`;
+    if (!cell.location?.ops?.length) commands.push(["Find the op", `lockstep locate ${rest}`]);
+    commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
+    commands.push(["Run the call again", `lockstep replay ${rest}`]);
+  }
+  if (cell.rerun) commands.push(["Run the test again", cell.rerun]);
+  return commands.map(([purpose, text]) => el("div", { class: "command" },
+    el("span", {}, purpose), el("pre", {}, text), copyButton("Copy", `Copy: ${purpose}`, () => text)));
+}
+
+function startFolder() {
+  if (!data.run_from) return "the folder of your checkout in which the tests were started";
+  if (data.run_from === ".") return "the top folder of your checkout";
+  return ["the folder ", el("code", {}, data.run_from), " of your checkout"];
+}
+
+function folderField(cell, redraw) {
+  const folder = cell.bundle.split("/").slice(0, -1).join("/") || ".";
+  const oninput = (event) => {
+    typedFolder = event.target.value.trim();
+    redraw();
+  };
+  const value = typedFolder || folder;
+  return el("label", { class: "folder muted" }, "The run's failures folder must be at",
+    el("input", { id: "failures-folder", value, placeholder: folder, spellcheck: false, oninput }));
+}
+
+function commandSection(cell) {
+  const list = el("div", {}, commandRows(cell));
+  return section("Commands",
+    el("p", { id: "run-from", class: "muted" }, "Run these from ", startFolder(), "."),
+    cell.bundle && folderField(cell, () => list.replaceChildren(...commandRows(cell))),
+    cell.bundle_outside && el("p", { class: "muted" },
+      `Where this page was made, that folder is outside the checkout, at ${cell.bundle_outside}.`),
+    list,
+    Object.entries(cell.placeholders ?? {}).map(([placeholder, path]) => el("p", { class: "banner" },
+      `Replace ${placeholder} with the path of your copy. The run used ${path}, outside its checkout.`)));
 }
 
 function detailOf(cell, close) {
-  const facts = [cell.file, cell.backend, cell.stage ? `${cell.status}: ${cell.stage}` : cell.status,
-    `${cell.compared ?? 0} compared`, `${(cell.seconds ?? 0).toFixed(2)} s`];
-  const commands = Object.entries(cell.commands ?? {}), { picture, location } = cell;
+  const { picture, location: found, signature } = cell;
+  const facts = [cell.file, cell.backend, resultOf(cell), CHANGES[cell.change],
+    `${plural(cell.compared ?? 0, "call")} compared`, `${(cell.seconds ?? 0).toFixed(2)} s`];
+  const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  const messageTitle = cell.status === "expected" && cell.error ? "Why it is expected to fail" : "Message";
   return [
-    el("button", { id: "close", class: "plain", type: "button", onclick: close }, "Close"),
-    el("h2", {}, cell.test), el("p", { class: "muted" }, facts.join(" · ")),
+    el("header", {}, el("h2", {}, wrappable(cell.test)),
+      copyButton("Copy link", "Copy link", () => location.href),
+      button({ id: "close", onclick: close }, "Close")),
+    el("p", { id: "facts", class: "muted" }, facts.filter(Boolean).join(" · ")),
     ...(cell.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
-    cell.error && el("div", {}, el("h3", {}, "Error"), el("pre", { id: "error" }, cell.error)),
-    cell.signature && table(null, Object.entries(cell.signature).map(([name, value]) =>
-      [name, typeof value === "string" ? value : JSON.stringify(value)])),
-    location?.backend && el("div", {}, el("h3", {}, "At fault"), located(location)),
-    picture && el("div", { class: "charts" },
-      el("div", {}, el("h3", {}, "Values by absolute error (log scale)"), histogram(picture)),
-      el("div", {}, el("h3", {}, `Where, in ${picture.output} ${picture.type}`), heatMap(picture))),
-    cell.message && el("div", {}, el("h3", {}, "Message"), el("pre", { id: "message" }, cell.message)),
-    commands.length > 0 && el("div", {}, el("h3", {}, "Commands"), commands.map(command)),
+    cell.error && section("Error", el("pre", { id: "error" }, cell.error)),
+    found?.backend && section("At fault", located(found)),
+    (cell.bundle || cell.rerun) && commandSection(cell),
+    picture && section(`Errors in ${picture.output} ${picture.type}`,
+      el("div", { class: "charts" }, histogram(picture), heatMap(picture))),
+    cell.message && section(messageTitle, el("pre", { id: "message" }, cell.message)),
+    signature && section("Failure signature",
+      table(null, Object.entries(signature).map(([name, value]) => [name, asText(value)]))),
   ].filter(Boolean);
 }
