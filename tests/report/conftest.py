@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from lockstep.record.results import Results
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -26,7 +28,9 @@ def open_report(browser, cli, tmp_path):
     page.on("console", lambda message: problems.append(message.text))
     page.on("request", lambda r: r.is_navigation_request() or problems.append(r.url))
 
-    def run(results, *arguments):
+    def run(results, *arguments, width=1280):
+        page.set_viewport_size({"width": width, "height": 720})
+        page.goto("about:blank")
         assert cli("report", results, "-o", tmp_path / "report.html", *arguments)[0] == 0
         page.goto((tmp_path / "report.html").as_uri())
         return page
@@ -34,3 +38,16 @@ def open_report(browser, cli, tmp_path):
     yield run
     page.close()
     assert not problems
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes a results file with these cells, and returns its path."""
+
+    def run(name, cells, **facts):
+        results = Results("lockstep test", **{"complete": True, **facts})
+        results.add(cells)
+        results.write(tmp_path / name)
+        return tmp_path / name
+
+    return run
