@@ -121,7 +121,7 @@ function drawHeader() {
   $("about").append(data.command, data.started && " · ", el("time", {}, data.started));
   $("unfinished").hidden = data.complete;
   $("totals").append(...backends.map(card));
-  $("versions").append(table(null, Object.entries({ ...data.backends, ...data.versions })));
+  $("versions").append(table(null, [data.backends, data.versions].flatMap(Object.entries)));
   $("left-out").hidden = !data.left_out.length;
   $("left-out").firstChild.textContent = `Left out (${number(data.left_out.length)})`;
   $("left-out").append(table(null, data.left_out.map((item) => [item.name, item.backend, item.reason])));
