@@ -57,10 +57,12 @@ def test_full_tests_adds_the_rest_of_the_corpus():
 
 
 def test_entries_are_proposed_for_new_failures(cli, tmp_path):
-    def cell(case, backend, stage, message=""):
-        return Cell("ops_test.py", f"OpsTest.{case.method}", backend, Status.FAILED, stage, message)
+    def cell(case, backend, stage, error=""):
+        return Cell(
+            "ops_test.py", f"OpsTest.{case.method}", backend, Status.FAILED, stage, error=error
+        )
 
-    results, said = Results("lockstep test"), "No result\n\n  mine   compile: no kernel: %0 = add"
+    results, said = Results("lockstep test"), "no kernel: %0 = add"
     results.add(cell(case, "mine", "compile", said) for case in ops.find("tile").cases)
     results.add([cell(ops.find("add").cases[0], "mine", "mismatch")])
     results.add([cell(ops.find("exp").cases[0], "tflite", "unexpected pass")])

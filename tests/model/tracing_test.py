@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lockstep.model.float64 import CannotWiden, Float64
+from lockstep.model import float64
 from lockstep.model.lowering import LoweringError, lower
 from lockstep.model.runtime import Runner
 from lockstep.model.tracing import Model
@@ -72,7 +72,7 @@ def test_a_shape_that_depends_on_data_is_refused():
 
 
 def exact(binding):
-    return Float64(binding.graph).exact(Float64.widen_all(binding.args))[0]["out"]
+    return float64.exact(binding.graph, binding.args).results["out"]
 
 
 def test_float64_follows_loops_and_branches():
@@ -100,8 +100,8 @@ def test_float64_keeps_the_meaning_of_ops_that_need_float32(function):
 
 
 def test_float64_declines_a_stateful_random_op():
-    with pytest.raises(CannotWiden, match="RandomUniform"):
-        exact(bound(lambda x: x + tf.random.uniform([]), np.float32(1)))
+    binding = bound(lambda x: x + tf.random.uniform([]), np.float32(1))
+    assert "RandomUniform" in float64.obstacle(binding.graph)
 
 
 def test_defaults_and_keywords_beside_star_args():

@@ -78,8 +78,9 @@ def to_toml(entry: Known) -> str:
 
 def _reason(cell: Cell) -> str:
     """The backend's own first error, without what differs from case to case."""
-    refused = cell.error and cell.stage != Stage.MISMATCH
-    text = re.split(r": %| %\w+ = |: \"|; see ", cell.error)[0] if refused else UNEXPLAINED
+    if cell.stage == Stage.MISMATCH:
+        return UNEXPLAINED
+    text = re.split(r": %| %\w+ = |: \"|; see ", cell.error or f"It fails at {cell.stage}.")[0]
     text = re.sub(r"'tf\.\w+' op is neither a custom op nor a flex op\. ", "", text)
     return re.sub(r"\b\d+x|<\d+x|lockstep\d+_\w+", "", text)[:160]
 

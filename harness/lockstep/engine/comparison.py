@@ -275,7 +275,7 @@ class Comparison:
         if verdict := self.verdicts.get(backend):
             finding = next(finding for finding in verdict.findings if not finding.agrees)
             sides = (self.results(name)[finding.path] for name in (self.reference, backend))
-            fields["picture"] = picture(finding.path, next(sides), next(sides))
+            fields["picture"] = picture(finding.path, next(sides), next(sides), finding)
         return fields
 
 
