@@ -29,9 +29,9 @@ from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
 from lockstep.backends.worker import seconds_each
 from lockstep.errors import first_line
-from lockstep.model import runtime
+from lockstep.model import float64, lowering, runtime  # noqa: F401 - a forked worker needs them all
 from lockstep.model.graph import Graph
-from lockstep.model.lowering import LoweringError
+from lockstep.model.runtime import LoweringError
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 
 Result = TypeVar("Result")

@@ -14,21 +14,17 @@ from lockstep.errors import first_line
 from lockstep.model import editing, saving, stablehlo
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
-from lockstep.model.runtime import Installed, cpu, error_text, failing_op, new_variable, to_tensor
-from lockstep.outcome import Failure, Signature, Stage
+from lockstep.model.runtime import (
+    Installed,
+    LoweringError,
+    cpu,
+    error_text,
+    new_variable,
+    to_tensor,
+)
 
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
-
-
-class LoweringError(Exception):
-    """TensorFlow cannot express the graph in the form that a backend needs."""
-
-    def __init__(self, summary: str, log: str = "", kind: str = "") -> None:
-        """`kind` is the error's signature, for a summary that opens with a name of the user's."""
-        super().__init__(summary)
-        signature = Signature.of_error(Stage.IMPORT, kind or summary)
-        self.failure = Failure(Stage.IMPORT, summary, log, failing_op(log), signature=signature)
 
 
 @dataclass(frozen=True)

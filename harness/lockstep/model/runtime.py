@@ -17,7 +17,7 @@ from tensorflow.python.framework import config, op_def_registry, ops
 
 from lockstep.arrays import Array, frozen
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of, references
-from lockstep.outcome import State
+from lockstep.outcome import Failure, Signature, Stage, State
 
 _serials = itertools.count()
 
@@ -121,6 +121,16 @@ def failing_op(error: BaseException | str) -> str | None:
     """The name of the node that a TensorFlow error blames."""
     found = re.search(r"\{\{node ([^}\s]+)\}\}|Detected at node '?([^\s']+)", str(error))
     return (found[1] or found[2]) if found else None
+
+
+class LoweringError(Exception):
+    """TensorFlow cannot express the graph in the form that a backend needs."""
+
+    def __init__(self, summary: str, log: str = "", kind: str = "") -> None:
+        """`kind` is the error's signature, for a summary that opens with a name of the user's."""
+        super().__init__(summary)
+        signature = Signature.of_error(Stage.IMPORT, kind or summary)
+        self.failure = Failure(Stage.IMPORT, summary, log, failing_op(log), signature=signature)
 
 
 class Installed:

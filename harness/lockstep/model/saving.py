@@ -13,8 +13,7 @@ from tensorflow.python.saved_model import function_deserialization
 
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Slot
-from lockstep.model.lowering import LoweringError
-from lockstep.model.runtime import cpu, error_text, keep_off_gpus, to_tensor
+from lockstep.model.runtime import LoweringError, cpu, error_text, keep_off_gpus, to_tensor
 
 SIGNATURE = "serving_default"
 

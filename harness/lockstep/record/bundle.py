@@ -18,7 +18,7 @@ from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.model import saving
 from lockstep.model.graph import Graph, Site, Slot
-from lockstep.model.lowering import LoweringError
+from lockstep.model.runtime import LoweringError
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest
 from lockstep.record.call import Call

@@ -78,9 +78,10 @@ class _Paths:
         except ValueError:
             return recorded, {}
         for word in words:
-            if word in _OUTPUT_FLAGS:
+            flag = word.replace("--lockstep_", "--", 1)
+            if flag in _OUTPUT_FLAGS:
                 next(words, None)
-            elif word.partition("=")[0] not in _OUTPUT_FLAGS:
+            elif flag.partition("=")[0] not in _OUTPUT_FLAGS:
                 # In a pytest id, what looks like a path is part of the test's name.
                 kept.append(word if "::" in word else _ABSOLUTE_PATH.sub(rewrite, word))
         return shlex.join(kept), placeholders
