@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from lockstep.arrays import Spec
-from lockstep.backends import Context, Program
+from lockstep.backends import Context, Program, StageError
 from lockstep.backends.cache import Cache
 from lockstep.backends.iree.compiler import Compiler
 
@@ -101,3 +101,17 @@ def test_a_swapped_binary_or_library_is_never_served_from_the_cache(cache, tmp_p
             file.write(b"rebuilt")
         assert [compiles(compiler, cache) for _ in range(2)] == [True, False]
     library.unlink()
+
+
+def test_a_question_that_kills_the_compiler_once_is_asked_again(cache, tmp_path):
+    context, marker = Context(cache, tmp_path), tmp_path / "killed"
+    wrapper = tmp_path / "wrapper"
+    wrapper.write_text(
+        f'#!/bin/sh\n[ "$1" = - ] && mkdir {marker} && kill -KILL $$\n'
+        f'exec {Compiler(None, context).path} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    question = PROGRAM.template, [*FLAGS, "--compile-to=flow"]
+    with pytest.raises(StageError, match="SIGKILL"):
+        Compiler(str(wrapper), context).ask(*question)
+    assert "hal.device.target" in Compiler(str(wrapper), context).ask(*question)

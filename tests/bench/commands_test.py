@@ -164,3 +164,18 @@ def test_list_ops(cli):
     lines = cli("bench", "--list_ops")[1].splitlines()
     assert len(lines) == len(set(lines)) >= 200
     assert {"matmul", "add"} <= set(lines)
+
+
+def test_a_gates_bundle_replays_under_the_tolerances_that_it_was_judged_by(cli, planted, tmp_path):
+    config = tmp_path / "lockstep.toml"
+    original = config.read_text()
+    config.write_text(f"{original}[[tolerances]]\natol = 0\nrtol = 0\n")
+    sides = "--baseline=tf", "--candidate=iree_llvmcpu"
+    code, out, _ = cli("gate", *sides, "--ops=erf", "--seconds=0", "--retries=0", "--json")
+    bundle = next(
+        c["bundle"]
+        for c in json.loads(out)["cells"]
+        if "/float32/odd" in c["test"] and "bundle" in c
+    )
+    config.write_text(original)
+    assert (code, cli("replay", bundle)[0]) == (1, 1)

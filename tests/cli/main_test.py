@@ -1,4 +1,7 @@
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
 import sysconfig
@@ -56,3 +59,22 @@ def test_cache_shows_and_clears(python, tmp_path):
 def test_bad_usage_exits_2(python):
     code, output = python("-m", "lockstep", "backends", "--target_backends=tflight")
     assert code == 2 and "Did you mean 'tflite'" in output
+
+
+def test_tensorflows_noise_is_shown_only_with_verbose(python, root, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    command = "-m", "lockstep", "check", f"{root}/examples/first_test.py:Dense"
+    noise = r"absl::InitializeLog|^[IWE]\d{4} |WARNING:"
+    (code, quiet), (_, verbose) = python(*command), python(*command, "--verbose")
+    assert code == 0 and not re.search(noise, quiet, re.M), quiet
+    assert re.search(noise, verbose, re.M)
+    assert "predict: sample 2 (2 of 2)" in quiet and "\x1b" not in quiet
+
+
+def test_progress_is_one_live_line_on_a_terminal():
+    ours, theirs = pty.openpty()
+    script = "from lockstep.console import progress as p; p('one [b]', 1, 4); p('two'); p.clear()"
+    environment = {**os.environ, "TERM": "xterm"}
+    subprocess.run([sys.executable, "-c", script], stderr=theirs, env=environment, check=True)
+    shown = os.read(ours, 1 << 16).decode()
+    assert "one [b]" in shown and "\x1b[2K" in shown.partition("two")[2]

@@ -177,3 +177,8 @@ def test_the_most_specific_rule_of_the_strongest_level_governs():
 def test_a_senseless_tolerance_is_refused(bad):
     with pytest.raises(UsageError, match=next(iter(bad))):
         Tolerance(**bad)
+
+
+def test_top_k_leaves_integers_exact():
+    ids, others = np.int32([3, 7, 9]), np.int32([-5, 0, 400])
+    assert not compare_output("out", ids, others, Tolerance(top_k=1), pytest.fail).agrees

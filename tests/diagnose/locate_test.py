@@ -1,9 +1,13 @@
 import json
+import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 import tensorflow as tf
+
+from lockstep.backends.iree.compiler import installed
 
 f32, NAN = np.float32, np.nan
 
@@ -44,7 +48,8 @@ def fail(run_body):
 @pytest.fixture
 def locate(fail, cli):
     def run(*arguments):
-        code, output, _ = cli("locate", fail(*arguments), "--json")
+        code, output, _ = cli("locate", folder := fail(*arguments), "--json")
+        run.folder = folder
         (found,) = json.loads(output)["locations"]
         assert code == 1
         found["types"] = [op["type"] for op in found["ops"]]
@@ -72,7 +77,13 @@ REAL_BUGS = [
         ["ArgMax"],
         LOWERING,
     ),
-    (lambda x: tf.reduce_max(x), [f32([2, NAN, 8, 5])], "tf_xla", ["Max"], "tf_xla's"),
+    (
+        lambda x: tf.reduce_max(x),
+        [f32([2, NAN, 8, 5])],
+        "tf_xla",
+        ["Max"],
+        "XLA's, and so tf_xla's",
+    ),
     (
         lambda x: tf.math.l2_normalize(x),
         [f32([[3], [4]])],
@@ -209,3 +220,74 @@ def test_reduce_keeps_its_best_when_time_runs_out(fail, cli):
     folder = fail(*REAL_BUGS[1][:3])
     assert "out of time" in cli("reduce", folder, "--time_budget=0.001")[1]
     assert "Pow" in (folder / "reduced" / "report.md").read_text()
+
+
+def test_an_argument_or_an_op_that_the_backend_refuses_is_named(locate):
+    found = locate(
+        lambda x, text: x + tf.cast(tf.strings.length(text), x.dtype),
+        [f32(1), np.array("a", object)],
+        "iree_interpreter",
+    )
+    assert found["types"] == ["StringLength"] and "values_1 is a string" in found["details"][0]
+    shutil.rmtree(locate.folder)
+    unused = locate(lambda x, text: x + 1, [f32(1), np.array("a", object)], "iree_interpreter")
+    assert "values_1 is a string" in unused["why_not"] and "flaky" not in unused["why_not"]
+    shutil.rmtree(locate.folder)
+    found = locate(lambda x: tf.reduce_sum(tf.reverse(x, [0])), [np.int8([1, 2])], "tflite")
+    assert found["types"] == ["Sum"], found
+
+
+def reduced(cli, folder):
+    code, output, _ = cli("reduce", folder, "--json")
+    assert code == 1
+    return json.loads(output)
+
+
+def test_reduce_gives_both_sides_the_same_weights(fail, cli):
+    """With a stale embedded weight, every simpler weight would seem to fail."""
+    weights = tf.Variable([1e-9, 0.75])
+    facts = reduced(cli, fail(lambda x: tf.math.log1p(x * weights), [f32([1, 1])], "tflite"))
+    assert facts["outputs"]["tflite"] != facts["outputs"]["tf"]
+    assert "e-09" in "".join(facts["inputs"].values())
+    weights = tf.Variable([-3.5, 2.0])
+    shutil.rmtree(facts["folder"].removesuffix("reduced"))
+    folder = fail(
+        lambda y: tf.pow(weights, y), [f32([2, 2])], "iree_llvmcpu", iree_weights="constant"
+    )
+    facts = reduced(cli, folder)
+    assert any(value.startswith("f32[1] [-") for value in facts["inputs"].values())
+    assert facts["signature"]["kind"] == "nan"
+
+
+def test_reduce_keeps_the_kind_of_mismatch(fail, cli):
+    boxes = f32([[0, 0, 1, 1], [0, 0, 1, 1.1], [0, 0, 1.1, 1], [5, 5, 6, 6]])
+    function = lambda boxes, scores: tf.image.non_max_suppression(boxes, scores, 4)  # noqa: E731
+    facts = reduced(cli, fail(function, [boxes, f32([0.9, 0.8, 0.7, 0.6])], "tflite"))
+    assert facts["signature"]["kind"] == "shape"
+
+
+@pytest.mark.parametrize(
+    "dtype, x, right, wrong",
+    [(tf.float64, 1.0, "2.000000e+00", "2.00000003"), (tf.bfloat16, 1e-3, "2.000000e+00", "4.0")],
+)
+def test_the_script_fails_on_a_small_error(fail, cli, tmp_path, dtype, x, right, wrong):
+    """The fault is in a wrapper around iree-compile, so that the script meets it too."""
+    compiler = tmp_path / "iree-compile"
+    compiler.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec {installed("iree-compile")} --version\n'
+        f'file=$1; shift; sed "s/{right}/{wrong}/" "$file" | {installed("iree-compile")} - "$@"\n'
+    )
+    compiler.chmod(0o755)
+    args = [np.array([x], dtype.as_numpy_dtype)]
+    folder = fail(lambda x: x * 2, args, "iree_llvmcpu", iree_compile=str(compiler))
+    assert "shows the fault" in cli("reduce", folder, "--time_budget=0.001")[1]
+    for used, code in ((compiler, 1), (installed("iree-compile"), 0)):
+        tools = {"IREE_COMPILE": str(used), "IREE_RUN_MODULE": str(installed("iree-run-module"))}
+        script = folder / "reduced" / "reproduce.sh"
+        assert subprocess.run([script], env={**os.environ, **tools}).returncode == code
+
+
+def test_a_script_that_does_not_show_the_fault_is_not_kept(fail, cli):
+    folder = fail(lambda x: x * 2, [f32([13, 1])], "scales")
+    assert "There is no reproduce.sh" in cli("reduce", folder)[1]
+    assert "reproduce.sh" not in {path.name for path in (folder / "reduced").iterdir()}
