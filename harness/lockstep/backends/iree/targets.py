@@ -1,22 +1,42 @@
 """The IREE backends: which flags compile for each target, and which device runs the result."""
 
 import abc
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.iree import runtime, vulkan
 from lockstep.backends.iree.compiler import Compiler
 from lockstep.outcome import Stage
+from lockstep.textfile import read_text
 
 # By default IREE narrows float64 to float32, without a word.
 _KEEP_FLOAT64 = "--iree-input-demote-f64-to-f32=false"
 _TARGET_FLAGS = {"iree-hal-target-device", "iree-hal-target-backends"}
+# IREE refuses `target-cpu=host` beside a list of features, or beside another machine's triple.
+_CPU_FLAGS = {"iree-llvmcpu-target-cpu-features", "iree-llvmcpu-target-triple"}
 
 
 def _flag_name(flag: str) -> str:
     return flag.lstrip("-").partition("=")[0]
+
+
+def _expand(words: Sequence[str], open_files: tuple[str, ...] = ()) -> list[str]:
+    """Replaces each `@file` with its flags. The compiler reports a missing or recursive one."""
+    expanded = []
+    for word in words:
+        if not word.startswith("@") or word in open_files or not os.path.isfile(word[1:]):
+            expanded.append(word)
+            continue
+        try:
+            expanded += _expand(shlex.split(read_text(Path(word[1:]))), (*open_files, word))
+        except ValueError as error:
+            raise StageError(Stage.COMPILE, f"Correct the flags in {word}: {error}") from None
+    return expanded
 
 
 class IreeBackend(Backend):
@@ -45,10 +65,15 @@ class IreeBackend(Backend):
             version, name, self.options["iree_weights"] == "constant", self.options["iree_shapes"]
         )
 
+    def user_flags(self) -> list[str]:
+        return _expand(self.options["iree_compile_flags"])
+
     def flags(self, program: Program) -> list[str]:
         """Ours, less those that the user sets. A user who names a target replaces all of ours."""
-        theirs = list(self.options["iree_compile_flags"])
+        theirs = self.user_flags()
         named = {_flag_name(flag) for flag in theirs}
+        if named & _CPU_FLAGS:
+            named.add("iree-llvmcpu-target-cpu")
         target = () if named & _TARGET_FLAGS else self.target_flags(program)
         kind = "stablehlo" if program.arguments is None else "stablehlo_xla"
         ours = f"--iree-input-type={kind}", _KEEP_FLOAT64, *target
@@ -116,14 +141,27 @@ class Vulkan(IreeBackend):
         return vulkan.uri_of(self._chosen()), self._chosen().name
 
     def target_flags(self, program: Program) -> Sequence[str]:
-        plain = ["--iree-hal-target-device=vulkan"]
-        if "iree-vulkan-target" in map(_flag_name, self.options["iree_compile_flags"]):
+        plain, theirs = ["--iree-hal-target-device=vulkan"], self.user_flags()
+        named = {_flag_name(flag) for flag in theirs}
+        if "iree-vulkan-target" in named:
             return plain
+        # IREE ignores its Vulkan flags beside a whole target, so they go into the sample of one.
+        # Each takes a value, which is the next word if there is no `=`.
+        for flag, following in zip(theirs, [*theirs[1:], ""], strict=False):
+            if _flag_name(flag).startswith("iree-vulkan-"):
+                plain.append(flag if "=" in flag else f"{flag}={following}")
         sample = self.compiler.ask("func.func @main() { return }", [*plain, "--compile-to=flow"])
-        if target := vulkan.target_attribute(sample, self._chosen()):
+        keep_features = "iree-vulkan-target-features" in named
+        if target := vulkan.target_attribute(sample, self._chosen(), keep_features):
             return [f"--iree-hal-target-device={target}"]
         raise StageError(
             Stage.COMPILE,
-            f"{self.compiler.path} gave no Vulkan target to adapt to this device. Build it with "
-            "Vulkan, or name a target: --iree_compile_flags=--iree-vulkan-target=NAME",
+            f"{self.compiler.path} gave no Vulkan target for {shlex.join(plain)}. Check those "
+            "flags against its --help, or name a target with "
+            "--iree_compile_flags=--iree-vulkan-target=NAME",
         )
+
+    def compile(self, program: Program) -> Executable:
+        executable = super().compile(program)
+        executable.known_limits = vulkan.known_limits(self._chosen(), program.template)
+        return executable
