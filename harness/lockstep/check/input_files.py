@@ -1,8 +1,6 @@
 """Reads the user's input files, and fits them to a function's signature."""
 
-import json
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +10,7 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact, type_of
 from lockstep.errors import UsageError, first_line, unknown
-from lockstep.textfile import read_text
+from lockstep.textfile import read_json
 
 MAX_JSON_BYTES = 256 << 20
 
@@ -53,26 +51,27 @@ def read(path: Path, names: Sequence[str], allow_code: bool) -> list[Given]:
 def _read_file(path: Path, count: int, allow_code: bool) -> Given:
     if path.suffix.lower() not in _SUFFIXES or not path.is_file():
         raise UsageError(f"--inputs takes a .npy, .npz or .json file, or a folder. {path} is none.")
+    if path.suffix.lower() == ".json":
+        data = read_json(path, MAX_JSON_BYTES)
+        if isinstance(data, dict):
+            return Given(str(path), data)
+        return Given(str(path), {}, data if count > 1 and isinstance(data, list) else [data])
     try:
-        if path.suffix.lower() == ".json":
-            data = json.loads(read_text(path, MAX_JSON_BYTES))
-            if isinstance(data, dict):
-                return Given(str(path), data)
-            return Given(str(path), {}, data if count > 1 and isinstance(data, list) else [data])
         loaded = np.load(path, allow_pickle=allow_code)
         if isinstance(loaded, np.ndarray):
             return Given(str(path), {}, [loaded])
         with loaded:
             arrays = dict(loaded)
-    except UsageError:
-        raise
-    except (ValueError, OSError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+    except Exception as error:  # A damaged file can raise anything from zipfile, zlib or NumPy.
         if "pickle" in str(error):
             raise UsageError(
                 f"{path} holds pickled objects (or is no NumPy file), and loading those runs code. "
                 "Save plain arrays, or pass --allow_code if you trust it."
             ) from None
-        raise UsageError(f"Cannot read {path}: {first_line(error)}. Save it again.") from None
+        cause = first_line(error).rstrip(".")
+        if isinstance(error, MemoryError | OverflowError):
+            cause = f"its header claims more values than fit in memory ({cause})"
+        raise UsageError(f"Cannot read {path}: {cause}. Save it again.") from None
     unnamed = sorted(
         (key for key in arrays if re.fullmatch(r"arr_[0-9]+", key)), key=lambda k: int(k[4:])
     )
@@ -114,6 +113,9 @@ def fit(given: Given, specs: Sequence[Spec], function: str) -> tuple[Array, ...]
 def _convert(value: Any, spec: Spec, label: str) -> Array:
     try:
         array = np.asarray(value)
+        if array.dtype.kind in "SU":
+            # As text, NumPy would turn the 1 of ["a", 1] into "1", and drop trailing zero bytes.
+            array = np.asarray(value, object)
     except ValueError:
         raise UsageError(f"{label} has rows of different lengths. It takes {spec.type}.") from None
     array = _cast(array, spec, label)
@@ -135,8 +137,16 @@ def _convert(value: Any, spec: Spec, label: str) -> Array:
 def _cast(array: Array, spec: Spec, label: str) -> Array:
     """Floats may be rounded. Nothing else may change."""
     dtype = dtype_named(spec.dtype)
-    if spec.dtype == "string" and array.dtype.kind in "SUO":
-        return np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, [object])(array)  # type: ignore[no-any-return]
+    # An array of objects holds text, a null, a table or an integer beyond 64 bits.
+    for item in array.flat if array.dtype == object else ():
+        if np.asarray(item).dtype.kind not in ("SU" if spec.dtype == "string" else "biufc"):
+            shown = "null" if item is None else first_line(repr(item), 40)
+            raise UsageError(f"{label} holds {shown}, which is no {spec.dtype}. Replace it.")
+    if spec.dtype == "string" and (array.dtype == object or not array.size):
+        try:
+            return np.vectorize(lambda s: s.encode() if isinstance(s, str) else s, "O")(array)  # type: ignore[no-any-return]
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{label} holds broken text: {error}. Replace it.") from None
     if array.dtype.kind in ("biufc" if dtype.kind == "c" else "biuf") and spec.dtype != "string":
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)

@@ -3,7 +3,6 @@
 import functools
 import keyword
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import options
 from lockstep.settings.options import OPTIONS
-from lockstep.textfile import read_text
+from lockstep.textfile import parse_toml, read_text
 
 FILE_NAME = "lockstep.toml"
 
@@ -58,12 +57,7 @@ def find(start: Path) -> ConfigFile:
 
 @functools.lru_cache(maxsize=16)
 def _parse(path: Path, text: str) -> ConfigFile:
-    try:
-        data = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
-    except RecursionError:
-        raise UsageError(f"{path} nests its values too deeply.") from None
+    data = parse_toml(path, text)
     tables = data.pop("backends", {})
     if not isinstance(tables, dict):
         raise UsageError(

@@ -1,16 +1,13 @@
 """Reads the JSON file that switches tensor dumps on."""
 
-import functools
-import json
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import options
-from lockstep.textfile import read_text
+from lockstep.textfile import read_json
 
 Ranges = tuple[tuple[int, int], ...]
 
@@ -59,8 +56,11 @@ def _kernels(value: Any, base: Path) -> tuple[str, ...]:
     for kernel in kernels:
         try:
             re.compile(kernel)
-        except re.error as error:
-            raise UsageError(f"{kernel!r} is no op name or regex: {error}.") from None
+        except (re.error, OverflowError, RecursionError, ValueError) as error:
+            raise UsageError(
+                f"{kernel[:200]!r} is no op name or regex: {error}. "
+                "Write, for example, MatMul or dense.*"
+            ) from None
     return () if kernels == ("all",) else kernels
 
 
@@ -76,21 +76,7 @@ _PARSERS: dict[str, options.Parser] = {
 
 
 def load(path: Path) -> DumpConfig:
-    return _parse(path, read_text(path))
-
-
-@functools.lru_cache(maxsize=4)
-def _parse(path: Path, text: str) -> DumpConfig:
-    def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-        if len(dict(pairs)) < len(pairs):
-            raise UsageError(f"{path} gives a key twice. Keep one of them.")
-        return dict(pairs)
-
-    try:
-        data = json.loads(text, object_pairs_hook=unique)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
-    values = {}
+    data, values = read_json(path), {}
     for key, value in data.items() if isinstance(data, dict) else ():
         if key not in _PARSERS:
             raise UsageError(f"{path}: {unknown('key', key, _PARSERS)}")

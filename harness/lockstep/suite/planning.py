@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.backends import registry
+from lockstep.compare.tolerance import Tolerance
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import Settings, options, resolve
 from lockstep.suite import matrix
@@ -37,6 +38,16 @@ class Plan:
     """The entry, the backend, and why."""
 
 
+def _check_config(settings: Settings) -> None:
+    """Raises for mistakes in lockstep.toml that only a job would meet, or that none would."""
+    for name in settings.config.variants:
+        registry.spec_of(name, settings)
+    origin = f"{settings.config.path}: [[tolerances]]"
+    for rule in settings.config.tolerances:
+        if backend := Tolerance.from_json(rule, origin).backend:
+            registry.canonical(backend, settings, origin)
+
+
 def find_entries(paths: Sequence[str]) -> list[Entry]:
     """Each path is a file, a folder, or the name of a table that has a `main`."""
     matrices: dict[Path | None, Matrix] = {}
@@ -44,6 +55,7 @@ def find_entries(paths: Sequence[str]) -> list[Entry]:
     def matrix_at(folder: Path) -> Matrix:
         settings = resolve(start=folder)
         if settings.config.path not in matrices:
+            _check_config(settings)
             matrices[settings.config.path] = matrix.load(settings)
         return matrices[settings.config.path]
 
