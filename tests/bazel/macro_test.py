@@ -42,7 +42,7 @@ def workspace(tmp_path_factory, pytestconfig):
     root, folder = pytestconfig.rootpath, tmp_path_factory.mktemp("bazel") / "workspace"
     for name in ("harness/bazel", "e2e", "examples"):
         shutil.copytree(root / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("WORKSPACE", ".bazelrc"):
+    for name in ("WORKSPACE", ".bazelrc", ".bazelversion"):
         shutil.copy(root / name, folder)
     for name, text in (("BUILD", BUILD), ("plain_test.py", PLAIN), ("helper.py", "")):
         (folder / "examples" / name).write_text(text)
@@ -67,6 +67,10 @@ def cells_of(folder):
     if (plain := folder / "test.outputs" / "results.json").exists():
         return json.loads(plain.read_text())["cells"]
     return json.loads(zipfile.ZipFile(plain.with_name("outputs.zip")).read(plain.name))["cells"]
+
+
+def test_the_pinned_version_is_the_one_that_ci_installs(root):
+    assert f"bazel={(root / '.bazelversion').read_text()}" in (root / ".ci" / "run").read_text()
 
 
 def test_passing_and_failing_targets(workspace):
