@@ -1,4 +1,4 @@
-"""The reduced case of each bug in docs/bugs.md. When a backend fixes one, its test fails."""
+"""The reduced cases of docs/bugs.md. When a backend fixes one, its test fails."""
 
 import numpy as np
 import tensorflow as tf
