@@ -52,6 +52,7 @@ BUGS = {
         {"crash": [VULKAN]},
     ),
     "negative_id": (segment_sum, [f32(1, 20, 300), np.int32([0, -1, 1])], {"crash": [VMVX, CPU]}),
+    "long_sum": (tf.reduce_sum, [ones(100_003)], {}),
     "reduce_max": (
         lambda x: tf.stack([tf.reduce_max(x), x[0]]),
         [f32(2, NAN, 8, 5)],
@@ -62,9 +63,17 @@ BUGS = {
     "rsqrt": (tf.math.rsqrt, [f32(0)], {"mismatch": [LITE]}),
     "sqrt": (tf.sqrt, [f32(3e38)], {"mismatch": [LITE]}),
     "softplus": (tf.nn.softplus, [f32(100)], {"mismatch": [LITE]}),
-    "sigmoid": (tf.sigmoid, [f32(1e30)], {"mismatch": [LITE]}),
+    "sigmoid": (tf.sigmoid, [f32(1e30)], {}),
     "overwrite": (overwrite, [f32(INF, 1)], {"mismatch": [LITE]}),
     "sigmoid_gradient": (sigmoid_gradient, [np.float64([0.5])], {"crash": [LITE]}),
+}
+
+# The backend and stage of each failure that only some CPUs or Vulkan drivers have.
+ON_SOME_HARDWARE = {
+    "negative_id": (VULKAN, "crash"),
+    "long_sum": (VULKAN, "mismatch"),
+    "reduce_max": (VULKAN, "mismatch"),
+    "sigmoid": (LITE, "mismatch"),
 }
 
 
@@ -86,6 +95,11 @@ def add_test(name, arguments, failures):
 
     for stage, backends in failures.items():
         tf_test_utils.expect_failure(backends, stage, "See docs/bugs.md.")(test)
+    if name in ON_SOME_HARDWARE:
+        backend, stage = ON_SOME_HARDWARE[name]
+        tf_test_utils.expect_failure(
+            [backend], stage, "See docs/bugs.md.", depends_on_hardware=True
+        )(test)
     setattr(BackendBugsTest, f"test_{name}", test)
 
 

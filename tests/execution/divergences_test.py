@@ -51,6 +51,9 @@ CASES = {
     "long sum": (tf.reduce_sum, [np.random.default_rng(0).random(10**6, f32)], {}),
 }
 
+# The stage at which a case fails with some Vulkan drivers only.
+ON_SOME_DRIVERS = {"reduce_max": "mismatch", "negative segment": "crash"}
+
 
 def module_of(function):
     def build():
@@ -67,6 +70,8 @@ def check(run_body, name, backends):
     def decorate(cls):
         for backend, stage in failures.items():
             cls = expect_failure([backend], stage, name)(cls)
+        if stage := ON_SOME_DRIVERS.get(name):
+            cls = expect_failure([VULKAN], stage, name, depends_on_hardware=True)(cls)
         return cls
 
     body = lambda m, _: m.all.f(*args).assert_all_close()  # noqa: E731
