@@ -110,7 +110,8 @@ class Case(tf_test_utils.SavedModelTestCase):
         if hurt:
             pathlib.Path(__file__).with_name("hurt").write_text(str(hurt))
 
-for name, (place, code) in json.loads(pathlib.Path(__file__).with_name("plan.json").read_text()).items():
+PLAN = json.loads(pathlib.Path(__file__).with_name("plan.json").read_text())
+for name, (place, code) in PLAN.items():
     setattr(Case, name, lambda self, place=place, code=code: getattr(self, place)(code) and None)
 
 if __name__ == "__main__":

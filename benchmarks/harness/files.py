@@ -39,7 +39,7 @@ TEST = """
     def test_f{number}(self):
         def f{number}(module):
             for _ in range(3):
-                module.f{number}({inputs}, rtol=1e-4, atol=1e-4)
+                module.f{number}({inputs}{tolerance})
 
         self.compare_backends(f{number}, self._modules)
 """
@@ -91,13 +91,14 @@ FILES = {
 SMALL = "multiply_test.py"
 
 
-def write(folder, package):
+def write(folder, package, tolerance=", rtol=1e-4, atol=1e-4"):
     folder.mkdir()
     for name, (state, *functions) in FILES.items():
         facts = [
             {
                 "number": number,
                 "body": body,
+                "tolerance": tolerance,
                 "names": ", ".join("xy"[: len(shapes)]),
                 "specs": ", ".join(f"tf.TensorSpec({shape})" for shape in shapes),
                 "inputs": ", ".join(f"tf_utils.uniform({shape})" for shape in shapes),

@@ -4,6 +4,7 @@ Usage: pip install --no-deps iree-tools-tf && python benchmarks/harness/run.py
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import files
 
 BACKENDS = "--target_backends=tf,iree_llvmcpu"
 CORES = 2
-REPEATS = 5
+REPEATS, SUITE_REPEATS = 5, 3
 LOCKSTEP = [sys.executable, "-m", "lockstep", "test", BACKENDS, f"--jobs={CORES}"]
 
 
@@ -56,6 +57,7 @@ def main(folder):
     os.chdir(folder)
     os.environ.update(LOCKSTEP_CACHE_DIR=str(folder / "cache"), TMPDIR=str(folder))
     ours = files.write(folder / "ours", "lockstep")
+    files.write(folder / "unstated", "lockstep", tolerance="")
     theirs = files.write(folder / "theirs", "iree.tf.support")
     commands = {
         "import": [sys.executable, "-c", "import tensorflow"],
@@ -63,24 +65,36 @@ def main(folder):
         "ours": [sys.executable, folder / "ours" / files.SMALL, BACKENDS],
     }
     seconds(commands["import"])  # So that neither tool pays for reading TensorFlow from disk.
-    suite = seconds(*([sys.executable, file, BACKENDS] for file in theirs))
-    cold, warm = (seconds([*LOCKSTEP, "ours"]) for _ in range(2))
-    rounds = [[seconds(command) for command in commands.values()] for _ in range(REPEATS)]
-    bare, their_file, our_file = map(statistics.median, zip(*rounds, strict=True))
+
+    def suite_round():
+        times = [seconds(*([sys.executable, file, BACKENDS] for file in theirs))]
+        for name in ("ours", "unstated"):
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            times += [seconds([*LOCKSTEP, name]) for _ in ("empty cache", "warm cache")]
+        return times
+
+    suite, *own_suites = medians(suite_round() for _ in range(SUITE_REPEATS))
+    bare, their_file, our_file = medians(map(seconds, commands.values()) for _ in range(REPEATS))
     rerun = statistics.median(list(watched(folder / "ours" / files.SMALL))[1:])
-    print(f"{len(ours)} files\n\n| Measure | Lockstep | Against | Ratio |\n|---|---|---|---|")
-    for name, own, other in (
-        ("The suite, empty cache", cold, suite),
-        ("The suite, warm cache", warm, suite),
-        ("One small file, rerun by `--watch`", rerun, their_file),
-    ):
-        print(
-            f"| {name} | {own:.2f} s | IREE's harness, {other:.1f} s | {other / own:.1f}x faster |"
-        )
+    names = [
+        f"The suite, {tolerances}, {cache} cache"
+        for tolerances in ("stated tolerances", "no tolerances")
+        for cache in ("empty", "warm")
+    ]
+    rows = [(name, own, suite) for name, own in zip(names, own_suites, strict=True)]
+    # IREE's harness has no watch mode. After a save, its user runs that one file again.
+    rows.append(("One small file after a save, with `--watch`", rerun, their_file))
+    rows.append(("One small file after a save, run again by hand", our_file, their_file))
     print(
-        f"| One small file from a cold process, warm cache | {our_file:.2f} s "
-        f"| `import tensorflow`, {bare:.2f} s | {our_file / bare:.2f}x |"
+        f"{len(ours)} files\n\n| Measure | Lockstep | IREE's harness | Ratio |\n|---|---|---|---|"
     )
+    for name, own, other in rows:
+        print(f"| {name} | {own:.2f} s | {other:.1f} s | {other / own:.1f}x |")
+    print(f"\nA bare `import tensorflow` takes {bare:.2f} s.")
+
+
+def medians(rounds):
+    return [statistics.median(column) for column in zip(*map(list, rounds), strict=True)]
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Usage: python benchmarks/locate/run.py [MODEL...]
 """
 
-import dataclasses
 import itertools
 import random
 import statistics
@@ -14,16 +13,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from lockstep.backends import registry
-from lockstep.backends.client import client_for
+from lockstep.backends.registry import BackendSpec
 from lockstep.diagnose.locate import locate
-from lockstep.diagnose.replay import rerun
-from lockstep.execution.instances import Instances
+from lockstep.engine.session import Session
 from lockstep.model.op_recording import trace_call, traces_inside
 from lockstep.model.tracing import Model
-from lockstep.record.bundle import Bundle
+from lockstep.record.call import Call
 from lockstep.settings import resolve
-from lockstep.settings.config_file import ConfigFile, Variant
 
 layers = tf.keras.layers
 ARITHMETIC = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "DepthwiseConv2dNative", "Einsum"}
@@ -69,11 +65,10 @@ MODELS = {
 }
 
 
-def specs_with(op, partner):
+def session_with(op, partner):
     factory = f"{Path(__file__).absolute().with_name('sabotage.py')}:Sabotaged"
-    variant = Variant("", None, factory, None, {"op": op, "fused_with": partner})
-    settings = dataclasses.replace(resolve(), config=ConfigFile(variants={"sabotaged": variant}))
-    return [registry.spec_of(name, settings) for name in ("tf", "sabotaged")]
+    spec = BackendSpec("sabotaged", factory).with_settings(resolve())
+    return Session(None, [spec.with_options(op=op, fused_with=partner)], settings=resolve())
 
 
 def steps_of(trace):
@@ -94,29 +89,28 @@ def measure(name):
 
     model = Model.build("model", constructor, ())
     binding = model.bind("f", [np.random.default_rng(0).uniform(-1, 1, shape).astype("f4")], {})
-    call = Instances(model, "tf", 600).call(binding, specs_with("", "")[:1])
-    bundle = Bundle(name, call, model.initial, {}, {}, (), "")
+    call = Call(binding.graph, binding.args, model.initial, model.initial)
     steps = list(steps_of(trace_call(call.graph, call.values("tf"))))
     targets = [step for step in steps if step.op.type in ARITHMETIC]
     fused = [(s, v.producer) for s in targets for v in s.inputs[:1] if v.producer in targets]
     rows = []
     for places, wanted in (([(step, None) for step in targets], singles), (fused, pairs)):
         random.Random(0).shuffle(places)
-        results = (plant(bundle, step.name, other.name if other else "") for step, other in places)
+        results = (plant(call, step.name, other.name if other else "") for step, other in places)
         rows += itertools.islice(filter(None, results), wanted)
     return len(steps), rows
 
 
-def plant(bundle, op, partner):
+def plant(call, op, partner):
     """`None` if the fault does not change the model's output, so that no test would go red."""
-    specs = specs_with(op, partner)
+    session = session_with(op, partner)
     try:
-        if not rerun(bundle, specs, 600).stage("sabotaged"):
+        if (comparison := session.run(call)).agrees:
             return None
         start = time.monotonic()
-        location = locate(bundle, specs, 600, lambda _: None)
+        location = locate(comparison, "sabotaged")
     finally:
-        client_for(specs[1]).stop()
+        session.client("sabotaged").stop()
     named = {step.name for step in location.probe.piece.steps} if location.probe else set()
     right = named == {op, partner} - {""}
     print(

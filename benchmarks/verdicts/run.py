@@ -15,10 +15,8 @@ from faults import FAULTS
 
 from lockstep.backends import registry
 from lockstep.compare.text import verdict_lines
-from lockstep.engine.judging import judge
-from lockstep.execution.instances import Instances
+from lockstep.engine.session import Session
 from lockstep.model.tracing import Model
-from lockstep.record.call import results_by_path
 from lockstep.settings import resolve
 from lockstep.settings.config_file import ConfigFile, Variant
 
@@ -35,7 +33,7 @@ def backend_specs():
 
 
 def values(call, backend):
-    results = results_by_path(call.graph, call.outcomes[backend])
+    results = call.results(backend)
     return [value.astype(np.float64) for value in results.values()]
 
 
@@ -53,16 +51,14 @@ def measure(case, specs):
     """For each backend that ran, the judges that went red. Faults that changed nothing, and
     backends that gave no result, are left out."""
     model = Model.build("case", case.module, ())
-    instances, random = Instances(model, "tf", 600), np.random.default_rng(0)
+    session, random = Session(model, specs, settings=resolve()), np.random.default_rng(0)
     red, changed = collections.defaultdict(set), set(BACKENDS)
     errors = collections.defaultdict(float)
     for _ in range(case.calls):
         binding = model.bind("f", case.inputs(random), {})
-        call = instances.call(binding, specs, unexplained=[spec.name for spec in specs])
-        for name, verdict in judge(call).items():
+        call = session.advance(binding, explain=())
+        for name, verdict in call.verdicts.items():
             red[name] |= red_judges(call, name, verdict)
-            if not verdict.agrees:
-                call.receipt.doubted.add(name)
             if name in BACKENDS and not verdict.agrees:
                 print(*verdict_lines(name, "tf", verdict), sep="\n", file=sys.stderr)
             if name in FAULTS and not call.outcomes[UNFAULTED].failure:

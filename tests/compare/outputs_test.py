@@ -127,7 +127,7 @@ def test_comparisons_that_cannot_fail_are_flagged():
     assert "all zeros would pass" in compare(f32([1e-11]), f32([1e-11]), atol=1e-6).vacuous
     assert "all NaN" in compare(f32([NAN]), f32([NAN])).vacuous
     assert not compare(f32([1, 1e-11]), f32([1, 1e-11]), atol=1e-6).vacuous
-    assert not compare(f32([0]), f32([0]), atol=1e-6).vacuous
+    assert "out is all zeros" in compare(f32([0]), f32([0]), atol=1e-6).vacuous
 
 
 def evidence(exact, spread, witness):

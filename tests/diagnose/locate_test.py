@@ -186,6 +186,7 @@ def test_a_moved_bundle_replays_anywhere(fail, cli, tmp_path):
     code, output, _ = cli("replay", folder, "--target_backends=iree_llvmcpu")
     assert code == 0 and "iree_llvmcpu   agrees" in output
     assert "--iree_compile" in cli("replay", folder, "--iree_compile=/no/such")[1]
+    assert cli("locate", folder, "--iree_compile=/no/such")[0] == 2
     code, output, _ = cli("locate", folder, "--target_backends=iree_llvmcpu")
     assert code == 0 and "no longer reproduces" in output
     loaded = tf.saved_model.load(str(folder / "saved_model"))

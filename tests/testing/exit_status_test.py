@@ -108,8 +108,8 @@ def test_caught():
 
 
 def test_a_script_fails_if_a_thread_loses_a_failure(run):
-    start = "threading.Thread(target=lambda: lockstep.compare_backends(M().f, WRONG).assert_all_close())"
-    code, output = run(f"{AGREES}{start}.start()", *SCRIPT)
+    check = "lambda: lockstep.compare_backends(M().f, WRONG).assert_all_close()"
+    code, output = run(f"{AGREES}threading.Thread(target={check}).start()", *SCRIPT)
     assert code == 1 and "Nothing caught this failure" in output
 
 

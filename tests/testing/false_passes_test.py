@@ -1,4 +1,4 @@
-"""Ways in which a wrong, missing or unjudged result could end in a pass, and their mirror images."""
+"""Ways in which a wrong, missing or unjudged result could end in a pass."""
 
 import asyncio
 import contextlib

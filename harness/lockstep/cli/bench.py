@@ -17,7 +17,7 @@ from lockstep.check.request import CheckRequest
 from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
-from lockstep.record.folders import check_writable, replace_text
+from lockstep.record.folders import check_writable, write_or_warn
 from lockstep.record.versions import versions
 from lockstep.report import timings
 from lockstep.settings import Settings, resolve
@@ -83,8 +83,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         "backends": session.versions,
         "benchmarks": rows,
     }
-    if arguments.results:
-        replace_text(arguments.results, json.dumps(result, indent=1))
+    saved = not arguments.results or write_or_warn(arguments.results, json.dumps(result, indent=1))
     failures = [row for row in rows if row["status"] not in ("ok", "skipped")]
     for message in problems or dict.fromkeys(f"{r['name']}: {r['message']}" for r in failures):
         print(f"{message}\n", file=sys.stderr)
@@ -92,7 +91,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UsageError("There was no call to time.")
     lines = console.table(timings.bench_table(rows))
     print(json.dumps(result, indent=2) if arguments.json else "\n".join(lines))
-    return int(bool(failures or problems))
+    return 1 if failures or problems else 0 if saved else 2
 
 
 def _of_ops(picked: Iterable[ops.Op]) -> Iterable[Workload]:

@@ -7,7 +7,7 @@ import dataclasses
 import shlex
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lockstep.cli.arguments import load_engine, print_json
 from lockstep.console import progress
@@ -94,7 +94,15 @@ def locate(arguments: argparse.Namespace, settings: Settings) -> int:
         print_json(locations=answers)
     elif any(answer["ops"] for answer in answers):
         print(f"Write a bug report:  lockstep reduce {shlex.quote(str(arguments.bundle))}")
-    return int(any(answer["reproduced"] for answer in answers))
+    return _status(answers)
+
+
+def _status(answers: list[dict[str, Any]]) -> int:
+    """A backend that cannot run here says nothing about whether its failure is gone."""
+    reproduced, unavailable = (
+        any(a[key] for a in answers) for key in ("reproduced", "unavailable")
+    )
+    return 1 if reproduced else 2 if unavailable else 0
 
 
 def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -132,4 +140,4 @@ def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
             so_far = "" if ending == "done" else f" ({ending}, so this is the best so far)"
             files = ", ".join(sorted(path.name for path in folder.iterdir()))
             print(f"\nWrote {folder}{so_far}: {files}\n{proof}".rstrip())
-    return int(best.reproduced)
+    return _status([facts])

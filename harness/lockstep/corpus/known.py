@@ -20,6 +20,7 @@ FILE_NAME = "known_failures.toml"
 UNEXPLAINED = "It gives other values. Check them against the op's documentation."
 
 UNSUPPORTED, BUG, UNSPECIFIED = KINDS = "unsupported", "bug", "unspecified"
+NOT_COMPARED = "not compared"
 
 
 @dataclass(frozen=True)
@@ -122,16 +123,18 @@ gives the cases that agree with TensorFlow, and then the others:
 
 - **unsupported:** the backend refuses it, and says so;
 - **bug:** a wrong result or a crash, against the op's documentation. See [backend bugs](bugs.md);
-- **unspecified:** the results differ, but the documentation allows either.
+- **unspecified:** the results differ, but the documentation allows either;
+- **not compared:** TensorFlow itself gives no result.
 """
 
 
 def _entry(cases: Sequence[Case], backend: str) -> str:
-    failing = (by_case().get(case.name, {}).get(backend) for case in cases)
-    kinds = Counter(entry.kind for entry in failing if entry)
+    failing = [by_case().get(case.name, {}) for case in cases]
+    kinds = Counter(own[backend].kind for own in failing if backend in own)
+    kinds[NOT_COMPARED] = sum(TF in own and backend not in own for own in failing)
     others = [
         f"**{kinds[kind]} {kind}**" if kind == BUG else f"{kinds[kind]} {kind}"
-        for kind in KINDS
+        for kind in (*KINDS, NOT_COMPARED)
         if kinds[kind]
     ]
     return ", ".join([f"{len(cases) - kinds.total()}/{len(cases)}", *others])

@@ -106,6 +106,7 @@ def summarise(location: Location) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "backend": location.backend,
         "reproduced": location.reproduced,
+        "unavailable": location.unavailable,
         "why_not": location.why_not,
         "ops": [],
         "probes": prober.count if prober else 0,

@@ -38,6 +38,7 @@ class Location:
     probe: Probe | None = None
     prober: Prober | None = None
     flaky: str = ""
+    unavailable: bool = False
 
 
 def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None) -> Location:
@@ -58,7 +59,7 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         return Location(backend, False, why)
     failure = again.failures.get(backend)
     if failure and failure.stage is Stage.UNAVAILABLE:
-        return Location(backend, False, f"It is unavailable: {failure.summary}")
+        return Location(backend, False, f"It is unavailable: {failure.summary}", unavailable=True)
     if not failure and again.rules and not replace(again, rules=()).stage(backend):
         why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
         return Location(backend, True, why)

@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self
 
 from lockstep.arrays import Array, dtype_name
@@ -59,10 +60,10 @@ class Session:
         self.settings = settings = settings or run_state.settings_for(
             calling_file(), options, ["tolerances"]
         )
-        if isinstance(backends, str) or backends == []:
-            backends = OPTIONS["target_backends"].read(backends, settings.cache_dir, "backends=")
-        elif backends is None:
+        if backends is None:
             backends = run_state.in_this_job(registry.selected_names(settings))
+        elif isinstance(backends, str) or not (backends and isinstance(backends, Iterable)):
+            backends = OPTIONS["target_backends"].read(backends, Path(), "backends=")
         self.backends = registry.specs_of(settings, backends)
         """The reference comes first."""
         self.reference = next(iter(self.backends))

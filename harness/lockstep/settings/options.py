@@ -21,6 +21,8 @@ Parser = Callable[[Any, Path], Any]
 def text(value: Any, base: Path) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise UsageError(f"Expected text, not {value!r}.")
+    if "\0" in str(value):
+        raise UsageError(f"{value!r} holds a NUL character. Take it out.")
     return str(value).strip()
 
 

@@ -1,0 +1,17 @@
+#loc1 = loc("XLA_Args")
+module @module {
+  func.func @main(%arg0: tensor<4xi8>) -> (tensor<4xi8>) {
+    %0 = stablehlo.reshape %arg0 : (tensor<4xi8>) -> tensor<4xi8> loc(#loc2)
+    %1 = stablehlo.multiply %0, %0 : tensor<4xi8> loc(#loc7)
+    %2 = stablehlo.abs %1 : tensor<4xi8> loc(#loc5)
+    %3 = stablehlo.reshape %2 : (tensor<4xi8>) -> tensor<4xi8> loc(#loc6)
+    return %3 : tensor<4xi8> loc(#loc)
+  } loc(#loc)
+} loc(#loc)
+#loc = loc(unknown)
+#loc2 = loc("reshape.1")
+#loc3 = loc("mul")
+#loc4 = loc("dummy_file_name":10:0)
+#loc5 = loc("Abs")
+#loc6 = loc("XLA_Retvals")
+#loc7 = loc(#loc3)
