@@ -20,6 +20,12 @@ def energy(x):
     return tf.abs(x * x)
 
 
+def branching(x):
+    if x[0] > 5:
+        return -x
+    return x
+
+
 class Counter(tf.Module):
     def __init__(self):
         self.total = tf.Variable([0.0, 0.0])
@@ -113,12 +119,13 @@ def keras_model():
         (lambda: tf.function(energy).get_concrete_function(tf.TensorSpec([2])), [BAD], [169, 4]),
         (lambda: functools.partial(tf.multiply, y=2.0), [BAD], [26, 4]),
         (lambda: tf.subtract, [BAD, GOOD], [12, 0]),
+        (lambda: branching, [BAD], [-13, -2]),
         (Counter, [BAD], [13, 2]),
         (lambda: Counter().plain, [BAD], [13, 2]),
         (keras_model, [BAD, GOOD], [12, 0]),
         (lambda: tf.keras.layers.Dropout(0.5), [BAD], [13, 2]),
     ],
-    ids="tf.function concrete partial op module method keras layer".split(),
+    ids="tf.function concrete partial op autograph module method keras layer".split(),
 )
 def test_each_kind_of_function(make, args, expected):
     result = lockstep.compare_backends(make(), *args)

@@ -12,6 +12,7 @@ from lockstep.compare.tolerance import Tolerance
 from lockstep.engine import tensorflow_worker
 from lockstep.engine.comparison import Comparison, stated_tolerances
 from lockstep.engine.session import Session
+from lockstep.errors import UsageError
 from lockstep.model.files import load_model
 from lockstep.model.sites import calling_file
 from lockstep.model.tracing import Model
@@ -49,9 +50,16 @@ def compare_backends(
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """
     tensorflow_worker.start_server()
-    model = Model.of_function(fn)
+    # AutoGraph prints warnings about code whose source it cannot find, and few functions need it.
+    try:
+        model = Model.of_function(fn, autograph=False)
+        model.bind(next(iter(model.functions)), args, {})
+    except UsageError:
+        model = Model.of_function(fn, autograph=True)
     stated = stated_tolerances(tolerances, rtol=rtol, atol=atol)
-    return Session(model, backends, tolerances=stated, **settings).call(*model.functions, *args)
+    return Session(model, backends, tolerances=stated, **settings).call(
+        next(iter(model.functions)), *args
+    )
 
 
 def check_model(

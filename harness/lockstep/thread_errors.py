@@ -86,6 +86,10 @@ def _notice_reads(watched: _Watched, future: concurrent.futures.Future[Any]) -> 
         return original(timeout)
 
     future.exception = exception  # type: ignore[method-assign]
+    for top in sys._current_frames().values():  # A thread may be waiting in that method already.
+        for frame, _ in traceback.walk_stack(top):
+            if frame.f_code.co_qualname == "Future.exception" and frame.f_locals["self"] is future:
+                watched.was_read = True
 
 
 class _Hook:

@@ -234,7 +234,7 @@ def test_an_argument_or_an_op_that_the_backend_refuses_is_named(locate):
     unused = locate(lambda x, text: x + 1, [f32(1), np.array("a", object)], "iree_interpreter")
     assert "values_1 is a string" in unused["why_not"] and "flaky" not in unused["why_not"]
     shutil.rmtree(locate.folder)
-    found = locate(lambda x: tf.reduce_sum(tf.reverse(x, [0])), [np.int8([1, 2])], "tflite")
+    found = locate(lambda x: tf.reduce_sum(tf.reshape(x, [2, 1]), 0), [np.int8([1, 2])], "tflite")
     assert found["types"] == ["Sum"], found
 
 

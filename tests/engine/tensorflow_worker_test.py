@@ -26,16 +26,16 @@ class Net(tf.Module):
         return tf.while_loop(lambda y: y[0] > 0, lambda y: [tf.abs(y)], [x])
 
     @tf.function
-    def crashes(self, x, scale):
+    def crashes(self, x):
         with tf.GradientTape() as tape:
-            tape.watch([x, scale])
-            mean, variance = tf.nn.moments(x, [-1], keepdims=True)
-            y = tf.nn.batch_normalization(x, mean, variance, scale, scale, 1e-3)
+            tape.watch(x)
+            centred = x - tf.reduce_mean(x, 1, True)
+            y = centred * tf.math.rsqrt(tf.math.reduce_variance(x, 1, True) + 1e-3)
             loss = tf.reduce_sum(tf.square(y))
-        return tape.gradient(loss, [x, scale])
+        return tape.gradient(loss, x)
 
 
-EMPTY = np.zeros([0, 4], np.float32), np.ones(4, np.float32)
+EMPTY = [np.zeros([0, 4], np.float32)]
 
 
 def test_a_crash_of_the_reference_is_one_failed_call(run_body, cli):

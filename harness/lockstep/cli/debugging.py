@@ -92,7 +92,7 @@ def locate(arguments: argparse.Namespace, settings: Settings) -> int:
             print(f"{found}\n", flush=True)
     if arguments.json:
         print_json(locations=answers)
-    elif any(answer["ops"] for answer in answers):
+    elif not all(answer["why_not"] for answer in answers):
         print(f"Write a bug report:  lockstep reduce {shlex.quote(str(arguments.bundle))}")
     return _status(answers)
 

@@ -29,17 +29,18 @@ def compare_output(
     actual: Array,
     tolerance: Tolerance,
     inquire: Inquiry,
-    is_output: bool = True,
+    flag_constant: bool = True,
 ) -> Finding:
     """Compares one output, or one variable.
 
-    `inquire` is called only if a float differs past the tight bound.
+    `inquire` is called only if a float differs past the tight bound. With `flag_constant`, an
+    agreement on nothing but zeros, or infinities, gets a warning.
     """
     finding = check_type(path, expected, actual) or _compare(
         path, expected, actual, tolerance, inquire
     )
     what = _constant_value(expected) if finding.agrees else ""
-    if what == "NaN" or (what and is_output):
+    if what == "NaN" or (what and flag_constant):
         text = f"{path} is all {what}, so a backend that computed nothing could agree"
         return dataclasses.replace(finding, vacuous=text, is_constant=what != "NaN")
     return finding
@@ -114,7 +115,7 @@ def _flag_zeros(finding: Finding, expected: Array, bound: Bound | None) -> Findi
 def _constant_value(expected: Array) -> str:
     """`zeros`, `infinite` or `NaN` if the tensor holds nothing else.
 
-    A single integer or boolean is often rightly zero, as an index or a count.
+    A predicate is often rightly false, and so is a single integer zero, as an index or a count.
     """
     flat, inexact = expected.reshape(-1), is_inexact(expected.dtype)
     tests: dict[str, Callable[[Array], Array]] = {"zeros": lambda values: values == 0}
@@ -123,7 +124,7 @@ def _constant_value(expected: Array) -> str:
             {"NaN": np.isnan, "infinite": np.isinf, "infinite or NaN": lambda v: ~np.isfinite(v)}
         )
     for name, test in (
-        tests.items() if flat.size > (not inexact) and flat.dtype.kind not in "OSU" else ()
+        tests.items() if flat.size > (not inexact) and flat.dtype.kind not in "OSUb" else ()
     ):
         if test(flat[:1]).all() and all(test(flat[part]).all() for part in chunks(flat.size)):
             return name

@@ -18,6 +18,7 @@ from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
+from lockstep.model.graph import Site
 from lockstep.model.op_recording import CONTROL_FLOW
 from lockstep.model.stablehlo import run_on_xla
 from lockstep.outcome import Failure, Stage
@@ -100,6 +101,10 @@ def show(array: Array) -> str:
     return f"{type_of(array)} {text[:-1]}{', ...' * (flat.size > VALUES_SHOWN)}]"
 
 
+def _op_facts(kind: str, name: str, site: Site | None) -> dict[str, Any]:
+    return {"type": kind, "name": name, "source": site and str(site), "code": site and site.code}
+
+
 def summarise(location: Location) -> dict[str, Any]:
     """The answer as JSON. `lines` puts the same facts into words."""
     probe, prober = location.probe, location.prober
@@ -108,7 +113,7 @@ def summarise(location: Location) -> dict[str, Any]:
         "reproduced": location.reproduced,
         "unavailable": location.unavailable,
         "why_not": location.why_not,
-        "ops": [],
+        "ops": [_op_facts(*location.named_op)] if location.named_op else [],
         "probes": prober.count if prober else 0,
         "programs": prober.programs if prober else 0,
     }
@@ -120,15 +125,7 @@ def summarise(location: Location) -> dict[str, Any]:
         **facts,
         "stage": str(probe.signature.stage),
         "signature": comparison.cell_fields(backend)["signature"],
-        "ops": [
-            {
-                "type": step.op.type,
-                "name": step.name,
-                "source": step.site and str(step.site),
-                "code": step.site and step.site.code,
-            }
-            for step in probe.piece.steps
-        ],
+        "ops": [_op_facts(step.op.type, step.name, step.site) for step in probe.piece.steps],
         "control_flow": any(step.op.kind in CONTROL_FLOW for step in probe.piece.steps),
         "inside": location.trace.where,
         "inputs": {value.name: show(array) for value, array in probe.piece.leaves.items()},
@@ -146,7 +143,7 @@ def summarise(location: Location) -> dict[str, Any]:
 
 def lines(facts: dict[str, Any]) -> list[str]:
     backend, ops = facts["backend"], facts["ops"]
-    if not ops:
+    if facts["why_not"]:
         return [f"{backend}: {facts['why_not']}"]
     if facts["control_flow"]:
         headline = "the loop or branch itself is at fault: no op inside it fails alone"

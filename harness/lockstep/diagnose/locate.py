@@ -15,6 +15,7 @@ from lockstep.backends import shipped
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.comparison import Comparison
 from lockstep.model import slicing
+from lockstep.model.graph import Site
 from lockstep.model.interpreter import OutOfSteps
 from lockstep.model.op_recording import CONTROL_FLOW, Step, Trace, trace_call, traces_inside
 from lockstep.outcome import Stage
@@ -39,6 +40,8 @@ class Location:
     prober: Prober | None = None
     flaky: str = ""
     unavailable: bool = False
+    named_op: tuple[str, str, Site | None] | None = None
+    """Where no slice fails: the type, name and source line of the op that the error names."""
 
 
 def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None) -> Location:
@@ -73,7 +76,10 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
     except OutOfSteps:
         return Location(backend, True, "The call runs too many ops to trace.")
     if not found:
-        return Location(backend, True, _why_no_slice(again, backend), prober=prober)
+        name = (failure and failure.op) or ""
+        op = call.graph.find_op(name) if name else None
+        named = op and (op[0], name, next(iter(op[1]), None))
+        return Location(backend, True, _why_no_slice(again, backend), prober=prober, named_op=named)
     trace, probe = found
     # A hang is repeated once: each try costs the whole timeout.
     repeats = 1 if signature.stage is Stage.TIMEOUT else REPEATS

@@ -254,7 +254,8 @@ class Comparison:
                 locations = (answer := self.locate()).by_backend
                 for facts in locations.values():
                     manifest.write_location(folder, facts)
-                ending, step = [str(answer), ""], "reduce" if answer.ops else step
+                sliced = not all(facts["why_not"] for facts in locations.values())
+                ending, step = [str(answer), ""], "reduce" if sliced else step
             ending.append(messages.next_command(step, folder))
         stored = {"bundle": str(folder)} if folder else {}
         cells = {

@@ -33,13 +33,17 @@ def judge(comparison: Comparison) -> dict[str, Verdict]:
     if reference not in comparison.outcomes or reference in comparison.failures:
         return {}
     expected, referee, verdicts = comparison.results(reference), Referee(comparison), {}
+    # Without input values, there are no better ones that a warning could ask for.
+    has_inputs = any(value.size for value in comparison.call.args)
     for backend in (name for name in comparison.targets if name not in comparison.failures):
         outcome, actual, findings = comparison.outcomes[backend], comparison.results(backend), []
         for path in outputs if outcome.hides_variables else expected:
             value, is_output = expected[path], path in outputs
             limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
             inquire = functools.partial(referee.inquire, backend, path, value.shape)
-            findings.append(compare_output(path, value, actual[path], limits, inquire, is_output))
+            findings.append(
+                compare_output(path, value, actual[path], limits, inquire, is_output and has_inputs)
+            )
         notes = [*outcome.notes]
         if not all(finding.agrees for finding in findings):
             notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]

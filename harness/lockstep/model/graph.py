@@ -118,8 +118,8 @@ class Graph:
             digest.update(function.SerializeToString(deterministic=True))
         return digest.hexdigest()
 
-    def describe_op(self, name: str) -> str | None:
-        """`Type "name" at file:line` for an op that a compiler's location names.
+    def find_op(self, name: str) -> tuple[str, list[Site]] | None:
+        """The type and the possible source lines of an op that a compiler's location names.
 
         XLA prefixes an inlined op with its caller's name, so the longest suffix wins.
         """
@@ -133,10 +133,15 @@ class Graph:
                 if node.name == wanted
             ]
             if found:
-                sites = list(dict.fromkeys(str(site) for _, site in found if site))
-                where = f" at {' or '.join(sites[:3])}" if sites else ""
-                return f'{found[0][0]} "{name}"{where}'
+                return found[0][0], list(dict.fromkeys(site for _, site in found if site))
         return None
+
+    def describe_op(self, name: str) -> str | None:
+        """`Type "name" at file:line`"""
+        if not (found := self.find_op(name)):
+            return None
+        where = f" at {' or '.join(map(str, found[1][:3]))}" if found[1] else ""
+        return f'{found[0]} "{name}"{where}'
 
 
 def references(node: NodeDef) -> Iterator[Any]:

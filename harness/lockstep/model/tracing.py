@@ -99,7 +99,7 @@ class Model:
         return cls.build(getattr(module, "__name__", "module"), module, ())
 
     @classmethod
-    def of_function(cls, function: Any) -> Model:
+    def of_function(cls, function: Any, autograph: bool) -> Model:
         """For a Python function, a `tf.function`, a Keras model, or a module that can be called."""
         if not callable(function) or isinstance(function, type):
             raise UsageError(
@@ -118,7 +118,7 @@ class Model:
         elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
             function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
         if not isinstance(function, _FUNCTION_TYPES):
-            function = tf.function(function)
+            function = tf.function(function, autograph=autograph)
         return cls("", root, {name: function})
 
     def _label(self, function: str) -> str:

@@ -2,7 +2,7 @@
 const section = (title, ...children) => el("section", {}, el("h3", {}, title), children);
 
 function located(location) {
-  if (!location.ops?.length) return el("p", {}, location.why_not);
+  if (location.why_not || !location.ops?.length) return el("p", {}, location.why_not);
   const sources = location.ops.map((op) =>
     `${op.type} "${op.name}"` + (op.source ? ` at ${op.source}` : "") + (op.code ? `\n    ${op.code}` : ""));
   return el("div", { id: "located" },
