@@ -24,7 +24,7 @@ import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NoReturn, cast
+from typing import IO, Any, NoReturn
 
 _NUMBER = struct.Struct("<i")
 _MAX_DESCRIPTORS = 8
@@ -204,7 +204,8 @@ def _serve(requests: socket.socket, owner: int) -> NoReturn:
     children: dict[int, socket.socket] = {}
     while True:
         with selectors.PollSelector() as selector:
-            for source in cast(list[Any], [owner, requests, signals, *children.values()]):
+            selector.register(owner, selectors.EVENT_READ)
+            for source in (requests, signals, *children.values()):
                 selector.register(source, selectors.EVENT_READ)
             ready = [key.fileobj for key, _ in selector.select()]
         if owner in ready or (signals in ready and signal.SIGTERM in signals.recv(4096)):

@@ -4,9 +4,13 @@ import argparse
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from lockstep.backends import Context, StageError
+from lockstep.backends.cache import Cache
+from lockstep.backends.iree.compiler import Compiler
 from lockstep.cli.arguments import add_results_files, number, print_json
 from lockstep.cli.suite_run import SuiteRun
 from lockstep.console import progress, table
@@ -126,6 +130,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(outputs.results.to_text() if arguments.json else "", end="", flush=True)
         return status
 
+    uses_iree = any(name.startswith("iree") for job in plan.jobs for name in job.backends)
+    if uses_iree and not arguments.scheduler:
+        threading.Thread(target=_hash_compiler, args=[settings], daemon=True).start()
     streamed = arguments.test_output == "streamed"
     with contextlib.closing(Launcher(stream=stream if streamed else None)) as launcher:
         status = run_once(plan)
@@ -144,6 +151,13 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             except UsageError as error:
                 print(f"lockstep: {error}", file=sys.stderr)
     return status
+
+
+def _hash_compiler(settings: Settings) -> None:
+    """Every cache key needs this hash. Here it is worked out while TensorFlow is being imported."""
+    with contextlib.suppress(StageError, UsageError, OSError):  # A job will report it.
+        cache = Cache(settings.cache_dir, settings.cache_megabytes)
+        _ = Compiler(settings.iree_compile, Context(cache, Path())).digest
 
 
 def _list(plan: Plan, as_json: bool) -> None:

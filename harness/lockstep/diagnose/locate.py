@@ -77,8 +77,8 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         return Location(backend, True, "The call runs too many ops to trace.")
     if not found:
         name = (failure and failure.op) or ""
-        op = call.graph.find_op(name) if name else None
-        named = op and (op[0], name, next(iter(op[1]), None))
+        known = call.graph.find_op(name) if name else None
+        named = known and (known[0], name, next(iter(known[1]), None))
         return Location(backend, True, _why_no_slice(again, backend), prober=prober, named_op=named)
     trace, probe = found
     # A hang is repeated once: each try costs the whole timeout.

@@ -1,8 +1,10 @@
 """Runs graphs on TensorFlow's eager runtime, on the CPU."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
+import os
 import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, op_def_registry, ops
+from tensorflow.python.framework import config, kernels, op_def_registry, ops
 
 from lockstep.arrays import Array, frozen
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of, references
@@ -29,6 +31,18 @@ def cpu() -> str:
     cluster = eager._collective_ops_server_def
     job, task = (cluster.job_name, cluster.task_index) if cluster else ("localhost", 0)
     return f"/job:{job}/replica:0/task:{task}/device:CPU:0"
+
+
+def register_kernels() -> None:
+    """Does the one-time work of a process's first op, without starting TensorFlow's runtime.
+
+    TensorFlow 2.22 registers XLA's kernels and then copies its table of kernels, which takes 80 ms.
+    A fork server does that once for all its children. Python has no function for the first step.
+    """
+    with contextlib.suppress(OSError, AttributeError):
+        library = ctypes.CDLL("libtensorflow_cc.so.2", os.RTLD_NOLOAD)
+        library._ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv()
+    kernels.get_registered_kernels_for_op("NoOp")
 
 
 def has_started() -> bool:

@@ -3,16 +3,17 @@ threads and devices would not survive a fork. That is why `tf_test_utils` is not
 
 import importlib
 
+from lockstep.model.runtime import register_kernels
+
 for _name in (
-    "tensorflow",
     "keras",
     "absl.testing.absltest",
     "absl.testing.parameterized",
     "lockstep.corpus.calls",
     "lockstep.corpus.known",
-    "lockstep.model.files",
+    "lockstep.testing.flags",
     "lockstep.testing.job",
     "lockstep.testing.proxies",
-    "lockstep.testing.flags",
 ):
     importlib.import_module(_name)
+register_kernels()
