@@ -14,7 +14,7 @@ from cases import CASES
 from faults import FAULTS
 
 from lockstep.backends import registry
-from lockstep.compare.text import verdict_lines
+from lockstep.compare.verdict import verdict_lines
 from lockstep.engine.session import Session
 from lockstep.model.tracing import Model
 from lockstep.settings import resolve

@@ -9,9 +9,8 @@ from hypothesis.extra import numpy as arrays
 
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.rounding import Evidence
-from lockstep.compare.text import verdict_lines
 from lockstep.compare.tolerance import Tolerance, governing
-from lockstep.compare.verdict import Verdict
+from lockstep.compare.verdict import Verdict, verdict_lines
 from lockstep.errors import UsageError
 
 f32, NAN, INF = np.float32, np.nan, np.inf
@@ -130,8 +129,8 @@ def test_comparisons_that_cannot_fail_are_flagged():
     assert "out is all zeros" in compare(f32([0]), f32([0]), atol=1e-6).vacuous
 
 
-def evidence(exact, spread, witness):
-    return Evidence(np.float64([exact]), np.float64([spread]), f32([witness]), 1.0)
+def evidence(exact, spread, tf_result):
+    return Evidence(np.float64([exact]), np.float64([spread]), f32([tf_result]), 1.0)
 
 
 def test_float64_acquits_only_where_tf_bears_it_out():

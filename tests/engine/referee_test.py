@@ -60,5 +60,5 @@ def test_gelu_far_below_zero_may_be_zero():
     evidence = Evidence(exact, np.full(4, 5e-6), exact.astype(np.float32), operand_size=1.0)
     for first, agrees in ((-0.0, True), (1e-4, False)):
         actual = np.float32([first, *exact[1:]])
-        finding = compare_output("", evidence.witness, actual, Tolerance(), lambda: [evidence])
+        finding = compare_output("", evidence.tf_result, actual, Tolerance(), lambda: [evidence])
         assert finding.agrees == agrees

@@ -19,22 +19,22 @@ LOG_BYTES = 64 << 10
 
 _TENSORFLOW_PRELOAD = "tensorflow", "lockstep.engine.tensorflow_worker"
 
-# The guard reads lines until its pipe closes, which happens however this process ends, SIGKILL
+# The janitor reads lines until its pipe closes, which happens however this process ends, SIGKILL
 # included. It is a shell and not a thread in the worker, because a backend that hangs in native
 # code can hold Python's lock for ever. Each line is the whole list of living process groups.
-_GUARD = """
+_JANITOR = """
 while read -r line; do groups=$line; done
 for group in $groups; do kill -9 "-$group"; done
 rm -rf "$1" || { sleep 1; rm -rf "$1"; }
 """
 
 
-class _Guard:
+class _Janitor:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="lockstep-"))
         self.groups: set[int] = set()
         self.process = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "lockstep-guard", self.scratch],
+            ["/bin/sh", "-c", _JANITOR, "lockstep-janitor", self.scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -54,18 +54,18 @@ class _Helpers:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.guard: _Guard | None = None
+        self.janitor: _Janitor | None = None
         self.tensorflow_server: socket.socket | None = None
         self.iree_server: socket.socket | None = None
         """Only a job of `lockstep test` has one."""
         self.pipes: list[IO[bytes]] = []
-        """Closing these ends the guard and the fork servers."""
+        """Closing these ends the janitor and the fork servers."""
 
     def release(self, wait: bool) -> None:
         for pipe in self.pipes:
             pipe.close()
-        if wait and self.guard:
-            self.guard.process.wait()
+        if wait and self.janitor:
+            self.janitor.process.wait()
         self.__init__()  # type: ignore[misc]
 
 
@@ -75,12 +75,12 @@ atexit.register(_helpers.release, wait=True)
 os.register_at_fork(after_in_child=lambda: _helpers.release(wait=False))
 
 
-def _guard() -> _Guard:
+def _janitor() -> _Janitor:
     with _helpers.lock:
-        if not _helpers.guard:
-            _helpers.guard = _Guard()
-            _helpers.pipes.append(_helpers.guard.pipe)
-        return _helpers.guard
+        if not _helpers.janitor:
+            _helpers.janitor = _Janitor()
+            _helpers.pipes.append(_helpers.janitor.pipe)
+        return _helpers.janitor
 
 
 def use_servers(with_tensorflow: socket.socket, for_iree: socket.socket) -> None:
@@ -129,7 +129,7 @@ def _fork_worker(
 
 def scratch_folder(prefix: str) -> Path:
     """A new folder, which is removed when this process ends in any way."""
-    return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=_guard().scratch))
+    return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=_janitor().scratch))
 
 
 class WorkerProcess:
@@ -158,8 +158,8 @@ class WorkerProcess:
             )
         if not forked:  # A fork server ends its own children.
             with _helpers.lock:
-                _guard().groups.add(self._process.pid)
-                _guard().update()
+                _janitor().groups.add(self._process.pid)
+                _janitor().update()
         self.channel = Channel(ours)
         self._owner = os.getpid()
         self._killed = False
@@ -203,9 +203,9 @@ class WorkerProcess:
             with _helpers.lock:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
-                if guard := _helpers.guard:
-                    guard.groups.discard(pid)
-                    guard.update()
+                if janitor := _helpers.janitor:
+                    janitor.groups.discard(pid)
+                    janitor.update()
         self._process.kill()
 
     def close(self) -> None:

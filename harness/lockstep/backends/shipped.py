@@ -35,7 +35,7 @@ class _Shipped(Backend):
     defaults: ClassVar[Mapping[str, Any]] = {"file": "", "function": "", "vulkan_device": None}
 
     def entry_point(self, program: Program, known: Sequence[str]) -> str:
-        """The one that was asked for, else the function's namesake, else the only one."""
+        """The one that was asked for, else the one named like the function, else the only one."""
         if wanted := self.options["function"]:
             if wanted not in known:
                 raise _refuse(f"In {self.options['file']}: {unknown('function', wanted, known)}")

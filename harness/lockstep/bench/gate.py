@@ -11,7 +11,7 @@ from lockstep.bench.sides import BASELINE, CANDIDATE, for_timing
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timing import CannotTime, Timer, Workload, problem
 from lockstep.compare.verdict import Finding
-from lockstep.corpus.ops import Case, Op
+from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import first_line
@@ -26,7 +26,7 @@ _FIRST_LOOK = 32
 
 @dataclass
 class Benchmark:
-    op: Op
+    op: CorpusOp
     timed: tuple[Case, Workload] | None = None
     verdict: str = NOT_TIMED
     note: str = ""
@@ -62,7 +62,7 @@ class Gate:
     """Whether the candidate has given any right value."""
     benchmarks: list[Benchmark] = field(default_factory=list)
 
-    def run(self, cases: Mapping[Op, Sequence[Case]]) -> None:
+    def run(self, cases: Mapping[CorpusOp, Sequence[Case]]) -> None:
         for count, (op, own) in enumerate(cases.items(), 1):
             self.progress(f"Checking {op.name} ({count} of {len(cases)})", count - 1, len(cases))
             for case in own:

@@ -10,7 +10,7 @@ from typing import Any
 
 from lockstep.bench.dependents import Dependents
 from lockstep.corpus import ops
-from lockstep.corpus.ops import Case, Op
+from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.errors import UsageError, suggestion, unknown
 from lockstep.settings.config_file import ConfigFile
 
@@ -23,20 +23,20 @@ _HEADER = re.compile(r"\.(h\w*|cuh|inc)$")
 
 @dataclass
 class Picks:
-    ops: dict[Op, list[str]] = field(default_factory=dict)
+    ops: dict[CorpusOp, list[str]] = field(default_factory=dict)
     """Every case of these runs. The values say why."""
     quick: list[str] = field(default_factory=list)
     """Why the quick set runs, if it does."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, op: Op, why: str) -> None:
+    def add(self, op: CorpusOp, why: str) -> None:
         if op not in self.ops and not op.benchmark:
             self.warnings.append(f"{op.name} has no benchmark, so only its results are checked.")
         self.ops.setdefault(op, []).append(why)
 
     @property
-    def cases(self) -> dict[Op, list[Case]]:
+    def cases(self) -> dict[CorpusOp, list[Case]]:
         quick = ops.named("quick") if self.quick else []
         sample = {op: [case for case in op.cases if case.quick] for op in quick}
         return {**sample, **{op: list(op.cases) for op in self.ops}}

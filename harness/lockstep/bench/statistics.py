@@ -21,7 +21,7 @@ class Estimate:
 
 
 def estimate(samples: Sequence[float], confidence: float) -> Estimate:
-    """Each sample is below the true median by the toss of a coin, which gives the ranks to use."""
+    """Each sample is below the true median with probability 1/2, which gives the ranks to use."""
     ordered, count = sorted(samples), len(samples)
     rank, ways, allowed = 0, 1, (1 - confidence) / 2
     while (ways := ways + math.comb(count, rank + 1)) / 2**count <= allowed:
@@ -54,7 +54,7 @@ def judge_attempts(
 
     Where a process happens to put its memory can slow it by more than the threshold, steadily,
     which no interval within one attempt shows. So each attempt has new processes, and a slowdown
-    must show in two more of them than clear it.
+    counts only when the attempts that measured it outnumber the others by two.
     """
     verdicts = [judge_attempt(ratios, threshold) for ratios in attempts]
     lead = verdicts.count(Speed.SLOWER) - verdicts.count(Speed.OK)

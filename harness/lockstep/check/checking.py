@@ -21,8 +21,7 @@ from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import BackendError, MismatchError, UsageError, VerdictError
 from lockstep.outcome import Stage
-from lockstep.record.cells import ERROR
-from lockstep.record.results import Cell, Status
+from lockstep.record.results import ERROR, Cell, Status
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
 
@@ -247,7 +246,7 @@ class _FunctionCheck:
         return bool(outcome and (request.thresholds or (unstated and QUANTISED in outcome.notes)))
 
     def _judge_quality(self, tally: Tally, quality: Quality) -> None:
-        if quality.drowns_the_inputs:
+        if quality.error_exceeds_input_effect:
             tally.warnings["the error is larger than the effect that the inputs have"] = None
         if not tally.stage and not quality.passes:
             tally.stage, limits = Stage.MISMATCH, quality.thresholds

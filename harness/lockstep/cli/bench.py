@@ -17,9 +17,8 @@ from lockstep.check.request import CheckRequest
 from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
-from lockstep.record.folders import check_writable, write_or_warn
-from lockstep.record.versions import versions
-from lockstep.report import timings
+from lockstep.record.folders import check_writable, versions, write_or_warn
+from lockstep.report import tables
 from lockstep.settings import Settings, resolve
 
 if TYPE_CHECKING:
@@ -89,12 +88,12 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"{message}\n", file=sys.stderr)
     if not rows and not problems:
         raise UsageError("There was no call to time.")
-    lines = console.table(timings.bench_table(rows))
+    lines = console.table(tables.bench_table(rows))
     print(json.dumps(result, indent=2) if arguments.json else "\n".join(lines))
     return 1 if failures or problems else 0 if saved else 2
 
 
-def _of_ops(picked: Iterable[ops.Op]) -> Iterable[Workload]:
+def _of_ops(picked: Iterable[ops.CorpusOp]) -> Iterable[Workload]:
     from lockstep.bench.timing import Workload
 
     for op in picked:

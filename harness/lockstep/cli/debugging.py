@@ -114,7 +114,7 @@ def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
     recorded, failed = _open(arguments, settings, every_backend=False)
     from lockstep.diagnose import bug_report, explanation
     from lockstep.diagnose.locate import locate
-    from lockstep.diagnose.reduce import smaller_probes
+    from lockstep.diagnose.probes import smaller_probes
 
     best = locate(recorded, _suspects(recorded, failed)[0], progress)
     folder, ending, proof = arguments.bundle / bug_report.FOLDER, "done", ""

@@ -28,7 +28,7 @@ from lockstep.corpus import ops
 from lockstep.errors import UsageError
 from lockstep.record import folders
 from lockstep.record.results import Status
-from lockstep.report import text, timings
+from lockstep.report import tables
 from lockstep.report.outputs import Outputs
 from lockstep.settings import Settings, resolve
 
@@ -172,7 +172,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(outputs.results.to_text(), end="")
         return status
     new = outputs.results.with_status(Status.FAILED)
-    for message in text.listed([cell.message for cell in new], _MESSAGES_SHOWN):
+    for message in tables.listed([cell.message for cell in new], _MESSAGES_SHOWN):
         print(f"\n{message}")
     about = [
         line
@@ -182,7 +182,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             *(f"  {part}" for part in version.split("; ") if part),
         )
     ]
-    table = console.table(timings.gate_table(facts["benchmarks"]))
+    table = console.table(tables.gate_table(facts["benchmarks"]))
     warnings = [f"Warning: {warning}" for warning in picks.warnings[said:]]
     print("", *about, "", *table, "", *warnings, f"The {facts['headline']}.", sep="\n")
     return status

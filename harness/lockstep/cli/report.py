@@ -8,7 +8,7 @@ from pathlib import Path
 from lockstep.errors import UsageError
 from lockstep.record import results as stored
 from lockstep.record.folders import replace_text
-from lockstep.report import junit, markdown, page
+from lockstep.report import markdown, outputs, page
 from lockstep.report.changes import changes
 from lockstep.settings import Settings
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     writers = [
         (output, markdown.summary if output and output.suffix == ".md" else to_html),
         (arguments.markdown, markdown.summary),
-        (arguments.junit_xml, lambda results, _: junit.to_xml(results)),
+        (arguments.junit_xml, lambda results, _: outputs.to_junit_xml(results)),
     ]
     written = {path: writer for path, writer in writers if path}
     inputs = [path.resolve() for path in (arguments.results, baseline) if path]

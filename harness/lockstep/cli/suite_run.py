@@ -1,16 +1,16 @@
-"""One run of a plan: shows jobs as they finish, keeps the results, and gives the exit status."""
+"""One run of a suite: shows jobs as they finish, keeps the results, and gives the exit status."""
 
 import dataclasses
 import shlex
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.console import plural, progress
 from lockstep.record.results import Cell, Status
-from lockstep.report import text
+from lockstep.report import tables
 from lockstep.report.outputs import Outputs
 from lockstep.run_state import NOTHING_COMPARED, proves_something, summary_lines
 from lockstep.suite import matrix
@@ -78,14 +78,14 @@ class SuiteRun:
         results = self._outputs.results
         self._save(complete=True)
         total = sum(results.totals().values(), Counter())
-        lines = ["", *text.table(results)]
+        lines = ["", *tables.table(results)]
         if self._records:
             lines += ["", "Lockstep summary", *summary_lines(self._records)]
-        lines += _left_out_lines(self._left_out)
+        lines += _left_out_lines(self._left_out, {cell.file for cell in results.cells.values()})
         ran = total.total() > total[Status.SKIPPED]
         seconds = time.monotonic() - self._started
         jobs = f"{plural(self._total, 'job')} in {seconds:.1f} s"
-        self._print(*lines, "", f"{jobs}: {text.tally(total)}." if ran else "No test ran.")
+        self._print(*lines, "", f"{jobs}: {tables.tally(total)}." if ran else "No test ran.")
         failed = total[Status.FAILED] or total[Status.INCOMPLETE]
         if self._strict and total and not failed and not proves_something(self._records):
             self._print(NOTHING_COMPARED)
@@ -101,11 +101,14 @@ def _outcome(result: JobResult) -> str:
     return word if set(named) == set(result.job.backends) else f"{word} on {', '.join(named)}"
 
 
-def _left_out_lines(left_out: Iterable[Sequence[str]]) -> list[str]:
+def _left_out_lines(left_out: Iterable[Sequence[str]], ran: Collection[str]) -> list[str]:
+    """A file that `ran` on other backends is named with the one that it was left out on."""
     names: dict[str, dict[str, None]] = {}
     for name, backend, why in left_out:
-        names.setdefault(why, {})[f"{name} on {backend}" if "disabled" in why else name] = None
-    return [f"Left out ({why}): {', '.join(text.listed([*own], 3))}" for why, own in names.items()]
+        names.setdefault(why, {})[f"{name} on {backend}" if name in ran else name] = None
+    return [
+        f"Left out ({why}): {', '.join(tables.listed([*own], 3))}" for why, own in names.items()
+    ]
 
 
 def _with_command(cell: Cell, job: Job) -> Cell:

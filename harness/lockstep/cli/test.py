@@ -22,10 +22,9 @@ from lockstep.settings.config_file import FILE_NAME
 from lockstep.suite import planning
 from lockstep.suite.job_runner import run_locally
 from lockstep.suite.jobs import Job, Policy
-from lockstep.suite.last_failed import LastFailed
 from lockstep.suite.launching import Launcher
 from lockstep.suite.planning import Plan, Request
-from lockstep.suite.watching import Watcher
+from lockstep.suite.reruns import LastFailed, Watcher
 
 OPTIONS = tuple(options.OPTIONS)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import chunks, precision
-from lockstep.compare.rounding import Evidence, Hearing
+from lockstep.compare.rounding import Evidence, RoundingCheck
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.compare.values import (
     Bound,
@@ -55,19 +55,19 @@ def _compare(
             return ranks
     if not is_inexact(expected.dtype):
         finding = compare_values(path, expected, actual, tolerance, None)
-        return _flag_zeros(finding, expected, None)
+        return _warn_if_zeros_pass(finding, expected, None)
     if tolerance.bounds_values:
         bound = stated_bound(expected, tolerance)
         finding = compare_values(path, expected, actual, tolerance, bound)
         if not finding.agrees and finding.max_abs > 0:
-            ruling = _hear(path, expected, actual, Tolerance(), inquire)[0].ruling
+            ruling = _ask_referee(path, expected, actual, Tolerance(), inquire)[0].ruling
             finding = dataclasses.replace(finding, ruling=ruling)
     else:
-        finding, bound = _hear(path, expected, actual, tolerance, inquire)
-    return finding if tolerance == ANY_FINITE else _flag_zeros(finding, expected, bound)
+        finding, bound = _ask_referee(path, expected, actual, tolerance, inquire)
+    return finding if tolerance == ANY_FINITE else _warn_if_zeros_pass(finding, expected, bound)
 
 
-def _hear(
+def _ask_referee(
     path: str, expected: Array, actual: Array, tolerance: Tolerance, inquire: Inquiry
 ) -> tuple[Finding, Bound]:
     bound = tight_bound(expected)
@@ -78,9 +78,9 @@ def _hear(
         if isinstance(evidence, str):
             bound, ruling, final = stated_bound(expected, Tolerance()), Ruling(None, evidence), True
         else:
-            hearing = Hearing(expected, evidence)
-            bound, ruling = hearing.agrees, hearing.ruling(actual)
-            final = bool(ruling.rounding) or hearing.hopeless
+            check = RoundingCheck(expected, evidence)
+            bound, ruling = check.agrees, check.ruling(actual)
+            final = bool(ruling.rounding) or check.hopeless
         finding = compare_values(path, expected, actual, tolerance, bound)
         finding = dataclasses.replace(finding, ruling=ruling)
         if final:
@@ -88,8 +88,8 @@ def _hear(
     return finding, bound
 
 
-def _flag_zeros(finding: Finding, expected: Array, bound: Bound | None) -> Finding:
-    """Flags a pass that a backend returning nothing but zeros would have earned too."""
+def _warn_if_zeros_pass(finding: Finding, expected: Array, bound: Bound | None) -> Finding:
+    """Warns where a backend that returned nothing but zeros would have passed too."""
     stated = finding.tolerance != Tolerance()
     if not finding.agrees or not (stated or finding.ruling) or expected.dtype.kind in "OSU":
         return finding

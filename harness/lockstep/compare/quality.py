@@ -60,7 +60,7 @@ class Quality:
         return min((float(same / rows) for same, rows in self._ranks.values()), default=None)
 
     @property
-    def drowns_the_inputs(self) -> bool:
+    def error_exceeds_input_effect(self) -> bool:
         """A large bias counts as signal, and can earn a high ratio for a model that ignores its
         inputs. So this compares the noise with how much each column varies from row to row."""
         return any(

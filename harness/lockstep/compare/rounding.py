@@ -32,22 +32,22 @@ class Evidence:
     """Its value in float64."""
     spread: Array
     """For each value, the furthest that simulated rounding moved it."""
-    witness: Array
+    tf_result: Array
     """Its value on `tf`. The float64 run counts only where rounding explains the gap to this."""
     operand_size: float
     drift: Array | None = None
     """How far the exact value moves with this backend's own, already accepted, inputs and state."""
 
 
-class Hearing:
-    """Weighs the evidence on one output. Each value is judged alone, so none hides in a mean."""
+class RoundingCheck:
+    """Decides, for each value of one output, whether rounding explains its difference."""
 
     def __init__(self, expected: Array, evidence: Evidence) -> None:
         self._limits = precision(expected.dtype)
         self._expected = expected.reshape(-1)
         self._exact = evidence.exact.reshape(-1)
         self._spread = evidence.spread.reshape(-1)
-        self._witness = evidence.witness.reshape(-1)
+        self._tf_result = evidence.tf_result.reshape(-1)
         self._drift = None if evidence.drift is None else evidence.drift.reshape(-1)
         self._least_cap = CANCELLATION_EPS * self._limits.eps * evidence.operand_size
         self._scale = Scale(evidence.exact)
@@ -56,11 +56,11 @@ class Hearing:
         self.hopeless = False
 
     def _allowances(self, part: slice) -> tuple[Array, Array, Array]:
-        """What rounding can explain, the same within the cap, and where `tf` bears float64 out."""
+        """What rounding can explain, the same within the cap, and where `tf` is within it."""
         exact, limits = self._exact[part], self._limits
         size = np.abs(exact)
         explained = MARGIN * self._spread[part] + limits.tight * size + limits.floor
-        tf_error = np.abs(widen(self._witness[part]) - exact)
+        tf_error = np.abs(widen(self._tf_result[part]) - exact)
         trusted = np.isfinite(size) & (tf_error <= explained)
         # tf gets hardly a digit of a value that cancels. It may be lucky on a few of many.
         lost = tf_error > size / 100
@@ -75,7 +75,7 @@ class Hearing:
         return explained, np.minimum(explained, cap + limits.floor), trusted
 
     def agrees(self, part: slice, a: Array, b: Array) -> Array:
-        """The referee's `Bound`. Where `tf` does not bear float64 out, the default stands."""
+        """The referee's `Bound`. Where `tf` is far from float64, the default tolerance applies."""
         explained, allowed, trusted = self._allowances(part)
         exact = self._exact[part]
         # Being near the reference counts too: both may round an unstable formula alike.
@@ -86,7 +86,7 @@ class Hearing:
     def ruling(self, actual: Array) -> Ruling:
         flat = actual.reshape(-1)
         worst, largest = (-1.0, 0.0, 0.0, 0.0), np.zeros(3)
-        convicted = untrusted = capped = reference_off = backend_off = False
+        is_wrong = untrusted = capped = reference_off = backend_off = False
         with np.errstate(all="ignore"):
             for part in chunks(flat.size):
                 a, b, exact = widen(self._expected[part]), widen(flat[part]), self._exact[part]
@@ -97,7 +97,7 @@ class Hearing:
                 error_a, error_b = np.abs(a - exact), np.abs(b - exact)
                 error = np.maximum(error_a, error_b)
                 bad = open_ & trusted & ~self.agrees(part, a, b)
-                convicted |= bool((bad & (error > explained)).any())
+                is_wrong |= bool((bad & (error > explained)).any())
                 capped |= bool(bad.any())
                 untrusted |= bool((open_ & ~trusted).any())
                 reference_off |= bool((open_ & (error_a > explained)).any())
@@ -111,9 +111,9 @@ class Hearing:
                 sizes = error_a, error_b, self._limits.eps * np.abs(exact)
                 largest = np.fmax(largest, [np.fmax.reduce(size) for size in sizes])
         _, off_a, off_b, allowance = map(float, worst)
-        rounding: bool | None = not (convicted or capped)
+        rounding: bool | None = not (is_wrong or capped)
         reason = ""
-        if capped and not convicted:
+        if capped and not is_wrong:
             reason = (
                 "Rounding alone could move this result that far, but that is past the referee's "
                 "cap. If the computation is chaotic, state a tolerance or a mismatch_fraction."

@@ -10,7 +10,7 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, is_inexact, type_of, widen
 from lockstep.compare.precision import Scale, chunks, precision, ulps_between
 from lockstep.compare.tolerance import Tolerance
-from lockstep.compare.verdict import Finding, Sample
+from lockstep.compare.verdict import Difference, Finding
 
 WORST_SHOWN = 4
 
@@ -111,7 +111,7 @@ def compare_values(
         differing=tally.differing,
         misplaced=tally.misplaced,
         worst=tuple(
-            Sample(_index(i, expected.shape), flat_expected[i], flat_actual[i])
+            Difference(_index(i, expected.shape), flat_expected[i], flat_actual[i])
             for _, i in tally.worst
         ),
         max_abs=tally.max_abs,
@@ -179,7 +179,7 @@ def compare_top_k(path: str, expected: Array, actual: Array, tolerance: Toleranc
         differing += bad.size
         for row in bad[: max(0, WORST_SHOWN - len(worst))]:
             tops = (np.argsort(-x[row], kind="stable")[:k].tolist() for x in (a, b))
-            worst.append(Sample(_index(start + row, expected.shape[:-1]), *tops))
+            worst.append(Difference(_index(start + row, expected.shape[:-1]), *tops))
     return dataclasses.replace(
         whole,
         agrees=whole.agrees and differing <= (tolerance.mismatch_fraction or 0) * rows,

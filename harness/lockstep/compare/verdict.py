@@ -1,13 +1,17 @@
-"""The result of comparing one backend's values with the reference's."""
+"""The result of comparing one backend's values with the reference's, and its text."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from lockstep import console
 from lockstep.compare.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
-class Sample:
+class Difference:
     """One value that differs."""
 
     index: tuple[int, ...]
@@ -17,7 +21,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Ruling:
-    """What the float64 referee made of one output."""
+    """The float64 referee's decision on one output."""
 
     rounding: bool | None
     """Whether rounding explains every difference. `None` where the referee could not say."""
@@ -49,13 +53,13 @@ class Finding:
     unit: str = "values"
     misplaced: int = 0
     """How many differences involve NaN or an infinity. No tolerance forgives those."""
-    worst: tuple[Sample, ...] = ()
+    worst: tuple[Difference, ...] = ()
     max_abs: float = 0.0
     max_rel: float = 0.0
     inexact: bool = False
     ruling: Ruling | None = None
     vacuous: str = ""
-    """Why this comparison could hardly have failed."""
+    """The warning for a comparison that almost any result would have passed."""
     wrong_bits: dict[int, bytes] | None = field(default=None, compare=False, repr=False)
     """One bit for each value, set where its error is more than was allowed. The key is the flat
     index at which a chunk starts, and chunks with no wrong value are left out. It is `None` where
@@ -76,9 +80,102 @@ class Verdict:
 
     @property
     def by_rounding(self) -> bool:
-        """It agrees, and it took the referee to say so."""
+        """It agrees, and the referee was needed to decide that."""
         return self.agrees and any(f.ruling and f.ruling.rounding for f in self.findings)
 
     @property
     def max_abs(self) -> float:
         return max((finding.max_abs for finding in self.findings), default=0.0)
+
+
+FINDINGS_SHOWN = 4
+
+
+def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0) -> list[str]:
+    """One backend's part of a message."""
+    label = f"  {backend:<{width}}   "
+    wrong = [finding for finding in verdict.findings if not finding.agrees]
+    lines = []
+    if not wrong:
+        rounding = f" (rounding, up to {verdict.max_abs:.1e})" if verdict.by_rounding else ""
+        lines.append(f"{label}agrees{rounding}")
+    for finding in wrong[:FINDINGS_SHOWN]:
+        lines.append(f"{label}{finding.path}  {finding.type}   {headline(finding)}")
+        lines += _details(finding, backend, reference)
+    if rest := [finding.path for finding in wrong[FINDINGS_SHOWN:]]:
+        names = ", ".join(rest[:8]) + (", ..." if len(rest) > 8 else "")
+        lines.append(f"{label}and {len(rest)} more: {names}")
+    return lines + [f"    Note: {note}" for note in verdict.notes]
+
+
+def headline(finding: Finding) -> str:
+    return finding.problem or f"{finding.differing} of {finding.total} {finding.unit} differ"
+
+
+def _details(finding: Finding, backend: str, reference: str) -> list[str]:
+    if finding.problem:
+        return []
+    rows = [("index", reference, backend)] + [
+        (str(list(sample.index)), show_value(sample.expected), show_value(sample.actual))
+        for sample in finding.worst
+    ]
+    lines = console.table(rows, indent=6)
+    if finding.max_abs > 0:
+        lines.append(
+            f"    Largest error: {finding.max_abs:.2e} absolute, {finding.max_rel:.2e} relative."
+        )
+    lines.append(f"    {_what_would_pass(finding)}")
+    if finding.ruling and not (finding.misplaced and finding.ruling.rounding):
+        lines += [f"    {line}" for line in ruling_lines(finding.ruling, reference)]
+    return lines
+
+
+def _what_would_pass(finding: Finding) -> str:
+    given = f"Given {finding.tolerance}. " if str(finding.tolerance) else ""
+    if (finding.tolerance.atol or 0) < 0:
+        return f"{given}A negative atol never passes."
+    if finding.misplaced:
+        return f"{given}No tolerance would pass: NaN or an infinity is in a different place."
+    if finding.unit != "values":
+        fraction = _round_up(finding.differing / finding.total)
+        return f"{given}It would pass with mismatch_fraction={fraction}."
+    if not finding.inexact:
+        return f"{given}Values of this type must be equal."
+    relative = f" or rtol={_round_up(finding.max_rel)}" if math.isfinite(finding.max_rel) else ""
+    return (
+        f"{given}Smallest tolerance that would pass: atol={_round_up(finding.max_abs)}{relative}."
+    )
+
+
+def ruling_lines(ruling: Ruling, reference: str) -> list[str]:
+    errors = ""
+    if ruling.reference_error is not None:
+        errors = (
+            f"against float64, {reference} is off by {ruling.reference_error:.1e} "
+            f"and this backend by {ruling.backend_error:.1e}"
+        )
+    if ruling.rounding is None:
+        lines = [f"The float64 referee cannot decide, so the tolerance stands: {ruling.reason}."]
+        lines += [f"For what it is worth, {errors}."] if errors else []
+    elif ruling.rounding:
+        lines = [f"This is rounding: {errors}."]
+    else:
+        lines = [f"Not rounding: {errors} (allowed: {ruling.allowance:.1e})."]
+        lines += [ruling.reason] if ruling.reason else []
+    if ruling.reference_is_off:
+        lines.append(f"The reference, {reference}, is the side that is off.")
+    return lines
+
+
+def _round_up(value: float) -> str:
+    """Two significant digits, never below the value, so that the advice really passes."""
+    shown = float(f"{value:.1e}")
+    if math.isfinite(value) and shown <= value:
+        shown += 10.0 ** (int(f"{shown:.1e}".partition("e")[2]) - 1)
+    return f"{shown:.2g}"
+
+
+def show_value(value: Any) -> str:
+    """A value with all the digits that tell it from its neighbours, and no more."""
+    text = str(value) if isinstance(value, np.generic | list) else repr(value)
+    return text if len(text) <= 48 else text[:45] + "..."

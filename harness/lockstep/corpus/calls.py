@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_named, frozen
-from lockstep.corpus.ops import Case, Op
+from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.model.tracing import Model
 
 _RANGE = (-4, 4)
@@ -83,7 +83,7 @@ def _grad(function: Callable[..., Any], *inputs: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4)
-def model_of(op: Op) -> Model:
+def model_of(op: CorpusOp) -> Model:
     def build() -> Any:
         # The text is this package's own, from ops.toml.
         code = compile(f"lambda {', '.join(op.inputs)}: {op.call}", f"<{op.name}>", "eval")

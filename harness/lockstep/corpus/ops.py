@@ -19,7 +19,7 @@ INTEGER_EDGES = ("limits",)
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class CorpusOp:
     name: str
     group: str
     call: str
@@ -55,7 +55,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Case:
-    op: Op
+    op: CorpusOp
     dtype: str
     shape: str
     edge: str = ""
@@ -80,13 +80,13 @@ def read_data(name: str) -> dict[str, Any]:
 
 
 @functools.cache
-def all_ops() -> Mapping[str, Op]:
+def all_ops() -> Mapping[str, CorpusOp]:
     data, ops = read_data("ops.toml"), {}
     for family in data["family"]:
         for name, own in family["ops"].items():
             facts = {**family, **({"call": own} if isinstance(own, str) else own)}
             shapes = facts["shapes"]
-            ops[name] = Op(
+            ops[name] = CorpusOp(
                 name,
                 facts["group"],
                 facts["call"],
@@ -108,13 +108,13 @@ def plain(name: str) -> str:
     return name.lower().replace("_", "")
 
 
-def find(name: str) -> Op | None:
+def find(name: str) -> CorpusOp | None:
     return next((op for op in all_ops().values() if plain(op.name) == plain(name)), None)
 
 
-def named(text: str) -> list[Op]:
+def named(text: str) -> list[CorpusOp]:
     """The ops of `--ops`: names, or `quick` or `all`."""
-    found: list[Op] = []
+    found: list[CorpusOp] = []
     for word in words(text):
         if word.lower() in ("all", "quick"):
             found += [op for op in all_ops().values() if op.quick or word.lower() == "all"]

@@ -28,7 +28,7 @@ from lockstep.model.graph import MAIN
 from lockstep.model.interpreter import Op
 from lockstep.outcome import Stage
 from lockstep.record import folders
-from lockstep.record.versions import versions
+from lockstep.record.folders import versions
 
 FOLDER = "reduced"
 

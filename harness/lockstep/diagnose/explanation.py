@@ -11,8 +11,8 @@ from lockstep import console
 from lockstep.arrays import Array, type_of
 from lockstep.backends.registry import BUILT_IN
 from lockstep.compare.outputs import compare_output
-from lockstep.compare.text import verdict_lines
 from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.verdict import verdict_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison

@@ -17,7 +17,7 @@ from lockstep.compare.tolerance import EXACT, LIMITS, Rules, Tolerance, as_toler
 from lockstep.compare.verdict import Verdict
 from lockstep.engine import judging, messages
 from lockstep.errors import BackendError, MismatchError, UsageError, VerdictError, unknown
-from lockstep.model import tracing
+from lockstep.model import arguments
 from lockstep.outcome import Failure, Outcome, Signature, Stage
 from lockstep.record import bundle as bundles
 from lockstep.record import folders, manifest
@@ -127,7 +127,7 @@ class Comparison:
     def output_of(self, backend: str) -> Any:
         if failure := self.outcomes[backend].failure:
             return NoResult(str(failure.stage), failure.summary)
-        return tracing.pack(self.structure, [*map(_for_user, self.outcomes[backend].outputs)])
+        return arguments.pack(self.structure, [*map(_for_user, self.outcomes[backend].outputs)])
 
     def results(self, backend: str) -> dict[str, Array]:
         return results_by_path(self.call.graph, self.outcomes[backend])

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockstep.compare.text import headline, verdict_lines
+from lockstep.compare.verdict import headline, verdict_lines
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.model import error_model
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import Apply, Interpreter, Op, OutOfSteps, Tensor
+from lockstep.model.interpreter import Apply, GraphInterpreter, Op, OutOfSteps, Tensor
 from lockstep.model.runtime import to_array, to_tensor
 from lockstep.model.suspects import random_ops
 
@@ -93,7 +93,7 @@ def _cast(tensors: Sequence[Tensor], types: Sequence[Any]) -> list[Tensor]:
 
 class _Evaluator:
     def __init__(self, graph: Graph, values: Sequence[Array | None]) -> None:
-        self._interpreter = Interpreter(graph)
+        self._interpreter = GraphInterpreter(graph)
         self._values = [widen(v) if v is not None and is_inexact(v.dtype) else v for v in values]
         self._wide_ops: dict[Op, Op] = {}
         self._constants: dict[Op, list[Tensor]] = {}

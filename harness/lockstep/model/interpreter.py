@@ -129,7 +129,7 @@ class _Schedule:
     last_use: dict[str, int]
 
 
-class Interpreter:
+class GraphInterpreter:
     """Follows calls, loops and branches itself, and hands every other op to `apply`."""
 
     def __init__(self, graph: Graph) -> None:

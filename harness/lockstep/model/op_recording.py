@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Site
-from lockstep.model.interpreter import Interpreter, Op, Tensor, truth
+from lockstep.model.interpreter import GraphInterpreter, Op, Tensor, truth
 from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
 MAX_STEPS = 2_000_000
@@ -84,14 +84,14 @@ class _Variable:
     writable: bool
 
 
-class _Recorder(Interpreter):
-    """The interpreter hands tensors on untouched, so a tensor's identity names its value."""
+class _Recorder(GraphInterpreter):
+    """The interpreter hands tensors on untouched, so each `Value` is found by its tensor's id."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace.graph)
         self.begin(Op.execute, MAX_STEPS)
         self._trace, self._prefix = trace, ""
-        self._plain = Interpreter(trace.graph)
+        self._plain = GraphInterpreter(trace.graph)
         self._values: dict[int, Value] = {}
         self._variables: dict[int, _Variable] = {}
 

@@ -151,7 +151,8 @@ def _build(
 
 @contextlib.contextmanager
 def _saving() -> Iterator[None]:
-    """Keeps to the CPU, silences the chatter that saving logs, and words its errors."""
+    """Keeps to the CPU, silences the chatter that saving logs, and turns errors into
+    `LoweringError`s."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -27,7 +27,7 @@ _CHLO_UNARY = "erf|acos|acosh|asin|asinh|atanh|cosh|sinh"
 
 
 @dataclass(frozen=True)
-class Module:
+class ExportedModule:
     """An exported module. `main` has the parameters `%arg0`, `%arg1`, ... on one line."""
 
     text: str
@@ -46,7 +46,7 @@ class Module:
         return any(int(n) < len(self.parameters) for n in re.findall(r"%arg(\d+)", body))
 
 
-def parse(text: str) -> Module:
+def parse(text: str) -> ExportedModule:
     header = _MAIN.search(text)
     assert header, "TensorFlow's export has no main function"
     inputs, _, outputs = header.group().partition(") -> ")
@@ -65,10 +65,10 @@ def parse(text: str) -> Module:
     signature = f"  func.func @main({typed}) -> ({', '.join(results)}) {{"
     text = text[: header.start()] + signature + text[header.end() :]
     text = text.replace(attributes.group(), "module @module {", 1)
-    return Module(_number_symbols(_mend(text)), parameters, results, aliases)
+    return ExportedModule(_number_symbols(_repair(text)), parameters, results, aliases)
 
 
-def _mend(text: str) -> str:
+def _repair(text: str) -> str:
     text = re.sub(r"\bmhlo\.copy ", "stablehlo.convert ", text)
     text = re.sub(
         rf"\bmhlo\.({_CHLO_UNARY}) (%[\w#]+)(?: \{{[^}}]*\}})? : ({_TENSOR})",

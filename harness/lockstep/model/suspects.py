@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, widen
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import Interpreter, Op, OutOfSteps, Tensor
+from lockstep.model.interpreter import GraphInterpreter, Op, OutOfSteps, Tensor
 from lockstep.model.runtime import to_array
 
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial", "StatefulUniform", "StatefulStandardNormal")
@@ -43,7 +43,7 @@ def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tu
 
     if not graph.resources and graph.op_types & {"Cast", *_SHIFTS, *_OVERWRITES}:
         with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
-            Interpreter(graph).run(values, watch, _MAX_STEPS)
+            GraphInterpreter(graph).run(values, watch, _MAX_STEPS)
     return list(found.values())
 
 

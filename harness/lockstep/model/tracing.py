@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
-import re
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +15,12 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 
-from lockstep.arrays import Array, Spec, dtype_name
+from lockstep.arrays import Array
 from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import files
+from lockstep.model import arguments, files
 from lockstep.model.captures import Captures
 from lockstep.model.graph import Graph, Slot, canonical_functions
-from lockstep.model.runtime import cpu, error_text, keep_off_gpus, to_array
+from lockstep.model.runtime import cpu, error_text, keep_off_gpus
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
 
@@ -42,7 +40,7 @@ class Binding:
     graph: Graph
     args: tuple[Array, ...]
     structure: Any
-    """The nest that the function returns, for `pack`."""
+    """The nest that the function returns, for `arguments.pack`."""
 
 
 class Model:
@@ -145,14 +143,16 @@ class Model:
         with _tracing, tf.device(cpu()):
             concrete = self.fixed_signature(function)
             try:
-                args, kwargs = tf.nest.map_structure(_plain, (tuple(args), dict(kwargs)))
+                args, kwargs = tf.nest.map_structure(
+                    arguments.by_value, (tuple(args), dict(kwargs))
+                )
                 if concrete is None:
-                    args, kwargs = tf.nest.map_structure(_tensor_if_array, (args, kwargs))
+                    args, kwargs = tf.nest.map_structure(arguments.tensor_if_array, (args, kwargs))
             except (TypeError, ValueError) as error:
                 raise UsageError(f"An argument of {label} is no tensor: {error}") from None
             concrete = concrete or self._trace(function, args, kwargs)
             graph = self.graph_of(function, concrete)
-            flat = _flatten_arguments(
+            flat = arguments.flatten_arguments(
                 label, self.functions[function], concrete, graph, args, kwargs
             )
         return Binding(graph, flat, concrete.structured_outputs)
@@ -215,7 +215,7 @@ class Model:
         functions, names = canonical_functions(concrete.function_def, context.get_function_def)
         captured = self._captures.slots_of(concrete)
         tensors = concrete.inputs[: len(concrete.inputs) - len(captured)]
-        paths, literals = _argument_paths(concrete)
+        paths, literals = arguments.argument_paths(concrete)
         keywords = getattr(concrete, "_arg_keywords", None) or ()
         flat = not any("[" in path or "." in path for path in paths)
         if concrete in self.functions.values() and flat and len(set(keywords)) == len(tensors):
@@ -223,14 +223,14 @@ class Model:
         if len(paths) != len(tensors):
             paths = [tensor.op.name for tensor in tensors]
         slots = [
-            Slot("argument", _spec(path, tensor))
+            Slot("argument", arguments.spec_of(path, tensor))
             for path, tensor in zip(paths, tensors, strict=True)
         ]
         slots += captured
         read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(
             concrete.graph
         )
-        outputs = output_paths(concrete.structured_outputs)
+        outputs = arguments.output_paths(concrete.structured_outputs)
         for path, tensor in zip(outputs, concrete.outputs, strict=False):
             if tensor.dtype in (tf.variant, tf.resource):
                 raise UsageError(
@@ -269,130 +269,3 @@ def _missing(root: Any, name: str) -> str:
     if inspect.isfunction(inspect.getattr_static(root, name, None)):
         return f"{name!r} is a plain method. Decorate it with @tf.function."
     return unknown("function", name, _functions_of(root))
-
-
-def _plain(value: Any) -> Any:
-    """A variable, TensorFlow's or Keras's, is passed by value."""
-    is_keras = type(value).__module__.startswith("keras") and hasattr(value, "assign")
-    return tf.convert_to_tensor(value) if is_keras or isinstance(value, tf.Variable) else value
-
-
-def _tensor_if_array(value: Any) -> Any:
-    is_array = hasattr(value, "__array__") and not tf.is_tensor(value)
-    return tf.convert_to_tensor(np.asarray(value)) if is_array else value
-
-
-def _spec(name: str, tensor: Any) -> Spec:
-    shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-    return Spec(name, tensor.dtype.name, shape)
-
-
-def _argument_paths(concrete: Any) -> tuple[list[str], list[str]]:
-    """The paths of the tensor arguments, and of the Python ones."""
-    positional, keywords = concrete.structured_input_signature or ((), {})
-    names = [
-        parameter.name
-        for parameter in concrete.function_type.parameters.values()
-        if parameter.kind is not parameter.KEYWORD_ONLY
-    ]
-    named = [*zip(names, positional, strict=False), *sorted(keywords.items())]
-    found = [leaf for name, value in named for leaf in leaves(value, name)]
-    specs = [(path, leaf.name) for path, leaf in found if isinstance(leaf, tf.TensorSpec)]
-    paths = [path for path, _ in specs]
-    if len({name for _, name in specs} - {None}) == len(specs):
-        # Keras passes its inputs as *args, whose numbers mean less to users than the inputs' names.
-        paths = [re.sub(r"^args_\d+(\[\d+\])*", lambda _, n=name: n, path) for path, name in specs]  # type: ignore[misc]
-    return (
-        paths,
-        [path for path, leaf in found if isinstance(leaf, int | float | complex)],
-    )
-
-
-def _flatten_arguments(
-    label: str,
-    target: Any,
-    concrete: Any,
-    graph: Graph,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-) -> tuple[Array, ...]:
-    """Converts arguments exactly as a call of the function would."""
-    try:
-        if target is not concrete:
-            bound = target._function_type.bind_with_defaults(args, kwargs, target._default_values)
-            tensors = _unpack(concrete, bound.args, bound.kwargs)
-        elif _is_flat_call(graph, args, kwargs):
-            values = [*args, *(kwargs[spec.name] for spec in graph.arguments[len(args) :])]
-            tensors = list(map(_flat_tensor, values, graph.arguments))
-        else:
-            tensors = _unpack(concrete, args, kwargs)
-    except Exception as error:
-        wanted = ", ".join(f"{spec.name}: {spec.type}" for spec in graph.arguments)
-        given = [_describe(value) for value in args]
-        given += [f"{key}={_describe(value)}" for key, value in kwargs.items()]
-        raise UsageError(
-            f"The arguments do not fit the signature of {label}({wanted}).\n"
-            f"It was given ({', '.join(given)}). {error_text(error.__cause__ or error)}"
-        ) from None
-    if any(tensor.dtype in (tf.variant, tf.resource) for tensor in tensors):
-        raise UsageError(f"{label} was given a dataset or a handle. Pass its values as arrays.")
-    return tuple(to_array(tensor) for tensor in tensors)
-
-
-def _unpack(concrete: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    function_type = concrete.function_type
-    return function_type.unpack_inputs(function_type.bind_with_defaults(args, kwargs, {}))
-
-
-def _is_flat_call(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """A concrete function, such as a SavedModel's signature, also takes its tensors one by one."""
-    rest = {spec.name for spec in graph.arguments[len(args) :]}
-    nested = any(isinstance(value, dict | tuple) for value in (*args, *kwargs.values()))
-    return len(args) <= len(graph.arguments) and set(kwargs) == rest and not nested
-
-
-def _flat_tensor(value: Any, spec: Spec) -> Any:
-    tensor = tf.convert_to_tensor(value, spec.dtype)
-    if not spec.admits(tensor.shape.as_list()):
-        raise ValueError(f"{spec.name} has the wrong shape.")
-    return tensor
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic):
-        return Spec("", dtype_name(value.dtype), value.shape).type
-    if isinstance(value, tf.Tensor):
-        return _spec("", value).type
-    return f"a {type(value).__name__}"
-
-
-def leaves(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path, in the order of `tf.nest.flatten(expand_composites=True)`."""
-    if isinstance(nest, Mapping):
-        for key in sorted(nest):
-            shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
-            yield from leaves(nest[key], f"{path}[{shown}]")
-    elif isinstance(nest, tuple) and hasattr(nest, "_fields"):
-        for name, value in zip(nest._fields, nest, strict=True):
-            yield from leaves(value, f"{path}.{name}")
-    elif isinstance(nest, list | tuple):
-        for index, value in enumerate(nest):
-            yield from leaves(value, f"{path}[{index}]")
-    else:
-        parts = tf.nest.flatten(nest, expand_composites=True)
-        if len(parts) == 1:
-            yield path, parts[0]
-        else:
-            yield from ((f"{path}[{index}]", part) for index, part in enumerate(parts))
-
-
-def output_paths(structure: Any) -> tuple[str, ...]:
-    return tuple(path for path, leaf in leaves(structure, "out") if leaf is not None)
-
-
-def pack(structure: Any, flat: Sequence[Any]) -> Any:
-    """Flat values in a function's own structure. A `None` in it stays `None`."""
-    values = iter(flat)
-    slots = tf.nest.flatten(structure, expand_composites=True)
-    filled = [None if slot is None else next(values) for slot in slots]
-    return tf.nest.pack_sequence_as(structure, filled, expand_composites=True)

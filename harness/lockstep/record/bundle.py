@@ -22,7 +22,7 @@ from lockstep.model.runtime import LoweringError
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest
 from lockstep.record.call import Call
-from lockstep.record.versions import versions
+from lockstep.record.folders import versions
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ class DumpWriter:
         )
 
     def _claim_rank(self, backend: str) -> str:
-        """The lowest rank that the folder lacks, so that no process overwrites another's dump."""
+        """Takes the lowest free rank, so that no process overwrites another's dump."""
         root = self._config.path
         root.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(root, os.O_RDONLY)

@@ -1,8 +1,11 @@
-"""Where bundles go, and how a file or a folder is written whole or not at all."""
+"""What every stored file shares: where it goes, the versions that it notes, and how it is written
+whole or not at all."""
 
 import contextlib
 import functools
+import importlib.metadata
 import os
+import platform
 import re
 import shutil
 import sys
@@ -10,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import lockstep
 from lockstep import console
 from lockstep.errors import UsageError
 
@@ -91,3 +95,21 @@ def writing(folder: Path) -> Iterator[Path]:
             old.rename(folder)
         for leftover in (partial, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+_PACKAGES = (
+    "tensorflow",
+    "keras",
+    "numpy",
+    "iree-base-compiler",
+    "iree-base-runtime",
+    "ai-edge-litert",
+)
+
+
+def versions() -> dict[str, str]:
+    found = {"lockstep": lockstep.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return {**found, "platform": platform.platform()}

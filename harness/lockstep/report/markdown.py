@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report.changes import Changes
-from lockstep.report.text import gist, tally
-from lockstep.report.timings import gate_table
+from lockstep.report.tables import gate_table, gist, tally
 
 LISTED = 50
 

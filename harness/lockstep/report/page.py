@@ -13,7 +13,7 @@ from typing import Any
 from lockstep.record import manifest
 from lockstep.record.results import Cell, Results, Status, checkout_root
 from lockstep.report.changes import Changes
-from lockstep.report.timings import gate_table
+from lockstep.report.tables import gate_table
 
 _SCRIPTS = ("dom.js", "charts.js", "failure.js", "gate.js", "grid.js", "page.js")
 

@@ -1,7 +1,7 @@
 """Runs a job to a verdict for each of its tests on each of its backends.
 
 Backends share a process to save time, but that must not change a verdict. So when one backend's
-failure or hang cuts a test short, a sequel runs that test on the others. Another runs the tests
+failure or hang cuts a test short, a follow-up runs that test on the others. Another runs the tests
 after one that crashed its process.
 """
 
@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from lockstep.outcome import Stage
-from lockstep.record.cells import ERROR, cells_of
-from lockstep.record.results import Cell, Status
+from lockstep.record.results import ERROR, Cell, Status, cells_of
 from lockstep.suite.jobs import WHOLE_FILE, Job, JobResult
 from lockstep.suite.launching import Ending, Launcher
 
@@ -55,12 +54,12 @@ def run_job(job: Job, launcher: Launcher) -> JobResult:
             result.output += f"---- Client {rank} ----\n" * (job.clients > 1)
             passed = part.backends != job.backends and not ending.code
             result.output += "It passes.\n" if passed else ending.output
-        parts += _take(part, endings, result)
+        parts += _collect_launch(part, endings, result)
     return result
 
 
-def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
-    """Adds one launch's cells to the result, and returns its sequels."""
+def _collect_launch(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
+    """Adds one launch's cells to the result, and returns the follow-up jobs that it needs."""
     events = [event for ending in endings for event in ending.journal]
     planned: list[str] = next((event["tests"] for event in events if "tests" in event), [])
     reports: dict[str, list[dict[str, Any]]] = {}
@@ -77,7 +76,7 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
             why = "The test cannot go on without the backend that failed it."
             found = [Cell(job.name, test, n, Status.INCOMPLETE, "", why) for n in job.backends]
         cells.update(((test, cell.backend), cell) for cell in found)
-        # With a client missing, or with no backend at fault, a sequel would end the same way.
+        # With a client missing, or with no backend at fault, a follow-up would end the same way.
         if len(told) == len(endings) and any(c.status is Status.FAILED for c in found):
             undone[test] = [cell.backend for cell in found if cell.status is Status.INCOMPLETE]
         for record in records:
@@ -88,8 +87,8 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
     blamed: list[str] = []
     crashed_in = ""
     for rank, ending in enumerate(endings):
-        if death := _death(job, rank, ending):
-            test, stage, message, busy = death
+        if bad_ending := _bad_ending(job, rank, ending):
+            test, stage, message, busy = bad_ending
             raised = any("error" in event for event in ending.journal)  # That is in its output.
             result.remarks += [] if raised else message.splitlines()[:1]
             crashed_in = test if stage == Stage.CRASH and test in waiting else crashed_in
@@ -107,19 +106,19 @@ def _take(job: Job, endings: Sequence[Ending], result: JobResult) -> list[Job]:
             why = "It did not run, because its job ended early."
             cells.setdefault((test, name), Cell(job.name, test, name, Status.INCOMPLETE, "", why))
     result.cells += [c for (test, name), c in cells.items() if name not in undone.get(test, ())]
-    sequels: dict[tuple[str, ...], list[str]] = {}
+    follow_ups: dict[tuple[str, ...], list[str]] = {}
     for test, names in undone.items():
         if names:
-            sequels.setdefault(tuple(names), []).append(test)
-    return [_sequel(job, names, tests) for names, tests in sequels.items()]
+            follow_ups.setdefault(tuple(names), []).append(test)
+    return [_follow_up(job, names, tests) for names, tests in follow_ups.items()]
 
 
-def _sequel(job: Job, backends: tuple[str, ...], tests: Sequence[str]) -> Job:
+def _follow_up(job: Job, backends: tuple[str, ...], tests: Sequence[str]) -> Job:
     scope = job.scope if backends == job.backends else dataclasses.replace(job.scope, only=backends)
     return dataclasses.replace(job, backends=backends, scope=scope, tests=tuple(tests))
 
 
-def _death(job: Job, rank: int, ending: Ending) -> tuple[str, str, str, list[str]] | None:
+def _bad_ending(job: Job, rank: int, ending: Ending) -> tuple[str, str, str, list[str]] | None:
     """The test, the stage, the message and the busy backends, for a process that ended badly."""
     journal = ending.journal
     facts = {key: value for event in journal for key, value in event.items()}

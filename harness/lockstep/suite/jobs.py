@@ -124,7 +124,7 @@ class Job:
     alone: bool = False
     """Each test gets a process, and nothing runs beside it."""
     tests: tuple[str, ...] | None = None
-    """In a sequel to a process that left work undone: the tests to run."""
+    """In a follow-up to a process that left work undone: the tests to run."""
 
     @property
     def label(self) -> str:
@@ -132,7 +132,7 @@ class Job:
         return f"{self.name} ({', '.join(self.backends)}{shard})"
 
     def on(self, backends: Sequence[str]) -> Job:
-        """The same job on some of its backends. With the first, it keeps the unforeseen ones."""
+        """The same job on some of its backends. Backends that planning missed go with the first."""
         unforeseen = [name for name in self.scope.only or () if name not in self.backends]
         only = *backends, *(unforeseen if self.backends[0] in backends else ())
         scope = dataclasses.replace(self.scope, only=only)

@@ -103,7 +103,7 @@ def _settings(entry: Entry, request: Request, facts: Survey) -> Settings:
     return resolve(flags, entry.file.parent, environ)
 
 
-def _foreseen(entry: Entry, settings: Settings, facts: Survey) -> list[str]:
+def _expected_backends(entry: Entry, settings: Settings, facts: Survey) -> list[str]:
     """The backends that the file is expected to choose, then the additional ones."""
     selected = registry.selected_names(settings)
     known = registry.known_names(settings)
@@ -122,7 +122,7 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
     settings = _settings(entry, request, facts)
     asked = request.policy.with_slow_tests() if settings.full_tests else request.policy
     reference = registry.reference_name(settings)
-    foreseen = [name for name in _foreseen(entry, settings, facts) if name != reference]
+    expected = [name for name in _expected_backends(entry, settings, facts) if name != reference]
     possible = [tag for group in asked.needs for tag in group if facts.mentions(tag)]
 
     def why_not(backend: str) -> str | None:
@@ -135,7 +135,7 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
         return entry.setup(backend), asked.given({backend, *entry.tags(backend)})
 
     groups: dict[tuple[Setup, Policy], list[str]] = {}
-    for backend in foreseen or [reference]:
+    for backend in expected or [reference]:
         if why := why_not(backend):
             result.left_out.append((entry.name, backend, why))
         else:
@@ -144,11 +144,11 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
     refused = [name for name in known if why_not(name)]
     if facts.may_choose_others and "target_backends" not in request.flags:
         # Each other way to run the file needs a job too, in case the file chooses its backends.
-        for backend in (name for name in known if name not in (*foreseen, *refused)):
+        for backend in (name for name in known if name not in (*expected, *refused)):
             named = backend if backend in entry.singled_out else reference
             if named not in groups.setdefault(key_of(backend), [named]) and named != reference:
                 groups[key_of(backend)].append(named)
-    # A job covers every backend with its settings, whether or not that was foreseen.
+    # A job covers every backend with its settings, whether or not that was expected.
     covered = {key: [n for n in known if n not in refused and key_of(n) == key] for key in groups}
     tags_asked = [tag for group in asked.needs for tag in group]
     alone = (DISTRIBUTED,) in asked.needs

@@ -34,7 +34,8 @@ def is_test_file(path: Path) -> bool:
 
 @dataclass
 class Survey:
-    """A guess, from a file and the modules beside it that it imports. The run has the last word."""
+    """A guess at a file's backends, from its text and that of the modules beside it that it
+    imports. The file itself still chooses when it runs."""
 
     text: str = ""
     limits: list[list[str] | None] = field(default_factory=list)

@@ -95,7 +95,7 @@ def _skips() -> tuple[type[BaseException], ...]:
 
 
 class _Interceptor:
-    """Stands where every `main` hands its tests to a runner, picks the job's, and observes them."""
+    """Replaces the method through which every `main` runs its tests, to pick this job's."""
 
     def __init__(self, job: Job, journal: _Journal) -> None:
         self._job, self.journal, self._folder = job, journal, os.getcwd()
@@ -122,7 +122,7 @@ class _Interceptor:
     def _observed(self, tests: list[unittest.TestCase]) -> unittest.TestSuite:
         job, left_out = self._job, {}
         self.found = len(tests)
-        number_namesakes(tests)
+        number_same_names(tests)
         if job.tests is not None:
             chosen = [test for test in tests if name_of(test) in job.tests]
         else:
@@ -135,13 +135,13 @@ class _Interceptor:
             own = set(sorted(wanted - left_out.keys())[job.shard :: job.shard_count])
             chosen = [test for test in tests if name_of(test) in own]
         self.journal(tests=[*map(name_of, chosen)], left_out=left_out, modules=self.users_files())
-        self._account_for_the_rest(bool(tests))
+        self._report_uncollected(bool(tests))
         self._chosen += len(chosen)
         return Observer(chosen[:1] if job.alone else chosen, self.report, self.journal)
 
-    def _account_for_the_rest(self, has_tests: bool) -> None:
-        """What pytest would collect and unittest does not must not vanish without a word."""
-        loose = [name for name in _pytests_own() if self._job.policy.matches(name)]
+    def _report_uncollected(self, has_tests: bool) -> None:
+        """Reports the tests that pytest would collect and unittest does not."""
+        loose = [name for name in _pytest_only_tests() if self._job.policy.matches(name)]
         why = "It is outside a TestCase, so only pytest runs it."
         if loose and not has_tests:
             self.journal(error=f"{loose[0]}: {why}")
@@ -178,7 +178,7 @@ def _busy_backends() -> list[str]:
     return list(client.busy_backends()) if client else []
 
 
-def _pytests_own() -> Iterator[str]:
+def _pytest_only_tests() -> Iterator[str]:
     for name, item in vars(sys.modules["__main__"]).items():
         if inspect.isfunction(item) and name.startswith("test_") and item.__module__ == "__main__":
             yield name
@@ -198,8 +198,8 @@ def name_of(test: Any) -> str:
     return name + getattr(test, _SUFFIX, "")
 
 
-def number_namesakes(tests: Sequence[unittest.TestCase]) -> None:
-    """Classes that one function makes all have one name."""
+def number_same_names(tests: Sequence[unittest.TestCase]) -> None:
+    """Classes that one function makes all have one name, so later tests get `#2`, `#3`..."""
     seen: Counter[str] = Counter()
     for test in tests:
         seen[name := name_of(test)] += 1

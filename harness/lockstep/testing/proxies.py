@@ -121,7 +121,7 @@ class Functions:
         return list(self.__model.functions)
 
 
-class Results:
+class _ResultMethods:
     """The methods of the tuple that `.all` and `.multi()` return. Each returns the tuple."""
 
     _fields: tuple[str, ...]
@@ -190,4 +190,4 @@ class Results:
 
 @functools.cache
 def _tuple_type(fields: tuple[str, ...]) -> Any:
-    return type("Results", (collections.namedtuple("Results", fields), Results), {})
+    return type("Results", (collections.namedtuple("Results", fields), _ResultMethods), {})

@@ -17,8 +17,7 @@ from typing import Any
 import pytest
 
 from lockstep.errors import UsageError
-from lockstep.record.cells import cells_of
-from lockstep.record.results import Status
+from lockstep.record.results import Status, cells_of
 from lockstep.report.outputs import FILES, Outputs
 from lockstep.run_state import NOTHING_COMPARED, proves_something, run_state, summary_lines
 from lockstep.settings import config_file, dump_config, file_scope, resolve

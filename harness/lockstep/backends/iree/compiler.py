@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep.backends import fingerprint
+from lockstep.backends.cache import Tool, host_cpu, named_files
 from lockstep.backends.interface import Context, Program, StageError
 from lockstep.backends.process import describe_exit, signal_name
 from lockstep.errors import first_line
@@ -53,7 +53,7 @@ class Compiler:
             )
         self.path = Path(found).absolute()
         self._context = context
-        self._tool = fingerprint.Tool(self.path, context.cache)
+        self._tool = Tool(self.path, context.cache)
 
     @property
     def version(self) -> str:
@@ -87,8 +87,8 @@ class Compiler:
         key = {
             "program": program.fingerprint,
             "flags": flags,
-            "files": fingerprint.named_files(flags, cache),
-            "cpu": fingerprint.host_cpu(),
+            "files": named_files(flags, cache),
+            "cpu": host_cpu(),
             "compiler": self._tool.identity(),
             "environment": {
                 name: value
