@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -107,6 +108,11 @@ def test_what_proves_nothing_is_no_agreement():
     assert not lockstep.compare_backends(energy, 0 * GOOD, strict=True).agrees
 
 
+class Product(tf.keras.layers.Layer):
+    def call(self, a, b=None):
+        return tf.identity(a) if b is None else a * b
+
+
 def keras_model():
     inputs = [tf.keras.Input([], name=name) for name in "ab"]
     return tf.keras.Model(inputs, tf.keras.layers.Subtract()(inputs))
@@ -124,12 +130,52 @@ def keras_model():
         (lambda: Counter().plain, [BAD], [13, 2]),
         (keras_model, [BAD, GOOD], [12, 0]),
         (lambda: tf.keras.layers.Dropout(0.5), [BAD], [13, 2]),
+        (Product, [BAD, GOOD], [13, 4]),
+        (keras_model, [np.float64(BAD), np.float64(GOOD)], [12, 0]),
     ],
-    ids="tf.function concrete partial op autograph module method keras layer".split(),
+    ids="tf.function concrete partial op autograph module method keras layer pair f64".split(),
 )
 def test_each_kind_of_function(make, args, expected):
     result = lockstep.compare_backends(make(), *args)
     assert result.agrees and result.outputs[VM].tolist() == expected
+
+
+def dense():
+    return tf.keras.Sequential([tf.keras.Input([3]), tf.keras.layers.Dense(2)])
+
+
+def test_a_keras_model_that_has_run_predict():
+    model, x = dense(), np.float32([[1, 2, 3]])
+    expected = model.predict(x, verbose=0)
+    result = lockstep.Session(model, atol=1e-5).call("predict", x).assert_all_close()
+    np.testing.assert_allclose(result.outputs[VM], expected, atol=1e-5)
+
+
+def test_the_users_tables_and_seeded_random_ops_are_left_as_they_were():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+
+    def count(key):
+        table.insert(key, table.lookup(key) + 1)
+        return table.lookup(key)
+
+    tf.random.set_seed(3)
+    first = float(tf.random.normal([], seed=1))
+    assert [lockstep.compare_backends(count, np.int64(5)).outputs["tf"] for _ in "ab"] == [1, 1]
+    assert float(tf.random.normal([], seed=1)) != first
+
+
+def test_the_reference_reads_files_from_the_current_folder(tmp_path, monkeypatch):
+    lockstep.compare_backends(energy, GOOD)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "n.txt").write_text("7")
+    result = lockstep.compare_backends(lambda: tf.strings.to_number(tf.io.read_file("n.txt")))
+    assert result.outputs["tf"] == 7
+
+
+def test_a_mismatch_can_be_sent_to_another_process():
+    with pytest.raises(lockstep.MismatchError) as caught:
+        lockstep.compare_backends(energy, np.int8([14])).assert_all_close()
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 def test_each_comparison_sees_the_variables_as_they_are_then():
@@ -186,6 +232,9 @@ def test_a_notebook_shows_a_table_in_which_text_stays_text():
         (lambda: lockstep.compare_backends(energy), "cannot trace energy"),
         (lambda: lockstep.compare_backends("model"), "check_model"),
         (lambda: lockstep.compare_backends(energy, GOOD).assert_all_close(rtl=1), "mean 'rtol'"),
+        (lambda: lockstep.compare_backends(energy, GOOD).signature("t"), "Unknown backend"),
+        (lambda: lockstep.compare_backends(dense(), GOOD[None]), "expected axis -1"),
+        (lambda: lockstep.Session(Counter()).call(energy, GOOD), "name of a function"),
         (lambda: lockstep.Session("folder"), "load_model"),
         (lambda: lockstep.Session(Counter()).call("plain", GOOD), "@tf.function"),
         (lambda: lockstep.check_model("no/such/model"), "There is no"),

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import unittest
@@ -20,6 +21,12 @@ settings.register_profile("quick", derandomize=True, database=None, deadline=Non
 settings.load_profile("quick")
 
 ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def children_can_be_interrupted():
+    """A shell has its background jobs ignore Ctrl-C, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

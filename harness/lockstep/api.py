@@ -10,10 +10,10 @@ from lockstep.check.checking import CheckResult
 from lockstep.check.request import CheckRequest
 from lockstep.compare.tolerance import Tolerance
 from lockstep.engine import tensorflow_worker
-from lockstep.engine.comparison import Comparison, stated_tolerances
+from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError
-from lockstep.model.files import load_model
+from lockstep.model.files import is_keras_model, keras_arguments, load_model
 from lockstep.model.sites import calling_file
 from lockstep.model.tracing import Model
 from lockstep.run_state import run_state
@@ -50,16 +50,16 @@ def compare_backends(
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """
     tensorflow_worker.start_server()
+    if is_keras_model(fn):
+        args = keras_arguments(fn, args)
     # AutoGraph prints warnings about code whose source it cannot find, and few functions need it.
     try:
         model = Model.of_function(fn, autograph=False)
         model.bind(next(iter(model.functions)), args, {})
     except UsageError:
         model = Model.of_function(fn, autograph=True)
-    stated = stated_tolerances(tolerances, rtol=rtol, atol=atol)
-    return Session(model, backends, tolerances=stated, **settings).call(
-        next(iter(model.functions)), *args
-    )
+    with Session(model, backends, tolerances=tolerances, rtol=rtol, atol=atol, **settings) as one:
+        return one.call(next(iter(model.functions)), *args)
 
 
 def check_model(

@@ -1,8 +1,8 @@
 """The exceptions that users see, and the wording that they share."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 
 class LockstepError(Exception):
@@ -11,9 +11,21 @@ class LockstepError(Exception):
     comparison: Any = None
     """The `Comparison` that failed, if the error comes from one."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A comparison needs this process's workers, so it does not go to another process."""
+        return type(self), self.args, {k: v for k, v in vars(self).items() if k != "comparison"}
+
 
 class UsageError(LockstepError, ValueError):
     """Bad input from the user: a flag, a file, a name or an argument."""
+
+    observers: ClassVar[list[Callable[[BaseException], None]]] = []
+    """Each is told of every new one, so that none is lost on a thread."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        for observe in self.observers:
+            observe(self)
 
 
 class UnknownNameError(UsageError, AttributeError):
@@ -51,7 +63,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """The message for a misspelt name, with the nearest real one."""
-    choices = list(dict.fromkeys(known))
+    name, choices = str(name), list(dict.fromkeys(known))
     text = f"Unknown {kind} {name[:200]!r}.{suggestion(name, choices)}"
     if not choices:
         return f"{text} There are none to choose from."

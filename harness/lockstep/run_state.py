@@ -108,6 +108,8 @@ class RunState:
         self.records: list[Record] = []
         self.strict = False
         """Whether a test class was loaded with `--strict`."""
+        self.has_strict_session = False
+        """Whether the plain API was used with `--strict`."""
         self.problems: list[str] = []
         """Why the run fails, though no test did."""
         self._plain: Record | None = None
@@ -194,16 +196,29 @@ class RunState:
             self.problems.append(NOTHING_COMPARED)
         if self.problems:
             print(*(f"lockstep: {text}" for text in self.problems), sep="\n", file=sys.stderr)
-            # Python has no other way to change the status this late.
-            atexit._run_exitfuncs()
-            for stream in (sys.stdout, sys.stderr):
-                with contextlib.suppress(OSError, ValueError):
-                    stream.flush()
-            os._exit(1)
+            atexit.register(_FailLast())
+
+
+class _FailLast:
+    """Makes the exit status 1, once every other exit handler has run.
+
+    Python has no way to change the status this late, or to add a handler that runs last. It does
+    release all handlers after the last has run, and that ends the process here.
+    """
+
+    def __call__(self) -> None:
+        pass
+
+    def __del__(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(1)
 
 
 run_state = RunState()
 atexit.register(run_state.finish)
+UsageError.observers.append(run_state.thread_errors.watch_misuse)
 
 
 def _totals(records: Iterable[Mapping[str, Any]]) -> dict[str, Counter[str]]:

@@ -1,11 +1,14 @@
 """Choosing a Vulkan device, and compiling for what it can do."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
+import lockstep
 from lockstep.arrays import Spec
 from lockstep.backends import Context, Program, StageError
 from lockstep.backends.cache import Cache
@@ -34,6 +37,17 @@ def sum_of_ones(backend, count):
     x, y = Spec("x", "float32", (count,)), Spec("y", "float32", ())
     executable = backend.compile(Program("sum", (x,), (y,), text))
     return executable.run([np.ones(count, np.float32)])[0], executable.known_limits
+
+
+def test_an_idle_worker_is_paused_because_lavapipe_waits_in_a_busy_loop(vulkan):
+    for _ in range(2):
+        result = lockstep.compare_backends(tf.exp, np.float32([1, 2]), backends=["iree_vulkan"])
+        assert result.agrees
+    worker = psutil.Process(result.session.client("iree_vulkan")._process._process.pid)
+    deadline = time.monotonic() + 30
+    while worker.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert worker.status() == psutil.STATUS_STOPPED
 
 
 def test_a_gpu_is_preferred_only_if_iree_can_use_it():

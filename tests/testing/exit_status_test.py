@@ -93,6 +93,7 @@ def check(x): lockstep.compare_backends(M().f, x).assert_all_close()
 def test_right(): check(RIGHT)
 def test_wrong(): check(WRONG)
 def test_lost(): threading.Thread(target=check, args=[WRONG]).start()
+def test_lost_and_skipped(): test_lost(); pytest.skip()
 def test_caught():
     with pytest.raises(lockstep.MismatchError): check(WRONG)
 """
@@ -102,15 +103,33 @@ def test_caught():
         "test_right": "passed",
         "test_wrong": "mismatch",
         "test_lost": "mismatch",
+        "test_lost_and_skipped": "mismatch",
         "test_caught": "passed",
     }
-    assert len(list(tmp_path.glob("artifacts/failures/*"))) == 2
+    assert len(list(tmp_path.glob("artifacts/failures/*"))) == 3
 
 
 def test_a_script_fails_if_a_thread_loses_a_failure(run):
     check = "lambda: lockstep.compare_backends(M().f, WRONG).assert_all_close()"
-    code, output = run(f"{AGREES}threading.Thread(target={check}).start()", *SCRIPT)
+    farewell = "import atexit; atexit.register(print, 'Farewell')"
+    code, output = run(f"{AGREES}{farewell}\nthreading.Thread(target={check}).start()", *SCRIPT)
     assert code == 1 and "Nothing caught this failure" in output
+    assert output.count("Farewell") == 1
+
+
+def test_strict_fails_plain_functions_that_compare_nothing(run):
+    body = f"{AGREES}def test_b(): lockstep.compare_backends(M().f, WRONG)\n"
+    code, output = run(body, *PYTEST, "--strict", "-k", "test_b")
+    assert code == 1 and "nothing was compared in this run" in output
+
+
+def test_calls_after_a_subtest_are_counted(run):
+    body = """    def test_a(self):
+        with self.subTest(): pass
+        self.modules.m.all.f(RIGHT)
+"""
+    code, output = run(body, *PYTEST, "--strict")
+    assert code == 0 and "1 call compared, 1 agreed" in output
 
 
 def test_a_full_disk_does_not_cost_the_final_table(run, tmp_path):

@@ -69,6 +69,29 @@ def in_a_task(function, awaited=False):
     asyncio.run(main())
 
 
+def in_a_loop(function, start):
+    """`start` takes the coroutine that calls the function. What it returns is not awaited."""
+
+    async def work():
+        function()
+
+    async def main():
+        kept = start(work)
+        await asyncio.sleep(0.01)
+        return kept
+
+    asyncio.run(main())
+
+
+async def awaiting(work):
+    await asyncio.create_task(work())
+
+
+async def awaiting_and_catching(work):
+    with contextlib.suppress(AssertionError):
+        await asyncio.wait_for(work(), 50)
+
+
 def wrapping(function):
     try:
         function()
@@ -92,8 +115,14 @@ def catching(function):
         lambda f: on_a_thread(lambda: wrapping(f)),
         lambda f: in_a_pool(lambda: wrapping(f)),
         lambda f: threading.Timer(0.2, f).start(),
+        lambda f: in_a_loop(f, lambda work: asyncio.gather(work())),
+        lambda f: in_a_loop(f, lambda work: asyncio.create_task(asyncio.wait_for(work(), 50))),
+        lambda f: in_a_loop(f, lambda work: asyncio.create_task(awaiting(work))),
+        lambda f: in_a_loop(f, lambda _: asyncio.get_running_loop().call_soon(f)),
+        lambda f: in_a_pool(int, lambda future: future.add_done_callback(lambda _: f())),
     ],
-    ids="thread pool ThreadPool task wrapped_thread wrapped_pool never_joined".split(),
+    ids="thread pool ThreadPool task wrapped_thread wrapped_pool never_joined gather wait_for "
+    "inner_task call_soon callback".split(),
 )
 def test_a_failure_that_nothing_catches_fails_the_test(run_body, start, backend, text):
     def body(m, _):
@@ -113,14 +142,28 @@ def test_a_failure_that_nothing_catches_fails_the_test(run_body, start, backend,
         lambda f: in_a_pool(f, lambda future: future.exception()),
         lambda f: on_a_thread(lambda: unittest.TestCase().assertRaises(AssertionError, f)),
         lambda f: in_a_task(f, awaited=True),
+        lambda f: in_a_loop(f, lambda work: asyncio.create_task(awaiting_and_catching(work))),
     ],
-    ids="thread task_of_pool result exception assertRaises gather".split(),
+    ids="thread task_of_pool result exception assertRaises gather wait_for".split(),
 )
 def test_a_failure_that_the_test_catches_does_not(run_body, start):
     def body(m, _):
         start(lambda: m.all.double(BAD).assert_all_close())
 
     assert not run_body(Net, body, "scales").assert_green().folders
+
+
+@pytest.mark.parametrize(
+    "misuse, text",
+    [
+        (lambda m: m.all.double(np.float32([1, 2, 3])), "shape"),
+        (lambda m: m.all.double(GOOD).assert_all_close(rtol=-1), "rtol"),
+        (lambda m: m.iree_lvmcpu.double(GOOD), "Unknown backend"),
+    ],
+)
+def test_bad_usage_on_a_thread_fails_the_test(run_body, misuse, text):
+    report = run_body(Net, lambda m, _: in_a_pool(lambda: misuse(m)))
+    assert text in report.text and "nothing caught it" in report.text
 
 
 def test_a_call_after_its_test_has_ended_fails_the_run(run_body, monkeypatch):

@@ -108,8 +108,10 @@ class Connection(abc.ABC):
         process = self._process
         assert process
         process.channel.deadline = time.monotonic() + timeout
-        self.busy = True
+        self.busy, spins = True, bool(self._greeting and self._greeting.get("spins"))
         try:
+            if spins:
+                process.set_paused(False)
             if request:
                 forget = [self._forget.pop() for _ in range(len(self._forget))]
                 process.channel.send({**request, "forget": forget}, arrays)
@@ -130,6 +132,8 @@ class Connection(abc.ABC):
             self.stop()  # The answer may still come, and must not be taken for the next one's.
             raise
         else:
+            if spins or reply.get("spins"):
+                process.set_paused(True)
             printed = process.take_log()
             if "failure" in reply:
                 raise WorkerFailed(_failure_from(reply["failure"], printed))

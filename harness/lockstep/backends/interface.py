@@ -162,6 +162,9 @@ class Backend(abc.ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Its options, with their defaults. A variant in lockstep.toml may set these and no others."""
 
+    spins_when_idle = False
+    """Whether it has threads that wait in a busy loop. Its worker is then paused between calls."""
+
     def __init__(self, options: Mapping[str, Any], context: Context) -> None:
         self.options = {**self.defaults, **options}
         self.context = context

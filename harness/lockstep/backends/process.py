@@ -168,6 +168,10 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._owner == os.getpid() and not self._killed and self._process.poll() is None
 
+    def set_paused(self, paused: bool) -> None:
+        with contextlib.suppress(OSError):
+            self._process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
     def take_log(self) -> str:
         """The end of what the worker has printed since the last time."""
         try:

@@ -57,6 +57,7 @@ class VmfbFile(_Shipped):
             device = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
             uri, name = vulkan.uri_of(device), device.name
         self._device = runtime.Device(uri)
+        self.spins_when_idle = self._device.spins_when_idle
         try:
             module = runtime.api().VmModule.copy_buffer(self._device.instance, self._binary)
         except (RuntimeError, ValueError, IndexError) as error:

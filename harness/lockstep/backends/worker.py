@@ -95,7 +95,8 @@ class _Host:
         cache = Cache(Path(request["cache_dir"]), request["cache_megabytes"])
         context = Context(cache, Path(request["scratch"]))
         self.backend = cls({**shared, **request["options"]}, context)
-        return {"form": cls.form, "info": asdict(self.backend.probe())}, ()
+        info = asdict(self.backend.probe())
+        return {"form": cls.form, "info": info, "spins": self.backend.spins_when_idle}, ()
 
     def _compile(self, request: Message, arrays: list[Array]) -> Reply:
         program = _program(request, arrays)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import secrets
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -120,6 +121,8 @@ class CheckResult:
                 else VerdictError
             )
             raise run_state.raising(kind(str(self).strip()))
+        for function, text in {(f, w): 0 for f, _, tally in self._tallies for w in tally.warnings}:
+            warnings.warn(f"{function} proves little: {text}.", stacklevel=2)
 
     def to_json(self) -> dict[str, Any]:
         """What `lockstep check --json` prints."""

@@ -115,7 +115,7 @@ def propose(results: Results) -> str:
 BACKENDS = [name for name in BUILT_IN if name != TF]
 
 _HEADER = """\
-# CorpusOp scoreboard
+# Op scoreboard
 
 `lockstep ops --scoreboard` writes this page from the [op corpus](ops.md) and its known failures,
 for the versions in `constraints.txt`, on an x86-64 CPU and with Vulkan on lavapipe. Each entry
@@ -153,5 +153,5 @@ def to_markdown() -> str:
     parts = [_HEADER, _table("Group", totals)]
     for name, own in groups.items():
         rows = [(f"`{op.name}`", op.cases) for op in sorted(own, key=lambda op: op.name)]
-        parts += [f"## {name[0].upper()}{name[1:]}\n", _table("CorpusOp", rows)]
+        parts += [f"## {name[0].upper()}{name[1:]}\n", _table("Op", rows)]
     return "\n".join(parts)

@@ -84,6 +84,8 @@ class Comparison:
 
     def stage(self, backend: str) -> Stage | None:
         """Where the backend failed, or `None` if it did not."""
+        if backend not in self.outcomes:
+            raise UsageError(unknown("backend", backend, self.outcomes))
         if failure := self.outcomes[backend].failure:
             return failure.stage
         verdict = self.verdicts.get(backend)
@@ -268,10 +270,11 @@ class Comparison:
         """What a results file keeps of a backend's failure."""
         signature = self.signature(backend)
         assert signature
+        parts = {key: part for key, part in dataclasses.asdict(signature).items() if part}
         fields = {
             "stage": str(signature.stage),
             "error": messages.one_line(self, backend),
-            "signature": {k: v for k, v in dataclasses.asdict(signature).items() if v},
+            "signature": {**parts, "stage": str(signature.stage)},
         }
         if verdict := self.verdicts.get(backend):
             finding = next(finding for finding in verdict.findings if not finding.agrees)

@@ -18,9 +18,9 @@ from lockstep.backends.cache import Cache
 from lockstep.backends.client import Client, client_for, start_workers
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import Message
-from lockstep.compare.tolerance import Rules, Tolerance, as_tolerances
+from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.engine import dumping, tensorflow_worker
-from lockstep.engine.comparison import Comparison
+from lockstep.engine.comparison import Comparison, stated_tolerances
 from lockstep.engine.plans import ProgramPlan, plan_for
 from lockstep.engine.tensorflow_worker import in_background, worker
 from lockstep.errors import UsageError
@@ -42,7 +42,7 @@ class Session:
     Args:
         module: A `tf.Module`, a Keras model, or a function that returns one.
         backends: Those to compare with the reference. The default is the usual selection.
-        tolerances: `Tolerance`s for every call.
+        tolerances, rtol, atol: Limits for every call.
         **options: Any other setting of docs/settings.md, by its name.
     """
 
@@ -52,14 +52,17 @@ class Session:
         backends: Iterable[str | BackendSpec] | None = None,
         *,
         tolerances: Tolerance | Sequence[Tolerance] | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
         settings: Settings | None = None,
         **options: Any,
     ) -> None:
         """Lockstep's own front ends pass `settings`, and a `Model` or `None` as the module."""
         self.is_users_own = settings is None
         self.settings = settings = settings or run_state.settings_for(
-            calling_file(), options, ["tolerances"]
+            calling_file(), options, ["tolerances", "rtol", "atol"]
         )
+        run_state.has_strict_session |= self.is_users_own and settings.strict
         if backends is None:
             backends = run_state.in_this_job(registry.selected_names(settings))
         elif isinstance(backends, str) or not (backends and isinstance(backends, Iterable)):
@@ -72,7 +75,7 @@ class Session:
             Tolerance.from_json(rule, f"{config.path}: [[tolerances]]")
             for rule in config.tolerances
         ]
-        self.rules = self.canonical([in_file, as_tolerances(tolerances)])
+        self.rules = self.canonical([in_file, stated_tolerances(tolerances, rtol=rtol, atol=atol)])
         path = settings.dump_config
         self.dumper = dumping.dumper_for(dump_config.load(path)) if path else None
         if not all(spec.is_tf for spec in self.backends.values()):
@@ -97,6 +100,8 @@ class Session:
         """Drops the variables. Idle workers stay for the next session, and end with the process."""
         self._closed = True
         self._written.clear()
+        if self.is_users_own:
+            self.model.restore_tables()
 
     def reset(self) -> None:
         """Puts every backend's variables back to their initial values."""
@@ -128,6 +133,8 @@ class Session:
         """
         if self._closed:
             raise UsageError("This session is closed. Make the call inside its `with` block.")
+        if not isinstance(function, str):
+            raise UsageError('call takes the name of a function first, as in call("predict", x).')
         comparison = self.advance(self.model.bind(function, args, kwargs))
         self.dump(comparison)
         return comparison

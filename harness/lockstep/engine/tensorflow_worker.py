@@ -99,6 +99,7 @@ class TensorFlowWorker(Connection):
                     "keys": keys,
                     "configuration": vars(runtime.Configuration.current()),
                     "reseeded": reseeded,
+                    "folder": _current_folder(),
                 }
                 reply, arrays = self._exchange(request, arrays, timeout, doing)
             except WorkerFailed as failed:
@@ -131,6 +132,13 @@ class TensorFlowWorker(Connection):
 
 worker = TensorFlowWorker()
 os.register_at_fork(after_in_child=worker.__init__)  # type: ignore[misc]
+
+
+def _current_folder() -> str:
+    """A graph may read a file by a relative path."""
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
 
 
 def _pack(value: object, kept: dict[int, int]) -> list[Array]:
@@ -209,6 +217,8 @@ def answer(request: Message, arrays: list[Array]) -> tuple[Message, Sequence[Arr
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         runtime.cpu()
         return {"started": True}, ()
+    with contextlib.suppress(OSError):
+        os.chdir(request["folder"])
     count, *keys = request["keys"]
     _kept_here.update(zip(keys, _unpack(arrays[:count], {}), strict=True))
     for key in request["forget"]:

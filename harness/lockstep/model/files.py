@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import itertools
 import json
 import sys
 import zipfile
@@ -9,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import loader_impl
@@ -117,6 +119,26 @@ def is_keras_model(value: Any) -> bool:
         base.__name__ == "Layer" and base.__module__.startswith(("keras", "tf_keras"))
         for base in type(value).__mro__
     )
+
+
+def keras_arguments(model: Any, args: tuple[Any, ...]) -> Any:
+    """Keras takes NumPy's default float64 as its own float type. So a backend need not have it."""
+
+    def narrow(value: Any) -> Any:
+        wide = isinstance(value, np.ndarray) and value.dtype == np.float64
+        return value.astype(np.float32) if wide else value
+
+    types = {str(model.dtype), *(str(tensor.dtype) for tensor in _keras_inputs(model))}
+    return args if any("float64" in name for name in types) else tf.nest.map_structure(narrow, args)
+
+
+def call_keras(model: Any, *inputs: Any) -> Any:
+    """Several inputs go in one list, unless the model's `call` has a parameter for each."""
+    parameters = inspect.signature(model.call).parameters.values()
+    own = itertools.takewhile(lambda p: p.name not in ("training", "mask"), parameters)
+    kinds = [p.kind for p in own if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+    takes_one = len(kinds) == 1 and inspect.Parameter.VAR_POSITIONAL not in kinds
+    return model(list(inputs)) if takes_one and len(inputs) > 1 else model(*inputs)
 
 
 def keras_module(model: Any) -> Any:

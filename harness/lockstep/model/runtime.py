@@ -120,9 +120,13 @@ def new_variable(value: Any) -> Any:
 
 def error_text(error: BaseException) -> str:
     """The cause in a TensorFlow error, without the stack and the graph dump around it."""
-    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
+    plain = re.sub(r"\x1b\[\d+m", "", str(getattr(error, "message", error)))
+    lines = [line.strip() for line in plain.splitlines()]
     noise = ("File ", "Detected at node", "Graph execution error", "<stack traces", "[[", "in user")
     told = [line for line in lines if line and not line.startswith(noise)]
+    for index, line in enumerate(told[:-1]):
+        if "Exception encountered when calling" in line:  # Keras gives the cause on the next line.
+            told[index] = f"{line} {told[index + 1]}"
     if str(error).startswith("in user code"):
         told = [line for line in told if "Error: " in line or "Exception: " in line] or told
     text = told[0] if told else type(error).__name__

@@ -29,6 +29,9 @@ _FUNCTION_TYPES = (
     tf.types.experimental.ConcreteFunction,
 )
 
+_KERAS_OWN = ("predict_function", "test_function", "train_function")
+"""Keras keeps these on a model that has run `predict`, `evaluate` or `fit`."""
+
 _tracing = threading.RLock()
 """Tracing seeds the process's random generators, so one thread traces at a time."""
 
@@ -46,7 +49,11 @@ class Binding:
 class Model:
     """One instance of a module. Every backend starts from its graphs and its `initial` state."""
 
-    def __init__(self, name: str, root: Any, functions: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, root: Any, functions: Mapping[str, Any], seeds: bool = True
+    ) -> None:
+        """`seeds` is off for what the user built, as seeding restarts their seeded random ops."""
+        self._seeds = seeds
         self.name = name
         self.functions = functions
         self._root = root
@@ -69,6 +76,12 @@ class Model:
                 f"{type(error).__name__}{raised_at(error)}: {error_text(error)}\n"
                 "It is called with no arguments. To pass some, give a lambda."
             ) from None
+        return cls._around(name, root, exported, label, seeds=True)
+
+    @classmethod
+    def _around(
+        cls, name: str, root: Any, exported: Sequence[str], label: str, seeds: bool
+    ) -> Model:
         if files.is_keras_model(root) and not _functions_of(root):
             root = files.keras_module(root)
         if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
@@ -82,13 +95,15 @@ class Model:
                 raise UsageError(f"In the exported names of {name!r}: {_missing(root, wanted)}")
         if not functions:
             raise UsageError(f"Module {name!r} has no tf.function. Decorate a method with it.")
-        return cls(name, root, {key: functions[key] for key in exported or functions})
+        return cls(name, root, {key: functions[key] for key in exported or functions}, seeds)
 
     @classmethod
     def of(cls, module: Any) -> Model:
         """For a module that the user has built, a Keras model, or a function that returns one."""
         if files.is_keras_model(module) or isinstance(module, tf.__internal__.tracking.Trackable):
-            return cls.build(type(module).__name__.lstrip("_"), lambda: module, ())
+            keep_off_gpus()
+            with _tracing, tf.device(cpu()):
+                return cls._around(type(module).__name__.lstrip("_"), module, (), "", seeds=False)
         if not callable(module):
             raise UsageError(
                 f"Session takes a tf.Module or a Keras model, not a {type(module).__name__}. "
@@ -112,12 +127,12 @@ class Model:
         root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
         if files.is_keras_model(function):
             model = function
-            function = lambda *inputs: model(inputs[0] if len(inputs) == 1 else list(inputs))  # noqa: E731
+            function = lambda *inputs: files.call_keras(model, *inputs)  # noqa: E731
         elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
             function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
         if not isinstance(function, _FUNCTION_TYPES):
             function = tf.function(function, autograph=autograph)
-        return cls("", root, {name: function})
+        return cls("", root, {name: function}, seeds=False)
 
     def _label(self, function: str) -> str:
         return f"{self.name}.{function}" if self.name else function
@@ -191,7 +206,7 @@ class Model:
     def _trace(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         target = self.functions[function]
         try:
-            if target.experimental_get_tracing_count():
+            if target.experimental_get_tracing_count() or not self._seeds:
                 return target.get_concrete_function(*args, **kwargs)
             # Lazy layers draw their weights in the first trace. A seed for each function keeps
             # them the same whichever test runs first.
@@ -261,6 +276,7 @@ def _functions_of(root: Any) -> dict[str, Any]:
         name
         for name in dir(root)
         if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
+        and not (name in _KERAS_OWN and files.is_keras_model(root))
     ]
     return {name: getattr(root, name) for name in names}
 

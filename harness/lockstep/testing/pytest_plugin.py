@@ -10,6 +10,7 @@ import itertools
 import os
 import shlex
 import threading
+import unittest
 from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ NO_BACKEND = "python"
 
 _SHORT_FLAGS = {f"--{name}": name for name in (*OPTIONS, *FILES)}
 _BEFORE_FILE = pytest.StashKey[list[str | None]]()
+_RUNNING = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -149,13 +151,18 @@ def pytest_runtest_protocol(
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     older = set(threading.enumerate())
+    item.stash[_RUNNING], has_failed = True, False
     try:
-        result = yield
+        return (yield)
+    except (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest):
+        raise
+    except BaseException:
+        has_failed = True
+        raise
     finally:
-        uncaught = run_state.uncaught_in_plain_test(item.name, older)
-    if uncaught:
-        pytest.fail(uncaught, pytrace=False)
-    return result
+        item.stash[_RUNNING] = False
+        if (uncaught := run_state.uncaught_in_plain_test(item.name, older)) and not has_failed:
+            pytest.fail(uncaught, pytrace=False)
 
 
 class _Summary:
@@ -172,13 +179,17 @@ class _Summary:
             if info:
                 run_state.add_plain_failure(info.value, item.name)
         report = yield
-        if records := run_state.drain():
+        # A subtest is reported while its test still adds to the record.
+        if not item.stash.get(_RUNNING, False) and (records := run_state.drain()):
             report.lockstep_records = records
+        if run_state.has_strict_session:
+            report.lockstep_strict = True
         if call.when == "setup" and getattr(
             getattr(item, "cls", None), "_lockstep_declarations", ()
         ):
             with contextlib.suppress(UsageError):  # The test reports it.
-                report.lockstep_strict = run_state.settings_for(item.path).strict
+                if run_state.settings_for(item.path).strict:
+                    report.lockstep_strict = True
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

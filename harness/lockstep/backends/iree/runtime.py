@@ -54,6 +54,9 @@ class Device:
     def __init__(self, uri: str) -> None:
         rt = api()
         self.uri = uri
+        # For as long as a Vulkan device is open, two of IREE's threads wait for any of several
+        # semaphores. Lavapipe does that in a busy loop, which takes two whole cores.
+        self.spins_when_idle = uri.startswith("vulkan")
         try:
             driver = rt.get_cached_hal_driver(uri.partition(":")[0])
             self.hal = driver.create_device_by_uri(uri)
