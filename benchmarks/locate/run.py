@@ -16,7 +16,7 @@ import tensorflow as tf
 from lockstep.backends.registry import BackendSpec
 from lockstep.diagnose.locate import locate
 from lockstep.engine.session import Session
-from lockstep.model.op_recording import trace_call, traces_inside
+from lockstep.model.op_recording import Inside, trace_call
 from lockstep.model.tracing import Model
 from lockstep.record.call import Call
 from lockstep.settings import resolve
@@ -76,7 +76,7 @@ def steps_of(trace):
     for step in trace.steps:
         yield step
         if step.op.kind == "While":
-            yield from steps_of(next(itertools.islice(traces_inside(trace, step), 1, None)))
+            yield from steps_of(next(itertools.islice(Inside(trace, step), 1, None)))
 
 
 def measure(name):

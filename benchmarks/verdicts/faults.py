@@ -1,6 +1,12 @@
-"""A backend with planted faults: IREE's native CPU code, wrong in one chosen way."""
+"""A backend with planted faults: IREE's native CPU code, wrong in one chosen way.
+
+A fault in the program belongs to one TensorFlow op, wherever that op is compiled. The benchmark
+says which op in the function's name: `f@{"a dropped mask": "SelectV2"}`.
+"""
 
 import dataclasses
+import functools
+import json
 import re
 
 import numpy as np
@@ -8,51 +14,131 @@ import numpy as np
 from lockstep.backends import Executable
 from lockstep.backends.iree import LlvmCpu
 
+_FLOATS = r"tensor<(?:\d+x)*(?:f\d\d|bf16)>"
 _SWAPS = {"maximum": "minimum", "subtract": "add", "tanh": "sine", "add": "subtract"}
 _SWAPS |= {"multiply": "add", "exponential": "exponential_minus_one", "divide": "multiply"}
 
-
-def wrong_op(text):
-    """The last float op of the first kind that the program has becomes another."""
-    for old, new in _SWAPS.items():
-        if found := list(re.finditer(rf"= stablehlo\.({old}) .*f\d\d>", text)):
-            return text[: found[-1].start(1)] + new + text[found[-1].end(1) :]
-    return text
+SUMS = {"MatMul", "BatchMatMulV2", "Conv2D", "Einsum", "Mean", "Sum"}
+ARITHMETIC = SUMS | {"AddV2", "BiasAdd", "Exp", "Mul", "RealDiv", "Rsqrt", "Softmax", "Sub", "Tanh"}
 
 
-def dropped_bias(text):
-    """The last addition of two tensors returns its first operand."""
-    found = list(re.finditer(r"stablehlo\.add (%\w+), %\w+( : tensor<\d+x.*f\d\d>)", text))
+def lines_of(op, text):
+    """The numbers of the lines that begin a StableHLO op which came from this TensorFlow op."""
+    name = rf'^(#loc\d*) = loc\("(?:[^"]*/)?{re.escape(op)}"\)$'
+    aliases = set(re.findall(name, text, re.MULTILINE))
+    links = re.findall(r"^(#loc\d*) = loc\((#loc\d*)\)$", text, re.MULTILINE)
+    aliases |= {alias for alias, target in links if target in aliases}
+    found, opened = [], []
+    for number, line in enumerate(text.splitlines()):
+        place = re.search(r"loc\((#loc\d*)\)$", line)
+        if line.lstrip().startswith("reducer("):
+            opened.append(number - 1)
+        elif opened and line.lstrip().startswith("}"):
+            start = opened.pop()
+            found += [start] * bool(place and place[1] in aliases)
+        elif place and place[1] in aliases and not opened and " = " in line:
+            found.append(number)
+    return found
+
+
+def _after(line, make):
+    """The op's result goes through `make(name, type)`, which gives the lines that redefine it."""
+    found = re.match(rf" *(%\w+) = (?:stablehlo|chlo)\.(?!constant).*({_FLOATS}) loc\S+$", line)
+    return found and f"{line.replace(found[1], '%honest', 1)}\n{make(found[1], found[2])}"
+
+
+def scaled(factor, line):
+    return _after(
+        line,
+        lambda name, type_: (
+            f"%factor = stablehlo.constant dense<{factor}> : {type_}\n"
+            f"{name} = stablehlo.multiply %honest, %factor : {type_}"
+        ),
+    )
+
+
+def half_precision(line):
+    return "f32> loc" in line and _after(
+        line, lambda name, t: f"{name} = stablehlo.reduce_precision %honest, format = e8m10 : {t}"
+    )
+
+
+def wrong_op(line):
+    found = re.search(rf"= stablehlo\.({'|'.join(_SWAPS)}) .*{_FLOATS}", line)
+    return found and line[: found.start(1)] + _SWAPS[found[1]] + line[found.end(1) :]
+
+
+def dropped_operand(line):
+    pattern = rf"stablehlo\.add (%\w+), %\w+ : ({_FLOATS})"
+    return re.search(pattern, line) and re.sub(pattern, r"stablehlo.convert \1 : \2", line)
+
+
+def dropped_mask(line):
+    pattern = rf"stablehlo\.select %\w+, (%\w+), %\w+ : \S+, ({_FLOATS})"
+    return re.search(pattern, line) and re.sub(pattern, r"stablehlo.convert \1 : \2", line)
+
+
+def dropped_terms(share, line):
+    """The end of the first operand's last axis becomes zeros."""
+    op = r"stablehlo\.(?:dot|dot_general|convolution|reduce)[ (](%\w+)"
+    found = re.search(rf"{op}.* : \(tensor<((?:\d+x)+)(f\d\d|bf16)>", line)
     if not found:
-        return text
-    last = found[-1]
-    return f"{text[: last.start()]}stablehlo.convert {last[1]}{last[2]}{text[last.end() :]}"
+        return None
+    *others, width = sizes = [int(size) for size in found[2].split("x")[:-1]]
+    kept, kind, zeros = width - max(1, width // share), found[3], [0] * len(sizes)
+    whole, part = (f"tensor<{'x'.join(map(str, [*others, n]))}x{kind}>" for n in (width, kept))
+    ranges = ", ".join(f"0:{size}" for size in [*others, kept])
+    return (
+        f"%kept = stablehlo.slice {found[1]} [{ranges}] : ({whole}) -> {part}\n"
+        f"%nothing = stablehlo.constant dense<0.0> : tensor<{kind}>\n"
+        f"%padded = stablehlo.pad %kept, %nothing, low = {zeros}, "
+        f"high = {[*zeros[1:], width - kept]}, interior = {zeros} "
+        f": ({part}, tensor<{kind}>) -> {whole}\n"
+        f"{line[: found.start(1)]}%padded{line[found.end(1) :]}"
+    )
 
 
-def half_arithmetic(text):
-    """Each float32 matmul, convolution and transcendental op is rounded to float16's precision."""
-    return re.sub(
-        r"(%\w+) = (stablehlo\.(?:dot\w*|convolution|exponential|tanh|divide|power|sine|sqrt)\b"
-        r".*(tensor<[\dx]*f32>)) loc.*",
-        r"%wide_\g<1> = \2\n\1 = stablehlo.reduce_precision %wide_\g<1>, format = e8m10 : \3",
-        text,
-    ).replace("%wide_%", "%wide_")
+IN_AN_OP = {
+    "an eighth of the terms dropped": (SUMS, functools.partial(dropped_terms, 8)),
+    "1 term in 64 dropped": (SUMS, functools.partial(dropped_terms, 64)),
+    "a dropped mask": ({"SelectV2"}, dropped_mask),
+    "a dropped operand": ({"AddV2", "BiasAdd"}, dropped_operand),
+    "a wrong op": ({"AddV2", "Exp", "Maximum", "Mul", "RealDiv", "Sub", "Tanh"}, wrong_op),
+    "an op in half precision": (ARITHMETIC, half_precision),
+    "an op scaled by 0.1%": (ARITHMETIC, functools.partial(scaled, 1.001)),
+    "an op scaled by 3%": (ARITHMETIC, functools.partial(scaled, 1.03)),
+}
+"""For each: the op types that it can be planted in, and the edit of one line of StableHLO."""
 
 
-def _first(change):
-    return lambda outputs, *_: [change(outputs[0].copy()), *outputs[1:]]
+def _is_float(value):
+    return "float" in value.dtype.name
+
+
+def _first(wanted, change):
+    def tamper(outputs, *_):
+        for index, value in enumerate(outputs):
+            if wanted(value):
+                return [*outputs[:index], change(np.array(value)), *outputs[index + 1 :]]
+        return outputs
+
+    return tamper
 
 
 def _one_element(value):
     flat = value.reshape(-1)
     index = np.random.default_rng(flat.size).integers(flat.size)
-    flat[index] = flat[index] * 1.25 if flat[index] else np.abs(flat).max() / 100
+    if _is_float(value):
+        flat[index] = flat[index] * 1.25 if flat[index] else np.abs(flat).max() / 100
+    else:
+        flat[index] = flat[index] == 0 if flat[index] < 3 else flat[index] // 2
     return value
 
 
-def _swapped(outputs, *_):
-    alike = len(outputs) > 1 and outputs[0].shape == outputs[1].shape
-    return [outputs[1], outputs[0], *outputs[2:]] if alike else outputs
+def _scale(factor):
+    return _first(
+        _is_float, lambda value: np.asarray(value.astype(float) * factor).astype(value.dtype)
+    )
 
 
 def _stale(outputs, inputs, program):
@@ -60,19 +146,15 @@ def _stale(outputs, inputs, program):
     return [given.get(s.name, value) for s, value in zip(program.outputs, outputs, strict=True)]
 
 
-IN_THE_PROGRAM = {
-    "a wrong op": wrong_op,
-    "a dropped bias": dropped_bias,
-    "float16 arithmetic": half_arithmetic,
-}
+WRONG_INDEX, STALE = "a wrong index", "a stale variable"
 IN_THE_RESULTS = {
-    "one wrong element": _first(_one_element),
-    "an off-by-one index": _first(lambda value: np.roll(value, 1) if value.ndim else value),
-    "swapped outputs": _swapped,
-    "a 0.1% scale error": _first(lambda v: np.asarray(v.astype(float) * 1.001).astype(v.dtype)),
-    "a stale variable": _stale,
+    "one wrong element": _first(_is_float, _one_element),
+    "shifted by one place": _first(np.ndim, lambda value: np.roll(value, 1)),
+    WRONG_INDEX: _first(lambda value: not _is_float(value), _one_element),
+    STALE: _stale,
+    **{f"scaled by {share:g}%": _scale(1 + share / 100) for share in (0.01, 0.1, 1, 5, 20)},
 }
-FAULTS = [*IN_THE_PROGRAM, *IN_THE_RESULTS]
+FAULTS = [*IN_AN_OP, *IN_THE_RESULTS]
 
 
 class Faulty(LlvmCpu):
@@ -80,10 +162,15 @@ class Faulty(LlvmCpu):
 
     def compile(self, program):
         fault = self.options["fault"]
-        if fault in IN_THE_PROGRAM:
-            edited = IN_THE_PROGRAM[fault](program.template)
-            return super().compile(dataclasses.replace(program, template=edited))
-        return _Tampered(super().compile(program), IN_THE_RESULTS[fault], program)
+        if fault in IN_THE_RESULTS:
+            return _Tampered(super().compile(program), IN_THE_RESULTS[fault], program)
+        lines = program.template.splitlines()
+        op = json.loads(program.name.partition("@")[2] or "{}").get(fault)
+        for number in reversed(lines_of(op, program.template)) if op else ():
+            if edited := IN_AN_OP[fault][1](lines[number]):
+                lines[number] = edited
+                break
+        return super().compile(dataclasses.replace(program, template="\n".join(lines) + "\n"))
 
 
 class _Tampered(Executable):

@@ -1,105 +1,217 @@
-"""Measures false alarms and missed faults, for Lockstep's verdict and for np.allclose.
+"""Measures false alarms and missed faults, for Lockstep's verdict and for simpler rules.
 
-Usage: python benchmarks/verdicts/run.py [REGEX]    (REGEX picks cases by name)
+    python benchmarks/verdicts/run.py                 the programs that the referee is tuned on
+    python benchmarks/verdicts/run.py --held_out      the others
+    python benchmarks/verdicts/run.py --sample=12     a seeded sample, as CI runs it
+
+It exits 1 on a false alarm, or on a missed fault of at least 5 times the honest error.
 """
 
-import collections
+import argparse
 import dataclasses
+import json
+import math
+import multiprocessing
+import random
 import re
 import sys
+import zlib
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import held_out
 import numpy as np
-from cases import CASES
-from faults import FAULTS
+import programs
+from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
 
-from lockstep.backends import registry
+from lockstep.backends import client
+from lockstep.backends.registry import BackendSpec
 from lockstep.compare.verdict import verdict_lines
+from lockstep.engine import tensorflow_worker
 from lockstep.engine.session import Session
+from lockstep.model import float64
 from lockstep.model.tracing import Model
 from lockstep.settings import resolve
-from lockstep.settings.config_file import ConfigFile, Variant
 
-BACKENDS = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
+HONEST = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
 UNFAULTED = "iree_llvmcpu"
-JUDGES = ["Lockstep", "allclose 1e-6", "allclose 1e-5", "allclose 1e-3"]
+JUDGES = ["Lockstep", "allclose 1e-5", "allclose 1e-3", "allclose 3e-2", "3 x RMS"]
+FAULTS_A_SEED = 4
+SIZED_CALLS = 3
+"""A stateful program's errors are measured on its first calls. Every call is judged."""
+
+REAL_BUGS = {("histogram bins, float32", "iree_interpreter"): "its cast to an integer rounds"}
+"""Alarms that are not false, by program and backend, each with its cause."""
 
 
-def backend_specs():
-    factory = f"{Path(__file__).absolute().with_name('faults.py')}:Faulty"
-    variants = {fault: Variant(fault, None, factory, None, {"fault": fault}) for fault in FAULTS}
-    settings = dataclasses.replace(resolve(), config=ConfigFile(variants=variants))
-    return [registry.spec_of(name, settings) for name in ["tf", *BACKENDS, *FAULTS]]
+def rms(values):
+    return float(np.sqrt(np.mean(np.square(values)))) if np.size(values) else 0.0
 
 
-def values(call, backend):
-    results = call.results(backend)
-    return [value.astype(np.float64) for value in results.values()]
+def distance(a, b):
+    """The RMS difference of floats, and for other types the number of values that differ."""
+    if a.shape != b.shape:
+        return math.inf
+    if "float" not in a.dtype.name:
+        return float(np.sum(a != b))
+    with np.errstate(all="ignore"):
+        a, b = a.astype(float), b.astype(float)
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        return rms(np.where(same, 0, np.nan_to_num(a - b, nan=1e100, posinf=1e100, neginf=1e100)))
 
 
-def red_judges(call, backend, verdict):
-    red = set() if verdict.agrees else {"Lockstep"}
-    pairs = list(zip(values(call, backend), values(call, "tf"), strict=True))
-    for name in JUDGES[1:]:
-        tolerance = float(name.split()[1])
-        if not all(np.allclose(a, b, tolerance, tolerance, equal_nan=True) for a, b in pairs):
-            red.add(name)
+def red_judges(comparison, backend, exact):
+    red = set() if comparison.verdicts[backend].agrees else {"Lockstep"}
+    own, reference = comparison.results(backend), comparison.results("tf")
+    for path, a in reference.items():
+        b, is_float = own[path], "float" in a.dtype.name
+        for name in JUDGES[1:4]:
+            limit = float(name.split()[1]) * is_float
+            if not np.allclose(b.astype(float), a.astype(float), limit, limit, equal_nan=True):
+                red.add(name)
+        if distance(b, exact[path]) > 3 * distance(a, exact[path]) if is_float else distance(a, b):
+            red.add(JUDGES[4])
     return red
 
 
-def measure(case, specs):
-    """For each backend that ran, the judges that went red. Faults that changed nothing, and
-    backends that gave no result, are left out."""
-    model = Model.build("case", case.module, ())
-    session, random = Session(model, specs, settings=resolve()), np.random.default_rng(0)
-    red, changed = collections.defaultdict(set), set(BACKENDS)
-    errors = collections.defaultdict(float)
-    for _ in range(case.calls):
-        binding = model.bind("f", case.inputs(random), {})
-        call = session.advance(binding, explain=())
-        for name, verdict in call.verdicts.items():
-            red[name] |= red_judges(call, name, verdict)
-            if name in BACKENDS and not verdict.agrees:
-                print(*verdict_lines(name, "tf", verdict), sep="\n", file=sys.stderr)
-            if name in FAULTS and not call.outcomes[UNFAULTED].failure:
-                pairs = zip(values(call, name), values(call, UNFAULTED), strict=True)
-                if not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs):
-                    changed.add(name)
-            errors[name] = max(errors[name], verdict.max_abs)
-    for name in BACKENDS:
-        if failure := call.outcomes[name].failure:
-            print(f"  {name}: {failure.stage}: {failure.summary[:150]}", file=sys.stderr)
-    honest = max(errors[name] for name in BACKENDS if name in red and "Lockstep" not in red[name])
-    for name in changed.intersection(FAULTS):
-        if "Lockstep" not in red[name]:
-            print(f"Missed | {case.name} | {name} | {errors[name]:.1e} | {honest:.1e} |")
-    return {name: judges for name, judges in red.items() if name in changed}
+def fault_size(comparison, fault, honest, exact):
+    """The fault's effect, as a multiple of the worst honest backend's error, in any output.
+
+    For a discrete output both are numbers of changed values, and the honest one is at least 1.
+    """
+    own, unfaulted, sizes = comparison.results(fault), comparison.results(UNFAULTED), [0.0]
+    for path, value in own.items():
+        effect = distance(value, unfaulted[path])
+        error = max(distance(comparison.results(name)[path], exact[path]) for name in honest)
+        if "float" not in value.dtype.name:
+            error = 0 if fault == WRONG_INDEX else max(error, 1)
+        sizes.append(effect / error if error else math.inf if effect else 0.0)
+    return max(sizes)
+
+
+def plant(graph, draw):
+    """The faults that fit this graph, and for each fault in an op, which op."""
+    nodes = [node for function in graph.functions.values() for node in function.node_def]
+    places = {}
+    for fault, (types, _) in IN_AN_OP.items():
+        if names := [node.name for node in nodes if node.op in types]:
+            places[fault] = names[-1] if fault == "a dropped mask" else draw.choice(names)
+    has_integers = any(a.type not in (1, 2, 14, 19) for a in graph.main.signature.output_arg)
+    needs = {STALE: graph.written, WRONG_INDEX: has_integers}
+    special = [fault for fault, fits in needs.items() if fits]
+    usual = [*places, *(fault for fault in IN_THE_RESULTS if fault not in needs)]
+    draw.shuffle(usual)
+    return [*special, *usual], places
+
+
+def measure(job):
+    """A row for each honest backend and each planted fault of one program, on each seed."""
+    index, options = job
+    program = (held_out if options.held_out else programs).PROGRAMS[index]
+    client.MAX_WORKERS = 2 * len(FAULTS)
+    tensorflow_worker.start_server()
+    settings = resolve({"audit": True} if options.audit else {})
+    factory = f"{Path(__file__).absolute().with_name('faults.py')}:Faulty"
+    faulty = {
+        f: BackendSpec(f, factory).with_settings(settings).with_options(fault=f) for f in FAULTS
+    }
+    model = Model.build("program", program.module, ())
+    graph = model.bind("f", program.inputs(np.random.default_rng(0)), {}).graph
+    faults, places = plant(graph, random.Random(zlib.crc32(program.name.encode())))
+    graph = dataclasses.replace(graph, name=f"f@{json.dumps(places)}")
+    rows = []
+    for seed in range(options.seeds if program.calls == 1 else 1):
+        count = FAULTS_A_SEED * (1 if program.calls == 1 else options.seeds)
+        own = faults[seed * count : (seed + 1) * count]
+        own = [f for f in own if f in IN_AN_OP] if options.audit else own
+        session = Session(model, [*options.backends, *(faulty[f] for f in own)], settings=settings)
+        rows += measure_seed(program, graph, session, seed)
+    print(program.name, file=sys.stderr, flush=True)
+    return rows
+
+
+def measure_seed(program, graph, session, seed):
+    draw, running = np.random.default_rng(seed), list(session.backends)
+    rows = {}
+    for number in range(program.calls):
+        binding = dataclasses.replace(
+            session.model.bind("f", program.inputs(draw), {}), graph=graph
+        )
+        comparison = session.advance(binding, running, explain=())
+        exact = session.in_tensorflow(
+            float64.exact, comparison.call, "tf", comparison.call.values("tf")
+        )
+        exact = exact.results
+        running = [name for name in running if name not in comparison.failures]
+        honest = [n for n in running if n not in FAULTS and (program.name, n) not in REAL_BUGS]
+        for name in running[1:]:
+            facts = {"program": program.name, "precision": program.precision, "seed": seed}
+            row = rows.setdefault(name, {**facts, "backend": name, "red": [], "size": 0.0})
+            row["red"] = sorted({*row["red"], *red_judges(comparison, name, exact)})
+            verdict = comparison.verdicts[name]
+            row["sharpness"] = max(row.get("sharpness", 0), getattr(verdict, "sharpness", 0) or 0)
+            if name in FAULTS and UNFAULTED in running and number < SIZED_CALLS:
+                row["size"] = max(row["size"], fault_size(comparison, name, honest, exact))
+            row["text"] = "\n".join(verdict_lines(name, "tf", verdict))
+        # As in a test, a backend's first mismatch ends its run.
+        running = [n for n in running if n in ("tf", UNFAULTED) or comparison.verdicts[n].agrees]
+    return list(rows.values())
+
+
+def report(rows, chosen):
+    """Prints the tables, and returns whether the targets that allow no exception are met."""
+    honest = [r for r in rows if r["backend"] not in FAULTS]
+    real = [r for r in honest if (r["program"], r["backend"]) in REAL_BUGS]
+    honest = [r for r in honest if r not in real]
+    planted = [r for r in rows if r["backend"] in FAULTS and r["size"] > 0]
+    narrow = sum(p.precision not in ("float32", "float64") for p in chosen)
+    print(
+        f"{len(chosen)} programs: {narrow} in 16 bits or mixed, {sum(p.decides for p in chosen)} "
+        f"with a decision, {sum(p.calls > 1 for p in chosen)} stateful. {len(honest)} honest runs "
+        f"gave a result, besides {len(real)} with a real bug. "
+        f"{len(planted)} faults changed a result.\n"
+    )
+    print("| Type | Judge | False alarms | Caught, 5x and more | 2x and more | Any size |")
+    print("|---|---|---|---|---|---|")
+    for precision in ["all", *sorted({row["precision"] for row in rows})]:
+        parts = [honest, *([r for r in planted if r["size"] >= least] for least in (5, 2, 0))]
+        parts = [[r for r in part if precision in ("all", r["precision"])] for part in parts]
+        for judge in JUDGES:
+            cells = (f"{sum(judge in r['red'] for r in part)} of {len(part)}" for part in parts)
+            print(f"| {precision} | {judge} | {' | '.join(cells)} |")
+    alarms = [r for r in honest if "Lockstep" in r["red"]]
+    misses = [r for r in planted if "Lockstep" not in r["red"] and r["size"] >= 2]
+    print("\nFalse alarms:")
+    for row in alarms:
+        print(f"- {row['program']}, seed {row['seed']}, on {row['backend']}")
+    print("\nMissed faults of 2x and more:")
+    for row in sorted(misses, key=lambda row: -row["size"]):
+        print(f"- {row['program']}, seed {row['seed']}: {row['backend']}, {row['size']:.1f}x")
+    return not alarms and not any(row["size"] >= 5 for row in misses)
 
 
 def main():
-    specs, rows = backend_specs(), []
-    cases = [case for case in CASES if re.search(sys.argv[1] if sys.argv[1:] else "", case.name)]
-    print("       | Case | Fault | Its difference from tf | The honest backends' largest |")
-    for case in cases:
-        print(case.name, file=sys.stderr)
-        rows += [(case.name, name, red) for name, red in measure(case, specs).items()]
-    honest = [row for row in rows if row[1] in BACKENDS]
-    planted = [row for row in rows if row[1] in FAULTS]
-    print(
-        f"{len(cases)} cases gave a result on {len(honest)} of {len(cases) * len(BACKENDS)} pairs."
-    )
-    print(f"Planted: {dict(collections.Counter(fault for _, fault, _ in planted))}\n")
-    print("| Judge | Alarms on correct models | Planted faults caught |\n|---|---|---|")
-    for name in JUDGES:
-        alarms, caught = (sum(name in red for *_, red in part) for part in (honest, planted))
-        share = f"{caught} of {len(planted)} ({caught / max(len(planted), 1):.1%})"
-        print(f"| {name} | {alarms} of {len(honest)} | {share} |")
-    print(
-        "\nLockstep's alarms:",
-        *(f"{c}: {b}" for c, b, red in honest if "Lockstep" in red),
-        sep="\n- ",
-    )
+    parser = argparse.ArgumentParser()
+    parser.add_argument("pattern", nargs="?", default="", help="A regex that picks programs.")
+    parser.add_argument("--held_out", action="store_true")
+    parser.add_argument("--audit", action="store_true", help="Only faults in an op, with --audit.")
+    parser.add_argument("--sample", type=int)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--backends", type=lambda text: text.split(","), default=HONEST)
+    parser.add_argument("--rows", type=Path, help="Write every run to this file, as JSON lines.")
+    options = parser.parse_args()
+    every = (held_out if options.held_out else programs).PROGRAMS
+    picked = [n for n, program in enumerate(every) if re.search(options.pattern, program.name)]
+    picked = sorted(random.Random(0).sample(picked, options.sample)) if options.sample else picked
+    rows = []
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        for own in pool.map(measure, [(index, options) for index in picked]):
+            rows += own
+            if options.rows:
+                options.rows.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return int(not report(rows, [every[index] for index in picked]))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

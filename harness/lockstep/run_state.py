@@ -47,6 +47,13 @@ class Record:
     """The same for each backend that failed as a marker says."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a backend was skipped."""
+    sharpness: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each backend and each output that agreed: the smallest relative fault that would have
+    been caught, in the least sharp call."""
+
+    def note_sharpness(self, backend: str, function: str, verdict: Any) -> None:
+        with _counting:
+            verdict.add_sharpness(self.sharpness.setdefault(backend, {}), f"{function}: ")
 
     def count(self, backend: str, total: str, change: int = 1) -> None:
         with _counting:
@@ -159,6 +166,7 @@ class RunState:
             for name, verdict in verdicts.items():
                 total = "agreed" if verdict.agrees else "disagreed"
                 record.count_call(comparison.status.counted, name, total)
+                record.note_sharpness(name, comparison.call.graph.name, verdict)
 
     def add_plain_failure(self, error: BaseException, test: str) -> None:
         """For an error that ended a test which is no `SavedModelTestCase`."""

@@ -8,17 +8,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from lockstep.compare.outputs import compare_output
-from lockstep.compare.rounding import Evidence
 from lockstep.compare.tolerance import Tolerance, governing
-from lockstep.compare.verdict import Verdict, verdict_lines
+from lockstep.compare.verdict import Ruling, Verdict, verdict_lines
 from lockstep.errors import UsageError
 
 f32, NAN, INF = np.float32, np.nan, np.inf
 
 
-def compare(a, b, evidence="none here", **limits):
+def compare(a, b, ruling=None, **limits):
     return compare_output(
-        "out", np.asarray(a), np.asarray(b), Tolerance(**limits), lambda: [evidence]
+        "out",
+        np.asarray(a),
+        np.asarray(b),
+        Tolerance(**limits),
+        lambda: ruling or Ruling(None, "none here"),
     )
 
 
@@ -129,28 +132,17 @@ def test_comparisons_that_cannot_fail_are_flagged():
     assert "out is all zeros" in compare(f32([0]), f32([0]), atol=1e-6).vacuous
 
 
-def evidence(exact, spread, tf_result):
-    return Evidence(np.float64([exact]), np.float64([spread]), f32([tf_result]), 1.0)
-
-
-def test_float64_acquits_only_where_tf_bears_it_out():
-    assert compare(f32([1]), f32([1.001]), evidence(1.001, 1e-3, 1)).agrees
-    finding = compare(f32([1]), f32([1.001]), evidence(1.001, 1e-7, 1))
-    assert not finding.agrees
-    assert "The reference, tf, is the side that is off" in text(finding)
-
-
-def test_the_allowance_is_capped():
-    finding = compare(f32([1]), f32([1.2]), evidence(1, 0.5, 1))
-    assert not finding.agrees
-    assert "cap" in text(finding)
+def test_a_verdict_that_could_hide_a_large_fault_gets_a_warning():
+    assert not compare(f32([1]), f32([1.001]), Ruling(True, sharpness=0.04)).vacuous
+    finding = compare(f32([1]), f32([1.001]), Ruling(True, sharpness=0.2))
+    assert finding.agrees and "could hide a fault of 20%" in finding.vacuous
 
 
 def test_with_a_stated_tolerance_the_referee_only_annotates():
-    finding = compare(f32([1]), f32([1.0001]), evidence(1, 1e-3, 1), rtol=1e-6, atol=0)
+    finding = compare(f32([1]), f32([1.0001]), Ruling(True, "", 0.0, 1e-4), rtol=1e-6, atol=0)
     assert not finding.agrees
     assert "This is rounding" in text(finding)
-    assert compare(f32([1]), f32([1.01]), evidence(1, 0, 1), rtol=0.1).agrees
+    assert compare(f32([1]), f32([1.01]), Ruling(False), rtol=0.1).agrees
 
 
 def test_the_most_specific_rule_of_the_strongest_level_governs():
@@ -180,4 +172,4 @@ def test_a_senseless_tolerance_is_refused(bad):
 
 def test_top_k_leaves_integers_exact():
     ids, others = np.int32([3, 7, 9]), np.int32([-5, 0, 400])
-    assert not compare_output("out", ids, others, Tolerance(top_k=1), pytest.fail).agrees
+    assert not compare_output("out", ids, others, Tolerance(top_k=1), lambda: Ruling(False)).agrees

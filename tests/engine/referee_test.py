@@ -7,9 +7,6 @@ import pytest
 import tensorflow as tf
 
 import lockstep
-from lockstep.compare.outputs import compare_output
-from lockstep.compare.rounding import Evidence
-from lockstep.compare.tolerance import Tolerance
 from lockstep.outcome import Outcome
 
 X = np.random.default_rng(0).standard_normal([8, 8]).astype(np.float32)
@@ -45,6 +42,12 @@ def test_a_result_that_cancels_to_nothing_may_be_all_rounding():
     assert agrees(lambda x: tf.reduce_mean(x - tf.reduce_mean(x, 0), 0), [X], lambda y: y + 2e-8)
 
 
+def test_one_value_that_cancels_does_not_excuse_the_others():
+    a = np.float32([*np.linspace(1, 2, 99), 1.1])
+    b = np.float32([*np.zeros(99), 1.2099])
+    assert not agrees(lambda a, b: a * a - b, [a, b], lambda y: y * 1.00002)
+
+
 def test_one_wrong_value_in_a_noisy_million_fails():
     random = np.random.default_rng(0)
     args = [random.standard_normal(shape, np.float32) for shape in ([1000, 256], [256, 1000])]
@@ -56,9 +59,17 @@ def test_one_wrong_value_in_a_noisy_million_fails():
 
 def test_gelu_far_below_zero_may_be_zero():
     """TensorFlow gives -2.4e-14 here, through erfc. The defining formula, 1 + erf, gives -0."""
-    exact = np.array([-2.4e-14, 0.84, 1.95, -0.16])
-    evidence = Evidence(exact, np.full(4, 5e-6), exact.astype(np.float32), operand_size=1.0)
-    for first, agrees in ((-0.0, True), (1e-4, False)):
-        actual = np.float32([first, *exact[1:]])
-        finding = compare_output("", evidence.tf_result, actual, Tolerance(), lambda: [evidence])
-        assert finding.agrees == agrees
+    x = np.float32([-7.7, 1, 2, -1])
+    result = lockstep.compare_backends(tf.nn.gelu, x, backends=["tflite", "iree_llvmcpu"])
+    assert result.agrees
+    assert not agrees(tf.nn.gelu, [x], lambda y: [1e-4, *y[1:]])
+
+
+def test_a_reference_that_is_the_poorer_side_is_named():
+    """TensorFlow adds a long bfloat16 cumulative sum in bfloat16, and stalls at 256."""
+    ones = np.ones(1000, tf.bfloat16.as_numpy_dtype)
+    result = lockstep.compare_backends(lambda x: tf.cumsum(x), ones, backends=["tf_again"])
+    exact = Outcome((np.arange(1, 1001).astype(ones.dtype),))
+    result = dataclasses.replace(result, outcomes={**result.outcomes, "tf_again": exact})
+    assert result.outputs["tf"][-1] == 256
+    assert result.agrees and "The reference, tf, is the side that is off" in str(result)

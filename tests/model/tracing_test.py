@@ -99,9 +99,10 @@ def test_float64_keeps_the_meaning_of_ops_that_need_float32(function):
     np.testing.assert_allclose(exact(bound(function, x)), function(x), rtol=1e-4, atol=1e-5)
 
 
-def test_float64_declines_a_stateful_random_op():
-    binding = bound(lambda x: x + tf.random.uniform([]), np.float32(1))
-    assert "RandomUniform" in float64.obstacle(binding.graph)
+def test_float64_marks_only_the_outputs_that_depend_on_a_random_op():
+    binding = bound(lambda x: (x + tf.random.uniform([]), x * x), np.float32(1))
+    marks = float64.exact(binding.graph, binding.args).marks
+    assert [*marks.values()] == [{"random_uniform/RandomUniform"}, set()]
 
 
 def test_defaults_and_keywords_beside_star_args():

@@ -6,11 +6,12 @@ import pytest
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.picture import picture
 from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.verdict import Ruling
 from lockstep.record.results import Cell, Status
 
 
 def judged_picture(expected, actual, **tolerance):
-    finding = compare_output("out", expected, actual, Tolerance(**tolerance), lambda: ["unused"])
+    finding = compare_output("out", expected, actual, Tolerance(**tolerance), lambda: Ruling(None))
     return picture("out", expected, actual, finding)
 
 

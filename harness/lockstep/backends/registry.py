@@ -79,6 +79,10 @@ class BackendSpec:
         """Whether its worker is forked from a process that has imported TensorFlow."""
         return not self.python and self.factory in (BUILT_IN["tf_xla"], BUILT_IN["tflite"])
 
+    @property
+    def is_shipped_file(self) -> bool:
+        return self.factory.startswith("lockstep.backends.shipped:")
+
     def with_options(self, **options: Any) -> "BackendSpec":
         """The same backend with these options set. Values are read as lockstep.toml's are."""
         if self.is_tf and options:

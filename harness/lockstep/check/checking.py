@@ -40,6 +40,9 @@ class Tally:
     quality: Quality | None = None
     notes: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
+    sharpness: dict[str, float] = field(default_factory=dict)
+    remark: str = ""
+    """The referee's first note. Later samples would repeat it with other figures."""
     message: str = ""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """What a results file keeps of the failure."""
@@ -52,6 +55,11 @@ class Tally:
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
         self.warnings.update(dict.fromkeys(verdict.warnings))
+        verdict.add_sharpness(self.sharpness)
+        rulings = (f.ruling for f in verdict.findings if f.agrees and f.ruling)
+        if not self.remark:
+            self.remark = next((note for ruling in rulings for note in ruling.notes), "")
+            self.notes.update(dict.fromkeys([self.remark] * bool(self.remark)))
         if self.quality and verdict.agrees:
             expected, actual = map(comparison.results, (comparison.reference, backend))
             for path in (finding.path for finding in verdict.findings if finding.inexact):
@@ -62,6 +70,7 @@ class Tally:
             "verdict": self.stage or "agrees",
             "calls_compared": self.compared,
             "max_error": self.max_error,
+            "sharpness": self.sharpness,
             "notes": list(self.notes),
             "warnings": list(self.warnings),
             "bundle": self.fields.get("bundle"),
@@ -147,6 +156,7 @@ class CheckResult:
                 "stage": str(tally.stage or ERROR) if failed else "",
                 "compared": tally.compared,
                 "warnings": list(tally.warnings),
+                "sharpness": tally.sharpness,
                 **tally.fields,
             }
             status = Status.FAILED if failed else Status.PASSED

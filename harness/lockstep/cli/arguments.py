@@ -32,6 +32,7 @@ BACKEND_OPTIONS = (
     "iree_shapes",
     "vulkan_device",
     "backend_timeout",
+    "referee_timeout",
     "cache_dir",
 )
 

@@ -16,7 +16,7 @@ from lockstep.console import progress
 from lockstep.report.outputs import FILES, Outputs
 from lockstep.settings import Settings
 
-OPTIONS = (*BACKEND_OPTIONS, "artifacts_dir", "locate", "strict")
+OPTIONS = (*BACKEND_OPTIONS, "artifacts_dir", "locate", "strict", "audit")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

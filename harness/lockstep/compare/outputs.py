@@ -1,13 +1,12 @@
 """Decides whether one output agrees, by the user's tolerance or else by the referee."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import chunks, precision
-from lockstep.compare.rounding import Evidence, RoundingCheck
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.compare.values import (
     Bound,
@@ -19,8 +18,11 @@ from lockstep.compare.values import (
 )
 from lockstep.compare.verdict import Finding, Ruling
 
-Inquiry = Callable[[], Iterable[Evidence | str]]
-"""Asks the referee. It yields ever fuller evidence, or the reason why it has none."""
+Inquiry = Callable[[], Ruling]
+"""Asks the referee about the output."""
+
+LEAST_SHARP = 0.05
+"""A verdict that would have missed a larger relative fault than this gets a warning."""
 
 
 def compare_output(
@@ -33,7 +35,7 @@ def compare_output(
 ) -> Finding:
     """Compares one output, or one variable.
 
-    `inquire` is called only if a float differs past the tight bound. With `flag_constant`, an
+    `inquire` is called only if a value differs past the tight bound. With `flag_constant`, an
     agreement on nothing but zeros, or infinities, gets a warning.
     """
     finding = check_type(path, expected, actual) or _compare(
@@ -53,45 +55,74 @@ def _compare(
         ranks = compare_top_k(path, expected, actual, tolerance)
         if not ranks.agrees or not tolerance.bounds_values:
             return ranks
-    if not is_inexact(expected.dtype):
-        finding = compare_values(path, expected, actual, tolerance, None)
-        return _warn_if_zeros_pass(finding, expected, None)
+    inexact = is_inexact(expected.dtype)
     if tolerance.bounds_values:
-        bound = stated_bound(expected, tolerance)
+        bound = stated_bound(expected, tolerance) if inexact else None
         finding = compare_values(path, expected, actual, tolerance, bound)
-        if not finding.agrees and finding.max_abs > 0:
-            ruling = _ask_referee(path, expected, actual, Tolerance(), inquire)[0].ruling
-            finding = dataclasses.replace(finding, ruling=ruling)
-    else:
-        finding, bound = _ask_referee(path, expected, actual, tolerance, inquire)
-    return finding if tolerance == ANY_FINITE else _warn_if_zeros_pass(finding, expected, bound)
-
-
-def _ask_referee(
-    path: str, expected: Array, actual: Array, tolerance: Tolerance, inquire: Inquiry
-) -> tuple[Finding, Bound]:
-    bound = tight_bound(expected)
+        if not finding.agrees and finding.max_abs > 0 and inexact and not finding.misplaced:
+            finding = dataclasses.replace(finding, ruling=inquire())
+        elif finding.agrees and inexact:
+            finding = dataclasses.replace(finding, sharpness=_stated_sharpness(expected, tolerance))
+        return finding if tolerance == ANY_FINITE else _warn_if_zeros_pass(finding, expected, bound)
+    bound = tight_bound(expected) if inexact else None
     finding = compare_values(path, expected, actual, tolerance, bound)
-    if finding.agrees or finding.differing == finding.misplaced:
-        return finding, bound
-    for evidence in inquire():
-        if isinstance(evidence, str):
-            bound, ruling, final = stated_bound(expected, Tolerance()), Ruling(None, evidence), True
-        else:
-            check = RoundingCheck(expected, evidence)
-            bound, ruling = check.agrees, check.ruling(actual)
-            final = bool(ruling.rounding) or check.hopeless
+    if finding.agrees or expected.dtype.kind in "OSU":
+        sharpness = (
+            max(precision(expected.dtype).tight, precision(expected.dtype).eps / 2)
+            if inexact
+            else 0
+        )
+        return _warn_if_zeros_pass(
+            dataclasses.replace(finding, sharpness=sharpness), expected, bound
+        )
+    return _apply(inquire(), finding, expected, actual)
+
+
+def _apply(ruling: Ruling, strict: Finding, expected: Array, actual: Array) -> Finding:
+    """The finding that follows from the referee's ruling. `strict` is the one without it."""
+    path, tolerance = strict.path, strict.tolerance
+    if ruling.rounding:
+        agreed = {"agrees": True, "differing": 0, "misplaced": 0, "worst": ()}
+        finding = dataclasses.replace(strict, sharpness=ruling.sharpness, **agreed)  # type: ignore[arg-type]
+        if ruling.sharpness > LEAST_SHARP:
+            size = f"of {ruling.sharpness:.0%}" if ruling.sharpness < 1 else "of any size"
+            finding = dataclasses.replace(
+                finding, vacuous=f"rounding could hide a fault {size} in {path}"
+            )
+    elif ruling.rounding is None:
+        bound = stated_bound(expected, Tolerance()) if strict.inexact else None
         finding = compare_values(path, expected, actual, tolerance, bound)
-        finding = dataclasses.replace(finding, ruling=ruling)
-        if final:
-            break
-    return finding, bound
+        if finding.agrees and strict.inexact:
+            finding = dataclasses.replace(finding, sharpness=2 * precision(expected.dtype).rtol)
+        if finding.agrees and ruling.gave_up:
+            text = f"{path} was judged by the default tolerance: {ruling.reason}"
+            finding = dataclasses.replace(finding, vacuous=text)
+    else:
+        finding = strict
+        if ruling.wrong is not None:
+            masked = compare_values(
+                path, expected, actual, tolerance, lambda part, *_: ~ruling.wrong[part]
+            )
+            finding = masked if masked.differing else strict
+    return dataclasses.replace(finding, ruling=ruling)
+
+
+def _stated_sharpness(expected: Array, tolerance: Tolerance) -> float:
+    """The relative fault that the largest value would just show."""
+    limits, flat = precision(expected.dtype), expected.reshape(-1)
+    sample = np.abs(widen(flat[:: flat.size // 4096 + 1]))
+    largest = float(sample[np.isfinite(sample)].max(initial=0))
+    steps = (tolerance.max_ulps or 0) * limits.eps
+    if tolerance.rtol is None and tolerance.atol is None:
+        return steps
+    relative = limits.rtol if tolerance.rtol is None else tolerance.rtol
+    absolute = limits.rtol if tolerance.atol is None else tolerance.atol / largest if largest else 1
+    return min(max(steps, relative + absolute), 1.0)
 
 
 def _warn_if_zeros_pass(finding: Finding, expected: Array, bound: Bound | None) -> Finding:
     """Warns where a backend that returned nothing but zeros would have passed too."""
-    stated = finding.tolerance != Tolerance()
-    if not finding.agrees or not (stated or finding.ruling) or expected.dtype.kind in "OSU":
+    if not finding.agrees or finding.tolerance == Tolerance() or expected.dtype.kind in "OSU":
         return finding
     permitted = (finding.tolerance.mismatch_fraction or 0) * expected.size
     floor = 0 if bound is None else precision(expected.dtype).floor
@@ -108,7 +139,7 @@ def _warn_if_zeros_pass(finding: Finding, expected: Array, bound: Bound | None) 
                 return finding
     if not informative:
         return finding
-    cause = f"with {finding.tolerance}" if stated else "as it is all rounding error"
+    cause = f"with {finding.tolerance}"
     return dataclasses.replace(finding, vacuous=f"all zeros would pass for {finding.path}, {cause}")
 
 

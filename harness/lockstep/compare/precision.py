@@ -18,7 +18,8 @@ CHUNK = 1 << 18
 class Precision:
     eps: float
     tight: float
-    """A relative difference this small agrees without asking the referee."""
+    """A relative difference this small agrees without asking the referee. In 16 bits even one
+    step is a large fault if every value takes it, so there only equal values do."""
     rtol: float
     """The default tolerance, for where the referee cannot decide."""
     cap: float
@@ -29,8 +30,8 @@ class Precision:
 
 #                 tight (in eps), rtol, cap
 _TABLE = {
-    "bfloat16": (1, 3e-2, 0.25),
-    "float16": (1, 4e-3, 0.10),
+    "bfloat16": (0, 3e-2, 0.25),
+    "float16": (0, 4e-3, 0.10),
     "float32": (4, 2e-5, 0.05),
     "float64": (4, 1e-12, 0.05),
 }

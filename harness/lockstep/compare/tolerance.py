@@ -13,7 +13,7 @@ from typing import Any
 from lockstep.arrays import dtype_name, dtype_named
 from lockstep.errors import UsageError, unknown
 
-LIMITS = ("rtol", "atol", "max_ulps", "mismatch_fraction", "top_k")
+LIMITS = ("rtol", "atol", "max_ulps", "mismatch_fraction", "top_k", "signed_zeros")
 _SELECTORS = ("output", "backend", "dtype")
 
 
@@ -26,6 +26,7 @@ class Tolerance:
         max_ulps: A float also agrees if it is at most this many representable values away.
         mismatch_fraction: This share of an output's values (of its rows, with `top_k`) may differ.
         top_k: The k largest values along the last axis must sit at the same indices.
+        signed_zeros: +0 and -0 count as different.
         output: An output's path (`out["logits"]`, or just `logits`), or a variable's name.
             It covers everything beneath that path.
         backend, dtype: Apply only on this backend, or to values of this type.
@@ -36,6 +37,7 @@ class Tolerance:
     max_ulps: int | None = None
     mismatch_fraction: float | None = None
     top_k: int | None = None
+    signed_zeros: bool | None = None
     output: str | None = None
     backend: str | None = None
     dtype: Any = None
@@ -46,6 +48,8 @@ class Tolerance:
         self._check("max_ulps", numbers.Integral, 0, 2**62, "a whole number, zero or more")
         self._check("mismatch_fraction", numbers.Real, 0, 1, "at least 0 and below 1")
         self._check("top_k", numbers.Integral, 1, math.inf, "a whole number, one or more")
+        if not isinstance(self.signed_zeros, bool | None):
+            raise UsageError(f"signed_zeros must be true or false, not {self.signed_zeros!r}.")
         for name in ("output", "backend"):
             if not isinstance(getattr(self, name), str | None):
                 raise UsageError(f"{name} must be text, not {getattr(self, name)!r}.")
@@ -91,11 +95,13 @@ class Tolerance:
 
     def __str__(self) -> str:
         return ", ".join(
-            f"{name}={getattr(self, name):g}" for name in LIMITS if getattr(self, name) is not None
+            f"{name}={getattr(self, name):g}"
+            for name in LIMITS[:-1]
+            if getattr(self, name) is not None
         )
 
 
-EXACT = Tolerance(rtol=0, atol=0)
+EXACT = Tolerance(rtol=0, atol=0, signed_zeros=True)
 ANY_FINITE = Tolerance(rtol=0, atol=1e300)
 """Checks only types, integers, and the places of NaN and infinities."""
 _UNSTATED = Tolerance()

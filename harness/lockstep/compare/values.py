@@ -54,9 +54,22 @@ def check_type(path: str, expected: Array, actual: Array) -> Finding | None:
 
 
 def tight_bound(expected: Array) -> Bound:
-    """A few units in the last place of each value itself."""
+    """A few units in the last place of each value itself, or of each part of a complex one."""
     limits = precision(expected.dtype)
-    return lambda _, a, b: np.abs(a - b) <= limits.tight * np.abs(a) + limits.floor
+
+    def bound(part: slice, a: Array, b: Array) -> Array:
+        if a.dtype.kind == "c":
+            return np.asarray(bound(part, a.real, b.real) & bound(part, a.imag, b.imag))
+        return np.asarray(np.abs(a - b) <= limits.tight * np.abs(a) + limits.floor)
+
+    return bound
+
+
+def zero_signs_differ(a: Array, b: Array) -> Array:
+    a, b = widen(a), widen(b)
+    if a.dtype.kind == "c":
+        return np.asarray(zero_signs_differ(a.real, b.real) | zero_signs_differ(a.imag, b.imag))
+    return np.asarray((a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b)))
 
 
 def stated_bound(expected: Array, tolerance: Tolerance) -> Bound:
@@ -85,8 +98,8 @@ def stated_bound(expected: Array, tolerance: Tolerance) -> Bound:
 def compare_values(
     path: str, expected: Array, actual: Array, tolerance: Tolerance, bound: Bound | None
 ) -> Finding:
-    """Compares tensors of one type: floats by `bound`, and everything else exactly."""
-    tally = _Tally()
+    """Compares tensors of one type. Values agree if they are equal, or if `bound` says so."""
+    tally, inexact = _Tally(), is_inexact(expected.dtype)
     flat_expected, flat_actual = expected.reshape(-1), actual.reshape(-1)
     # Old tests pass a negative atol to see the failure message, and rely on it always failing.
     impossible = tolerance.atol is not None and tolerance.atol < 0
@@ -94,12 +107,15 @@ def compare_values(
         for part in chunks(expected.size):
             a, b = flat_expected[part], flat_actual[part]
             same = np.asarray(a == b)
-            if same.all() and not impossible:
+            signs = zero_signs_differ(a, b) if inexact and tolerance.signed_zeros else np.False_
+            if same.all() and not impossible and not signs.any():
                 continue
-            if bound is None:
-                bad, error = ~same, _exact_error(a, b, tally)
-            else:
+            if bound is not None and inexact:
                 bad, error = _float_error(part, widen(a), widen(b), bound, tally)
+                bad |= signs
+            else:
+                bad, error = ~same, _exact_error(a, b, tally)
+                bad = bad & ~bound(part, a, b) if bound else bad
             tally.add(part.start, bad | impossible, error)
     permitted = (tolerance.mismatch_fraction or 0) * expected.size
     return Finding(
@@ -111,17 +127,17 @@ def compare_values(
         differing=tally.differing,
         misplaced=tally.misplaced,
         worst=tuple(
-            Difference(_index(i, expected.shape), flat_expected[i], flat_actual[i])
+            Difference(index_of(i, expected.shape), flat_expected[i], flat_actual[i])
             for _, i in tally.worst
         ),
         max_abs=tally.max_abs,
         max_rel=tally.max_rel,
-        inexact=is_inexact(expected.dtype),
+        inexact=inexact,
         wrong_bits=tally.wrong_bits,
     )
 
 
-def _index(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+def index_of(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(flat, shape))
 
 
@@ -179,7 +195,7 @@ def compare_top_k(path: str, expected: Array, actual: Array, tolerance: Toleranc
         differing += bad.size
         for row in bad[: max(0, WORST_SHOWN - len(worst))]:
             tops = (np.argsort(-x[row], kind="stable")[:k].tolist() for x in (a, b))
-            worst.append(Difference(_index(start + row, expected.shape[:-1]), *tops))
+            worst.append(Difference(index_of(start + row, expected.shape[:-1]), *tops))
     return dataclasses.replace(
         whole,
         agrees=whole.agrees and differing <= (tolerance.mismatch_fraction or 0) * rows,

@@ -21,17 +21,26 @@ class Difference:
 
 @dataclass(frozen=True)
 class Ruling:
-    """The float64 referee's decision on one output."""
+    """The referee's decision on one output."""
 
     rounding: bool | None
-    """Whether rounding explains every difference. `None` where the referee could not say."""
+    """Whether rounding and ties explain every difference. `None` where the referee cannot say."""
     reason: str = ""
-    """Why it could not say, or what is unusual about its answer."""
+    """Why it cannot say, or the lines that follow its answer."""
     reference_error: float | None = None
     backend_error: float | None = None
     allowance: float | None = None
-    """The three figures are for the value that is worst against its allowance."""
     reference_is_off: bool = False
+    index: tuple[int, ...] | None = None
+    """The value that the three figures are for. Without one, they are for the whole tensor,
+    relative to its size."""
+    notes: tuple[str, ...] = ()
+    """For an agreement: its ties, or what makes the backend less precise."""
+    sharpness: float = 0.0
+    wrong: Any = field(default=None, compare=False, repr=False)
+    """For a mismatch: a flat mask of the values at fault. `None` means every value that differs."""
+    gave_up: bool = False
+    """It ran out of time, or met a bug of its own."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ class Finding:
     max_rel: float = 0.0
     inexact: bool = False
     ruling: Ruling | None = None
+    sharpness: float = 0.0
+    """For an agreement: the smallest relative fault that would have been caught."""
     vacuous: str = ""
     """The warning for a comparison that almost any result would have passed."""
     wrong_bits: dict[int, bytes] | None = field(default=None, compare=False, repr=False)
@@ -82,6 +93,17 @@ class Verdict:
     def by_rounding(self) -> bool:
         """It agrees, and the referee was needed to decide that."""
         return self.agrees and any(f.ruling and f.ruling.rounding for f in self.findings)
+
+    @property
+    def sharpness(self) -> float:
+        """Of its least sharp output."""
+        return max((finding.sharpness for finding in self.findings), default=0.0)
+
+    def add_sharpness(self, known: dict[str, float], prefix: str = "") -> None:
+        """Keeps, for each float output that agrees, the least sharp verdict so far."""
+        for finding in (f for f in self.findings if f.agrees and f.inexact):
+            key = prefix + finding.path
+            known[key] = max(known.get(key, 0.0), float(f"{finding.sharpness:.2g}"))
 
     @property
     def max_abs(self) -> float:
@@ -114,7 +136,9 @@ def headline(finding: Finding) -> str:
 
 def _details(finding: Finding, backend: str, reference: str) -> list[str]:
     if finding.problem:
-        return []
+        return (
+            [f"    {line}" for line in finding.ruling.reason.splitlines()] if finding.ruling else []
+        )
     rows = [("index", reference, backend)] + [
         (str(list(sample.index)), show_value(sample.expected), show_value(sample.actual))
         for sample in finding.worst
@@ -125,13 +149,15 @@ def _details(finding: Finding, backend: str, reference: str) -> list[str]:
             f"    Largest error: {finding.max_abs:.2e} absolute, {finding.max_rel:.2e} relative."
         )
     lines.append(f"    {_what_would_pass(finding)}")
-    if finding.ruling and not (finding.misplaced and finding.ruling.rounding):
+    if finding.ruling:
         lines += [f"    {line}" for line in ruling_lines(finding.ruling, reference)]
     return lines
 
 
 def _what_would_pass(finding: Finding) -> str:
     given = f"Given {finding.tolerance}. " if str(finding.tolerance) else ""
+    if finding.tolerance.signed_zeros and not finding.max_abs and not finding.misplaced:
+        return "They differ only in the sign of zero, which assert_all_close() ignores."
     if (finding.tolerance.atol or 0) < 0:
         return f"{given}A negative atol never passes."
     if finding.misplaced:
@@ -150,18 +176,22 @@ def _what_would_pass(finding: Finding) -> str:
 def ruling_lines(ruling: Ruling, reference: str) -> list[str]:
     errors = ""
     if ruling.reference_error is not None:
+        where = "relative to the whole" if ruling.index is None else f"at {list(ruling.index)}"
         errors = (
-            f"against float64, {reference} is off by {ruling.reference_error:.1e} "
+            f"against float64 and {where}, {reference} is off by {ruling.reference_error:.1e} "
             f"and this backend by {ruling.backend_error:.1e}"
         )
     if ruling.rounding is None:
         lines = [f"The float64 referee cannot decide, so the tolerance stands: {ruling.reason}."]
         lines += [f"For what it is worth, {errors}."] if errors else []
     elif ruling.rounding:
-        lines = [f"This is rounding: {errors}."]
+        lines = [
+            f"This is rounding: {errors}." if errors else "Rounding explains this.",
+            *ruling.notes,
+        ]
     else:
-        lines = [f"Not rounding: {errors} (allowed: {ruling.allowance:.1e})."]
-        lines += [ruling.reason] if ruling.reason else []
+        lines = [f"Not rounding: {errors} (allowed: {ruling.allowance:.1e})."] if errors else []
+        lines += ruling.reason.splitlines()
     if ruling.reference_is_off:
         lines.append(f"The reference, {reference}, is the side that is off.")
     return lines

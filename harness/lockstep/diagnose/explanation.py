@@ -12,7 +12,7 @@ from lockstep.arrays import Array, type_of
 from lockstep.backends.registry import BUILT_IN
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.tolerance import Tolerance
-from lockstep.compare.verdict import verdict_lines
+from lockstep.compare.verdict import Ruling, verdict_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison
@@ -57,7 +57,7 @@ def stablehlo_plan(probe: Probe) -> ProgramPlan | None:
 
 def _alike(first: Sequence[Array], second: Sequence[Array]) -> bool:
     pairs = zip(first, second, strict=False)
-    return all(compare_output("", a, b, Tolerance(), lambda: ["unused"]).agrees for a, b in pairs)
+    return all(compare_output("", a, b, Tolerance(), lambda: Ruling(None)).agrees for a, b in pairs)
 
 
 def whose_bug(probe: Probe) -> str:

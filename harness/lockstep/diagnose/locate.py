@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from lockstep.backends import shipped
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.comparison import Comparison
 from lockstep.model import slicing
 from lockstep.model.graph import Site
 from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.op_recording import CONTROL_FLOW, Step, Trace, trace_call, traces_inside
+from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, trace_call
 from lockstep.outcome import Stage
 
 REPEATS = 3
@@ -66,7 +65,7 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
     if not failure and again.rules and not replace(again, rules=()).stage(backend):
         why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
         return Location(backend, True, why)
-    if session.backends[backend].factory.startswith(shipped.__name__):
+    if session.backends[backend].is_shipped_file:
         return Location(
             backend, True, "A shipped file cannot be cut into slices, so no op is named."
         )
@@ -178,7 +177,7 @@ class _Search:
         return None
 
     def _inside(self, step: Step) -> tuple[Trace, Probe] | None:
-        for trace in itertools.islice(traces_inside(self._trace, step), 2 * MAX_TURNS):
+        for trace in itertools.islice(Inside(self._trace, step), 2 * MAX_TURNS):
             inner = _Search(self._prober, trace, self._flaky)
             if inner._fails(inner._steps) and (found := inner.find()):
                 return found

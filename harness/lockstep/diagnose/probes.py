@@ -49,7 +49,7 @@ class Prober:
         piece, session = slicing.reuse(piece, self._graphs), self.session
         call = Call(piece.graph, piece.args, piece.state, piece.state)
         comparison = replace(
-            session.run(call, [session.reference, self.signature.backend]), rules=()
+            session.run(call, [session.reference, self.signature.backend]), rules=(), audits=False
         )
         usable = session.reference not in comparison.failures
         found = comparison.signature(self.signature.backend) if usable else None

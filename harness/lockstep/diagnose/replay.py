@@ -20,6 +20,7 @@ def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Ses
     reference = settings.reference_backend if asked else bundle.reference
     specs = [_spec(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
     own = dataclasses.replace(settings, reference_backend=specs[0].name, config=ConfigFile())
+    own = dataclasses.replace(own, audit=settings.audit or bundle.audited)
     session = Session(None, specs, settings=own)
     session.rules = bundle.rules
     return session

@@ -55,6 +55,8 @@ class Comparison:
     """The backends whose failure a test's marker expects."""
     undecided: Collection[str] = ()
     """Those that disagree so far, in a test that ended before it could state a tolerance."""
+    audits: bool = False
+    """Whether every op is judged too, and not only where the referee needs that."""
     structure: Any = None
     """The nest that the function returns."""
     status: CallStatus = field(default_factory=CallStatus)
@@ -237,6 +239,7 @@ class Comparison:
             session.backends,
             {backend: Stage(stage) for backend, stage in self.failed.items()},
             self.rules,
+            self.audits,
         )
         bundles.write(path, bundle, message or self.message(path), facts, programs)
         return path
@@ -276,8 +279,9 @@ class Comparison:
             "error": messages.one_line(self, backend),
             "signature": {**parts, "stage": str(signature.stage)},
         }
-        if verdict := self.verdicts.get(backend):
-            finding = next(finding for finding in verdict.findings if not finding.agrees)
+        verdict = self.verdicts.get(backend)
+        finding = verdict and next(finding for finding in verdict.findings if not finding.agrees)
+        if finding and finding.path != judging.AUDIT:
             sides = (self.results(name)[finding.path] for name in (self.reference, backend))
             fields["picture"] = picture(finding.path, next(sides), next(sides), finding)
         return fields

@@ -11,11 +11,18 @@ import numpy as np
 from lockstep.arrays import dtype_name
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.tolerance import governing
-from lockstep.compare.verdict import Finding, Verdict
+from lockstep.compare.verdict import Finding, Ruling, Verdict
+from lockstep.console import plural
+from lockstep.engine.evaluation import CannotDecide
+from lockstep.engine.op_judge import CannotAudit
 from lockstep.engine.referee import Referee
 
 if TYPE_CHECKING:
     from lockstep.engine.comparison import Comparison
+
+AUDIT = "--audit:"
+"""Stands for the path in the finding that lists the ops at fault."""
+AUDIT_FAULTS_SHOWN = 10
 
 EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
@@ -29,30 +36,50 @@ _OTHER_ARGUMENTS = (
 
 def judge(comparison: Comparison) -> dict[str, Verdict]:
     """A verdict for each backend that gave a result. None if the reference gave no result."""
-    reference, outputs = comparison.reference, comparison.call.graph.outputs
+    reference = comparison.reference
     if reference not in comparison.outcomes or reference in comparison.failures:
         return {}
-    expected, referee, verdicts = comparison.results(reference), Referee(comparison), {}
+    referee = Referee(comparison)
+    try:
+        names = (name for name in comparison.targets if name not in comparison.failures)
+        return {name: _judge_backend(comparison, referee, name) for name in names}
+    finally:
+        referee.budget.end()
+
+
+def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Verdict:
+    reference, outputs = comparison.reference, comparison.call.graph.outputs
+    outcome, findings = comparison.outcomes[backend], []
+    expected, actual = comparison.results(reference), comparison.results(backend)
     # Without input values, there are no better ones that a warning could ask for.
     has_inputs = any(value.size for value in comparison.call.args)
-    for backend in (name for name in comparison.targets if name not in comparison.failures):
-        outcome, actual, findings = comparison.outcomes[backend], comparison.results(backend), []
-        for path in outputs if outcome.hides_variables else expected:
-            value, is_output = expected[path], path in outputs
-            limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
-            inquire = functools.partial(referee.inquire, backend, path, value.shape)
-            findings.append(
-                compare_output(path, value, actual[path], limits, inquire, is_output and has_inputs)
-            )
-        notes = [*outcome.notes]
-        if not all(finding.agrees for finding in findings):
-            notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
-            notes += outcome.known_limits
-        notes += _reference_notes(reference, findings)
-        ranked_notes, ranked_warnings = _ranked_only(comparison, findings)
-        warnings = [*_warnings(comparison, backend, findings), *ranked_warnings]
-        verdicts[backend] = Verdict(tuple(findings), (*notes, *ranked_notes), tuple(warnings))
-    return verdicts
+    for path in outputs if outcome.hides_variables else expected:
+        value, is_output = expected[path], path in outputs
+        limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
+        inquire = functools.partial(referee.rule, backend, path)
+        findings.append(
+            compare_output(path, value, actual[path], limits, inquire, is_output and has_inputs)
+        )
+    notes, warnings = _ranked_only(comparison, findings)
+    warnings += _warnings(comparison, backend, findings)
+    if comparison.audits and not comparison.session.backends[backend].is_tf:
+        try:
+            referee.budget.begin(f"--audit of {comparison.call.title}")
+            if faults := referee.audit(backend).faults:
+                problem, reason = (
+                    f"{plural(len(faults), 'op')} at fault",
+                    "\n".join(faults[:AUDIT_FAULTS_SHOWN]),
+                )
+                findings.append(Finding(AUDIT, "", False, problem, ruling=Ruling(False, reason)))
+        except (CannotAudit, CannotDecide) as error:
+            warnings.append(f"--audit could not judge the ops: {error}")
+    agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
+    notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
+    if not all(finding.agrees for finding in findings):
+        notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
+        notes += outcome.known_limits
+    notes += _reference_notes(reference, findings)
+    return Verdict(tuple(findings), tuple(dict.fromkeys(notes)), tuple(warnings))
 
 
 def mismatch_kind(verdict: Verdict) -> str:
@@ -77,8 +104,8 @@ def _earlier_differences(comparison: Comparison, backend: str) -> list[str]:
 
 def _reference_notes(reference: str, findings: Sequence[Finding]) -> list[str]:
     return [
-        f"{f.path} is nearer to float64 here (off by {f.ruling.backend_error:.1e}). The reference, "
-        f"{reference}, is the side that is off, by {f.ruling.reference_error:.1e}."
+        f"{f.path} is nearer to float64 here (off by {f.ruling.backend_error:.1e} of its size). "
+        f"The reference, {reference}, is the side that is off, by {f.ruling.reference_error:.1e}."
         for f in findings
         if f.agrees and f.ruling and f.ruling.reference_is_off
     ][:1]

@@ -1,97 +1,368 @@
-"""Gathers the float64 evidence on one call, as late and as little as possible."""
+"""The referee: decides whether rounding and ties explain how a result differs from the reference's.
+
+It takes the cheapest test that can say yes, and says no only after an experiment:
+
+1. Is the result about as near to float64 as TensorFlow's own?
+2. Is it as near as a simulated good kernel's? For a decision's answer: is each difference a tie?
+3. Is every op honest on the backend's own inputs, and does that account for the result?
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import Array
-from lockstep.compare.rounding import Evidence
-from lockstep.model import float64, suspects
+from lockstep.arrays import Array, is_inexact, to_bytes, widen
+from lockstep.compare import residuals
+from lockstep.compare.outputs import LEAST_SHARP
+from lockstep.compare.precision import precision
+from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.values import compare_values, index_of, stated_bound, tight_bound
+from lockstep.compare.verdict import Ruling
+from lockstep.console import plural
+from lockstep.engine.audit import Audit, Auditor
+from lockstep.engine.evaluation import (
+    WORST_RUNS,
+    Budget,
+    CannotDecide,
+    Evaluation,
+    Fit,
+    special_values_differ,
+)
+from lockstep.engine.op_judge import CannotAudit, near_audited
+from lockstep.errors import first_line
+from lockstep.model import error_model, float64, suspects
 from lockstep.outcome import Failure
-from lockstep.record.call import results_by_path
 
 if TYPE_CHECKING:
     from lockstep.engine.comparison import Comparison
 
-ROUNDS = (2, 6, 16)
-"""The number of simulated runs by the end of each round. Most differences need only the first."""
+HOPELESS = 60.0
+"""An error this many times the poorest kernel's is a mismatch with no need for an audit."""
 
-MIN_SECONDS = 3600
-"""The referee's runs are far slower than a backend's, so a short timeout is not for them."""
+NOTED_FACTOR = 8.0
+"""A backend whose error is this many times tf's gets a note."""
+
+FAULTS_SHOWN = 3
 
 
 class Referee:
-    """All backends and outputs of a call share its float64 runs."""
+    """All backends and outputs of a call share its evidence, where their inputs are the same."""
 
     def __init__(self, comparison: Comparison) -> None:
-        self._comparison, self._call = comparison, comparison.call
-        self._reference = comparison.reference
-        self._spreads: list[dict[str, Array]] = []
-        self._drifted: dict[str, dict[str, Array]] = {}
-
-    def _perform(self, task: Callable[..., Any], backend: str, *args: Any) -> Any:
-        """The task's result on this backend's values, or the reason why there is none."""
-        result = self._comparison.session.in_tensorflow(
-            task, self._call, backend, self._call.values(backend), *args, seconds=MIN_SECONDS
-        )
-        failed = isinstance(result, Failure)
-        return f"TensorFlow cannot run it in float64 ({result.summary})" if failed else result
+        self.comparison, self._session, self._call = comparison, comparison.session, comparison.call
+        self.budget = Budget(self._session.settings.referee_timeout)
+        self._evaluations: dict[str, Evaluation] = {}
+        self._audits: dict[str, Audit | CannotAudit] = {}
 
     @functools.cached_property
     def likely_causes(self) -> list[str]:
         """Reasons other than a bug why backends may differ on this call."""
-        graph = self._call.graph
-        undefined = self._perform(suspects.undefined_behaviour, self._reference)
-        return suspects.describe_causes(graph, [] if isinstance(undefined, str) else undefined)
+        call, reference = self._call, self.comparison.reference
+        task = suspects.undefined_behaviour
+        found = self._session.in_tensorflow(task, call, reference, call.values(reference))
+        return suspects.describe_causes(call.graph, [] if isinstance(found, Failure) else found)
 
-    @functools.cached_property
-    def _exact(self) -> float64.Exact | str:
-        return float64.obstacle(self._call.graph) or self._perform(float64.exact, self._reference)
+    def evaluation(self, backend: str) -> Evaluation:
+        """A backend is judged from its own variables and arguments, if the calls that made them
+        agreed, so no allowance grows from call to call. Otherwise it gets the reference's."""
+        call, reference = self._call, self.comparison.reference
+        if backend not in self._evaluations:
+            pairs = zip(call.values(backend), call.values(reference), strict=True)
+            same = all(a is b or to_bytes(a).data == to_bytes(b).data for a, b in pairs)  # type: ignore[arg-type]
+            if backend != reference and (same or not call.in_step(backend, reference)):
+                return self._evaluations.setdefault(backend, self.evaluation(reference))
+            outcome = (
+                self.comparison.outcomes[backend] if self._session.backends[backend].is_tf else None
+            )
+            self._evaluations[backend] = Evaluation(
+                self._session, call, backend, self.budget, outcome
+            )
+        return self._evaluations[backend]
 
-    @functools.cached_property
-    def _tf_results(self) -> dict[str, Array]:
-        """What `tf` makes of the reference's arguments and variables."""
-        session, outcome = self._comparison.session, self._comparison.outcomes[self._reference]
-        if not session.backends[self._reference].is_tf:
-            outcome = session.run_on_tf(self._call, self._reference)
-        return {} if outcome.failure else results_by_path(self._call.graph, outcome)
+    def audit(self, backend: str) -> Audit:
+        if backend not in self._audits:
+            # The values are those that the backend is judged from.
+            source = self.evaluation(backend).backend
+            own = {
+                "own_states": {backend: self._call.state_on(source)},
+                "own_args": {backend: self._call.args_on(source)},
+            }
+            call = dataclasses.replace(self._call, **own)  # type: ignore[arg-type]
+            try:
+                auditor = Auditor(self._session, backend, self.budget)
+                self._audits[backend] = auditor.audit(call, self.comparison.results(backend))
+            except CannotAudit as error:
+                self._audits[backend] = error
+        if isinstance(found := self._audits[backend], CannotAudit):
+            raise found
+        return found
 
-    def inquire(self, backend: str, path: str, shape: tuple[int, ...]) -> Iterator[Evidence | str]:
-        """Yields ever fuller evidence on one output, or the reason why there is none."""
-        if isinstance(run := self._exact, str):
-            yield run
-            return
-        exact, tf_result = run.results[path], self._tf_results.get(path)
-        if tf_result is None or not shape == tf_result.shape == exact.shape:
-            yield "tf gives no result of this shape to check the float64 run against"
-            return
-        drift = self._drift(backend, path, exact)
-        for index, end in enumerate(ROUNDS):
-            # Each round is kept, so that no verdict depends on what was judged before.
-            if index == len(self._spreads):
-                runs = range(ROUNDS[index - 1] if index else 0, end)
-                if isinstance(
-                    new := self._perform(float64.spread, self._reference, run, runs), str
-                ):
-                    yield new
-                    return
-                old = self._spreads[-1] if index else new
-                self._spreads.append({key: np.maximum(old[key], new[key]) for key in new})
-            yield Evidence(exact, self._spreads[index][path], tf_result, run.operand_size, drift)
+    def rule(self, backend: str, path: str) -> Ruling:
+        """Never raises: a bug of the referee's own is a ruling that it cannot decide."""
+        comparison, reference = self.comparison, self.comparison.reference
+        expected, actual = (comparison.results(name)[path] for name in (reference, backend))
+        raw = compare_values(
+            path,
+            expected,
+            actual,
+            Tolerance(),
+            tight_bound(expected) if is_inexact(actual.dtype) else None,
+        )
+        size = f", by up to {raw.max_abs:.1e}" if raw.max_abs else ""
+        self.budget.begin(
+            f"{raw.differing} of {raw.total} values of {path} differ on {backend}{size}"
+        )
+        try:
+            ruling = _Case(self, backend, path).rule()
+            if ruling.rounding and not (other := _Case(self, reference, path).rule()).rounding:
+                figures = {
+                    "reference_error": other.backend_error,
+                    "backend_error": other.reference_error,
+                }
+                return dataclasses.replace(other, reference_is_off=True, **figures)  # type: ignore[arg-type]
+            return ruling
+        except CannotDecide as error:
+            return Ruling(None, str(error), gave_up=error.gave_up)
+        except Exception as error:
+            bug = f"{type(error).__name__}: {first_line(error)}"
+            return Ruling(
+                None, f"it met a bug in Lockstep, which is worth reporting ({bug})", gave_up=True
+            )
 
-    def _drift(self, backend: str, path: str, exact: Array) -> Array | None:
-        """Rounding that earlier calls left in state or arguments is not this call's fault."""
-        call = self._call
-        if not call.in_step(backend, self._reference):
+
+class _Case:
+    """One result of one backend."""
+
+    def __init__(self, referee: Referee, backend: str, path: str) -> None:
+        self._referee, self._backend, self._path = referee, backend, path
+        self._evaluation = referee.evaluation(backend)
+        self._actual = referee.comparison.results(backend)[path]
+
+    def rule(self) -> Ruling:
+        evaluation, path, actual = self._evaluation, self._path, self._actual
+        right, inexact = evaluation.tf_results[path], is_inexact(actual.dtype)
+        if right.shape != actual.shape:
+            raise CannotDecide(
+                "tf gives a result of another shape from this backend's own variables"
+            )
+        strict = compare_values(
+            path, right, actual, Tolerance(), tight_bound(right) if inexact else None
+        )
+        if strict.agrees:
+            limits = precision(actual.dtype) if inexact else None
+            return Ruling(True, sharpness=max(limits.tight, limits.eps / 2) if limits else 0.0)
+        marks = evaluation.run.marks[path]
+        if random := sorted(marks - {float64.DECISION}):
+            op = evaluation.call.graph.describe_op(random[0])
+            raise CannotDecide(f"this output depends on {op}, which draws other numbers each time")
+        decides = float64.DECISION in marks
+        if evaluation.run.results[path].shape != actual.shape:
+            raise CannotDecide("its shape in float64 is another")
+        if not (inexact or decides):
+            return Ruling(False)
+        if not strict.misplaced and (ruling := self._without_audit(decides)):
+            return ruling
+        try:
+            return self._by_audit(self._referee.audit(self._backend), bool(strict.misplaced))
+        except CannotAudit as error:
+            return Ruling(False) if strict.misplaced else self._by_poorest_kernel(str(error))
+
+    def _without_audit(self, decides: bool) -> Ruling | None:
+        evaluation, path, actual = self._evaluation, self._path, self._actual
+        right = evaluation.tf_results[path]
+        if margins := evaluation.margins(path, actual):
+            differs, theirs = (actual != right).reshape(-1), evaluation.margins(path, right)
+            assert theirs
+            # One of the two may be float64's own answer, with inputs that need not move at all.
+            exact = evaluation.run.results[path].reshape(-1)
+            fine = [
+                m.tied | (side.reshape(-1) == exact)
+                for m, side in ((margins, actual), (theirs, right))
+            ]
+            if (fine[0] & fine[1])[differs].all():
+                return Ruling(True, notes=(self._ties_note(int(differs.sum())),))
             return None
-        if backend not in self._drifted:
-            pairs = zip(call.values(backend), call.values(self._reference), strict=True)
-            same = all(a is b or np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs)
-            run = "" if same else self._perform(float64.exact, backend)
-            self._drifted[backend] = {} if isinstance(run, str) else run.results
-        drifted = self._drifted[backend].get(path)
-        return None if drifted is None else float64.distance(drifted, exact)
+        if not is_inexact(actual.dtype):
+            return None
+        if (fit := evaluation.against_yardstick(path, actual, right)).passes:
+            return self._agreement(fit)
+        fit = evaluation.against_good_kernel(path, actual)
+        is_clear = (
+            4 * evaluation.deviation(path).typical_share < LEAST_SHARP
+            and fit.sharpness < LEAST_SHARP
+        )
+        if fit.passes and is_clear and not evaluation.reference_is_off(path, right):
+            summed = not evaluation.call.graph.op_types.isdisjoint(error_model.SUMS)
+            return self._agreement(fit, "sums that are added in order explain that" * summed)
+        if not (decides or fit.passes):
+            hopeless = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[0], HOPELESS)
+            if (
+                hopeless.any()
+                and (evaluation.worst(path, WORST_RUNS[0])[hopeless] > 0).any()
+                and not evaluation.reference_is_off(path, right)
+            ):
+                return self._mismatch()
+        return None
+
+    def _by_audit(self, audit: Audit, misplaced: bool) -> Ruling:
+        evaluation, path, actual = self._evaluation, self._path, self._actual
+        reports = audit.leading_to(path)
+        # A zero's sign matters if it moves an infinity, unless a later op leaves that sign open.
+        last_choice = max((n for n, (_, r) in enumerate(reports) if r.choice), default=-1)
+        faults = [
+            r.fault or (r.wrong_zero if misplaced and n > last_choice else "")
+            for n, (_, r) in enumerate(reports)
+        ]
+        if faults := list(dict.fromkeys(filter(None, faults))):
+            lines = [f"On its own inputs, {text}" for text in faults[:FAULTS_SHOWN]]
+            return self._mismatch("\n".join(lines), with_figures=not misplaced)
+        audited = audit.result(path)
+        if to_bytes(actual).data == to_bytes(audited).data:
+            last = [report.sharpness for _, report in reports if report.sharpness][-1:]
+            least = precision(actual.dtype).eps / 2 if is_inexact(actual.dtype) else 0.0
+            fit = Fit(True, max([least, *last]))
+        else:
+            fit, wrong = near_audited(evaluation, path, actual, audited)
+            if not fit.passes:
+                reason = (
+                    "Each op is right when its result is returned too, so the fault is in fusing "
+                    "them, or in how results are passed."
+                )
+                return self._mismatch(reason, wrong, with_figures=not misplaced)
+        notes = list(
+            dict.fromkeys(
+                f"{r.choice}, and this backend chose differently" for _, r in reports if r.choice
+            )
+        )
+        if tied := [(step, report.ties) for step, report in reports if report.ties]:
+            notes.append(
+                f"{self._ties_note(sum(count for _, count in tied))}, first at {tied[0][0]}"
+            )
+        elif not is_inexact(actual.dtype) and not notes:
+            notes.append(self._ties_note(int(np.sum(actual != evaluation.tf_results[path]))))
+        cause = max((r.imprecise for _, r in reports if r.imprecise), default=(0, ""))[1]
+        if notes or not is_inexact(actual.dtype):
+            return Ruling(True, notes=(*notes, *[cause] * bool(cause)), sharpness=fit.sharpness)
+        return self._agreement(
+            fit,
+            cause or "each op is right on its own inputs, and the program magnifies rounding",
+            always_note=bool(cause),
+        )
+
+    def _by_poorest_kernel(self, why: str) -> Ruling:
+        """With no audit, a value passes if the poorest honest kernels could have given it."""
+        evaluation, path, actual = self._evaluation, self._path, self._actual
+        reason, right = f"No audit could settle it: {why}.", evaluation.tf_results[path]
+        if not is_inexact(actual.dtype) or path in evaluation.run.decided:
+            wrong = (actual != right).reshape(-1) & (evaluation.worst(path, WORST_RUNS[1]) == 0)
+            if margins := evaluation.margins(path, actual):
+                wrong = (actual != right).reshape(-1) & ~(margins.needed < 8 * margins.allowed)
+            notes = (self._ties_note(int(np.sum(actual != right))),)
+            return self._mismatch(reason, wrong) if wrong.any() else Ruling(True, notes=notes)
+        if evaluation.reference_is_off(path, right):
+            if evaluation.against_good_kernel(path, actual, slack=4).passes:
+                agrees = compare_values(
+                    path, right, actual, Tolerance(), stated_bound(right, Tolerance())
+                ).agrees
+                if not agrees:
+                    return dataclasses.replace(
+                        self._mismatch(reason, np.zeros(actual.size, bool)), reference_is_off=True
+                    )
+            raise CannotDecide("tf is further from float64 than rounding explains")
+        if (wrong := evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])).any():
+            return self._mismatch(reason, wrong)
+        worst, limits = evaluation.worst(path, WORST_RUNS[1]), precision(actual.dtype)
+        size = np.abs(evaluation.run.results[path]).reshape(-1)
+        shares = 2 * worst[size > 0] / size[size > 0]
+        sharpness = max(float(np.quantile(shares, 0.1)) if shares.size else 1.0, limits.eps)
+        return self._agreement(
+            Fit(True, sharpness), "the poorest honest kernels could explain that"
+        )
+
+    def _ties_note(self, count: int) -> str:
+        return f"{self._path} has {plural(count, 'tie')} that rounding could tip either way"
+
+    def _relative_errors(self) -> tuple[float, float]:
+        """Of tf's result and of this one."""
+        exact, sides = (
+            self._evaluation.run.results[self._path],
+            (self._evaluation.tf_results[self._path], self._actual),
+        )
+        theirs, own = (
+            residuals.measure(side, exact, lambda _, y: np.ones(1)).relative for side in sides
+        )
+        return theirs, own
+
+    def _agreement(self, fit: Fit, cause: str = "", always_note: bool = False) -> Ruling:
+        theirs, own = self._relative_errors()
+        factor = own / max(theirs, precision(self._actual.dtype).eps / 8)
+        notes = []
+        if cause and (always_note or factor >= NOTED_FACTOR):
+            notes.append(
+                f"{self._path} has {factor:.{0 if factor >= 10 else 1}f} times tf's error: {cause}"
+            )
+        tf_is_worse = theirs > 16 * max(own, precision(self._actual.dtype).eps)
+        return Ruling(
+            True,
+            "",
+            theirs,
+            own,
+            None,
+            tf_is_worse,
+            notes=tuple(notes),
+            sharpness=min(fit.sharpness, 1.0),
+        )
+
+    def _mismatch(
+        self, reason: str = "", wrong: Array | None = None, with_figures: bool = True
+    ) -> Ruling:
+        evaluation, path, actual = self._evaluation, self._path, self._actual
+        right, exact = evaluation.tf_results[path], evaluation.run.results[path]
+        if not with_figures:
+            return Ruling(False, reason, wrong=special_values_differ(actual, right))
+        if margins := evaluation.margins(path, actual):
+            wrong = (actual != right).reshape(-1) & ~margins.tied
+            at = int(np.where(wrong, margins.needed, -1).argmax())
+            needed = (
+                f"would have to move by {margins.needed[at]:.1e}"
+                if np.isfinite(margins.needed[at])
+                else "can never give it"
+            )
+            margin = (
+                f"Not a tie: for the answer at {list(index_of(at, actual.shape))}, the inputs of "
+                f"{evaluation.run.decided[path].op} {needed}. "
+                f"Rounding moves them by at most {margins.allowed[at]:.1e}."
+            )
+            return Ruling(False, f"{margin * bool(wrong.any())}\n{reason}".strip(), wrong=wrong)
+        if not is_inexact(actual.dtype):
+            return Ruling(False, f"Not a tie. {reason}", wrong=wrong)
+        fit = evaluation.against_good_kernel(path, actual)
+        assert fit.residual
+        tf_is_off = fit.passes and evaluation.reference_is_off(path, right)
+        wrong = evaluation.beyond_good_kernel(path, actual, exact) if wrong is None else wrong
+        rest = np.where(wrong.reshape(actual.shape), right, actual)
+        if not wrong.any() or not evaluation.against_good_kernel(path, rest, slack=3).passes:
+            # The values that do not stand out are wrong too.
+            return Ruling(False, reason, *self._relative_errors(), fit.sharpness, tf_is_off)
+        with np.errstate(all="ignore"):
+            at = int(
+                np.where(
+                    wrong, np.nan_to_num(np.abs(widen(actual) - widen(right))).reshape(-1), -1
+                ).argmax()
+            )
+        y = exact.reshape(-1)[at : at + 1]
+        parts = residuals.components(y)
+        place = slice(at * parts.size, (at + 1) * parts.size)
+        allowed = residuals.largest_expected(fit.residual.count) * float(
+            evaluation.deviation(path)(place, parts).min()
+        )
+        theirs, own = (
+            float(np.abs(widen(side.reshape(-1)[at : at + 1]) - y)[0]) for side in (right, actual)
+        )
+        return Ruling(
+            False, reason, theirs, own, allowed, tf_is_off, index_of(at, actual.shape), wrong=wrong
+        )

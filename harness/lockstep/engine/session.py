@@ -203,7 +203,7 @@ class Session:
                     self.client(name).interrupt()
             raise
         described = {name: self._with_route(name, outcomes[name]) for name in names}
-        return Comparison(self, call, described, self.rules)
+        return Comparison(self, call, described, self.rules, audits=self.settings.audit)
 
     def dump(self, comparison: Comparison, net_name: str = "") -> list[str]:
         """Writes a call's tensor dump, if dumps are on. Returns a line for each that failed."""
@@ -257,11 +257,20 @@ class Session:
         return self.client(backend).describe(plan.program, self.settings.backend_timeout)
 
     def in_tensorflow(
-        self, task: Callable[..., Any], call: Call, backend: str, *args: Any, seconds: float = 0
+        self,
+        task: Callable[..., Any],
+        call: Call,
+        backend: str,
+        *args: Any,
+        seconds: float = 0,
+        keep: Iterable[Array] = (),
     ) -> Any:
-        """Performs a task in TensorFlow's worker, which keeps this backend's variables for it."""
-        timeout, state = max(self.settings.backend_timeout, seconds), call.state_on(backend)
-        keep = [state[name] for name in call.graph.state_names]
+        """Performs a task in TensorFlow's worker, within `seconds` or else the backends' timeout.
+
+        The worker keeps this backend's variables for later tasks, and the arrays in `keep`.
+        """
+        timeout, state = seconds or self.settings.backend_timeout, call.state_on(backend)
+        keep = [*keep, *(state[name] for name in call.graph.state_names)]
         return worker.perform(task, call.graph, *args, timeout=timeout, keep=keep)
 
     def _tf_inputs(self, call: Call, backend: str) -> tuple[Sequence[Array], dict[str, Array]]:

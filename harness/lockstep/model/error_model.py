@@ -72,10 +72,39 @@ _FACTORS = {
     **dict.fromkeys("Betainc Digamma Igamma Igammac Lgamma Polygamma Zeta".split(), 16.0),
 }
 
+# XNNPACK's float16 `exp` gives no subnormals.
+_FLUSHING = frozenset({"Exp", "Sigmoid", "Softmax"})
+_FLOAT16 = 19
 
-def output_error(node: NodeDef, inputs: Sequence[Array], result: Array) -> Array:
-    """For an op that is not a sum. `inputs` are its float inputs."""
+JUMPS = frozenset(
+    """Ceil FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Floor
+    FloorDiv FloorMod LeakyReluGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 Mod Qr
+    QuantizeAndDequantizeV2 QuantizeAndDequantizeV4 Relu6Grad ReluGrad Rint Round SelfAdjointEigV2
+    Sign Svd TruncateDiv TruncateMod""".split()
+)
+"""Ops whose float result can jump when an input barely moves. So can any other type's."""
+
+SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
+
+OPEN_ZERO_SIGN = SUMS | frozenset(
+    """ClipByValue Max MaxPool MaxPool3D MaxPoolV2 Maximum Min Minimum Relu Relu6 Relu6Grad ReluGrad
+    SegmentMax SegmentMin TopKV2 UnsortedSegmentMax UnsortedSegmentMin""".split()
+)
+"""Ops that may give either +0 or -0: they pick between equal values, or add in any order."""
+
+IN_ORDER_DEVIATION = 0.42
+"""The standard deviation of one rounding, in units of the roundoff times the value's size."""
+
+
+def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multiplied: bool) -> Array:
+    """For an op that is not a sum. `inputs` are its float inputs, and `multiplied` says whether
+    its result goes into a product. A complex answer holds the errors of the two parts."""
     op, size = node.op, np.abs(result)
+    if result.dtype.kind == "c" and op in ("Add", "AddV2", "BiasAdd", "Cast", "Sub"):
+        return np.asarray(np.abs(result.real) + 1j * np.abs(result.imag))
+    if result.dtype.kind == "c" and op in ("Mul", "Square"):
+        (a, b), (c, d) = ((np.abs(x.real), np.abs(x.imag)) for x in (inputs[0], inputs[-1]))
+        return np.asarray(2 * (a * c + b * d) + 2j * (a * d + b * c))
     if op in ROUNDED_ONCE:
         return np.asarray(size)
     if op in DIVISIONS:
@@ -93,19 +122,40 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array) -> Array
         factor = factor + math.sqrt(inputs[0].size / (1 if op == "Cumprod" else result.size))
     elif op.startswith("FusedBatchNorm") and "Grad" not in op and _training(node):
         # The variance may be taken as E[x^2] - E[x]^2, which cancels.
-        x = inputs[0]
+        x, size = inputs[0], size + np.abs(inputs[2]).max()  # The offset may cancel the rest.
         factor = factor + math.sqrt(x.size / inputs[1].size) * np.mean(x**2) / np.var(x)
-    # TensorFlow writes GELU with erfc, but it is defined, and fused elsewhere, with 1 + erf.
-    absolute = op in _ABSOLUTE or (op == "Erfc" and "gelu" in node.name.lower())
+    # TensorFlow writes GELU as x * erfc(...), but it is defined, and fused elsewhere, with 1 + erf.
+    absolute: bool | Array = op in _ABSOLUTE or (op == "Erfc" and multiplied)
+    if op in ("Sin", "Tan"):  # Just above zero there is no multiple of pi to shift by.
+        absolute = np.where(inputs[0].real < 0, 1, np.minimum(1, np.abs(inputs[0])))
     error = factor * (size + (np.minimum(1, _MOST_LOST * size) if op in _NEAR_ZERO else absolute))
+    if op in ("Svd", "SelfAdjointEigV2") and result.ndim < inputs[0].ndim:
+        # Iterating stops at a tolerance that is relative to the largest value.
+        error = error + 8 * size.max(-1, keepdims=True)
+    if op in _FLUSHING and node.attr["T"].type == _FLOAT16:
+        error = error + flushed(op, size) * 2.0**11
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
     return np.asarray(error)
 
 
+def flushed(op: str, size: Array) -> Array:
+    """What each float16 result loses, or gains, if `exp` gives zero in place of a subnormal."""
+    if op != "Softmax":
+        return np.where(size < 1.1 * 2.0**-14, size, 0)
+    lost = np.where(size < 1.1 * 2.0**-14 * size.max(-1, keepdims=True), size, 0)
+    return np.asarray(lost + size * lost.sum(-1, keepdims=True))
+
+
 def _training(node: NodeDef) -> bool:
     return "is_training" not in node.attr or bool(node.attr["is_training"].b)
+
+
+def in_order_error(total: Array, squares: Array, count: Array) -> Array:
+    """The root of the sum of the squares of the running totals, when terms are added in order."""
+    spread = np.hypot(np.abs(total) / math.sqrt(3), np.sqrt(squares / 2))
+    return np.asarray(np.sqrt(np.maximum(count, 1)) * spread)
 
 
 def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain: float) -> Array:
@@ -115,9 +165,10 @@ def sum_error(total: Array, squares: Array, count: Array, roundoff: float, gain:
     are all alike round the same way every time, and then the errors add up in a straight line.
     """
     size, count = np.abs(total), np.maximum(count, 1)
-    walk = np.sqrt(count) * np.hypot(size / math.sqrt(3), np.sqrt(squares / 2))
     alike = squares / count - (size / count) ** 2 < (roundoff * size) ** 2 + 1e-12 * squares / count
-    return np.asarray(walk + size + np.where(alike, count * size / (3 * gain), 0))
+    return np.asarray(
+        in_order_error(total, squares, count) + size + np.where(alike, count * size / (3 * gain), 0)
+    )
 
 
 def sums_exactly(inputs: Sequence[Array], squares: Array, count: Array, roundoff: float) -> Array:

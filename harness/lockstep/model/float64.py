@@ -3,32 +3,51 @@
 It uses TensorFlow's own kernels, op by op, and so shares no fault with the StableHLO export.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact, widen
+from lockstep.compare import ties
+from lockstep.compare.precision import chunks
+from lockstep.compare.residuals import components, errors
 from lockstep.model import error_model
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import Apply, GraphInterpreter, Op, OutOfSteps, Tensor
+from lockstep.model.noise import Noise, roundoff_of, wide_type
 from lockstep.model.runtime import to_array, to_tensor
-from lockstep.model.suspects import random_ops
+from lockstep.model.suspects import is_random
 
 MAX_STEPS = 300_000
 """The most ops that one evaluation may run, counting each turn of a loop."""
 
-# A simulated error is this many times the size that the error model gives, so that a few runs
-# reach past the worst that real rounding does, even across a ReLU's corner or a comparison.
-_GAIN, _GAIN_16_BIT = 4.0, 2.0
-
 # These depend on the width of their floats, so they run in the real type.
 _WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated", "AsString")
 
+_TYPICAL_SHARE = 0.2
+"""A good kernel's standard deviation, as a share of the error model's bound for any honest one."""
+
 _EXACT_IF_REPRESENTABLE = error_model.ROUNDED_ONCE | error_model.DIVISIONS
+
+
+DECISION = "decision"
+"""Marks a value that depends on a decision. One that depends on a random op has that op's name."""
+
+_KEEP_ORDER = frozenset({"Cast", "ExpandDims", "Reshape", "Squeeze"})
+
+
+@dataclass(frozen=True)
+class Decided:
+    """The decision op whose answer a result is."""
+
+    op: str
+    shape: tuple[int, ...]
+    inputs: tuple[str, ...]
+    """The keys of its inputs in `Exact.results`."""
 
 
 @dataclass(frozen=True)
@@ -36,54 +55,87 @@ class Exact:
     """A call's evaluation in float64."""
 
     results: dict[str, Array]
+    marks: dict[str, frozenset[str]]
+    decided: dict[str, Decided]
     operand_size: float
     """The typical size of a value in the largest tensor on the way."""
     steps: int
 
 
-def obstacle(graph: Graph) -> str:
-    """Why the graph cannot be evaluated a second time, if it cannot."""
-    if found := random_ops(graph, stateless=False):
-        return f"{found[0]} draws other numbers each time it runs"
-    if any("Table" in op and "Find" not in op for op in graph.op_types):
-        return "running the call again would change its lookup table"
-    return ""
-
-
 def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
     """The evaluation, or the reason why there is none."""
+    if any("Table" in op and "Find" not in op for op in graph.op_types):
+        return "running the call again would change its lookup table"
     try:
         return _Evaluator(graph, values).exact()
     except OutOfSteps:
         return f"the call runs more than {MAX_STEPS:,} ops"
 
 
-def spread(
-    graph: Graph, values: Sequence[Array | None], run: Exact, seeds: Sequence[int]
+def typical_errors(
+    graph: Graph, values: Sequence[Array | None], run: Exact, rounded: Collection[int], count: int
+) -> tuple[dict[str, Array], dict[str, float]]:
+    """What a good kernel's rounding does, over this many simulated runs.
+
+    Returns the standard deviation of each float value, and of each tensor's slope. The slots in
+    `rounded` hold values that were rounded, and that a fused kernel may have used unrounded.
+    """
+    floats = {p: components(v) for p, v in run.results.items() if is_inexact(v.dtype)}
+    squares = {path: np.zeros(value.size) for path, value in floats.items()}
+    slopes, evaluator = dict.fromkeys(floats, 0.0), _Evaluator(graph, values)
+    with np.errstate(all="ignore"):
+        for seed in range(count):
+            results = evaluator.simulate(Noise(seed, 1, worst=False), run, rounded)
+            for path in results.keys() & floats.keys():
+                moved, along, power = components(results.pop(path)), 0.0, 0.0
+                for part in chunks(moved.size):
+                    e, y = errors(moved, floats[path], part)
+                    squares[path][part] += e * e / count
+                    along, power = along + e @ y, power + y @ y
+                slopes[path] += (along / power) ** 2 / count if 0 < power < math.inf else 0
+    deviations = {path: np.sqrt(total, out=total) for path, total in squares.items()}
+    return deviations, {path: math.sqrt(total) for path, total in slopes.items()}
+
+
+def worst_errors(
+    graph: Graph,
+    values: Sequence[Array | None],
+    run: Exact,
+    rounded: Collection[int],
+    seeds: Sequence[int],
 ) -> dict[str, Array]:
-    """For each float value, the furthest that simulated rounding moves it in these runs."""
+    """For each value, the furthest that the poorest honest kernels move it in these runs.
+
+    Runs come in pairs with opposite noise, so that both sides of a corner are tried.
+    """
     evaluator = _Evaluator(graph, values)
-    furthest = {p: np.zeros(v.shape) for p, v in run.results.items() if is_inexact(v.dtype)}
-    for seed in seeds:
-        rounded = evaluator.rounded(seed, run.steps)
-        for path, moved in furthest.items():
-            np.maximum(moved, distance(rounded.get(path), run.results[path]), out=moved)
+    furthest = {p: np.zeros(v.shape) for p, v in run.results.items() if v.dtype.kind != "O"}
+    with np.errstate(all="ignore"):
+        for seed in seeds:
+            results = evaluator.simulate(
+                Noise(seed // 2, -1 if seed % 2 else 1, worst=True), run, rounded
+            )
+            for path in results.keys() & furthest.keys():
+                sides = results.pop(path).reshape(-1), run.results[path].reshape(-1)
+                moved = furthest[path].reshape(-1)
+                for part in chunks(moved.size):
+                    distance = np.abs(widen(sides[0][part]) - widen(sides[1][part]))
+                    moved[part] = np.maximum(moved[part], np.nan_to_num(distance, nan=0, posinf=0))
     return furthest
 
 
-def distance(value: Array | None, exact: Array) -> Array:
-    if value is None or value.shape != exact.shape:
-        return np.zeros(exact.shape)
-    with np.errstate(all="ignore"):
-        return np.asarray(np.nan_to_num(np.abs(value - exact), nan=0, posinf=0))
+def is_decision(op: Op) -> bool:
+    discrete = any(dtype.is_integer or dtype.is_bool for dtype in op.output_types)
+    takes_floats = any(map(_is_float, op.input_types)) and op.type not in error_model.SHAPES
+    return takes_floats and (discrete or op.type in error_model.JUMPS)
+
+
+def _marks(tensor: Tensor) -> frozenset[str]:
+    return getattr(tensor, "lockstep_marks", frozenset())
 
 
 def _is_float(dtype: Any) -> bool:
     return bool(dtype.is_floating or dtype.is_complex)
-
-
-def _wide(dtype: Any) -> Any:
-    return tf.complex128 if dtype.is_complex else tf.float64 if dtype.is_floating else dtype
 
 
 def _cast(tensors: Sequence[Tensor], types: Sequence[Any]) -> list[Tensor]:
@@ -93,11 +145,17 @@ def _cast(tensors: Sequence[Tensor], types: Sequence[Any]) -> list[Tensor]:
 
 class _Evaluator:
     def __init__(self, graph: Graph, values: Sequence[Array | None]) -> None:
-        self._interpreter = GraphInterpreter(graph)
-        self._values = [widen(v) if v is not None and is_inexact(v.dtype) else v for v in values]
+        self._interpreter, self._values = GraphInterpreter(graph), values
         self._wide_ops: dict[Op, Op] = {}
         self._constants: dict[Op, list[Tensor]] = {}
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
+        self._multiplied = {
+            (name, operand.partition(":")[0])
+            for name, function in graph.functions.items()
+            for node in function.node_def
+            for operand in node.input
+            if node.op == "Mul"
+        }
 
     def exact(self) -> Exact:
         largest = 0.0
@@ -108,24 +166,67 @@ class _Evaluator:
             if op.type not in error_model.EXACT:
                 sizes = (_typical_size(t) for t in (*inputs, *outputs) if _is_float(t.dtype))
                 largest = max([largest, *sizes])
+            marks = frozenset(
+                [DECISION] * is_decision(op) + [op.node.name] * is_random(op.type, False)
+            )
+            if marks := marks.union(*map(_marks, inputs)):
+                written = [t for t in inputs if t.dtype == tf.resource and not outputs]
+                for tensor in (*outputs, *written):
+                    tensor.lockstep_marks = marks
             return outputs
 
-        return Exact(self._run(watch, MAX_STEPS), largest, self._interpreter.steps)
+        interpreter = self._interpreter
+        tensors, decided = self._run(watch, MAX_STEPS, None, ())
+        chosen = frozenset[str]().union(*map(_marks, interpreter.selectors))
+        marks = {p: chosen | _marks(interpreter.written.get(p, t)) for p, t in tensors.items()}
+        results = {path: to_array(tensor) for path, tensor in tensors.items()}
+        return Exact(results, marks, decided, largest, interpreter.steps)
 
-    def rounded(self, run: int, steps: int) -> dict[str, Array]:
-        """One seeded run with simulated rounding. Empty if the noise made it fail or loop.
-
-        Runs come in pairs with opposite noise, so that both sides of a corner are tried.
-        """
-        noise = _Noise(run // 2, -1 if run % 2 else 1)
+    def simulate(self, noise: Noise, run: Exact, rounded: Collection[int]) -> dict[str, Array]:
+        """One run with simulated rounding. Empty if the noise made it fail or loop."""
         try:
-            return self._run(lambda op, x: self._round(op, x, noise), 2 * steps + 1000)
+            tensors, _ = self._run(
+                lambda op, x: self._round(op, x, noise), 2 * run.steps + 1000, noise, rounded
+            )
         except (OutOfSteps, tf.errors.OpError):
             return {}
+        same = (
+            p for p, t in tensors.items() if p in run.results and t.shape == run.results[p].shape
+        )
+        return {path: to_array(tensors[path]) for path in same}
 
-    def _run(self, apply: Apply, budget: int) -> dict[str, Array]:
+    def _run(
+        self, apply: Apply, budget: int, noise: Noise | None, rounded: Collection[int]
+    ) -> tuple[dict[str, Tensor], dict[str, Decided]]:
+        """Where a result is a decision's answer, that decision's inputs are results too."""
+
+        def remember(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+            outputs = apply(op, inputs)
+            earlier = op.type in _KEEP_ORDER and getattr(inputs[0], "lockstep_decision", None)
+            if earlier and (op.type != "Cast" or _same_values(inputs[0], outputs[0])):
+                outputs[0].lockstep_decision = earlier
+            elif op.type in ties.DIRECT and is_decision(op) and inputs[0].dtype.is_floating:
+                if not (op.type == "Cast" and outputs[0].dtype.is_bool):
+                    outputs[-1].lockstep_decision = op.type, tuple(outputs[-1].shape), inputs
+            return outputs
+
+        def given(slot: int, value: Array | None) -> Array | None:
+            if value is None or not is_inexact(value.dtype):
+                return value
+            if noise and slot in rounded:
+                return to_array(noise.round(widen(value), tf.as_dtype(value.dtype)))
+            return widen(value)
+
         with np.errstate(all="ignore"):
-            return self._interpreter.run(self._values, apply, budget)
+            values = [given(slot, value) for slot, value in enumerate(self._values)]
+            tensors, decided = self._interpreter.run(values, remember, budget), {}
+        for path, tensor in list(tensors.items()):
+            if found := getattr(tensor, "lockstep_decision", None):
+                op_type, shape, inputs = found
+                keys = tuple(f"{path}, input {index}" for index in range(len(inputs)))
+                tensors.update(zip(keys, inputs, strict=True))
+                decided[path] = Decided(op_type, shape, keys)
+        return tensors, decided
 
     def _execute(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         """Runs an op in float64, or in its real type where it has no float64 kernel."""
@@ -133,7 +234,7 @@ class _Evaluator:
             return self._constants[op]
         if op not in self._wide_ops:
             narrow = op.type.startswith(_WIDTH_MATTERS)
-            self._wide_ops[op] = op if narrow else Op.of(op.function, op.node, _wide)
+            self._wide_ops[op] = op if narrow else Op.of(op.function, op.node, wide_type)
         wide = self._wide_ops[op]
         try:
             outputs = wide.execute(_cast(inputs, wide.input_types))
@@ -144,35 +245,42 @@ class _Evaluator:
         ):
             outputs = op.execute(_cast(inputs, op.input_types))
             self._wide_ops[op] = op
-        outputs = _cast(outputs, [_wide(output.dtype) for output in outputs])
+        outputs = _cast(outputs, [wide_type(output.dtype) for output in outputs])
         if op.type == "Const":
             self._constants[op] = outputs
         return outputs
 
-    def _round(self, op: Op, inputs: list[Tensor], noise: "_Noise") -> list[Tensor]:
+    def _round(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
         if op.type in error_model.EXACT or op.type.startswith("TensorList"):
             return self._execute(op, inputs)
         if tf.resource in op.input_types:
             return self._round_update(op, inputs, noise)
         if not any(map(_is_float, op.output_types)):
             return self._execute(op, inputs)
-        outputs = self._execute_near(op, inputs, noise)
+        outputs = list(self._execute_near(op, inputs, noise))
         floats = [to_array(tensor) for tensor in inputs if _is_float(tensor.dtype)]
         for index, dtype in enumerate(op.output_types):
             if not _is_float(dtype) or not (result := to_array(outputs[index])).size:
                 continue
+            if _never_rounds(op, floats):
+                continue
             if op.type in error_model.SUMS:
-                error = self._sum_error(op, inputs, floats, result, dtype)
+                error = self._sum_error(op, inputs, floats, result, dtype, noise)
+            elif op.type in error_model.ROUNDED_ONCE and not (noise.worst or dtype.is_complex):
+                error = np.zeros(())
             else:
-                error = error_model.output_error(op.node, floats, result)
-            if op.type in _EXACT_IF_REPRESENTABLE and _wide(dtype) != dtype:
-                error = np.where(result.astype(dtype.as_numpy_dtype) == result, 0, error)
-            outputs = [*outputs[:index], noise.add(result, error, dtype), *outputs[index + 1 :]]
+                multiplied = (op.function, op.node.name) in self._multiplied
+                error = error_model.output_error(op.node, floats, result, multiplied)
+                error = error if noise.worst else error * _TYPICAL_SHARE
+            exact_sum = op.type in error_model.SUMS and not error.any()
+            is_narrow = wide_type(dtype) != dtype
+            exact_if_representable = is_narrow and (exact_sum or op.type in _EXACT_IF_REPRESENTABLE)
+            outputs[index] = noise.add(result, error, dtype, exact_if_representable)
         return outputs
 
-    def _execute_near(self, op: Op, inputs: list[Tensor], noise: "_Noise") -> list[Tensor]:
+    def _execute_near(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
         """Runs an op on slightly wrong inputs, if it is of a kind that may act so."""
-        if op.type in error_model.EXACT_INPUTS:
+        if op.type in error_model.EXACT_INPUTS or not noise.worst:
             return self._execute(op, inputs)
         nudged = [
             noise.add(to_array(t), error_model.INPUT_ERROR * np.abs(to_array(t)), dtype)
@@ -191,7 +299,7 @@ class _Evaluator:
             for t, clean in zip(outputs, self._execute(op, inputs), strict=True)
         ]
 
-    def _round_update(self, op: Op, inputs: list[Tensor], noise: "_Noise") -> list[Tensor]:
+    def _round_update(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
         """An op that updates variables in place, such as `assign_add` or an optimizer's step."""
         dtype = op.attrs.get("dtype") or op.attrs.get("T")
         if dtype is None or not _is_float(dtype):
@@ -199,19 +307,29 @@ class _Evaluator:
         handles = [tensor for tensor in inputs if tensor.dtype == tf.resource]
 
         def read(handle: Tensor) -> Array:
-            return to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=_wide(dtype)))
+            return to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=wide_type(dtype)))
 
         before = [read(handle) for handle in handles]
         outputs = self._execute(op, inputs)
         for handle, old in zip(handles, before, strict=True):
             new = read(handle)
             error = np.where(new == old, 0, np.abs(new) + 4 * np.abs(new - old))
-            tf.raw_ops.AssignVariableOp(resource=handle, value=noise.add(new, error, dtype))
+            noisy = to_array(noise.add(new, error if noise.worst else np.zeros(()), dtype))
+            tf.raw_ops.AssignVariableOp(resource=handle, value=np.where(new == old, new, noisy))
         return outputs
 
     def _sum_error(
-        self, op: Op, inputs: list[Tensor], floats: list[Array], result: Array, dtype: Any
+        self,
+        op: Op,
+        inputs: list[Tensor],
+        floats: list[Array],
+        result: Array,
+        dtype: Any,
+        noise: Noise,
     ) -> Array:
+        if dtype.size == 2 and not noise.worst:
+            return np.zeros(())  # A good kernel adds in float32, and rounds once.
+
         def on(change: Callable[[Array], Array]) -> Array:
             changed = [
                 to_tensor(np.asarray(change(to_array(t)), t.dtype.as_numpy_dtype))
@@ -230,38 +348,27 @@ class _Evaluator:
                 count = on(np.ones_like)
                 self._counts[op] = shapes, count if np.ptp(count) else np.asarray(count.max())
             count = self._counts[op][1]
-        roundoff, gain = _roundoff(dtype)
+        roundoff, gain = roundoff_of(dtype)
         error = error_model.sum_error(result, squares, count, roundoff, gain)
+        if not noise.worst:
+            error = error_model.IN_ORDER_DEVIATION * error_model.in_order_error(
+                result, squares, count
+            )
         exact = error_model.sums_exactly(floats, squares * (terms or 1) ** 2, count, roundoff)
         # An average still has its division.
-        return np.where(exact, 2 * np.abs(result) if terms else 0, error)
+        return np.where(exact, 2 * np.abs(result) if terms and noise.worst else 0, error)
 
 
-def _roundoff(dtype: Any) -> tuple[float, float]:
-    """The type's unit roundoff, and the gain to simulate it with."""
-    info = ml_dtypes.finfo(dtype.as_numpy_dtype)
-    return float(info.eps) / 2, _GAIN if info.bits > 16 else _GAIN_16_BIT
+def _never_rounds(op: Op, floats: Sequence[Array]) -> bool:
+    """A cast to a wider type, or a scaling by a power of two."""
+    if op.type == "Cast":
+        return bool(floats) and op.input_types[0].size < op.output_types[0].size
+    factors = floats if op.type == "Mul" else floats[1:] if op.type == "RealDiv" else ()
+    return any(x.size == 1 and x.dtype.kind == "f" and abs(np.frexp(x)[0]) == 0.5 for x in factors)
 
 
-class _Noise:
-    def __init__(self, seed: int, sign: int) -> None:
-        self._random, self._sign = np.random.default_rng(seed), sign
-
-    def _draw(self, shape: tuple[int, ...]) -> Array:
-        """Between 0.5 and 1 in size, so that no draw is too small to show."""
-        uniform = self._random.random(shape, np.float32) - np.float32(0.5)
-        return np.asarray(self._sign * (uniform + np.copysign(np.float32(0.5), uniform)))
-
-    def add(self, value: Array, error: Array, dtype: Any) -> Tensor:
-        roundoff, gain = _roundoff(dtype)
-        info = ml_dtypes.finfo(dtype.as_numpy_dtype)
-        # Near zero a type's steps stop shrinking, or the value is flushed to zero altogether.
-        least = float(info.smallest_subnormal if dtype == tf.float16 else info.tiny)
-        size = gain * roundoff * error + np.where(error > 0, np.minimum(np.abs(value), least), 0)
-        draw = self._draw(value.shape)
-        if dtype.is_complex:
-            draw = draw + 1j * self._draw(value.shape)
-        return to_tensor(np.asarray(value + np.where(np.isfinite(size), size, 0) * draw))
+def _same_values(a: Tensor, b: Tensor) -> bool:
+    return bool(np.array_equal(to_array(a), to_array(b)))
 
 
 def _typical_size(tensor: Tensor) -> float:

@@ -137,7 +137,7 @@ class GraphInterpreter:
         self.steps = 0
         self._schedules: dict[str, _Schedule] = {}
 
-    def run(self, values: Sequence[Array | None], apply: Apply, budget: int) -> dict[str, Array]:
+    def run(self, values: Sequence[Array | None], apply: Apply, budget: int) -> dict[str, Tensor]:
         """Takes one value for each slot. Returns the outputs and the written variables, by name."""
         self.begin(apply, budget)
         graph, inputs, written = self.graph, [], {}
@@ -153,10 +153,15 @@ class GraphInterpreter:
             results = dict(zip(graph.outputs, self.call(MAIN, inputs), strict=True))
             for path, (handle, dtype) in written.items():
                 results[path] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-        return {path: to_array(tensor) for path, tensor in results.items()}
+                self.written[path] = handle
+        return results
 
     def begin(self, apply: Apply, budget: int) -> None:
         self.steps, self._budget, self._apply = 0, budget, apply
+        self.written: dict[str, Tensor] = {}
+        """The handle of each variable among the results."""
+        self.selectors: list[Tensor] = []
+        """The tensors that chose a branch, or whether a loop went on."""
 
     def call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         if name not in self._schedules:
@@ -179,11 +184,14 @@ class GraphInterpreter:
         if kind == "PartitionedCall":
             return self.call(attrs["f"], inputs)
         if kind in ("If", "Case"):
+            self.selectors.append(inputs[0])
             return self.call(op.branch(inputs[0]), inputs[1:])
         if kind == "While":
-            while truth(self.call(attrs["cond"], inputs)[0]):
+            while True:
+                self.selectors.append(proceed := self.call(attrs["cond"], inputs)[0])
+                if not truth(proceed):
+                    return inputs
                 inputs = self.call(attrs["body"], inputs)
-            return inputs
         if kind in ("Identity", "IdentityN", "NoOp", "PrintV2"):
             return [] if kind == "PrintV2" else inputs
         return self._apply(op, inputs)

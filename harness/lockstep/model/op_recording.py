@@ -8,14 +8,15 @@ set of steps is a pure computation, which is what lets `slicing` cut anywhere.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from lockstep.arrays import Array
 from lockstep.model.graph import MAIN, Graph, Site
-from lockstep.model.interpreter import GraphInterpreter, Op, Tensor, truth
+from lockstep.model.interpreter import GraphInterpreter, Op, Tensor, truth, variable_path
 from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
 MAX_STEPS = 2_000_000
@@ -70,6 +71,8 @@ class Trace:
     """Which turn of which loop this is, or which branch. Empty for the function itself."""
     steps: list[Step] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+    named: dict[str, Value] = field(default_factory=dict)
+    """For the function itself: its outputs and the variables that it may write, by path."""
 
     @functools.cached_property
     def live(self) -> set[Value]:
@@ -107,6 +110,9 @@ class _Recorder(GraphInterpreter):
         """The tensor itself, or for a variable's handle the value that it now holds."""
         variable = self._variables.get(id(tensor))
         return variable.value.tensor if variable else tensor
+
+    def value_of(self, tensor: Tensor) -> Value:
+        return self._values[id(self.current(tensor))]
 
     def record(self, function: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [variable.value for variable in self._variables.values()]
@@ -178,40 +184,55 @@ def trace_call(graph: Graph, values: Sequence[Array | None]) -> Trace:
             fixed = slot.kind != "argument" and slot.name not in graph.written
             value = Value(tensor, slot.name, origin="weight" if fixed else "computed")
             inputs.append(recorder.give(value, slot.kind == "variable", not fixed))
-        recorder.record(MAIN, inputs)
+        outputs = zip(graph.outputs, recorder.record(MAIN, inputs), strict=True)
+    handles = zip(graph.slots, inputs, strict=True)
+    written = [(variable_path(slot.name), handle) for slot, handle in handles if graph.writes(slot)]
+    trace.named = {path: recorder.value_of(tensor) for path, tensor in (*outputs, *written)}
     return trace
 
 
-def traces_inside(outer: Trace, step: Step) -> Iterator[Trace]:
-    """The branch that a step took, or its condition and body for each turn of its loop."""
-    op = step.op
-    first = 0 if op.kind == "While" else 1
-    current = [value.tensor for value in step.inputs]
+class Inside:
+    """Iterates over the branch that a step took, or the condition and body of its loop's turns.
 
-    def run(function: str, where: str) -> tuple[Trace, list[Tensor]]:
+    A caller may set `own` after each trace: other arrays for some of its values. The next turn then
+    starts from those, and `current` ends as the step's results.
+    """
+
+    def __init__(self, outer: Trace, step: Step) -> None:
+        self._outer, self._step = outer, step
+        self.current = [value.tensor for value in step.inputs]
+        self.own: Mapping[Value, Array] = {}
+        self.returned: list[Value] = []
+        """The values that the latest trace returns."""
+
+    def _run(self, function: str, where: str) -> Generator[Trace, None, list[Tensor]]:
+        outer, step = self._outer, self._step
         trace = Trace(outer.graph, f"{where}, in {outer.where}" if outer.where else where)
         recorder, given = _Recorder(trace), []
         with tf.device(cpu()):
-            for index, before in list(enumerate(step.inputs))[first:]:
+            for index, before in list(enumerate(step.inputs))[step.op.kind != "While" :]:
                 # A literal is fed, not baked in, so that every turn shares one program.
-                fixed = before.origin == "weight" and current[index] is before.tensor
-                value = Value(current[index], before.name, origin="weight" if fixed else "computed")
+                fixed = before.origin == "weight" and self.current[index] is before.tensor
+                value = Value(
+                    self.current[index], before.name, origin="weight" if fixed else "computed"
+                )
                 writable = step.variables.get(index) is not None
                 given.append(recorder.give(value, index in step.variables, writable))
-            outputs = recorder.record(function, given)
-        return trace, [recorder.current(tensor) for tensor in outputs]
+            values = [recorder.value_of(tensor) for tensor in recorder.record(function, given)]
+        self.own, self.returned = {}, values
+        yield trace
+        return [to_tensor(self.own[v]) if v in self.own else v.tensor for v in values]
 
-    if op.kind != "While":
-        with tf.device(cpu()):
-            branch = op.branch(current[0])
-        yield run(branch, f"the branch taken by {step}")[0]
-        return
-    turn = 0
-    while True:
-        condition, (proceed,) = run(op.attrs["cond"], f"the condition before turn {turn} of {step}")
-        yield condition
-        if not truth(proceed):
+    def __iter__(self) -> Iterator[Trace]:
+        step, op = self._step, self._step.op
+        if op.kind != "While":
+            with tf.device(cpu()):
+                branch = op.branch(self.current[0])
+            self.current = yield from self._run(branch, f"the branch taken by {step}")
             return
-        body, current = run(op.attrs["body"], f"turn {turn} of {step}")
-        yield body
-        turn += 1
+        for turn in itertools.count():
+            where = f"turn {turn} of {step}"
+            (proceed,) = yield from self._run(op.attrs["cond"], f"the condition before {where}")
+            if not truth(proceed):
+                return
+            self.current = yield from self._run(op.attrs["body"], where)

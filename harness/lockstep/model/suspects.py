@@ -22,14 +22,9 @@ def _describe(graph: Graph, function: str, name: str, op_type: str) -> str:
     return f'{op_type} "{name}"' + (f" at {site}" if site else "")
 
 
-def random_ops(graph: Graph, stateless: bool) -> list[str]:
-    return [
-        _describe(graph, name, node.name, node.op)
-        for name, function in graph.functions.items()
-        for node in function.node_def
-        if any(word in node.op for word in _RANDOM)
-        and (stateless or not node.op.startswith("Stateless"))
-    ]
+def is_random(op_type: str, stateless: bool) -> bool:
+    draws = any(word in op_type for word in _RANDOM)
+    return draws and (stateless or not op_type.startswith("Stateless"))
 
 
 def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tuple[str, ...]]:
@@ -50,10 +45,13 @@ def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tu
 def describe_causes(graph: Graph, undefined: Sequence[tuple[str, ...]]) -> list[str]:
     """One sentence for a random op, and one for each of `undefined_behaviour`'s answers."""
     random = [
-        f"{op} is random, and backends draw different numbers even from one seed. "
+        f"{_describe(graph, name, node.name, node.op)} is random, and backends "
+        "draw different numbers even from one seed. "
         "Pass the random values in as an argument."
-        for op in random_ops(graph, stateless=True)[:1]
-    ]
+        for name, function in graph.functions.items()
+        for node in function.node_def
+        if is_random(node.op, stateless=True)
+    ][:1]
     return random + [
         f"{_describe(graph, *place)} {what}. The result of that is undefined."
         for *place, what in undefined

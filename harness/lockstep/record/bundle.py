@@ -34,6 +34,7 @@ class Bundle:
     specs: Mapping[str, BackendSpec]
     failed: Mapping[str, Stage]
     rules: Rules
+    audited: bool = False
 
 
 def write(
@@ -92,6 +93,7 @@ def write(
             "reference": bundle.reference,
             "versions": versions(),
             "tolerances": [[rule.to_json() for rule in level] for level in bundle.rules],
+            "audited": bundle.audited,
             "backends": backends,
             "args": [store(value) for value in call.args],
             "initial": store_all({name: call.initial[name] for name in graph.state_names}),
@@ -183,7 +185,9 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     )
     failed = {name: Stage(stage) for name, stage in data["failed"].items()}
     rules = [[Tolerance.from_json(r, str(folder)) for r in level] for level in data["tolerances"]]
-    return Bundle(data["test"], call, reference, outcomes, specs, failed, rules)
+    return Bundle(
+        data["test"], call, reference, outcomes, specs, failed, rules, bool(data.get("audited"))
+    )
 
 
 _LINKED_FROM_BYTES = 1 << 20

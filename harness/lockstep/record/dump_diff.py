@@ -11,7 +11,7 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.compare.precision import precision
-from lockstep.compare.tolerance import EXACT
+from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import check_type, compare_values, stated_bound
 from lockstep.errors import UsageError
 from lockstep.record import dump_files
@@ -20,6 +20,8 @@ JUMP = 100.0
 """The error jumps at an op if it is this many times the worst so far, and past rounding."""
 
 ROUNDING_EPS = 1000.0
+
+EXACT = Tolerance(rtol=0, atol=0)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,8 @@ class Cell:
     seconds: float = 0.0
     compared: int = 0
     warnings: list[str] = field(default_factory=list)
+    sharpness: dict[str, float] = field(default_factory=dict)
+    """For each output that agreed, the smallest relative fault that would have been caught."""
     rerun: str = ""
     """The command that runs it again."""
     bundle: str = ""
@@ -197,6 +199,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     expected: dict[str, dict[str, Any]] = {}
     reasons: dict[str, str] = {}
     warnings: list[str] = []
+    sharpness: dict[str, dict[str, float]] = {}
     reference = ""
     for record in report["records"]:
         for name, counted in record["counts"].items():
@@ -205,6 +208,8 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         expected.update(record["expected"])
         reasons.update(record["reasons"])
         warnings += record["warnings"]
+        for name, outputs in record.get("sharpness", {}).items():
+            sharpness.setdefault(name, {}).update(outputs)
         reference = record["reference"] or reference
     tried = [name for name in counts if name != reference and not counts[name]["skipped"]]
     if not tried and not (outcome is Status.SKIPPED and backends):
@@ -249,6 +254,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
                 seconds=round(report["seconds"], 3),
                 compared=count["agreed"] + count["mismatched"],
                 warnings=warnings if status is Status.PASSED else [],
+                sharpness=sharpness.get(name, {}),
                 **{"message": text, **facts},
             )
         )

@@ -42,6 +42,8 @@ class Settings:
     log_all_traces: bool = False
     summarize: bool = True
     strict: bool = False
+    audit: bool = False
+    referee_timeout: float = 600.0
     locate: bool = False
     full_tests: bool = False
     dump_config: Path | None = None

@@ -150,6 +150,8 @@ OPTIONS = {
         Option("log_all_traces", boolean, "Print every call that compare_backends compares."),
         Option("summarize", boolean, "Abbreviate large arrays in those logs."),
         Option("strict", boolean, "Fail comparisons that cannot fail, instead of warning."),
+        Option("audit", boolean, "Also judge every op on the backend's own inputs to it."),
+        Option("referee_timeout", positive, "Seconds that the referee may take for one call."),
         Option("full_tests", boolean, "Add the slow tests, and all of the op corpus."),
     )
 }

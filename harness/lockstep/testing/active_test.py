@@ -185,6 +185,7 @@ class TestRun:
         agreeing = {n: verdict for n, verdict in comparison.verdicts.items() if verdict.agrees}
         for name, verdict in agreeing.items():
             self.record.count_call(comparison.status.counted, name, "agreed")
+            self.record.note_sharpness(name, name_of_call, verdict)
             for note in [n for n in verdict.notes if n not in comparison.outcomes[name].notes][:1]:
                 self._note(f"{name}, {name_of_call}: {note}", key=(name, name_of_call))
         if failed := comparison.failed:

@@ -101,6 +101,8 @@ function detailOf(cell, close) {
     picture && section(`Errors in ${picture.output} ${picture.type}`,
       el("div", { class: "charts" }, histogram(picture), heatMap(picture))),
     cell.message && section(messageTitle, el("pre", { id: "message" }, cell.message)),
+    cell.sharpness && section("Smallest relative fault that would have been caught", el("pre", { id: "sharpness" },
+      Object.entries(cell.sharpness).map(([output, size]) => `${Number(size).toExponential(1)}  ${output}`).join("\n"))),
     signature && section("Failure signature",
       table(null, Object.entries(signature).map(([name, value]) => [name, asText(value)]))),
   ].filter(Boolean);

@@ -1,0 +1,111 @@
+"""Measures a whole tensor's error against its float64 value, in bounded memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.arrays import Array, widen
+from lockstep.compare.precision import Scale, chunks, precision
+
+Unit = Callable[[slice, Array], Array]
+"""Given a range of the flat tensor and its values there: the size to measure each error in."""
+
+_SAMPLED = 4096
+
+
+@dataclass(frozen=True)
+class Residual:
+    """Of the values that are finite on both sides."""
+
+    count: int
+    rms: float
+    largest: float
+    """Both in the unit that was given."""
+    index: int
+    """Where the largest is."""
+    relative: float
+    """The size of the whole error, over the size of the whole result."""
+    slope: float
+    """How much of the result the error holds: 0.01 for a result that is 1% too large."""
+    signal: float
+    """The RMS of the result itself, in the unit."""
+
+
+def components(values: Array) -> Array:
+    """Flat, with each complex number as two reals, so that a small part is judged on its own."""
+    flat = np.ascontiguousarray(values).reshape(-1)
+    return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+
+
+def errors(actual: Array, base: Array, part: slice) -> tuple[Array, Array]:
+    """The errors in a range of two flat tensors, and the base's values. Not finite counts as 0."""
+    b, y = widen(actual[part]), widen(base[part])
+    finite = np.isfinite(b) & np.isfinite(y)
+    return np.where(finite, b - y, 0), np.where(finite, y, 0)
+
+
+def measure(actual: Array, base: Array, unit: Unit) -> Residual:
+    actual, base = components(actual), components(base)
+    sums, largest, index = np.zeros(5), 0.0, 0
+    size = max(_largest_finite(base), 1e-300)  # Squares of huge or tiny values must not overflow.
+    with np.errstate(all="ignore"):
+        for part in chunks(base.size):
+            e, y = errors(actual, base, part)
+            units = unit(part, y)
+            z, signal, e, y = np.abs(e) / units, y / units, e / size, y / size
+            sums += [z @ z, signal @ signal, e @ e, e @ y, y @ y]
+            if z[at := int(z.argmax())] > largest:
+                largest, index = float(z[at]), part.start + at
+    count, power = max(base.size, 1), float(sums[4])
+    relative = math.sqrt(sums[2] / power) if power else math.inf if sums[2] else 0.0
+    rms, signal_rms = (math.sqrt(total / count) for total in sums[:2])
+    slope = float(sums[3] / power) if power else 0.0
+    return Residual(count, rms, largest, index, relative, slope, signal_rms)
+
+
+def _largest_finite(flat: Array) -> float:
+    parts = (np.abs(widen(flat[part])) for part in chunks(flat.size))
+    return max((float(v[np.isfinite(v)].max(initial=0)) for v in parts), default=0.0)
+
+
+def own_size(exact: Array, dtype: np.dtype) -> Unit:
+    """Each value's size, plus that of the values that it belongs with."""
+    scale, limits = Scale(components(exact)), precision(dtype)
+    return lambda _, y: np.abs(y) + scale.of(np.abs(y)) + limits.floor / limits.eps
+
+
+class Deviation:
+    """The standard deviation of each value's rounding error, from a few simulated runs.
+
+    A few runs can be lucky on any one value, so none counts as far surer than its neighbours.
+    """
+
+    def __init__(self, exact: Array, simulated: Array, dtype: np.dtype) -> None:
+        self._simulated, self._limits = components(simulated), precision(dtype)
+        self._size, flat = own_size(exact, dtype), components(exact)
+        sample = slice(0, None, flat.size // _SAMPLED + 1)
+        with np.errstate(all="ignore"):
+            y = np.where(np.isfinite(flat[sample]), flat[sample], 0)
+            shares = self._simulated[sample] / self._size(sample, y)
+        shares = shares[shares > 0]
+        self.typical_share = float(np.median(shares)) if shares.size else 0.0
+        """Of a value's size, for the values that can round at all."""
+
+    def __call__(self, part: slice, y: Array) -> Array:
+        own = self._simulated[part]
+        smoothed = np.clip(0.8 * self.typical_share * self._size(part, y), own, 3 * own)
+        return np.asarray(
+            np.maximum(smoothed, rounding_deviation(y, self._limits.eps)) + self._limits.floor
+        )
+
+
+def rounding_deviation(values: Array, eps: float) -> Array:
+    """The standard deviation of one rounding to the nearest value of a type."""
+    return np.where(values == 0, 0, np.ldexp(eps / math.sqrt(48), np.frexp(values)[1]))
+
+
+def largest_expected(count: int) -> float:
+    """The most standard deviations that any of this many honest errors reaches."""
+    return 3.5 + 0.8 * math.sqrt(2 * math.log(count))

@@ -1,0 +1,240 @@
+"""Judges each op of a call on the backend's own inputs to it.
+
+Errors then cannot pile up, cancel or hide, so this settles deep and chaotic programs, and tells a
+tie or a less precise kernel from a fault. The values come from a second program that returns every
+intermediate. That one is fused differently, so an audit adds to a verdict and never replaces it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from lockstep.arrays import Array, is_inexact
+from lockstep.compare import ties
+from lockstep.compare.values import (
+    check_type,
+)
+from lockstep.engine.evaluation import (
+    Budget,
+    CannotDecide,
+    Evaluation,
+)
+from lockstep.engine.op_judge import (
+    CannotAudit,
+    OpJudge,
+    OpReport,
+    SumProbe,
+    refuse_shipped_file,
+    same_bits,
+)
+from lockstep.model import error_model, float64, slicing
+from lockstep.model.graph import Graph
+from lockstep.model.interpreter import OutOfSteps, Tensor
+from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, Value, trace_call
+from lockstep.model.runtime import to_array
+from lockstep.model.suspects import is_random
+from lockstep.record.call import Call
+
+if TYPE_CHECKING:
+    from lockstep.engine.session import Session
+
+MAX_BYTES = 4 << 30
+"""A call whose intermediates are larger than this is not audited."""
+
+MAX_TURNS = 2000
+
+
+@dataclass
+class Audit:
+    trace: Trace
+    own: Mapping[Value, Array]
+    """The backend's own intermediates."""
+    reports: dict[Step, list[OpReport]] = field(default_factory=dict)
+
+    @property
+    def faults(self) -> list[str]:
+        return list(dict.fromkeys(r.fault for own in self.reports.values() for r in own if r.fault))
+
+    def result(self, path: str) -> Array:
+        """What the instrumented program gave for one of the call's results."""
+        value = self.trace.named[path]
+        return self.own.get(value, value.array)
+
+    def leading_to(self, path: str) -> list[tuple[Step, OpReport]]:
+        """The reports on the ops that a result depends on, in order."""
+        found, pending = set(), [self.trace.named[path]]
+        while pending:
+            if (step := pending.pop().producer) and step not in found:
+                found.add(step)
+                pending += step.inputs
+        return [(s, report) for s, own in self.reports.items() if s in found for report in own]
+
+
+class Auditor:
+    def __init__(self, session: Session, backend: str, budget: Budget) -> None:
+        self._session, self._backend, self._budget = session, backend, budget
+        self._graphs: dict[str, Graph] = {}
+        self._sums = SumProbe(session, backend, budget)
+
+    def audit(self, call: Call, results: Mapping[str, Array]) -> Audit:
+        """`results` are the backend's for the plain program, which are all that one op needs."""
+        self._budget.left(f"auditing {self._backend} op by op")
+        try:
+            trace = trace_call(call.graph, call.values(self._backend))
+            known = {value: results[path] for path, value in trace.named.items() if path in results}
+            return self._audit(trace, known if len(trace.steps) == 1 else {})
+        except (OutOfSteps, tf.errors.OpError):
+            raise CannotAudit("TensorFlow cannot run it op by op") from None
+
+    def _audit(self, trace: Trace, known: Mapping[Value, Array]) -> Audit:
+        steps = [step for step in trace.steps if step.cuttable]
+        values = [v for step in steps for v in _judged_results(trace, step)]
+        # The call's own results come first, where the plain program has them.
+        values = list(
+            dict.fromkeys([*(value for value in trace.results if value in values), *values])
+        )
+        if sum(value.array.nbytes for value in values) > MAX_BYTES:
+            raise CannotAudit(f"its intermediates take more than {MAX_BYTES >> 30} GiB")
+        own = dict(known)
+        if any(value not in own for value in values):
+            piece = self._cut(trace, steps, values)
+            own = dict(zip(values, self._run(piece), strict=True))
+        audit, rounded = Audit(trace, own), set[Value]()
+        for step in steps:
+            self._budget.left()
+            if results := _judged_results(trace, step):
+                audit.reports[step] = self._judge_step(audit, step, results, rounded)
+            if step.op.type not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
+                rounded.update(step.results if step.op.type not in error_model.JUMPS else ())
+        return audit
+
+    def _cut(
+        self,
+        trace: Trace,
+        steps: Sequence[Step],
+        outputs: Sequence[Value],
+        own: Mapping[Value, Array] | None = None,
+    ) -> slicing.Slice:
+        return slicing.reuse(slicing.cut(trace, slicing.closure(steps), outputs, own), self._graphs)
+
+    def _run(self, piece: slicing.Slice) -> Sequence[Array]:
+        refuse_shipped_file(self._session, self._backend)
+        call = Call(piece.graph, piece.args, piece.state, piece.state)
+        outcome = self._session.run(call, [self._backend]).outcomes[self._backend]
+        if failure := outcome.failure:
+            raise CannotAudit(
+                f"the program that returns its intermediates fails at {failure.stage}: "
+                f"{failure.summary}"
+            )
+        return outcome.outputs
+
+    def _judge_step(
+        self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
+    ) -> list[OpReport]:
+        trace, own = audit.trace, audit.own
+        name = f"{step} in {trace.where}" if trace.where else str(step)
+        for value in results:
+            if wrong := check_type("", value.array, own[value]):
+                return [OpReport(f"{name} {wrong.problem}")]
+        unit = slicing.closure([step])
+        leaves = [value for part in unit for value in part.inputs if value in own]
+        changed = (
+            sum(int(np.sum(own[v] != v.array)) for v in results)
+            if float64.is_decision(step.op)
+            else 0
+        )
+        if is_random(step.op.type, stateless=True) or all(
+            same_bits(own[v], v.array) for v in (*leaves, *results)
+        ):
+            return [OpReport()]
+        if any(
+            own[value].dtype != value.array.dtype or own[value].shape != value.array.shape
+            for value in leaves
+        ):
+            return []  # The op before it is at fault.
+        piece = self._cut(trace, unit, results, own)
+        call = Call(piece.graph, piece.args, piece.state, piece.state)
+        sources = [value for value in piece.leaves if value.origin != "literal"]
+        slots = [index for index, value in enumerate(sources) if value in rounded]
+        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=slots)
+        judge = OpJudge(self._sums, evaluation, piece, step, name)
+        try:
+            if step.op.type in ties.DECOMPOSITIONS:
+                return [judge.decomposition([own[value] for value in results])]
+            reports = [judge.result(value.name, own[value]) for value in results]
+        except CannotDecide as error:
+            if error.gave_up:
+                raise
+            return [judge.by_default_tolerance(value.name, own[value]) for value in results]
+        loops = [part for part in unit if part.op.kind in CONTROL_FLOW]
+        if loops and any(r.fault or r.sharpness > 0.05 for r in reports):
+            return self._follow(call, judge, {value.name: own[value] for value in results})
+        reports[0].ties = (
+            changed if not is_inexact(results[-1].array.dtype) or step.op.type in ties.DIRECT else 0
+        )
+        return reports
+
+    def _run_fused(
+        self, audit: Audit, loop: Step, returned: Sequence[Value]
+    ) -> tuple[Mapping[Value, Array], list[OpReport]]:
+        """Runs an audited turn again with no intermediate returned, so fused as in the real loop.
+
+        The next turn starts from these values. So even a chaotic loop can end on the same bits.
+        """
+        values = [value for value in dict.fromkeys(returned) if value in audit.own]
+        if not any(is_inexact(value.array.dtype) for value in values):
+            return audit.own, []
+        piece = self._cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
+        plain = dict(zip(values, self._run(piece), strict=True))
+        call = Call(piece.graph, piece.args, piece.state, piece.state)
+        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=())
+        judge = OpJudge(self._sums, evaluation, piece, loop, audit.trace.where)
+        reports = [judge.against_parts(v.name, plain[v], audit.own[v]) for v in values]
+        return {**audit.own, **plain}, reports
+
+    def _follow(self, call: Call, judge: OpJudge, results: Mapping[str, Array]) -> list[OpReport]:
+        """Audits a loop or a branch from inside, turn by turn on the backend's own values."""
+        trace = trace_call(call.graph, call.values(self._backend))
+        reports: list[OpReport] = []
+        final: dict[Value, Tensor] = {}
+        for step in trace.steps:
+            if step.op.kind not in CONTROL_FLOW:
+                tensors = step.op.execute([final.get(value, value.tensor) for value in step.inputs])
+            else:
+                inside = Inside(trace, step)
+                for count, turn in enumerate(inside):
+                    if count > 2 * MAX_TURNS:
+                        raise CannotAudit(f"a loop has more than {MAX_TURNS} turns")
+                    audit = self._audit(turn, {})
+                    reports += itertools.chain.from_iterable(audit.reports.values())
+                    if audit.faults:
+                        return reports
+                    inside.own, fused = self._run_fused(audit, step, inside.returned)
+                    reports += fused
+                tensors = inside.current
+                if step.op.kind == "While":
+                    final.update(
+                        {value: tensors[i] for i, value in step.variables.items() if value}
+                    )
+            final.update({value: tensors[index] for index, value in step.outputs.items()})
+        for path, actual in results.items():
+            value = trace.named[path]
+            reports.append(
+                judge.against_parts(path, actual, to_array(final.get(value, value.tensor)))
+            )
+        return reports
+
+
+def _judged_results(trace: Trace, step: Step) -> list[Value]:
+    """A decomposition's parts can be checked only together, so its unused ones count too."""
+    live = slicing.intermediates(trace, [step])
+    if step.op.type not in ties.DECOMPOSITIONS or not live:
+        return live
+    has_vectors = step.op.attrs.get("compute_uv", step.op.attrs.get("compute_v", True))
+    return step.results if has_vectors else step.results[:1]

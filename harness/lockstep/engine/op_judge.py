@@ -1,0 +1,341 @@
+"""Judges one op of an audit: is it right, honest but less precise, or at fault?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lockstep.arrays import Array, dtype_name, is_inexact, to_bytes, widen
+from lockstep.compare import residuals, ties
+from lockstep.compare.precision import precision
+from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.values import (
+    check_type,
+    compare_values,
+    index_of,
+    stated_bound,
+    tight_bound,
+    zero_signs_differ,
+)
+from lockstep.compare.verdict import show_value
+from lockstep.engine.evaluation import (
+    WORST_RUNS,
+    Budget,
+    Evaluation,
+    Fit,
+    special_values_differ,
+)
+from lockstep.model import error_model, float64, slicing
+from lockstep.model.op_recording import Step
+from lockstep.record.call import Call
+
+if TYPE_CHECKING:
+    from lockstep.engine.session import Session
+
+FUSION_SLACK = 1.25, 3.0
+"""How much further than a good kernel's a fused program's error may be: in 16 bits, and in more."""
+
+DECOMPOSITION_EPS = 32
+"""A decomposition may miss by this many eps, times the root of the matrix's longer side."""
+
+HARMLESS_EPS = 256
+"""A float32 or float64 function may be approximated this coarsely over a whole tensor."""
+
+
+class CannotAudit(Exception):
+    """The backend cannot give the call's intermediates. The text says why."""
+
+
+@dataclass
+class OpReport:
+    """What the audit found in one op, or in all the ops inside one loop."""
+
+    fault: str = ""
+    """The op, its source line, and how it is wrong."""
+    imprecise: tuple[float, str] | None = None
+    """For an honest kernel that is poorer than a good one: by what factor, and the cause."""
+    ties: int = 0
+    choice: str = ""
+    """Something that the op leaves open, and that the backend chose differently."""
+    wrong_zero: str = ""
+    """A sign of zero that the op does not leave open. It is a fault only if it changes a result."""
+    sharpness: float = 0.0
+
+
+def refuse_shipped_file(session: Session, backend: str) -> None:
+    if session.backends[backend].is_shipped_file:
+        raise CannotAudit("a shipped file runs no other program")
+
+
+class SumProbe:
+    """Tells a sum that adds in a poor order or a narrow type from one that is wrong."""
+
+    def __init__(self, session: Session, backend: str, budget: Budget) -> None:
+        self._session, self._backend, self._budget = session, backend, budget
+        self._exact_sums: dict[str, bool] = {}
+
+    def is_honest_sum(self, evaluation: Evaluation, path: str, step: Step, error: float) -> bool:
+        """Whether a sum's kernel is only imprecise. `error` is its relative error in the call.
+
+        On small whole numbers no order of adding can round, even in 16 bits. So an honest kernel
+        gives exactly the right answer there, and one that drops or scales terms does not. It must
+        also be as imprecise on its own as it was in the call, or something else is the cause.
+        """
+        call, exact = evaluation.call, evaluation.run.results[path]
+        refuse_shipped_file(self._session, self._backend)
+        alone = self._session.run(call, [self._backend]).outcomes[self._backend]
+        if alone.failure or alone.outputs[0].shape != exact.shape:
+            raise CannotAudit(f"{step} cannot be run alone")
+        if residuals.measure(alone.outputs[0], exact, lambda _, y: np.ones(1)).relative < error / 3:
+            return False
+        if (key := call.graph.fingerprint) not in self._exact_sums:
+            probe = _with_whole_numbers(
+                call, _term_count(self._session, call, self._backend, self._budget, path)
+            )
+            outcome = self._session.run(probe, [self._backend]).outcomes[self._backend]
+            right = Evaluation(
+                self._session, probe, self._backend, self._budget, rounded=()
+            ).run.results[path]
+            # An average divides, which rounds unless its count is a power of two.
+            divides = step.op.type in ("Mean", "AvgPool", "AvgPool3D") and not np.array_equal(
+                right, widen(right.astype(alone.outputs[0].dtype))
+            )
+            allowed = 2 * divides * precision(alone.outputs[0].dtype).eps * np.abs(right)
+            allowed = allowed + divides * precision(alone.outputs[0].dtype).floor
+            gaps = np.inf if outcome.failure else np.abs(widen(outcome.outputs[0]) - right)
+            self._exact_sums[key] = bool(np.all(gaps <= allowed))
+        return self._exact_sums[key]
+
+
+def _term_count(session: Session, call: Call, backend: str, budget: Budget, path: str) -> float:
+    """The most terms in any one of a sum's results. For an average it is an upper bound."""
+    ones = [
+        np.ones_like(v) if is_inexact(v.dtype) else v for v in (*call.args, *call.state.values())
+    ]
+    state = dict(zip(call.state, ones[len(call.args) :], strict=True))
+    counting = Call(call.graph, tuple(ones[: len(call.args)]), state, state)
+    counts = Evaluation(session, counting, backend, budget, rounded=()).run.results[path]
+    return max(float(np.abs(counts).max()), max(v.size for v in ones) / counts.size)
+
+
+def _with_whole_numbers(call: Call, terms: float) -> Call:
+    """The same call on values of -1, 0 and 1, so sparse that no running total can need rounding."""
+    random, first = np.random.default_rng(0), True
+
+    def fill(value: Array) -> Array:
+        nonlocal first
+        if not is_inexact(value.dtype):
+            return value
+        # A running total wanders about the root of its number of terms from zero.
+        density = (2 / precision(value.dtype).eps / 8) ** 2 / terms if first else 1
+        first = False
+        signs = random.integers(0, 2, value.shape) * 2 - 1
+        return np.asarray(signs * (random.random(value.shape) < density)).astype(value.dtype)
+
+    args, state = tuple(map(fill, call.args)), {name: fill(v) for name, v in call.state.items()}
+    return Call(call.graph, args, state, state)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    return a is b or (a.shape == b.shape and to_bytes(a).data == to_bytes(b).data)
+
+
+@dataclass(frozen=True)
+class OpJudge:
+    """Judges the results of one op, whose inputs are the backend's own."""
+
+    sums: SumProbe
+    evaluation: Evaluation
+    piece: slicing.Slice
+    step: Step
+    name: str
+
+    def _fault(self, path: str, actual: Array, wrong: Array, remark: str = "") -> OpReport:
+        right = self.evaluation.tf_results[path]
+        wrong = wrong if wrong.any() else (actual != right).reshape(-1)
+        at = int(wrong.argmax())
+        values = (show_value(side.reshape(-1)[at]) for side in (actual, right))
+        example = "it gives {} where tf gives {}".format(*values)
+        count = f"{int(wrong.sum())} of {wrong.size} values"
+        return OpReport(
+            f"{self.name} is wrong in {count}: "
+            f"at {list(index_of(at, right.shape))} {example}.{remark}"
+        )
+
+    def by_default_tolerance(self, path: str, actual: Array) -> OpReport:
+        if not self.evaluation.has_tf_results:
+            return OpReport()  # An earlier op gave it inputs that TensorFlow refuses.
+        right = self.evaluation.tf_results[path]
+        bound = stated_bound(right, Tolerance()) if is_inexact(right.dtype) else None
+        agrees = compare_values(path, right, actual, Tolerance(), bound).agrees
+        return OpReport() if agrees else self._fault(path, actual, np.zeros(1, bool))
+
+    def result(self, path: str, actual: Array) -> OpReport:
+        evaluation, right = self.evaluation, self.evaluation.tf_results[path]
+        if wrong := check_type(path, right, actual):
+            return OpReport(f"{self.name} {wrong.problem}")
+        inexact = is_inexact(right.dtype)
+        finding = compare_values(
+            path, right, actual, Tolerance(), tight_bound(right) if inexact else None
+        )
+        if finding.agrees:
+            return self._zero_signs(actual, right) if inexact else OpReport()
+        if finding.misplaced:
+            return self._fault(path, actual, special_values_differ(actual, right))
+        if right.dtype.kind in "OSU" or evaluation.run.results[path].shape != right.shape:
+            return self._fault(path, actual, np.zeros(1, bool))
+        differs = (actual != right).reshape(-1)
+        if margins := evaluation.margins(path, actual):
+            untied = differs & ~margins.tied
+            return self._fault(path, actual, untied) if untied.any() else OpReport()
+        if not inexact:
+            return self._fault(path, actual, differs)
+        fit = evaluation.against_good_kernel(path, actual, slack=1.25)
+        # If tf is far from float64 where the backend is not, one of the two is still wrong.
+        if fit.passes and not evaluation.reference_is_off(path, right):
+            return OpReport(sharpness=fit.sharpness)
+        if (like_tf := evaluation.against_yardstick(path, actual, right)).passes and not fit.passes:
+            return OpReport(sharpness=like_tf.sharpness)
+        return self._less_precise(path, actual, fit)
+
+    def _less_precise(self, path: str, actual: Array, fit: Fit) -> OpReport:
+        """The op is further off than a good kernel. It may still be an honest one."""
+        evaluation, op, residual = self.evaluation, self.step.op.type, fit.residual
+        assert residual
+        right, exact, eps = (
+            evaluation.tf_results[path],
+            evaluation.run.results[path],
+            precision(actual.dtype).eps,
+        )
+        if fit.passes:  # So tf is the side that is far from float64.
+            return self.by_default_tolerance(path, actual)
+        if (beyond := evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])).any():
+            if evaluation.reference_is_off(path, right):  # Then float64 is no guide to this op.
+                return self.by_default_tolerance(path, actual)
+            return self._fault(path, actual, beyond)
+        narrow = actual.dtype.itemsize == 2
+        if op in error_model.SUMS:
+            honest = self.sums.is_honest_sum(evaluation, path, self.step, residual.relative)
+            cause = (
+                f"accumulates in {dtype_name(actual.dtype)}" if narrow else "adds in a poor order"
+            )
+            sharpness = eps
+        elif narrow:
+            worst = evaluation.worst(path, WORST_RUNS[1])
+            even = residuals.measure(
+                actual,
+                exact,
+                lambda part, y: worst[part] + eps * np.abs(y) + precision(actual.dtype).floor,
+            )
+            sharpness = 0.6 * eps + 4 * evaluation.slope_deviation(path) * min(
+                max(residual.rms, 1), 4
+            )
+            if op == "Softmax" and actual.dtype == np.float16:
+                sharpness += float(error_model.flushed(op, exact).sum() / exact.sum())
+            honest = op not in error_model.ROUNDED_ONCE and abs(residual.slope) <= sharpness
+            honest = honest and even.largest <= max(8 * even.rms, 0.25)
+            cause = f"rounds to {dtype_name(actual.dtype)} several times"
+        else:
+            sharpness = max(HARMLESS_EPS * eps, 3 * fit.sharpness)
+            approximates = op not in error_model.EXACT | error_model.ROUNDED_ONCE
+            honest = approximates and residual.relative <= HARMLESS_EPS * eps
+            honest = honest or evaluation.against_good_kernel(path, actual, slack=3).passes
+            if op.startswith("FusedBatchNorm"):
+                # A channel's values share one variance, so its error scales them all alike.
+                honest, sharpness = honest or residual.rms <= 4, 4 / max(residual.signal, 4)
+            cause = "is a coarser approximation"
+        if honest:
+            return OpReport(imprecise=(residual.rms, f"{self.name} {cause}"), sharpness=sharpness)
+        remark = f" No honest kernel is off by {residual.relative:.1e} of the whole result."
+        return self._fault(path, actual, evaluation.beyond_good_kernel(path, actual, exact), remark)
+
+    def _zero_signs(self, actual: Array, right: Array) -> OpReport:
+        if not zero_signs_differ(actual, right).any():
+            return OpReport()
+        if self.step.op.type in error_model.OPEN_ZERO_SIGN:
+            return OpReport(choice=f"{self.name} may give +0 or -0")
+        return OpReport(wrong_zero=f"{self.name} gives a zero of the wrong sign.")
+
+    def decomposition(self, parts: Sequence[Array]) -> OpReport:
+        (matrix,) = self.piece.leaves.values()
+        first = self.piece.graph.outputs[0]
+        error = ties.decomposition_error(
+            self.step.op.type, matrix, parts, self.evaluation.run.results[first]
+        )
+        allowed = (
+            DECOMPOSITION_EPS * precision(matrix.dtype).eps * math.sqrt(max(matrix.shape[-2:]))
+        )
+        if not np.isfinite(matrix).all():
+            return self.by_default_tolerance(first, parts[0])
+        if error > allowed:
+            return OpReport(
+                f"{self.name} is no decomposition of its input: "
+                f"it misses by {error:.1e} of its size."
+            )
+        choice = f"{self.name} leaves the signs of its vectors open" * (len(parts) > 1)
+        return OpReport(choice=choice, sharpness=allowed)
+
+    def against_parts(self, path: str, actual: Array, followed: Array) -> OpReport:
+        """Compares a loop's result with that of its audited turns, which ran one by one."""
+        if same_bits(actual, followed):
+            return OpReport()
+        fit, wrong = near_audited(self.evaluation, path, actual, followed)
+        remark = " Each op inside it is right when it runs alone."
+        return (
+            OpReport(sharpness=fit.sharpness)
+            if fit.passes
+            else self._fault(path, actual, wrong, remark)
+        )
+
+
+def near_audited(
+    evaluation: Evaluation, path: str, actual: Array, audited: Array
+) -> tuple[Fit, Array]:
+    """Whether fusion explains how a result differs from one whose every op was audited.
+
+    Returns the fit, and a flat mask of the values that it does not explain.
+    """
+    exact, right = evaluation.run.results[path], evaluation.tf_results[path]
+    if audited.shape != actual.shape or exact.shape != actual.shape:
+        return Fit(False), np.ones(actual.size, bool)
+    wrong = ((actual != audited) & (actual != right)).reshape(-1)
+    decides = float64.DECISION in evaluation.run.marks[path]
+    if margins := evaluation.margins(path, actual):
+        wrong &= ~margins.tied
+    elif is_inexact(actual.dtype):
+        if (
+            special := special_values_differ(actual, audited) & special_values_differ(actual, right)
+        ).any():
+            return Fit(False), special
+        fits = (
+            evaluation.against_yardstick(path, actual, audited, 1.6),
+            evaluation.against_good_kernel(
+                path, actual, slack=FUSION_SLACK[actual.dtype.itemsize > 2]
+            ),
+            evaluation.against_good_kernel(path, actual, audited, slack=1.25),
+        )
+        if passing := [fit for fit in fits if fit.passes]:
+            return min(passing, key=lambda fit: fit.sharpness), wrong
+        if not decides:
+            return Fit(False), evaluation.beyond_good_kernel(path, actual, exact)
+        for base in (exact, audited):
+            wrong &= evaluation.beyond_good_kernel(path, actual, base)
+        if not wrong.any():  # No tie is involved, so the whole tensor's error is what is wrong.
+            clean = np.where(
+                evaluation.beyond_good_kernel(path, actual, exact).reshape(exact.shape),
+                right,
+                actual,
+            )
+            fit = evaluation.against_good_kernel(path, clean, slack=1.25)
+            return fit if fit.passes else evaluation.against_good_kernel(
+                path, clean, right, slack=1.25
+            ), wrong
+    if decides and wrong.any() and not margins:
+        # Fusion may have tipped other ties. Simulated runs show which values hang on one.
+        unstable = evaluation.hangs_on_tie(path)
+        wrong &= ~unstable
+    return Fit(not wrong.any(), 0.0), wrong

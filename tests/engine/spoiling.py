@@ -1,0 +1,23 @@
+"""IREE's native CPU code, with its first result changed by a NumPy expression of `y`."""
+
+import numpy as np
+
+from lockstep.backends import Executable
+from lockstep.backends.iree import LlvmCpu
+
+
+class Spoiled(LlvmCpu):
+    defaults = {**LlvmCpu.defaults, "result": "y"}  # noqa: RUF012
+
+    def compile(self, program):
+        return _Changed(super().compile(program), self.options["result"])
+
+
+class _Changed(Executable):
+    def __init__(self, honest, expression):
+        self.honest, self.expression = honest, expression
+
+    def run(self, inputs):
+        first, *rest = self.honest.run(inputs)
+        changed = eval(self.expression, {"np": np, "y": np.array(first)})
+        return [np.asarray(changed).astype(first.dtype), *rest]

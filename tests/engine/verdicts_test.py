@@ -1,0 +1,212 @@
+"""Verdicts with no tolerance given: in 16 bits, on ties, over many calls, and op by op."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import lockstep
+from lockstep.backends.registry import BackendSpec
+from lockstep.engine.evaluation import Evaluation
+from lockstep.settings import resolve
+
+CPU, F16, BF16, F32 = "iree_llvmcpu", np.float16, ml_dtypes.bfloat16, np.float32
+FAULTS = Path(__file__).parents[2] / "benchmarks" / "verdicts" / "faults.py"
+
+
+def normal(dtype, *shape, seed=0, mean=0.0, scale=1.0):
+    return (mean + scale * np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def spoiled(expression):
+    factory = f"{Path(__file__).with_name('spoiling.py')}:Spoiled"
+    return BackendSpec("faulty", factory).with_settings(resolve()).with_options(result=expression)
+
+
+def with_fault(fault):
+    spec = BackendSpec("faulty", f"{FAULTS}:Faulty").with_settings(resolve())
+    return spec.with_options(fault=fault)
+
+
+def planted(function, fault, op):
+    """The faulty backend reads from the function's name which op to miscompile."""
+    named = tf.function(lambda *args: function(*args), autograph=False)
+    named.__name__ = f"f@{json.dumps({fault: op})}"
+    return named
+
+
+def squares(x):
+    return tf.reduce_sum(x * x, -1)
+
+
+def mlp(x, w):
+    for layer in tf.unstack(w):
+        x = tf.nn.relu(x @ layer)
+    return x
+
+
+def transformer(x, w):
+    def norm(x):
+        x = x - tf.reduce_mean(x, -1, keepdims=True)
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-5)
+
+    causal = np.tril(np.ones([x.shape[0]] * 2, bool))
+    for q, k, v, up in (tf.unstack(block) for block in tf.unstack(w)):
+        h = norm(x)
+        scores = tf.matmul(h @ q, h @ k, transpose_b=True) / 8
+        x = x + tf.nn.softmax(tf.where(causal, scores, tf.constant(-1e4, x.dtype))) @ (h @ v)
+        x = x + tf.tanh(norm(x) @ up)
+    return x
+
+
+def batch_norm(x):
+    ones = tf.ones(x.shape[-1])
+    return tf.compat.v1.nn.fused_batch_norm(x, ones, 0 * ones, is_training=True)[0]
+
+
+def mandelbrot(c):
+    z = c
+    for _ in range(30):
+        z = tf.clip_by_value(z * z + c, -2.0, 2.0)
+    return z
+
+
+EIGHTH, FEW, MASK = "an eighth of the terms dropped", "1 term in 64 dropped", "a dropped mask"
+DEEP = [normal(BF16, 16, 1024), normal(BF16, 1024, 16, seed=1)]
+BLOCKS = [normal(BF16, 16, 64), normal(BF16, 12, 4, 64, 64, seed=1, scale=1 / 8)]
+LAYERS = [normal(F16, 8, 64), normal(F16, 24, 64, 64, seed=1, scale=2**0.5 / 8)]
+
+WRONG = {
+    "bfloat16 sum": (planted(squares, EIGHTH, "Sum"), [normal(BF16, 8, 4096)], EIGHTH),
+    "float16 sum": (planted(squares, FEW, "Sum"), [normal(F16, 8, 4096)], FEW),
+    "bfloat16 matmul": (tf.matmul, DEEP, "y.astype(float) * 1.2"),
+    "causal mask": (planted(transformer, MASK, "SelectV2_11"), BLOCKS, MASK),
+    "float16 MLP": (mlp, LAYERS, "y * 1.05"),
+    "batch norm": (batch_norm, [normal(F32, 16, 8, 8, 4, mean=100)], "y * 1.04"),
+    "small sine": (tf.sin, [normal(F32, 64, scale=1e-6)], "y * 1.04"),
+    "conjugate": (tf.negative, [np.complex64([1e4 + 1e-3j])], "np.conj(y)"),
+}
+
+
+@pytest.mark.parametrize("function, args, fault", WRONG.values(), ids=WRONG)
+def test_a_fault_fails_where_the_honest_backend_passes(function, args, fault):
+    faulty = with_fault(fault) if fault in (EIGHTH, FEW, MASK) else spoiled(fault)
+    result = lockstep.compare_backends(function, *args, backends=[CPU, faulty])
+    assert result.failed == {"faulty": "mismatch"}, result
+    assert not result.warnings
+
+
+def test_a_stale_variable_fails_at_the_first_call():
+    module = tf.Module()
+    module.v = tf.Variable(np.ones(2, BF16))
+    module.step = tf.function(lambda x: module.v.assign_add(x)[:1] * 0 + x[:1], autograph=False)
+    session = lockstep.Session(module, [CPU, with_fault("a stale variable")])
+    assert session.call("step", np.full(2, 0.016, BF16)).failed == {"faulty": "mismatch"}
+
+
+def test_only_assert_all_equal_sees_the_sign_of_zero():
+    result = lockstep.compare_backends(tf.negative, F32([0, 1]), backends=[spoiled("y + 0.0")])
+    assert result.agrees
+    with pytest.raises(lockstep.MismatchError, match="sign of zero"):
+        result.assert_all_equal()
+
+
+def pixels(*shape):
+    return np.random.default_rng(0).integers(0, 256, shape).astype(np.uint8)
+
+
+RIGHT = {
+    "centred sum": (lambda x: tf.reduce_sum(x - tf.reduce_mean(x)), [normal(F32, 50_000, mean=3)]),
+    "pixels": (lambda x: tf.cast(tf.image.resize(x, (50, 50)), tf.uint8), [pixels(1, 64, 64, 3)]),
+    "argmax": (
+        lambda x, w: tf.argmax(x @ w, -1),
+        [normal(F16, 512, 256), normal(F16, 256, 100, seed=1)],
+    ),
+    "top_k": (
+        lambda x, w: tf.math.top_k(tf.sigmoid(8 * x @ w), 5).indices,
+        [normal(F32, 64, 32), normal(F32, 32, 100, seed=1, scale=0.18)],
+    ),
+    "digits": (
+        lambda x: tf.floor(tf.math.log(x) / tf.math.log(10.0)),
+        [F32(10.0 ** np.arange(30))],
+    ),
+    "saturated softmax": (lambda x: tf.floor(tf.nn.softmax(x)), [normal(F32, 4096, 2, scale=12)]),
+    "resized image": (lambda x: tf.image.resize(x, (48, 48)) / 255, [pixels(1, 64, 64, 3)]),
+    "chaos": (mandelbrot, [np.linspace(-2, -1.5, 500, dtype=F32)]),
+}
+
+
+@pytest.mark.parametrize("function, args", RIGHT.values(), ids=RIGHT)
+def test_a_correct_program_agrees(function, args):
+    assert lockstep.compare_backends(function, *args, backends=[CPU]).assert_all_close()
+
+
+def test_a_decomposition_may_choose_other_signs_but_no_other_vectors():
+    backends = ["tf_xla", CPU]
+    assert lockstep.compare_backends(tf.linalg.svd, normal(F32, 8, 8), backends=backends).agrees
+    wrong = lockstep.compare_backends(
+        lambda x: tf.linalg.svd(x)[1], normal(F32, 8, 8), backends=[spoiled("y[::-1]")]
+    )
+    assert wrong.failed == {"faulty": "mismatch"}
+
+
+def test_a_tie_is_counted_and_any_other_index_gets_its_margin():
+    function, args = RIGHT["argmax"]
+    moved = spoiled("np.where(np.arange(y.size) == 7, (y + 1) % 100, y)")
+    result = lockstep.compare_backends(function, *args, backends=[CPU, moved])
+    assert result.failed == {"faulty": "mismatch"}
+    assert "ties that rounding could tip" in " ".join(result.verdicts[CPU].notes)
+    assert "Not a tie: for the answer at [7]" in str(result)
+    assert not result.locate(CPU).ops
+
+
+def test_a_random_op_switches_the_referee_off_only_for_its_own_output():
+    def function(x, w):
+        return tf.reduce_sum(x @ w, -1), 0 * tf.nn.dropout(x, 0.5) + 1
+
+    args = normal(F32, 64, 4096), normal(F32, 4096, 64, seed=1)
+    result = lockstep.compare_backends(function, *args, backends=[CPU, spoiled("y * 1.0001")])
+    assert result.failed == {"faulty": "mismatch"} and result.verdicts[CPU].by_rounding
+
+
+def test_an_audit_finds_a_fault_that_the_output_hides(tmp_path, cli):
+    def hidden(x):
+        return tf.maximum(tf.exp(x), 50.0) + x
+
+    fault = "an op scaled by 3%"
+    call = planted(hidden, fault, "Exp"), normal(F32, 16)
+    assert lockstep.compare_backends(*call, backends=[with_fault(fault)]).agrees
+    result = lockstep.compare_backends(*call, backends=[CPU, with_fault(fault)], audit=True)
+    assert result.failed == {"faulty": "mismatch"}
+    assert "1 op at fault" in str(result) and "verdicts_test.py:" in str(result)
+    code, output, _ = cli("replay", result.save(tmp_path / "bundle"))
+    assert code == 1 and "1 op at fault" in output
+
+
+def test_a_less_precise_kernel_passes_with_a_note_that_names_it():
+    args = normal(F16, 16, 1024), normal(F16, 1024, 16, seed=1)
+    verdict = lockstep.compare_backends(tf.matmul, *args, backends=[CPU]).verdicts[CPU]
+    assert verdict.agrees and "times tf's error" in verdict.notes[0]
+    assert "accumulates in float16" in verdict.notes[0]
+
+
+def test_a_fault_twice_the_recorded_sharpness_is_caught():
+    sharpness = lockstep.compare_backends(mlp, *LAYERS, backends=[CPU]).verdicts[CPU].sharpness
+    assert 0 < sharpness < 0.05
+    faulty = spoiled(f"y.astype(float) * {1 + 2 * sharpness}")
+    assert not lockstep.compare_backends(mlp, *LAYERS, backends=[faulty]).agrees
+
+
+def test_a_referee_that_runs_out_of_time_says_so():
+    result = lockstep.compare_backends(tf.matmul, *DEEP, backends=[CPU], referee_timeout=1e-9)
+    assert "used up --referee_timeout" in f"{result}{result.warnings}"
+    assert result.failed or result.warnings
+
+
+def test_a_bug_in_the_referee_is_a_message(monkeypatch):
+    monkeypatch.setattr(Evaluation, "against_yardstick", lambda *_: [][0])
+    result = lockstep.compare_backends(tf.exp, F32([1, 2]), backends=[spoiled("y * 1.01")])
+    assert result.failed and "a bug in Lockstep" in str(result)
