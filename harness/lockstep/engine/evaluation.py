@@ -34,6 +34,9 @@ WORST_RUNS = 2, 16
 TIE_DEVIATIONS = 6.0
 """A decision's input may be this many standard deviations from its float64 value."""
 
+LARGE_OUTPUT, LARGE_GRAPH = 100_000, 100
+"""The values in a result, and the ops in a call, from which a simulation takes minutes."""
+
 SILENT_SECONDS = 3.0
 
 
@@ -184,8 +187,11 @@ class Evaluation:
         unit = residuals.own_size(exact, actual.dtype)
         own, theirs = (residuals.measure(side, exact, unit) for side in (actual, yardstick))
         # Far below any fault that matters, kernels differ by more: IREE's matmul by three times.
-        factor = factor or (4.0 if theirs.rms < 1e-5 else 1.5)
-        usable = theirs.rms < 0.01 and theirs.largest < max(25 * theirs.rms, 8 * eps)
+        # In a large model that grows to five times, and some values are far worse than the rest.
+        is_large = own.count >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
+        factor = factor or (1.5 if theirs.rms >= 1e-5 else 8.0 if is_large else 4.0)
+        spread = 100 if is_large else 25
+        usable = theirs.rms < 0.01 and theirs.largest < max(spread * theirs.rms, 8 * eps)
         near = own.rms <= factor * theirs.rms and own.largest <= 1.5 * factor * theirs.largest
         # One value that cancels to almost nothing can be most of the RMS, in its own small unit.
         whole = 1.5 * factor * theirs.relative
