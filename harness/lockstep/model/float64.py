@@ -57,8 +57,6 @@ class Exact:
     results: dict[str, Array]
     marks: dict[str, frozenset[str]]
     decided: dict[str, Decided]
-    operand_size: float
-    """The typical size of a value in the largest tensor on the way."""
     steps: int
 
 
@@ -158,14 +156,8 @@ class _Evaluator:
         }
 
     def exact(self) -> Exact:
-        largest = 0.0
-
         def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
-            nonlocal largest
             outputs = self._execute(op, inputs)
-            if op.type not in error_model.EXACT:
-                sizes = (_typical_size(t) for t in (*inputs, *outputs) if _is_float(t.dtype))
-                largest = max([largest, *sizes])
             marks = frozenset(
                 [DECISION] * is_decision(op) + [op.node.name] * is_random(op.type, False)
             )
@@ -180,7 +172,7 @@ class _Evaluator:
         chosen = frozenset[str]().union(*map(_marks, interpreter.selectors))
         marks = {p: chosen | _marks(interpreter.written.get(p, t)) for p, t in tensors.items()}
         results = {path: to_array(tensor) for path, tensor in tensors.items()}
-        return Exact(results, marks, decided, largest, interpreter.steps)
+        return Exact(results, marks, decided, interpreter.steps)
 
     def simulate(self, noise: Noise, run: Exact, rounded: Collection[int]) -> dict[str, Array]:
         """One run with simulated rounding. Empty if the noise made it fail or loop."""
@@ -369,10 +361,3 @@ def _never_rounds(op: Op, floats: Sequence[Array]) -> bool:
 
 def _same_values(a: Tensor, b: Tensor) -> bool:
     return bool(np.array_equal(to_array(a), to_array(b)))
-
-
-def _typical_size(tensor: Tensor) -> float:
-    flat = to_array(tensor).reshape(-1)
-    sample = np.abs(flat[:: flat.size // 509 + 1])
-    sample = np.sort(sample[np.isfinite(sample)])
-    return float(sample[sample.size // 2]) if sample.size else 0.0
