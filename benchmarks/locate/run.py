@@ -1,22 +1,35 @@
-"""Plants one fault at a time, and measures how well and how fast `locate` names it.
+"""Plants one fault at a time, and measures whether `locate` and `reduce` name exactly its ops.
 
 Usage: python benchmarks/locate/run.py [MODEL...]
+
+Every planted fault counts. Calls run with --audit, so one that the output hides is looked for too.
 """
 
-import itertools
+import collections
+import contextlib
+import io
+import json
+import math
 import random
+import re
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+
+import sabotage  # isort: skip - it puts the verdict benchmark's modules on the path
+import programs
 import tensorflow as tf
+from parts import every_step
 
 from lockstep.backends.registry import BackendSpec
-from lockstep.diagnose.locate import locate
+from lockstep.cli.main import main as lockstep
+from lockstep.engine import tensorflow_worker
 from lockstep.engine.session import Session
-from lockstep.model.op_recording import Inside, trace_call
+from lockstep.model.op_recording import trace_call
 from lockstep.model.tracing import Model
 from lockstep.record.call import Call
 from lockstep.settings import resolve
@@ -24,6 +37,10 @@ from lockstep.settings import resolve
 layers = tf.keras.layers
 ARITHMETIC = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "DepthwiseConv2dNative", "Einsum"}
 ARITHMETIC |= {"MatMul", "Mul", "Relu", "Relu6", "Rsqrt", "Sigmoid", "Softmax", "Sub", "Tanh"}
+
+BACKENDS = {"iree_interpreter": "Sabotaged", "iree_llvmcpu": "SabotagedCpu"}
+FUSED = "two ops, when fused"
+KINDS = [*sabotage.EDITS, FUSED, sabotage.REFUSAL, sabotage.CRASH]
 
 
 def mlp():
@@ -36,51 +53,17 @@ def lstm():
     )
 
 
-def attention():
-    attend, norm, dense = (
-        layers.MultiHeadAttention(2, 8),
-        layers.LayerNormalization(),
-        layers.Dense(16, "relu"),
-    )
-    return lambda x: dense(norm(x + attend(x, x)))
-
-
-def mobilenet():
-    model = tf.keras.applications.MobileNetV2(
-        (32, 32, 3), alpha=0.35, weights=None, classes=10, classifier_activation=None
-    )
-    for layer in model.layers:
-        if isinstance(layer, layers.BatchNormalization):
-            layer.momentum = 0.0
-    model(np.random.uniform(-1, 1, [32, 32, 32, 3]), training=True)
-    return model
-
-
-# The model, its input's shape, and how many single faults and faults of a pair to plant.
+# The model, its input's shape, and how many faults of each kind to plant on each backend.
 MODELS = {
-    "MLP": (mlp, [4, 16], 13, 4),
-    "LSTM": (lstm, [2, 5, 8], 11, 3),
-    "attention": (attention, [2, 6, 16], 12, 3),
-    "MobileNetV2": (mobilenet, [1, 32, 32, 3], 3, 1),
+    "MLP": (mlp, [4, 16], 2),
+    "LSTM": (lstm, [2, 5, 8], 2),
+    "encoder": (lambda: programs.encoder("float32"), [2, 6, 32], 2),
+    "MobileNetV2": (lambda: programs.mobilenet("float32"), [1, 32, 32, 3], 0.5),
 }
 
 
-def session_with(op, partner):
-    factory = f"{Path(__file__).absolute().with_name('sabotage.py')}:Sabotaged"
-    spec = BackendSpec("sabotaged", factory).with_settings(resolve())
-    return Session(None, [spec.with_options(op=op, fused_with=partner)], settings=resolve())
-
-
-def steps_of(trace):
-    """Every op, with those in a loop's body counted once."""
-    for step in trace.steps:
-        yield step
-        if step.op.kind == "While":
-            yield from steps_of(next(itertools.islice(Inside(trace, step), 1, None)))
-
-
 def measure(name):
-    build, shape, singles, pairs = MODELS[name]
+    build, shape, share = MODELS[name]
 
     def constructor():
         module, function = tf.Module(), build()
@@ -90,53 +73,83 @@ def measure(name):
     model = Model.build("model", constructor, ())
     binding = model.bind("f", [np.random.default_rng(0).uniform(-1, 1, shape).astype("f4")], {})
     call = Call(binding.graph, binding.args, model.initial, model.initial)
-    steps = list(steps_of(trace_call(call.graph, call.values("tf"))))
-    targets = [step for step in steps if step.op.type in ARITHMETIC]
-    fused = [(s, v.producer) for s in targets for v in s.inputs[:1] if v.producer in targets]
+    text = Session(None, ["iree_interpreter"], settings=resolve()).plan(call, "iree_interpreter")
+    text, draw = text.program.template, random.Random(0)
+    found = every_step(trace_call(call.graph, call.values("tf")), turns=1)
+    steps = [
+        s for _, s in found if s.op.type in ARITHMETIC and sabotage.edited(text, s.name, "NaN")
+    ]
+    pairs = [(s.name, p.name) for s in steps if (p := s.inputs[0].producer) in steps]
     rows = []
-    for places, wanted in (([(step, None) for step in targets], singles), (fused, pairs)):
-        random.Random(0).shuffle(places)
-        results = (plant(call, step.name, other.name if other else "") for step, other in places)
-        rows += itertools.islice(filter(None, results), wanted)
-    return len(steps), rows
+    for number, kind in enumerate(KINDS):
+        places = pairs
+        if kind != FUSED:
+            places = [(s.name, "") for s in steps if sabotage.edited(text, s.name, kind)]
+        for index, place in enumerate(draw.sample(places, round(share * len(BACKENDS)))):
+            backend = list(BACKENDS)[(number + index) % len(BACKENDS)]
+            rows.append({"model": name, **plant(call, backend, kind, *place)})
+            print(json.dumps(rows[-1]), file=sys.stderr, flush=True)
+    return rows
 
 
-def plant(call, op, partner):
-    """`None` if the fault does not change the model's output, so that no test would go red."""
-    session = session_with(op, partner)
-    try:
+def command(*arguments):
+    """The JSON that a `lockstep` command prints, and its seconds."""
+    output, start = io.StringIO(), time.monotonic()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
+        lockstep([*map(str, arguments), "--json"])
+    return json.loads(output.getvalue()), time.monotonic() - start
+
+
+def input_values(facts):
+    shapes = (re.match(r"\w+\[([\d,]*)\]", shown)[1] for shown in facts.get("inputs", {}).values())
+    return sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
+
+
+def plant(call, backend, kind, op, partner):
+    settings = resolve({"audit": True})
+    spec = BackendSpec("sabotaged", f"{Path(sabotage.__file__).absolute()}:{BACKENDS[backend]}")
+    spec = spec.with_options(op=op, fused_with=partner, **{"kind": kind} if not partner else {})
+    session = Session(None, [spec.with_settings(settings)], settings=settings)
+    row = {"backend": backend, "kind": kind, "planted": sorted({op, partner} - {""})}
+    with tempfile.TemporaryDirectory() as folder:
         if (comparison := session.run(call)).agrees:
-            return None
-        start = time.monotonic()
-        location = locate(comparison, "sabotaged")
-    finally:
-        session.client("sabotaged").stop()
-    named = {step.name for step in location.probe.piece.steps} if location.probe else set()
-    right = named == {op, partner} - {""}
-    print(
-        "right" if right else "WRONG", op, partner, "->", named, location.why_not, file=sys.stderr
-    )
-    return right, len(named), location.prober.programs, time.monotonic() - start, bool(partner)
+            return {**row, "located": "the verdict is green", "reduced": None}
+        bundle = comparison.save(Path(folder, "bundle"))
+        (found, seconds), (reduced, _) = command("locate", bundle), command("reduce", bundle)
+    session.client("sabotaged").stop()
+    (found,) = found["locations"]
+    return {
+        **row,
+        "located": sorted(op["name"] for op in found["ops"]) or found["why_not"],
+        "reduced": sorted(op["name"] for op in reduced["ops"]),
+        "compiles": found["programs"],
+        "seconds": seconds,
+        "before": input_values(found),
+        "after": input_values(reduced),
+    }
 
 
-def main():
-    print("| Model | Ops | Fault | Right | Largest slice | Compiles: median, most | Median s |")
-    print("|---|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or MODELS:
-        ops, rows = measure(name)
-        for kind, paired in (("one op", False), ("fused pair", True)):
-            right, sizes, programs, seconds, _ = zip(
-                *(r for r in rows if r[4] == paired), strict=True
-            )
-            compiles = f"{statistics.median(programs):g}, {max(programs)}"
-            cells = name, ops, kind, f"{sum(right)} of {len(right)}", max(sizes), compiles
-            print(
-                "|",
-                " | ".join(map(str, cells)),
-                f"| {statistics.median(seconds):.0f} |",
-                flush=True,
-            )
+def report(rows):
+    groups = collections.defaultdict(list, {"All": rows})
+    for key in ("kind", "backend", "model"):
+        for row in rows:
+            groups[row[key]].append(row)
+    print("| Faults | `locate` | `reduce` | Compiles: median, most | Seconds | Input values |")
+    print("|---|---|---|---|---|---|")
+    for name, group in groups.items():
+        right = (sum(r[key] == r["planted"] for r in group) for key in ("located", "reduced"))
+        red = [row for row in group if "seconds" in row]
+        compiles, seconds, before, after = (
+            statistics.median(row[key] for row in red)
+            for key in ("compiles", "seconds", "before", "after")
+        )
+        cells = [name, *(f"{count} of {len(group)}" for count in right)]
+        cells += [f"{compiles:g}, {max(row['compiles'] for row in red)}", f"{seconds:.1f}"]
+        print(f"| {' | '.join(cells)} | {before:g} to {after:g} |")
+    for row in (row for row in rows if not row["located"] == row["reduced"] == row["planted"]):
+        print("- {model}, {backend}, {kind} in {planted}: {located}".format(**row))
 
 
 if __name__ == "__main__":
-    main()
+    tensorflow_worker.start_server()
+    report([row for name in sys.argv[1:] or MODELS for row in measure(name)])

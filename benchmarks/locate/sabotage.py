@@ -1,36 +1,56 @@
-"""IREE's interpreter, with one TensorFlow op miscompiled wherever it appears."""
+"""IREE's backends, with one TensorFlow op miscompiled wherever it appears."""
 
 import dataclasses
-import re
+import functools
+import os
+import sys
+from pathlib import Path
 
-from lockstep.backends.iree import Interpreter
+from lockstep.backends import StageError
+from lockstep.backends.iree import Interpreter, IreeBackend, LlvmCpu
+from lockstep.outcome import Stage
+
+sys.path.append(str(Path(__file__).parents[1] / "verdicts"))
+import faults
+
+EDITS = {
+    "scaled by 5%": functools.partial(faults.scaled, 1.05),
+    "scaled by 0.1%": functools.partial(faults.scaled, 1.001),
+    "NaN": functools.partial(faults.scaled, "0x7FC00000"),
+    "a wrong op": faults.wrong_op,
+    "dropped terms": functools.partial(faults.dropped_terms, 8),
+}
+REFUSAL, CRASH = "a compile error", "a compiler crash"
 
 
-def _lines_of(op, text):
-    """The single-line StableHLO ops with float32 results that came from a TensorFlow op."""
-    aliases = set(re.findall(rf'^(#loc\d+) = loc\("{re.escape(op)}"\)$', text, re.MULTILINE))
-    links = re.findall(r"^(#loc\d+) = loc\((#loc\d+)\)$", text, re.MULTILINE)
-    aliases |= {alias for alias, target in links if target in aliases}
-    pattern = r"^ *(%\w+) = (?:stablehlo|chlo)\.(?!constant).*(tensor<[\dx]*f32>) loc\((#loc\d+)\)$"
-    return [line for line in re.finditer(pattern, text, re.MULTILINE) if line[3] in aliases]
+def edited(text, op, kind):
+    """The StableHLO with the fault in it, or `None` if no line of the op can take that fault."""
+    if kind in (REFUSAL, CRASH):
+        return text if faults.edit_op(text, op, EDITS["NaN"]) else None
+    return faults.edit_op(text, op, EDITS[kind])
 
 
-class Sabotaged(Interpreter):
+class _Sabotage(IreeBackend):
     """With `fused_with`, the fault needs that op too, and goes once its result is returned."""
 
-    defaults = {**Interpreter.defaults, "op": "", "fused_with": ""}  # noqa: RUF012
+    defaults = {**LlvmCpu.defaults, "op": "", "fused_with": "", "kind": "scaled by 5%"}  # noqa: RUF012
 
     def compile(self, program):
-        text, partner = program.template, self.options["fused_with"]
+        text, partner, kind = program.template, self.options["fused_with"], self.options["kind"]
         exposed = any(spec.name == f"{partner}:0" for spec in program.outputs)
-        lines = _lines_of(self.options["op"], text)
-        if lines and not (partner and (exposed or not _lines_of(partner, text))):
-            line = lines[-1]
-            name, type_ = line[1], line[2]
-            planted = (
-                f"{line[0].replace(name, '%honest', 1)}\n"
-                f"%factor = stablehlo.constant dense<1.05> : {type_}\n"
-                f"{name} = stablehlo.multiply %honest, %factor : {type_}"
-            )
-            text = text[: line.start()] + planted + text[line.end() :]
+        fires = not partner or (not exposed and edited(text, partner, "NaN"))
+        if fires and (planted := edited(text, self.options["op"], kind)):
+            if kind == CRASH:
+                os.abort()
+            if kind == REFUSAL:
+                raise StageError(Stage.COMPILE, "failed to legalize an operation")
+            text = planted
         return super().compile(dataclasses.replace(program, template=text))
+
+
+class Sabotaged(_Sabotage, Interpreter):
+    pass
+
+
+class SabotagedCpu(_Sabotage, LlvmCpu):
+    pass

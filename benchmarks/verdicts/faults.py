@@ -41,6 +41,15 @@ def lines_of(op, text):
     return found
 
 
+def edit_op(text, op, edit):
+    """The text with the last of an op's lines that `edit` can change, changed. Or else `None`."""
+    lines = text.splitlines()
+    for number in reversed(lines_of(op, text)):
+        if edited := edit(lines[number]):
+            return "\n".join([*lines[:number], edited, *lines[number + 1 :], ""])
+    return None
+
+
 def _after(line, make):
     """The op's result goes through `make(name, type)`, which gives the lines that redefine it."""
     found = re.match(rf" *(%\w+) = (?:stablehlo|chlo)\.(?!constant).*({_FLOATS}) loc\S+$", line)
@@ -164,13 +173,9 @@ class Faulty(LlvmCpu):
         fault = self.options["fault"]
         if fault in IN_THE_RESULTS:
             return _Tampered(super().compile(program), IN_THE_RESULTS[fault], program)
-        lines = program.template.splitlines()
         op = json.loads(program.name.partition("@")[2] or "{}").get(fault)
-        for number in reversed(lines_of(op, program.template)) if op else ():
-            if edited := IN_AN_OP[fault][1](lines[number]):
-                lines[number] = edited
-                break
-        return super().compile(dataclasses.replace(program, template="\n".join(lines) + "\n"))
+        text = op and edit_op(program.template, op, IN_AN_OP[fault][1])
+        return super().compile(dataclasses.replace(program, template=text or program.template))
 
 
 class _Tampered(Executable):

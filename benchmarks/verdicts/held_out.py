@@ -26,12 +26,12 @@ from parts import (
 layers = tf.keras.layers
 
 
-def rms_norm_and_gate(dtype):
-    gate, up, down = weights(dtype, 48, 96), weights(dtype, 48, 96), weights(dtype, 96, 48)
+def mixer(dtype):
+    tokens, up, down = weights(dtype, 12, 12), weights(dtype, 40, 80), weights(dtype, 80, 40)
 
     def function(x):
-        h = x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-4)
-        return x + (tf.nn.silu(h @ gate) * (h @ up)) @ down
+        x += tf.matmul(tokens, layer_norm(x), transpose_a=True)
+        return x + tf.nn.gelu(layer_norm(x) @ up, approximate=True) @ down
 
     return function
 
@@ -141,7 +141,7 @@ PROGRAMS = [
     *plain("norm of an offset", lambda x: layer_norm(x + 30), normal([6, 200]), [F32, F64]),
     *plain("heat equation", heat, uniform([40, 6]), [F32, F16]),
     *plain("Henon map", henon, uniform([48], low=-0.3, high=0.3)),
-    *with_weights("gated block", rms_norm_and_gate, normal([10, 48]), EVERY),
+    *with_weights("mixer block", mixer, normal([12, 40]), EVERY),
     *with_weights("sigmoid MLP", mlp(6, 40, tf.sigmoid), normal([12, 40]), [F32, BF16]),
     *with_weights("4 transformer blocks", transformer(4, 24), normal([10, 24]), [F16]),
     *keras(

@@ -1,11 +1,14 @@
 """What both sets of programs are built from."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 import tensorflow as tf
+
+from lockstep.model.op_recording import Inside
 
 F16, BF16, F32, F64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 MIXED = "mixed"
@@ -31,6 +34,15 @@ class Program:
         module = tf.Module()
         module.f = tf.function(self.build(), autograph=False)
         return module
+
+
+def every_step(trace, turns):
+    """Each op with the trace that holds it, also those in the first turns of a loop."""
+    for step in trace.steps:
+        yield trace, step
+        if step.op.kind == "While":
+            for body in itertools.islice(Inside(trace, step), 1, 2 * turns, 2):
+                yield from every_step(body, turns)
 
 
 def normal(*shapes, scale=1.0, mean=0.0):

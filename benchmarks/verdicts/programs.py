@@ -64,6 +64,16 @@ def mobilenet(_):
     return lambda x: model(x, training=False)
 
 
+def rms_norm_and_gate(dtype):
+    gate, up, down = weights(dtype, 48, 96), weights(dtype, 48, 96), weights(dtype, 96, 48)
+
+    def function(x):
+        h = x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-4)
+        return x + (tf.nn.silu(h @ gate) * (h @ up)) @ down
+
+    return function
+
+
 def sgd(dtype):
     w, b = weights(dtype, 16, 4), weights(dtype, 4, size=0.1)
 
@@ -276,6 +286,7 @@ MODELS = [
     *with_weights("MLP of 24 layers", mlp(24, 64, tf.tanh, residual=True), normal([8, 64]), EVERY),
     *with_weights("2 transformer blocks", transformer(2), normal([16, 32]), [F32, F16]),
     *with_weights("12 transformer blocks", transformer(12), normal([16, 32]), [BF16]),
+    *with_weights("gated block", rms_norm_and_gate, normal([10, 48]), EVERY),
     *keras("encoder", encoder, normal([2, 12, 32]), POLICIES),
     *keras("convolutional net", conv_net, uniform([2, 16, 16, 3]), POLICIES[:2]),
     *keras(

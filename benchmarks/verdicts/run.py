@@ -4,6 +4,8 @@
     python benchmarks/verdicts/run.py --held_out      the others
     python benchmarks/verdicts/run.py --sample=12     a seeded sample, as CI runs it
 
+With --audit, each program's first call is also judged op by op.
+
 It exits 1 on a false alarm, or on a missed fault of at least 5 times the honest error.
 """
 
@@ -23,14 +25,18 @@ import held_out
 import numpy as np
 import programs
 from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
+from parts import every_step
 
 from lockstep.backends import client
 from lockstep.backends.registry import BackendSpec
+from lockstep.compare.precision import precision
 from lockstep.compare.verdict import verdict_lines
 from lockstep.engine import tensorflow_worker
 from lockstep.engine.session import Session
-from lockstep.model import float64
+from lockstep.model import float64, slicing
+from lockstep.model.op_recording import trace_call
 from lockstep.model.tracing import Model
+from lockstep.record.call import Call
 from lockstep.settings import resolve
 
 HONEST = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
@@ -39,6 +45,9 @@ JUDGES = ["Lockstep", "allclose 1e-5", "allclose 1e-3", "allclose 3e-2", "3 x RM
 FAULTS_A_SEED = 4
 SIZED_CALLS = 3
 """A stateful program's errors are measured on its first calls. Every call is judged."""
+
+PAST_ROUNDING = 2
+"""A fault puts an op past its own rounding if it is this many times that rounding."""
 
 REAL_BUGS = {("histogram bins, float32", "iree_interpreter"): "its cast to an integer rounds"}
 """Alarms that are not false, by program and backend, each with its cause."""
@@ -89,6 +98,45 @@ def fault_size(comparison, fault, honest, exact):
     return max(sizes)
 
 
+def in_float64(comparison):
+    call = comparison.call
+    return comparison.session.in_tensorflow(float64.exact, call, "tf", call.values("tf")).results
+
+
+def size_in_op(comparison, fault, op):
+    """The fault's effect on its own op, run alone on TensorFlow's inputs to it.
+
+    It is a multiple of that op's own rounding: the larger of TensorFlow's error, the unfaulted
+    backend's, and one rounding to the type.
+    """
+    call, sizes = comparison.call, [0.0]
+    for trace, step in every_step(trace_call(call.graph, call.values("tf")), turns=2):
+        if step.op.node.name != op or not (outputs := slicing.intermediates(trace, [step])):
+            continue
+        piece = slicing.cut(trace, slicing.closure([step]), outputs)
+        alone = Call(piece.graph, piece.args, piece.state, piece.state)
+        alone = comparison.session.run(alone, ["tf", UNFAULTED, fault])
+        for path, exact in in_float64(alone).items() if not alone.failures else ():
+            right, unfaulted, own = (alone.results(n)[path] for n in ("tf", UNFAULTED, fault))
+            if effect := distance(own, unfaulted):
+                once = precision(own.dtype).eps / 4 * rms(exact[np.isfinite(exact)])
+                error = max(distance(right, exact), distance(unfaulted, exact), once)
+                sizes.append(effect / error if error else math.inf)
+    return max(sizes)
+
+
+def audited(comparison, backend, op):
+    """What --audit makes of a call. `op` is where this backend's fault is, if it has one."""
+    outcomes = {name: comparison.outcomes[name] for name in ("tf", backend)}
+    verdict = dataclasses.replace(comparison, outcomes=outcomes, audits=True).verdicts[backend]
+    text = "\n".join([*verdict_lines(backend, "tf", verdict), *verdict.warnings])
+    facts = {"audit_red": not verdict.agrees, "audit_text": text}
+    if op:
+        facts["op_size"] = size_in_op(comparison, backend, op)
+        facts["named"] = bool(re.search(rf'["/]{re.escape(op)}"', text))
+    return facts
+
+
 def plant(graph, draw):
     """The faults that fit this graph, and for each fault in an op, which op."""
     nodes = [node for function in graph.functions.values() for node in function.node_def]
@@ -110,7 +158,7 @@ def measure(job):
     program = (held_out if options.held_out else programs).PROGRAMS[index]
     client.MAX_WORKERS = 2 * len(FAULTS)
     tensorflow_worker.start_server()
-    settings = resolve({"audit": True} if options.audit else {})
+    settings = resolve()
     factory = f"{Path(__file__).absolute().with_name('faults.py')}:Faulty"
     faulty = {
         f: BackendSpec(f, factory).with_settings(settings).with_options(fault=f) for f in FAULTS
@@ -123,14 +171,14 @@ def measure(job):
     for seed in range(options.seeds if program.calls == 1 else 1):
         count = FAULTS_A_SEED * (1 if program.calls == 1 else options.seeds)
         own = faults[seed * count : (seed + 1) * count]
-        own = [f for f in own if f in IN_AN_OP] if options.audit else own
         session = Session(model, [*options.backends, *(faulty[f] for f in own)], settings=settings)
-        rows += measure_seed(program, graph, session, seed)
+        rows += measure_seed(program, graph, session, seed, places if options.audit else None)
     print(program.name, file=sys.stderr, flush=True)
     return rows
 
 
-def measure_seed(program, graph, session, seed):
+def measure_seed(program, graph, session, seed, places):
+    """`places` is given for an audit."""
     draw, running = np.random.default_rng(seed), list(session.backends)
     rows = {}
     for number in range(program.calls):
@@ -138,10 +186,7 @@ def measure_seed(program, graph, session, seed):
             session.model.bind("f", program.inputs(draw), {}), graph=graph
         )
         comparison = session.advance(binding, running, explain=())
-        exact = session.in_tensorflow(
-            float64.exact, comparison.call, "tf", comparison.call.values("tf")
-        )
-        exact = exact.results
+        exact = in_float64(comparison)
         running = [name for name in running if name not in comparison.failures]
         honest = [n for n in running if n not in FAULTS and (program.name, n) not in REAL_BUGS]
         for name in running[1:]:
@@ -153,6 +198,12 @@ def measure_seed(program, graph, session, seed):
             if name in FAULTS and UNFAULTED in running and number < SIZED_CALLS:
                 row["size"] = max(row["size"], fault_size(comparison, name, honest, exact))
             row["text"] = "\n".join(verdict_lines(name, "tf", verdict))
+            if (
+                places is not None
+                and not number
+                and (name in places or name in honest * (not seed))
+            ):
+                row.update(audited(comparison, name, places.get(name)))
         # As in a test, a backend's first mismatch ends its run.
         running = [n for n in running if n in ("tf", UNFAULTED) or comparison.verdicts[n].agrees]
     return list(rows.values())
@@ -173,12 +224,12 @@ def report(rows, chosen):
     )
     print("| Type | Judge | False alarms | Caught, 5x and more | 2x and more | Any size |")
     print("|---|---|---|---|---|---|")
-    for precision in ["all", *sorted({row["precision"] for row in rows})]:
+    for kind in ["all", *sorted({row["precision"] for row in rows})]:
         parts = [honest, *([r for r in planted if r["size"] >= least] for least in (5, 2, 0))]
-        parts = [[r for r in part if precision in ("all", r["precision"])] for part in parts]
+        parts = [[r for r in part if kind in ("all", r["precision"])] for part in parts]
         for judge in JUDGES:
             cells = (f"{sum(judge in r['red'] for r in part)} of {len(part)}" for part in parts)
-            print(f"| {precision} | {judge} | {' | '.join(cells)} |")
+            print(f"| {kind} | {judge} | {' | '.join(cells)} |")
     alarms = [r for r in honest if "Lockstep" in r["red"]]
     misses = [r for r in planted if "Lockstep" not in r["red"] and r["size"] >= 2]
     print("\nFalse alarms:")
@@ -190,11 +241,31 @@ def report(rows, chosen):
     return not alarms and not any(row["size"] >= 5 for row in misses)
 
 
+def report_audits(rows):
+    """Returns whether no audit gave a false alarm."""
+    honest = [r for r in rows if "audit_red" in r and r["backend"] not in FAULTS]
+    honest = [r for r in honest if (r["program"], r["backend"]) not in REAL_BUGS]
+    planted = [r for r in rows if r.get("op_size", 0) >= PAST_ROUNDING]
+    print("\n| Type | False alarms | Caught without --audit | With it | Its op is named |")
+    print("|---|---|---|---|---|")
+    for kind in ["all", *sorted({row["precision"] for row in planted})]:
+        own, faulty = ([r for r in p if kind in ("all", r["precision"])] for p in (honest, planted))
+        columns = [[r["audit_red"] for r in own], ["Lockstep" in r["red"] for r in faulty]]
+        columns += [[r[key] for r in faulty] for key in ("audit_red", "named")]
+        print(f"| {kind} | {' | '.join(f'{sum(part)} of {len(part)}' for part in columns)} |")
+    print("\nFalse alarms and misses with --audit:")
+    alarms = [r for r in honest if r["audit_red"]]
+    for row in [*alarms, *(r for r in planted if not r["audit_red"])]:
+        size = f", {row['op_size']:.1f}x" if "op_size" in row else ""
+        print(f"- {row['program']}, seed {row['seed']}: {row['backend']}{size}")
+    return not alarms
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="", help="A regex that picks programs.")
     parser.add_argument("--held_out", action="store_true")
-    parser.add_argument("--audit", action="store_true", help="Only faults in an op, with --audit.")
+    parser.add_argument("--audit", action="store_true", help="Also measure what --audit adds.")
     parser.add_argument("--sample", type=int)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
@@ -210,7 +281,8 @@ def main():
             rows += own
             if options.rows:
                 options.rows.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    return int(not report(rows, [every[index] for index in picked]))
+    passes = report(rows, [every[index] for index in picked])
+    return int(not ((report_audits(rows) if options.audit else True) and passes))
 
 
 if __name__ == "__main__":

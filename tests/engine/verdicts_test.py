@@ -74,7 +74,8 @@ def mandelbrot(c):
     return z
 
 
-EIGHTH, FEW, MASK = "an eighth of the terms dropped", "1 term in 64 dropped", "a dropped mask"
+EIGHTH, MASK, HALF = "an eighth of the terms dropped", "a dropped mask", "an op in half precision"
+FEW = "1 term in 64 dropped"
 DEEP = [normal(BF16, 16, 1024), normal(BF16, 1024, 16, seed=1)]
 BLOCKS = [normal(BF16, 16, 64), normal(BF16, 12, 4, 64, 64, seed=1, scale=1 / 8)]
 LAYERS = [normal(F16, 8, 64), normal(F16, 24, 64, 64, seed=1, scale=2**0.5 / 8)]
@@ -82,10 +83,13 @@ LAYERS = [normal(F16, 8, 64), normal(F16, 24, 64, 64, seed=1, scale=2**0.5 / 8)]
 WRONG = {
     "bfloat16 sum": (planted(squares, EIGHTH, "Sum"), [normal(BF16, 8, 4096)], EIGHTH),
     "float16 sum": (planted(squares, FEW, "Sum"), [normal(F16, 8, 4096)], FEW),
+    "one sum, narrowed": (planted(tf.reduce_sum, HALF, "Sum"), [normal(F32, 10**6)], HALF),
     "bfloat16 matmul": (tf.matmul, DEEP, "y.astype(float) * 1.2"),
     "causal mask": (planted(transformer, MASK, "SelectV2_11"), BLOCKS, MASK),
     "float16 MLP": (mlp, LAYERS, "y * 1.05"),
     "batch norm": (batch_norm, [normal(F32, 16, 8, 8, 4, mean=100)], "y * 1.04"),
+    "bfloat16 exp": (tf.exp, [normal(BF16, 500, scale=4)], "y.astype(float) * 1.01"),
+    "bfloat16 norm": (lambda x: tf.norm(x, axis=1), [normal(BF16, 8, 4096)], "y + 1"),
     "small sine": (tf.sin, [normal(F32, 64, scale=1e-6)], "y * 1.04"),
     "conjugate": (tf.negative, [np.complex64([1e4 + 1e-3j])], "np.conj(y)"),
 }
@@ -93,7 +97,7 @@ WRONG = {
 
 @pytest.mark.parametrize("function, args, fault", WRONG.values(), ids=WRONG)
 def test_a_fault_fails_where_the_honest_backend_passes(function, args, fault):
-    faulty = with_fault(fault) if fault in (EIGHTH, FEW, MASK) else spoiled(fault)
+    faulty = with_fault(fault) if fault in (EIGHTH, FEW, MASK, HALF) else spoiled(fault)
     result = lockstep.compare_backends(function, *args, backends=[CPU, faulty])
     assert result.failed == {"faulty": "mismatch"}, result
     assert not result.warnings
@@ -164,11 +168,13 @@ def test_a_tie_is_counted_and_any_other_index_gets_its_margin():
 
 
 def test_a_random_op_switches_the_referee_off_only_for_its_own_output():
-    def function(x, w):
-        return tf.reduce_sum(x @ w, -1), 0 * tf.nn.dropout(x, 0.5) + 1
+    lstm = tf.keras.layers.LSTM(16, return_state=True, unroll=True)
 
-    args = normal(F32, 64, 4096), normal(F32, 4096, 64, seed=1)
-    result = lockstep.compare_backends(function, *args, backends=[CPU, spoiled("y * 1.0001")])
+    def function(x):
+        return lstm(x)[2], 0 * tf.nn.dropout(x, 0.5) + 1
+
+    x = normal(F32, 8, 4, 1024)
+    result = lockstep.compare_backends(function, x, backends=[CPU, spoiled("y * 1.0001")])
     assert result.failed == {"faulty": "mismatch"} and result.verdicts[CPU].by_rounding
 
 

@@ -22,18 +22,16 @@ class Precision:
     step is a large fault if every value takes it, so there only equal values do."""
     rtol: float
     """The default tolerance, for where the referee cannot decide."""
-    cap: float
-    """The referee never allows more than this share of a value's size."""
     floor: float
     """Differences below this are underflow: devices differ in whether they flush it to zero."""
 
 
-#                 tight (in eps), rtol, cap
+# tight (in eps), rtol
 _TABLE = {
-    "bfloat16": (0, 3e-2, 0.25),
-    "float16": (0, 4e-3, 0.10),
-    "float32": (4, 2e-5, 0.05),
-    "float64": (4, 1e-12, 0.05),
+    "bfloat16": (0, 3e-2),
+    "float16": (0, 4e-3),
+    "float32": (4, 2e-5),
+    "float64": (4, 1e-12),
 }
 
 
@@ -41,11 +39,11 @@ _TABLE = {
 def precision(dtype: np.dtype[Any]) -> Precision:
     info = ml_dtypes.finfo(dtype)
     eps = float(info.eps)
-    tight, rtol, cap = _TABLE.get(info.dtype.name, (1, eps, 0.25))
+    tight, rtol = _TABLE.get(info.dtype.name, (1, eps))
     # Types with a narrow range use their subnormals in earnest, and nobody flushes those.
     narrow = float(info.tiny) > 1e-30
     floor = float(info.smallest_subnormal) if narrow else 4 * float(info.tiny)
-    return Precision(eps, tight * eps, rtol, cap, floor)
+    return Precision(eps, tight * eps, rtol, floor)
 
 
 def chunks(size: int) -> Iterator[slice]:

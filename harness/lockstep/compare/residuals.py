@@ -31,6 +31,13 @@ class Residual:
     """How much of the result the error holds: 0.01 for a result that is 1% too large."""
     signal: float
     """The RMS of the result itself, in the unit."""
+    bias: float
+    """The slope, with each value weighed in its own unit, so that small values count too."""
+
+    @property
+    def is_a_scaling(self) -> bool:
+        """Whether most of the error is one factor that all the values share."""
+        return abs(self.bias) * self.signal > 0.85 * self.rms
 
 
 def components(values: Array) -> Array:
@@ -48,21 +55,23 @@ def errors(actual: Array, base: Array, part: slice) -> tuple[Array, Array]:
 
 def measure(actual: Array, base: Array, unit: Unit) -> Residual:
     actual, base = components(actual), components(base)
-    sums, largest, index = np.zeros(5), 0.0, 0
+    sums, largest, index = np.zeros(6), 0.0, 0
     size = max(_largest_finite(base), 1e-300)  # Squares of huge or tiny values must not overflow.
     with np.errstate(all="ignore"):
         for part in chunks(base.size):
             e, y = errors(actual, base, part)
             units = unit(part, y)
-            z, signal, e, y = np.abs(e) / units, y / units, e / size, y / size
-            sums += [z @ z, signal @ signal, e @ e, e @ y, y @ y]
+            z, signal, e, y = e / units, y / units, e / size, y / size
+            sums += [z @ z, signal @ signal, e @ e, e @ y, y @ y, z @ signal]
+            z = np.abs(z)
             if z[at := int(z.argmax())] > largest:
                 largest, index = float(z[at]), part.start + at
     count, power = max(base.size, 1), float(sums[4])
     relative = math.sqrt(sums[2] / power) if power else math.inf if sums[2] else 0.0
     rms, signal_rms = (math.sqrt(total / count) for total in sums[:2])
     slope = float(sums[3] / power) if power else 0.0
-    return Residual(count, rms, largest, index, relative, slope, signal_rms)
+    bias = float(sums[5] / sums[1]) if sums[1] else 0.0
+    return Residual(count, rms, largest, index, relative, slope, signal_rms, bias)
 
 
 def _largest_finite(flat: Array) -> float:

@@ -37,6 +37,12 @@ TIE_DEVIATIONS = 6.0
 LARGE_OUTPUT, LARGE_GRAPH = 100_000, 100
 """The values in a result, and the ops in a call, from which a simulation takes minutes."""
 
+FEW_VALUES = 16
+"""With fewer, the size of an error says little: by luck alone, honest sums differ tenfold."""
+
+HARMLESS = 1e-5
+"""A relative error below this is far below any fault that matters."""
+
 SILENT_SECONDS = 3.0
 
 
@@ -94,6 +100,12 @@ class Fit:
     passes: bool
     sharpness: float = 0.0
     residual: Residual | None = None
+
+    @property
+    def needs_experiment(self) -> bool:
+        """Whether the error is large enough to matter, in too few values to judge by its size."""
+        found = self.residual
+        return bool(found and found.count < FEW_VALUES and found.relative > HARMLESS)
 
 
 class Evaluation:
@@ -189,7 +201,7 @@ class Evaluation:
         # Far below any fault that matters, kernels differ by more: IREE's matmul by three times.
         # In a large model that grows to five times, and some values are far worse than the rest.
         is_large = own.count >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
-        factor = factor or (1.5 if theirs.rms >= 1e-5 else 8.0 if is_large else 4.0)
+        factor = factor or (1.5 if theirs.rms >= HARMLESS else 8.0 if is_large else 4.0)
         spread = 100 if is_large else 25
         usable = theirs.rms < 0.01 and theirs.largest < max(spread * theirs.rms, 8 * eps)
         near = own.rms <= factor * theirs.rms and own.largest <= 1.5 * factor * theirs.largest

@@ -23,6 +23,7 @@ from lockstep.compare.values import (
 )
 from lockstep.compare.verdict import show_value
 from lockstep.engine.evaluation import (
+    FEW_VALUES,
     WORST_RUNS,
     Budget,
     Evaluation,
@@ -81,9 +82,7 @@ class SumProbe:
     def is_honest_sum(self, evaluation: Evaluation, path: str, step: Step, error: float) -> bool:
         """Whether a sum's kernel is only imprecise. `error` is its relative error in the call.
 
-        On small whole numbers no order of adding can round, even in 16 bits. So an honest kernel
-        gives exactly the right answer there, and one that drops or scales terms does not. It must
-        also be as imprecise on its own as it was in the call, or something else is the cause.
+        It must be as imprecise on its own as it was in the call, or something else is the cause.
         """
         call, exact = evaluation.call, evaluation.run.results[path]
         refuse_shipped_file(self._session, self._backend)
@@ -92,22 +91,29 @@ class SumProbe:
             raise CannotAudit(f"{step} cannot be run alone")
         if residuals.measure(alone.outputs[0], exact, lambda _, y: np.ones(1)).relative < error / 3:
             return False
+        return self.adds_exactly(call, path, step)
+
+    def adds_exactly(self, call: Call, path: str, step: Step) -> bool:
+        """On small whole numbers no order of adding can round, even in 16 bits. So an honest kernel
+        gives exactly the right answer there, and one that drops, scales or narrows does not."""
+        refuse_shipped_file(self._session, self._backend)
         if (key := call.graph.fingerprint) not in self._exact_sums:
-            probe = _with_whole_numbers(
-                call, _term_count(self._session, call, self._backend, self._budget, path)
-            )
+            terms = _term_count(self._session, call, self._backend, self._budget, path)
+            probe = _with_whole_numbers(call, terms)
             outcome = self._session.run(probe, [self._backend]).outcomes[self._backend]
             right = Evaluation(
                 self._session, probe, self._backend, self._budget, rounded=()
             ).run.results[path]
+            if outcome.failure or outcome.outputs[0].shape != right.shape:
+                raise CannotAudit(f"{step} cannot be run alone")
             # An average divides, which rounds unless its count is a power of two.
-            divides = step.op.type in ("Mean", "AvgPool", "AvgPool3D") and not np.array_equal(
-                right, widen(right.astype(alone.outputs[0].dtype))
+            is_mean = step.op.type == "Mean"
+            divides = math.frexp(terms)[0] != 0.5 if is_mean else step.op.type.startswith("AvgPool")
+            limits = precision(outcome.outputs[0].dtype)
+            allowed = divides * (2 * limits.eps * np.abs(right) + limits.floor)
+            self._exact_sums[key] = bool(
+                np.all(np.abs(widen(outcome.outputs[0]) - right) <= allowed)
             )
-            allowed = 2 * divides * precision(alone.outputs[0].dtype).eps * np.abs(right)
-            allowed = allowed + divides * precision(alone.outputs[0].dtype).floor
-            gaps = np.inf if outcome.failure else np.abs(widen(outcome.outputs[0]) - right)
-            self._exact_sums[key] = bool(np.all(gaps <= allowed))
         return self._exact_sums[key]
 
 
@@ -123,7 +129,7 @@ def _term_count(session: Session, call: Call, backend: str, budget: Budget, path
 
 
 def _with_whole_numbers(call: Call, terms: float) -> Call:
-    """The same call on values of -1, 0 and 1, so sparse that no running total can need rounding."""
+    """The same call on whole numbers, so small and sparse that no running total needs rounding."""
     random, first = np.random.default_rng(0), True
 
     def fill(value: Array) -> Array:
@@ -131,10 +137,14 @@ def _with_whole_numbers(call: Call, terms: float) -> Call:
         if not is_inexact(value.dtype):
             return value
         # A running total wanders about the root of its number of terms from zero.
-        density = (2 / precision(value.dtype).eps / 8) ** 2 / terms if first else 1
+        room = 2 / precision(value.dtype).eps / 8 / math.sqrt(terms) if first else 1
         first = False
-        signs = random.integers(0, 2, value.shape) * 2 - 1
-        return np.asarray(signs * (random.random(value.shape) < density)).astype(value.dtype)
+        # Where there is room, the totals get more digits than a narrower type would keep.
+        largest = int(np.clip(room, 1, 127 if value.itemsize > 2 else 1))
+        sizes = random.integers(1, largest + 1, value.shape) * (
+            random.random(value.shape) < room**2
+        )
+        return np.asarray(sizes * (random.integers(0, 2, value.shape) * 2 - 1)).astype(value.dtype)
 
     args, state = tuple(map(fill, call.args)), {name: fill(v) for name, v in call.state.items()}
     return Call(call.graph, args, state, state)
@@ -197,6 +207,10 @@ class OpJudge:
         fit = evaluation.against_good_kernel(path, actual, slack=1.25)
         # If tf is far from float64 where the backend is not, one of the two is still wrong.
         if fit.passes and not evaluation.reference_is_off(path, right):
+            probes = fit.needs_experiment and self.step.op.type in error_model.SUMS
+            if probes and not self.sums.adds_exactly(evaluation.call, path, self.step):
+                remark = " It is also wrong on small whole numbers, where no sum can round."
+                return self._fault(path, actual, differs, remark)
             return OpReport(sharpness=fit.sharpness)
         if (like_tf := evaluation.against_yardstick(path, actual, right)).passes and not fit.passes:
             return OpReport(sharpness=like_tf.sharpness)
@@ -236,8 +250,12 @@ class OpJudge:
             )
             if op == "Softmax" and actual.dtype == np.float16:
                 sharpness += float(error_model.flushed(op, exact).sum() / exact.sum())
-            honest = op not in error_model.ROUNDED_ONCE and abs(residual.slope) <= sharpness
+            honest = op not in error_model.EXACT | error_model.ROUNDED_ONCE
+            honest = honest and abs(residual.slope) <= sharpness
             honest = honest and even.largest <= max(8 * even.rms, 0.25)
+            # Values that are computed apart from each other do not all round the same way.
+            if op in error_model.ELEMENTWISE and np.unique(exact.flat[:4096]).size >= FEW_VALUES:
+                honest = honest and not (residual.is_a_scaling and abs(residual.bias) > 0.6 * eps)
             cause = f"rounds to {dtype_name(actual.dtype)} several times"
         else:
             sharpness = max(HARMLESS_EPS * eps, 3 * fit.sharpness)

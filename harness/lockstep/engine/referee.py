@@ -25,6 +25,7 @@ from lockstep.compare.verdict import Ruling
 from lockstep.console import plural
 from lockstep.engine.audit import Audit, Auditor
 from lockstep.engine.evaluation import (
+    LARGE_GRAPH,
     WORST_RUNS,
     Budget,
     CannotDecide,
@@ -195,8 +196,10 @@ class _Case:
             4 * evaluation.deviation(path).typical_share < LEAST_SHARP
             and fit.sharpness < LEAST_SHARP
         )
+        summed = not evaluation.call.graph.op_types.isdisjoint(error_model.SUMS)
+        if summed and fit.needs_experiment and evaluation.run.steps < LARGE_GRAPH:
+            is_clear = False
         if fit.passes and is_clear and not evaluation.reference_is_off(path, right):
-            summed = not evaluation.call.graph.op_types.isdisjoint(error_model.SUMS)
             return self._agreement(fit, "sums that are added in order explain that" * summed)
         if not (decides or fit.passes):
             hopeless = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[0], HOPELESS)
@@ -249,7 +252,7 @@ class _Case:
             return Ruling(True, notes=(*notes, *[cause] * bool(cause)), sharpness=fit.sharpness)
         return self._agreement(
             fit,
-            cause or "each op is right on its own inputs, and the program magnifies rounding",
+            cause or "each op is within its own rounding",
             always_note=bool(cause),
         )
 
@@ -275,6 +278,8 @@ class _Case:
             raise CannotDecide("tf is further from float64 than rounding explains")
         if (wrong := evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])).any():
             return self._mismatch(reason, wrong)
+        if (fit := evaluation.against_good_kernel(path, actual)).passes:
+            return self._agreement(fit)
         worst, limits = evaluation.worst(path, WORST_RUNS[1]), precision(actual.dtype)
         size = np.abs(evaluation.run.results[path]).reshape(-1)
         shares = 2 * worst[size > 0] / size[size > 0]

@@ -46,6 +46,11 @@ DIVISIONS = frozenset("Div DivNoNan FloorDiv LinSpace Range RealDiv Reciprocal R
 """Off by up to two roundings on a GPU. A representable result must still be exact: any slack there
 would be multiplied by a -1e9 mask, or tip a `floor`."""
 
+ELEMENTWISE = DIVISIONS | frozenset(
+    "Cos Elu Erf Erfc Exp Expm1 Log Log1p Pow Selu Sigmoid Sin Softplus Softsign Tan Tanh".split()
+)
+"""Common functions whose every result comes from one value of each input."""
+
 _REMAINDERS = frozenset({"FloorMod", "Mod", "TruncateMod"})
 
 EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | _REMAINDERS | {"LogSoftmax", "Pow", "Softmax"}
