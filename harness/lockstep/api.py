@@ -13,7 +13,8 @@ from lockstep.engine import tensorflow_worker
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError
-from lockstep.model.files import is_keras_model, keras_arguments, load_model
+from lockstep.model.files import load_model
+from lockstep.model.keras_models import is_keras_model, keras_arguments
 from lockstep.model.sites import calling_file
 from lockstep.model.tracing import Model
 from lockstep.run_state import run_state

@@ -12,6 +12,10 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
+LARGE_WEIGHTS_BYTES = 2 << 20
+"""Weights that add up to this much are never written as text, and never copied if that can be
+helped."""
+
 _SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
@@ -110,3 +114,9 @@ def from_bytes(data: Array, dtype: str, shape: Sequence[int]) -> Array:
         result[index] = data[start:end].tobytes()
         start = end
     return result.reshape(shape)
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a is b or a.shape != b.shape or a.dtype != b.dtype:
+        return a is b
+    return bool(np.array_equal(to_bytes(a), to_bytes(b)))

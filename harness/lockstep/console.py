@@ -8,11 +8,16 @@ import io
 import logging
 import os
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 _UNLIMITED_WIDTH = 1 << 20
+
+SILENT_SECONDS = 6.0
+"""After this long with no line of progress, a log gets one that says what is going on."""
 
 
 def table(rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
@@ -38,13 +43,37 @@ class _Progress:
 
     def __init__(self) -> None:
         self._live: Any = None
+        self.stream: IO[str] | None = None
+        """Takes the place of standard error while that is discarded."""
+        self.waiting_for: dict[object, str] = {}
+        """What each busy worker is doing."""
+        self._latest = "", 0.0
+        self._reminder: tuple[threading.Thread, threading.Event] | None = None
+
+    def _log(self, text: str) -> None:
+        print(f"{text}\n", end="", file=self.stream or sys.stderr, flush=True)
+
+    def _remind(self, stop: threading.Event) -> None:
+        said = 0.0
+        while not stop.wait(0.5):
+            (text, start), now = self._latest, time.monotonic()
+            if now - max(start, said) >= SILENT_SECONDS:
+                said, doing = now, ", ".join(list(self.waiting_for.values())) or text
+                with contextlib.suppress(OSError, ValueError):
+                    self._log(f"  {now - start:.0f} s: {doing}")
 
     def __call__(
         self, text: str, done: int = 0, total: int | None = None, in_logs: bool = True
     ) -> None:
-        if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        if not (self.stream or sys.stderr).isatty() or os.environ.get("TERM") == "dumb":
             if in_logs:
-                print(text, file=sys.stderr, flush=True)
+                self._latest = text, time.monotonic()
+                self._log(text)
+            if in_logs and not self._reminder:
+                stop = threading.Event()
+                thread = threading.Thread(None, self._remind, "lockstep", [stop], daemon=True)
+                thread.start()
+                self._reminder = thread, stop
             return
         from rich import progress as bars
         from rich.console import Console
@@ -55,7 +84,7 @@ class _Progress:
                 bars.TextColumn("{task.description}", markup=False),
                 bars.BarColumn(20),
                 bars.TimeElapsedColumn(),
-                console=Console(stderr=True),
+                console=Console(file=self.stream or sys.stderr),
                 transient=True,
                 redirect_stdout=False,
                 redirect_stderr=False,
@@ -65,27 +94,33 @@ class _Progress:
         self._live.update(0, description=text, completed=done, total=total, refresh=True)
 
     def clear(self) -> None:
-        """Removes the live line. Call it before printing anything else."""
+        """Removes the live line. Call it before printing anything else, and when work ends."""
+        if reminder := self._reminder:
+            self._reminder = None
+            reminder[1].set()
+            reminder[0].join()
         if self._live:
             self._live, live = None, self._live
             live.stop()
 
 
 progress = _Progress()
+os.register_at_fork(after_in_child=progress.__init__)  # type: ignore[misc]
 
 
 @contextlib.contextmanager
 def without_native_output() -> Iterator[None]:
     """Discards standard error, where TensorFlow's C++ code writes before it reads its log level."""
     sys.stderr.flush()
-    saved = os.dup(2)
-    with open(os.devnull, "wb") as null:
+    with open(os.dup(2), "w") as saved, open(os.devnull, "wb") as null:
         os.dup2(null.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        progress.stream = saved if sys.stderr is sys.__stderr__ else None
+        try:
+            yield
+        finally:
+            progress.clear()
+            progress.stream = None
+            os.dup2(saved.fileno(), 2)
 
 
 def hide_repeated_warnings() -> None:

@@ -90,3 +90,7 @@ class Outcome:
     """A shipped file does not expose its variables, so only its outputs can be compared."""
     route: str = ""
     """For IREE: `static` or `dynamic` shapes."""
+    route_text: str = ""
+    """How the function reached the backend, and where that differs from a deployment."""
+    stands_in: bool = False
+    """The backend would convert the model's own files, but got Lockstep's copy of the function."""

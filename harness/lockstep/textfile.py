@@ -5,7 +5,7 @@ import json
 import sys
 import tomllib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,22 @@ def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a file of any size, in the same encodings, each with its own line end."""
+    try:
+        with path.open("rb") as start:
+            wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(encoding="utf-16" if wide else "utf-8-sig", newline="") as file:
+            while line := file.readline(MAX_CONFIG_BYTES + 1):
+                if len(line) > MAX_CONFIG_BYTES:
+                    raise UsageError(f"{path} has a line of over {MAX_CONFIG_BYTES >> 20} MiB.")
+                yield line
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
 
 def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> Any:

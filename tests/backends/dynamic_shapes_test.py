@@ -1,6 +1,9 @@
+import re
+
 import numpy as np
 import tensorflow as tf
 
+import lockstep
 from lockstep.backends.cache import Cache
 
 
@@ -49,3 +52,14 @@ def test_another_function_may_change_the_variables(run_body):
 def test_it_never_falls_back(run_body):
     report = run_body(Net, lambda m, _: m.all.unique([1, 1]), iree_shapes="dynamic")
     assert "import: " in report.text and "(with dynamic shapes)" in report.text
+
+
+def test_an_op_that_it_refuses_gets_its_line():
+    def last(x):
+        return x[:, 0, None] * x[:, :1, 0] + 1
+
+    module = tf.Module()
+    module.f = tf.function(last, [tf.TensorSpec([None, None, 3])], autograph=False)
+    result = lockstep.Session(module, iree_shapes="dynamic").call("f", np.ones([2, 2, 3], "f4"))
+    line = last.__code__.co_firstlineno + 1
+    assert re.search(rf'Op:  StridedSlice "strided_slice\w*" at .*_test.py:{line}', str(result))

@@ -1,4 +1,4 @@
-import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
+from lockstep import console
 from lockstep.backends import Program
 from lockstep.model.lowering import lower
 from lockstep.model.tracing import Model
@@ -40,11 +42,10 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def check(cli):
+def check(check_json):
     def run(*arguments):
-        code, output, errors = cli("check", *arguments, "--json", "--seed=1")
-        assert code != 2, errors
-        return code, json.loads(output)["functions"]
+        code, result = check_json(*arguments)
+        return code, result["functions"]
 
     return run
 
@@ -191,3 +192,43 @@ def test_write_test_overwrites_no_inputs(cli, root, tmp_path):
     model = root / "examples" / "first_test.py:Dense"
     code, _, errors = cli("check", model, "--write_test", tmp_path / "a_test.py")
     assert (code, f"{kept} exists" in errors, kept.read_text()) == (2, True, "mine")
+
+
+def test_a_vmfb_for_another_cpu_is_bad_input(cli, saved, tmp_path):
+    other = "x86_64" if platform.machine() == "aarch64" else "aarch64"
+    source = "func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {"
+    source += "%y = stablehlo.abs %x : tensor<2xf32>\nreturn %y : tensor<2xf32> }"
+    command = [Path(sys.executable).with_name("iree-compile"), "-", "-o", tmp_path / "arm.vmfb"]
+    command += [
+        "--iree-hal-target-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-triple={other}-linux-gnu",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+    code, _, errors = cli("check", saved, f"--candidate={tmp_path}/arm.vmfb")
+    assert code == 2 and f"compiled for another CPU, {other}" in errors
+
+
+def test_a_model_from_jax_gets_a_warning(check, tmp_path):
+    text = "module @m { func.func public @main(%x: tensor<2xf32>) -> tensor<2xf32> {"
+    text += "%y = stablehlo.tanh %x : tensor<2xf32>\nreturn %y : tensor<2xf32> } }"
+    facts = {"version": 9, "Tout": [tf.float32], "Sout": [[2]], "platforms": ["CPU"]}
+    module = tf.Module()
+    module.f = tf.function(
+        lambda x: xla.call_module([x], module=text, **facts)[0],
+        [tf.TensorSpec([2])],
+        autograph=False,
+    )
+    tf.saved_model.save(module, str(tmp_path / "m"))
+    code, functions = check(tmp_path / "m", "--target_backends=tf_xla", "--strict")
+    assert code == 1 and "the reference is XLA too" in functions["f"]["tf_xla"]["warnings"][0]
+
+
+def test_a_long_step_says_what_it_waits_for(cli, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(console, "SILENT_SECONDS", 0.1)
+    real = Path(sys.executable).with_name("iree-compile")
+    (slow := tmp_path / "iree-compile").write_text(
+        f'#!/bin/sh\ncase "$1" in *.mlir) sleep 2;; esac\nexec {real} "$@"\n'
+    )
+    slow.chmod(0o755)
+    code, _, errors = cli("check", saved, "--samples=1", f"--iree_compile={slow}")
+    assert code == 0 and "s: iree_interpreter is compiling" in errors

@@ -2,17 +2,21 @@ import zipfile
 
 import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 
 from lockstep.arrays import Spec
 from lockstep.check import input_files
+from lockstep.check.datasets import Dataset
+from lockstep.check.request import CheckRequest
 from lockstep.errors import UsageError
 
 SPECS = [Spec("x", "float32", (None, 2)), Spec('batch["ids"]', "int32", (None,))]
 X, IDS = np.array([[0.5, 1.5]]), np.array([7])
 
 
-def load(path, specs=SPECS):
-    calls = input_files.read(path, [spec.name for spec in specs], allow_code=False)
+def load(path, specs=SPECS, **flags):
+    calls = Dataset(CheckRequest("", inputs=path, **flags), False).stream(specs, {}).calls
     return [[(a.dtype.name, a.tolist()) for a in input_files.fit(c, specs, "f")] for c in calls]
 
 
@@ -94,3 +98,99 @@ def test_a_header_that_claims_too_many_values(tmp_path, name, count):
         archive.write(tmp_path / "x.npy", "x.npy")
     with pytest.raises(UsageError, match=rf"Cannot read .*{name}: .* Save it again"):
         load(tmp_path / name)
+
+
+PAIR = [Spec("x", "float32", (None, 2))]
+
+
+@pytest.mark.parametrize(
+    "text, flags",
+    [
+        ("0.5,1.5\n2,-3\n", {}),
+        ("\ufeffa,b\r\n0.5,1.5\r\n\r\n2,-3\r\n,\r\n", {}),
+        ("Readings\nsep a;sep b\n0,5;1,5\n2;\N{MINUS SIGN}3", {}),
+        ("sep=;\n0,5;1,5;\n2;-3;", {}),
+        (',0,1\n0,"0.5", 1.5\n1,2,-3\n', {}),
+        ("# a,b\n5.0e-01,1.5e+00\n# note\n2,-3\n", {}),
+        ("0.5 1.5\n2  -3\n", {}),
+        ("x_0\tx_1\tlabel\n0.5\t1.5\tcat\n2\t-3\tdog\n", {}),
+        ("name,Top speed,age\nAl,1.5,0.5\nBo,-3,2\n", {"columns": "age, top speed"}),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_every_way_to_save_a_table_reads_the_same(tmp_path, text, flags, encoding):
+    (tmp_path / "in.csv").write_bytes(
+        text.removeprefix("\ufeff" * (encoding != "utf-8")).encode(encoding)
+    )
+    rows = [[("float32", [[0.5, 1.5]])], [("float32", [[2, -3]])]]
+    assert load(tmp_path / "in.csv", PAIR, **flags) == rows
+
+
+def test_columns_go_to_the_inputs_that_they_name(tmp_path):
+    (tmp_path / "in.csv").write_text("ids,x_0,x_1\n7,0.5,1.5\n")
+    assert load(tmp_path / "in.csv") == [[("float32", [[0.5, 1.5]]), ("int32", [7])]]
+
+
+@pytest.mark.parametrize(
+    "text, complaint",
+    [
+        ("a;b\n1,234;2\n", "line 2: 1,234 may have a decimal mark or a thousands separator"),
+        ("1,2\n3,\n", "line 2: a cell is empty"),
+        ("1,2\n3,4,5\n", "line 2 has 3 cells"),
+        ("a,b,c\n1,2,3\n", "3 values for x.*--columns"),
+        ("1,2\n3,n/a\n", "'n/a' is no number"),
+        ("a,b\n", "no row of values"),
+    ],
+)
+def test_a_bad_table_names_its_line(tmp_path, text, complaint):
+    (tmp_path / "in.csv").write_text(text)
+    with pytest.raises(UsageError, match=complaint):
+        load(tmp_path / "in.csv", PAIR)
+
+
+def values(path, shape, dtype="float32", **flags):
+    return [np.array(call[0][1]) for call in load(path, [Spec("x", dtype, shape)], **flags)]
+
+
+def test_every_way_to_save_an_image_reads_the_same(tmp_path):
+    grey = np.uint8([[0, 51, 102], [153, 204, 255]])
+    image, turned = Image.fromarray(grey), Image.Exif()
+    turned[0x0112] = 6
+    (tmp_path / "cats").mkdir()
+    (tmp_path / "labels.json").write_text("{}")
+    (tmp_path / "._hidden.png").write_text("a resource fork")
+    for mode in ("L", "RGB", "RGBA", "P", "LA"):
+        image.convert(mode).save(tmp_path / "cats" / f"{mode}.PNG")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    image.convert("CMYK").save(tmp_path / "print.tif")
+    image.rotate(90, expand=True).save(tmp_path / "phone.png", exif=turned)
+    found = values(tmp_path, (None, None, None, 3))
+    np.testing.assert_allclose(found, np.broadcast_to(grey[..., None] / 255, [8, 1, 2, 3, 3]), 1e-6)
+
+
+def test_an_image_takes_the_inputs_layout_size_and_scale(tmp_path):
+    Image.new("RGB", (8, 4), (255, 0, 51)).save(path := tmp_path / "red.png")
+    (first,) = values(path, (1, 3, 6, 6), image_scale="-1,1")
+    np.testing.assert_allclose(first[0, :, 2, 2], [1, -1, -0.6], 1e-6)
+    (padded,) = values(path, (None, None, 3), "uint8", image_size="8x8", image_resize="pad")
+    assert (padded[0, 4].tolist(), padded[4, 4].tolist()) == ([0, 0, 0], [255, 0, 51])
+    (normal,) = values(path, (2, 2, 2, 3), image_scale="ImageNet", image_resize="crop")
+    assert normal[1, 0, 0, 0] == pytest.approx((1 - 0.485) / 0.229)
+    assert values(path, (None, 784))[0].shape == (1, 784)
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(UsageError, match=r"Cannot read the image .*red\.png"):
+        values(path, (1, 4, 4, 3))
+
+
+def test_every_way_to_save_a_sound_reads_the_same(tmp_path):
+    wave = np.array([0, 0.5, -0.25])
+    for kind in ("PCM_U8", "PCM_16", "PCM_24", "FLOAT"):
+        soundfile.write(tmp_path / f"{kind}.wav", wave, 16000, kind)
+    soundfile.write(tmp_path / "stereo.WAV", np.stack([wave + 0.25, wave - 0.25], 1), 16000)
+    np.testing.assert_equal(values(tmp_path, (None, None)), np.array([[wave]] * 5))
+    assert values(tmp_path, (1, 4, 1), "int16")[0].ravel().tolist() == [0, 16384, -8192, 0]
+    with pytest.raises(UsageError, match="no waveform"):
+        values(tmp_path, (1, 80, 3000))
+    soundfile.write(tmp_path / "z.wav", wave, 44100)
+    with pytest.raises(UsageError, match="44100 samples a second"):
+        values(tmp_path, (None,))

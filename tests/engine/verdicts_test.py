@@ -103,12 +103,13 @@ def test_a_fault_fails_where_the_honest_backend_passes(function, args, fault):
     assert not result.warnings
 
 
-def test_a_stale_variable_fails_at_the_first_call():
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_stale_variable_fails_at_the_first_call(shape):
     module = tf.Module()
-    module.v = tf.Variable(np.ones(2, BF16))
-    module.step = tf.function(lambda x: module.v.assign_add(x)[:1] * 0 + x[:1], autograph=False)
+    module.v = tf.Variable(np.ones(shape, BF16))
+    module.step = tf.function(lambda x: module.v.assign_add(x), autograph=False)
     session = lockstep.Session(module, [CPU, with_fault("a stale variable")])
-    assert session.call("step", np.full(2, 0.016, BF16)).failed == {"faulty": "mismatch"}
+    assert session.call("step", np.full(shape, 0.016, BF16)).failed == {"faulty": "mismatch"}
 
 
 def test_only_assert_all_equal_sees_the_sign_of_zero():

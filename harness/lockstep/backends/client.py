@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Form, Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
@@ -44,6 +45,8 @@ class Connection(abc.ABC):
 
     subject = "The worker"
     """What messages call the process."""
+    name = "TensorFlow"
+    """What lines of progress call it."""
 
     def __init__(self, python: str | None, imports: str) -> None:
         self.lock = threading.RLock()
@@ -109,6 +112,7 @@ class Connection(abc.ABC):
         assert process
         process.channel.deadline = time.monotonic() + timeout
         self.busy, spins = True, bool(self._greeting and self._greeting.get("spins"))
+        console.progress.waiting_for[self] = f"{self.name} is {doing}"
         try:
             if spins:
                 process.set_paused(False)
@@ -140,6 +144,7 @@ class Connection(abc.ABC):
             return {**reply, "printed": printed}, results
         finally:
             self.busy = False
+            console.progress.waiting_for.pop(self, None)
         self.stop()
         raise WorkerFailed(failure)
 
@@ -181,13 +186,15 @@ class Client(Connection):
     def __init__(self, spec: BackendSpec) -> None:
         is_iree = spec.factory.startswith("lockstep.backends.iree:")
         super().__init__(spec.python, "tensorflow" if spec.needs_tensorflow else "iree" * is_iree)
-        self.spec = spec
+        self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
         self.ready: Ready | None = None
         """What the worker said of itself when it last started."""
         self._start_failure: Failure | None = None
         self._loaded: OrderedDict[int, _Loaded] = OrderedDict()
         self._dropped: list[int] = []
+        self._weights: dict[int, int] = {}
+        """For the id of each weight that the worker has, its key there. Programs share them."""
 
     @property
     def version(self) -> str:
@@ -205,6 +212,7 @@ class Client(Connection):
         with self.lock:
             super().stop()
             self._loaded.clear()
+            self._weights.clear()
 
     def status(self, timeout: float, peek: bool = False) -> Ready | Failure:
         """Whether the backend can run here. Waits for the worker to start.
@@ -291,9 +299,19 @@ class Client(Connection):
             or size + sum(other.size for other in self._loaded.values()) > MAX_LOADED_BYTES
         ):
             self._forget.append(self._loaded.popitem(last=False)[1].key)
-        request = {"do": "compile", "key": loaded.key, **_fields(program, explain)}
+        new = {id(w): w for w in program.weights.values() if id(w) not in self._weights}
+        for number, weight in new.items():
+            self._weights[number] = key = next(self._keys)
+            weakref.finalize(weight, self._drop_weight, number, key).atexit = False
+        request = {
+            "do": "compile",
+            "key": loaded.key,
+            **_fields(program, explain),
+            "weights": [(at, self._weights[id(w)]) for at, w in program.weights.items()],
+            "sent": [self._weights[number] for number in new],
+        }
         started = time.monotonic()
-        reply, _ = self._exchange(request, list(program.weights.values()), timeout, "compiling")
+        reply, _ = self._exchange(request, list(new.values()), timeout, "compiling")
         loaded.compile_seconds, loaded.cached = time.monotonic() - started, reply["cached"]
         self.cached += reply["cached"]
         self.compiled += not reply["cached"]
@@ -302,6 +320,10 @@ class Client(Connection):
         weakref.finalize(program, self._dropped.append, id(program))
         return loaded
 
+    def _drop_weight(self, number: int, key: int) -> None:
+        self._weights.pop(number, None)
+        self._forget.append(key)
+
 
 def _fields(program: Program, explain: bool) -> Message:
     return {
@@ -309,11 +331,12 @@ def _fields(program: Program, explain: bool) -> Message:
         "inputs": [asdict(spec) for spec in program.inputs],
         "outputs": [asdict(spec) for spec in program.outputs],
         "template": program.template,
-        "weights": list(program.weights),
         "saved_model": program.saved_model and str(program.saved_model),
         "arguments": program.arguments,
         "results": program.results,
         "explain": explain,
+        "source": program.source and asdict(program.source),
+        "keeps_state": program.keeps_state,
     }
 
 

@@ -13,6 +13,7 @@ from typing import IO, Any, ClassVar, Literal
 
 from lockstep.arrays import Array, Spec, to_bytes
 from lockstep.backends.cache import Cache
+from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
 Form = Literal["stablehlo", "saved_model", "signature"]
@@ -48,6 +49,8 @@ class Info:
     """Whether programs should hold their read-only weights, instead of taking them as inputs."""
     shapes: str = ""
     """For IREE, the route: `static` or `dynamic`."""
+    converts_files: bool = False
+    """Whether it takes a model on disk as it is, through `Program.source`."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,10 @@ class Program:
     """With dynamic shapes, how many outputs `main` gives. `get_state` gives the others."""
     explain: bool = True
     """Whether a failure will be shown to the user, and so is worth extra work to explain."""
+    source: Source | None = None
+    """The model on disk, for a backend that `converts_files`. The inputs are then the arguments."""
+    keeps_state: bool = False
+    """Whether it is a file whose function writes variables. Such a file holds them itself."""
 
     @property
     def stablehlo(self) -> str:
@@ -146,6 +153,9 @@ class Executable(abc.ABC):
         The inputs are read-only. A variable that has not changed since the last run arrives as
         the same object, so its device copy may be kept.
         """
+
+    def restart(self) -> None:  # noqa: B027
+        """For a program that `keeps_state`: puts its variables back to their initial values."""
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
         """What `lockstep bench` times: a function that runs the program once, and waits for it.

@@ -1,20 +1,18 @@
 """Backends that run a file which was built elsewhere: a `.tflite` or a `.vmfb`."""
 
+import platform
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
-from lockstep.arrays import Array, Spec, dtype_named
-from lockstep.backends import tflite
+from lockstep.arrays import Spec
+from lockstep.backends import litert
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
 from lockstep.backends.iree import runtime, vulkan
 from lockstep.errors import first_line, unknown
+from lockstep.model_source import Source
 from lockstep.outcome import Stage
-
-QUANTISED = "The file is quantised"
 
 # The executable formats that a .vmfb names, and the driver for each.
 _DRIVERS = {
@@ -24,6 +22,9 @@ _DRIVERS = {
     b"metal-msl": "metal",
     b"vmvx-bytecode": "local-sync",
 }
+
+# What IREE calls each kind of CPU in an executable format, and what Linux calls it.
+_MACHINES = {"x86_64": "x86_64", "arm_64": "aarch64", "arm_32": "armv7l", "riscv_64": "riscv64"}
 
 
 def _refuse(summary: str) -> StageError:
@@ -40,9 +41,9 @@ class _Shipped(Backend):
             if wanted not in known:
                 raise _refuse(f"In {self.options['file']}: {unknown('function', wanted, known)}")
             return str(wanted)
-        name = program.name.rpartition(".")[2]
-        if name in known or len(known) == 1:
-            return name if name in known else known[0]
+        name, served = program.name.rpartition(".")[2], program.source and program.source.signature
+        if name in known or served in known or len(known) == 1:
+            return name if name in known else served if served in known else known[0]  # type: ignore[return-value]
         raise _refuse(
             f"{self.options['file']} has no function named {name!r}. "
             f"Give one of these as --candidate_function: {', '.join(known)}."
@@ -52,6 +53,15 @@ class _Shipped(Backend):
 class VmfbFile(_Shipped):
     def probe(self) -> Info:
         self._binary = Path(self.options["file"]).read_bytes()
+        formats = re.findall(
+            rb"(?:embedded|system)-(?:elf|dylib|dll|wasm)-(\w+_\d\d)", self._binary
+        )
+        cpus = sorted({_MACHINES.get(found.decode(), found.decode()) for found in formats})
+        if cpus and platform.machine() not in cpus:
+            raise _refuse(
+                f"{self.options['file']} is compiled for another CPU, {' or '.join(cpus)}. "
+                f"This one is {platform.machine()}. Check it there, or compile it for this CPU."
+            )
         uri = name = next((d for mark, d in _DRIVERS.items() if mark in self._binary), "local-task")
         if uri == "vulkan":
             device = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
@@ -72,106 +82,49 @@ class VmfbFile(_Shipped):
 
     def compile(self, program: Program) -> Executable:
         entry = self.entry_point(program, self._names)
-        return runtime.IreeExecutable(self._device, self._binary, program.outputs, entry)
+        return runtime.IreeExecutable(
+            self._device, runtime.Compiled(self._binary), program.outputs, entry
+        )
 
 
 class TfLiteFile(_Shipped):
     def probe(self) -> Info:
-        self._litert, version = tflite.import_litert()
-        self._open()
-        return Info(f"LiteRT {version}", "CPU (XNNPACK)")
-
-    def _open(self) -> Any:
+        module, version = litert.import_litert()
+        self._model = Path(self.options["file"]).read_bytes()
         try:
-            return self._litert.Interpreter(model_path=self.options["file"])
+            module.Interpreter(model_content=self._model)
         except (ValueError, RuntimeError) as error:
             summary = f"{self.options['file']} is no whole TFLite model: {first_line(error)}"
             raise _refuse(summary) from None
+        return Info(f"LiteRT {version}", "CPU (XNNPACK)")
 
-    def compile(self, program: Program) -> Executable:
-        interpreter = self._open()
-        signatures = list(interpreter.get_signature_list())
+    def compile(self, program: Program) -> litert.LiteRtExecutable:
+        signatures = list(litert.signatures_of(self._model))
         key = self.entry_point(program, signatures) if signatures else None
-        return _TfLiteFileExecutable(interpreter, key, program)
+        file = litert.LiteRtExecutable(self._model, key, program.outputs, program.keeps_state)
+        served = program.source or Source("saved_model", "", "")
+        file.input_names = _match(program.inputs, served.inputs, list(file.inputs), "inputs")
+        file.output_names = _match(program.outputs, served.outputs, list(file.outputs), "outputs")
+        halves = any(spec.dtype == "float16" for spec in (*program.inputs, *program.outputs))
+        file.fixed_notes += (litert.QUANTISED,) * file.contents.is_quantised(not halves)
+        return file
+
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        file = self.compile(program)
+        ranges = [file.contents.stated_range(file.inputs[n]["index"]) for n in file.input_names]
+        return {"input_ranges": ranges, "tflite_ops": file.contents.ops}
 
 
-def _key(name: str) -> str:
-    """`out["logits"]`, `Logits:0` and `serving_default_logits:0` are all `logits`."""
-    words = re.findall(r"\w+", re.sub(r":\d+$", "", name).removeprefix("serving_default_"))
-    return str(words[-1]).lower() if words else ""
-
-
-def _match(specs: Sequence[Spec], names: Sequence[str], what: str) -> list[str]:
-    """The file's name for each of the model's tensors. Position alone is never trusted."""
-    by_key = {_key(name): name for name in names}
-    if len(specs) == len(names) == len(by_key):
-        own = [_key(spec.name) for spec in specs]
-        stems = [_key(spec.name.partition("[")[0]) for spec in specs]
-        numbered = (
-            [f"{stem}_{i}" for i in range(len(specs))] for stem in ("output", "input", "args")
-        )
-        for keys in (own, stems, *numbered):
-            if set(keys) == set(by_key):
-                return [by_key[key] for key in keys]
-        if len(specs) == 1:
-            return list(names)
+def _match(
+    specs: Sequence[Spec], served: Sequence[str], names: Sequence[str], what: str
+) -> list[str]:
+    """`served` are the names that a converter would have given the tensors, where that is known."""
+    own = [spec.name for spec in specs]
+    if served and sorted(served) == sorted(names):
+        return list(served)
+    if (found := litert.match_names(own, names)) is not None:
+        return found
     raise _refuse(
         f"The file's {what} ({', '.join(names)}) cannot be matched by name with the model's "
-        f"({', '.join(spec.name for spec in specs)}). Name the function that it was converted "
-        "from with --functions."
+        f"({', '.join(own)}). Name the function that it was converted from with --functions."
     )
-
-
-class _TfLiteFileExecutable(Executable):
-    """Takes and gives the model's own types, converting at a quantised file's edges."""
-
-    def __init__(self, interpreter: Any, signature: str | None, program: Program) -> None:
-        self._interpreter, self._specs = interpreter, program.outputs
-        self._runner = signature and interpreter.get_signature_runner(signature)
-        if self._runner:
-            self._inputs = self._runner.get_input_details()
-            self._outputs = self._runner.get_output_details()
-        else:
-            self._inputs = {d["name"]: d for d in interpreter.get_input_details()}
-            self._outputs = {d["name"]: d for d in interpreter.get_output_details()}
-        self._input_names = _match(program.inputs, list(self._inputs), "inputs")
-        self._output_names = _match(program.outputs, list(self._outputs), "outputs")
-        halves = any(spec.dtype == "float16" for spec in (*program.inputs, *program.outputs))
-        self._quantised = any(
-            d["quantization_parameters"]["scales"].size or (d["dtype"] == np.float16 and not halves)
-            for d in interpreter.get_tensor_details()
-        )
-
-    def _invoke(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
-        if self._runner:
-            return dict(self._runner(**feeds))
-        for name, value in feeds.items():
-            self._interpreter.resize_tensor_input(self._inputs[name]["index"], value.shape)
-        self._interpreter.allocate_tensors()
-        for name, value in feeds.items():
-            self._interpreter.set_tensor(self._inputs[name]["index"], value)
-        self._interpreter.invoke()
-        return {name: self._interpreter.get_tensor(d["index"]) for name, d in self._outputs.items()}
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        feeds = {}
-        for name, value in zip(self._input_names, inputs, strict=True):
-            (scale, zero), dtype = self._inputs[name]["quantization"], self._inputs[name]["dtype"]
-            if scale and value.dtype.kind == "f":
-                limits = np.iinfo(dtype)
-                value = np.clip(np.round(value / scale) + zero, limits.min, limits.max).astype(
-                    dtype
-                )
-            feeds[name] = value
-        try:
-            results = self._invoke(feeds)
-        except (RuntimeError, ValueError) as error:
-            raise StageError(Stage.RUN, first_line(error), str(error)) from None
-        self.notes = tflite.how_it_ran(self._interpreter) + (QUANTISED,) * self._quantised
-        outputs = []
-        for name, spec in zip(self._output_names, self._specs, strict=True):
-            value, (scale, zero) = results[name], self._outputs[name]["quantization"]
-            if scale and "float" in spec.dtype:
-                value = ((value.astype(np.float64) - zero) * scale).astype(dtype_named(spec.dtype))
-            outputs.append(value)
-        return outputs

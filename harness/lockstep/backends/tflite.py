@@ -1,38 +1,33 @@
-"""LiteRT, running a model that TensorFlow's converter makes from the SavedModel."""
+"""LiteRT, running what TensorFlow's converter makes of a model.
 
+A model on disk is converted from its own files, with the call that its owner would make. Any other
+function is converted from the SavedModel that Lockstep writes for it.
+"""
+
+import ctypes
 import importlib
-import importlib.metadata
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
-from lockstep.arrays import Array
+from lockstep.arrays import Array, Spec
+from lockstep.backends import litert
+from lockstep.backends.cache import file_digest
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import first_line
+from lockstep.model_source import Source, files_of
 from lockstep.outcome import Stage
 
 _SIGNATURE = "serving_default"
 
+LARGE_FILE_BYTES = 32 << 20
+"""From this size, the weights go after the flatbuffer, as they must past 2 GB. The ops are the
+same, and the converter does not copy the whole file several times to add its metadata."""
 
-def import_litert() -> tuple[Any, str]:
-    """LiteRT's interpreter module, and its version."""
-    try:
-        module = importlib.import_module("ai_edge_litert.interpreter")
-    except ImportError as error:
-        summary = f"LiteRT does not load ({error}). Run: pip install ai-edge-litert"
-        raise StageError(Stage.UNAVAILABLE, summary) from None
-    return module, importlib.metadata.version("ai-edge-litert")
-
-
-def how_it_ran(interpreter: Any) -> tuple[str, ...]:
-    ops = [op["op_name"] for op in interpreter._get_ops_details()]
-    notes = ["XNNPACK ran" if "DELEGATE" in ops else "XNNPACK did not run"]
-    if flex := sorted({op for op in ops if op.startswith("Flex")}):
-        notes.append(f"TensorFlow's own kernels ran {', '.join(flex)}")
-    return tuple(notes)
+_UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
 
 class TfLite(Backend):
@@ -44,73 +39,172 @@ class TfLite(Backend):
     }
 
     def probe(self) -> Info:
-        self._litert, litert = import_litert()
+        version = litert.import_litert()[1]
         self._tf = import_tensorflow()
-        version = f"LiteRT {litert}, converter {self._tf.__version__}"
-        return Info(version, "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU", True)
+        version = f"LiteRT {version}, converter {self._tf.__version__}"
+        device = "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU"
+        return Info(version, device, embeds_weights=True, converts_files=True)
 
     def compile(self, program: Program) -> Executable:
-        model = self._convert(program)
-        resolvers = self._litert.OpResolverType
-        plain = resolvers.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        interpreter = self._litert.Interpreter(
-            model_content=model,
-            experimental_op_resolver_type=resolvers.AUTO if self.options["xnnpack"] else plain,
-        )
-        return _TfLiteExecutable(interpreter, len(program.outputs))
+        return _OfFile(self, program) if program.source else self.load(program)
 
-    def _convert(self, program: Program) -> bytes:
-        lite = self._tf.lite
-        converter = lite.TFLiteConverter.from_saved_model(
-            str(program.saved_model), signature_keys=[_SIGNATURE]
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        return {"tflite_ops": self.load(program).contents.ops}
+
+    def load(self, program: Program, shapes: Sequence[Spec] = ()) -> litert.LiteRtExecutable:
+        """`shapes` are those to convert a model on disk for, if not its own."""
+        source = program.source or _own_source(program)
+        if program.source:
+            files = [file_digest(file, self.context.cache) for file in files_of(Path(source.path))]
+            key = "tflite", files, repr(source), repr(shapes), self.options, self._versions(source)
+            model = self.context.cache.program(key, lambda: self._convert(source, shapes))
+        else:
+            model = self._convert(source, ())
+        _release_memory()
+        signature = next(iter(litert.signatures_of(model)), None)
+        executable = litert.LiteRtExecutable(
+            model, signature, program.outputs, program.keeps_state, self.options["xnnpack"]
         )
-        converter.target_spec.supported_ops = [lite.OpsSet.TFLITE_BUILTINS]
-        if self.options["flex"]:
-            converter.target_spec.supported_ops += [lite.OpsSet.SELECT_TF_OPS]
-        if self.options["float16_weights"]:
-            converter.optimizations = [lite.Optimize.DEFAULT]
-            converter.target_spec.supported_types = [self._tf.float16]
+        inputs, outputs = list(executable.inputs), list(executable.outputs)
+        # With no signature, tensors are in the order that the converter was given them in.
+        found = litert.match_names(source.inputs, inputs) or (None if signature else inputs)
+        executable.input_names = _required(found, source.inputs, inputs)
+        found = litert.match_names(source.outputs, outputs) if signature else outputs
+        executable.output_names = _required(found, source.outputs, outputs)
+        return executable
+
+    def _versions(self, source: Source) -> list[str]:
+        keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
+        return [self._tf.__version__, self._tf.__git_version__, *keras]
+
+    def _convert(self, source: Source, shapes: Sequence[Spec]) -> bytes:
+        lite = self._tf.lite
         try:
+            converter = self._converter(source, shapes)
+            converter.target_spec.supported_ops = {lite.OpsSet.TFLITE_BUILTINS}
+            if self.options["flex"]:
+                converter.target_spec.supported_ops |= {lite.OpsSet.SELECT_TF_OPS}
+            if self.options["float16_weights"]:
+                converter.optimizations = [lite.Optimize.DEFAULT]
+                converter.target_spec.supported_types = [self._tf.float16]
+            if sum(file.stat().st_size for file in files_of(Path(source.path))) > LARGE_FILE_BYTES:
+                converter._experimental_use_buffer_offset = True
             return bytes(converter.convert())
         except Exception as error:  # Its ConverterError is private, and derives from Exception.
-            log = str(error)
-            found = re.search(r"error: (?:loc\(.*\): )?(.+)", log)
-            summary = first_line(found[1] if found else log)
-            if "neither a custom op nor a flex op" in summary:
-                summary += ". TFLite has no built-in kernel for it."
-            named = re.search(r'"\w+:", "([^"@]+)@', log)
-            raise StageError(Stage.COMPILE, summary, log, op=named and named[1]) from None
+            raise _refusal(str(error)) from None
+
+    def _converter(self, source: Source, shapes: Sequence[Spec]) -> Any:
+        tf, pairs = self._tf, list(zip(source.inputs, shapes, strict=False))
+        if source.kind == "frozen_graph":
+            sizes = {name: list(spec.shape or ()) for name, spec in pairs}
+            return tf.compat.v1.lite.TFLiteConverter.from_frozen_graph(
+                source.path, list(source.inputs), list(source.outputs), sizes or None
+            )
+        if source.kind != "saved_model":
+            return tf.lite.TFLiteConverter.from_keras_model(_keras_model(source, dict(pairs)))
+        if not shapes:
+            # This is what `from_saved_model` returns, once it has loaded every Python object in
+            # the model to check the signature's name. That can take longer than converting.
+            lite = importlib.import_module("tensorflow.lite.python.lite")
+            tags = set(source.tags)
+            return lite.TFLiteSavedModelConverterV2(source.path, tags, [source.signature])
+        loaded = tf.saved_model.load(source.path, list(source.tags))
+        fixed = tf.function(lambda **x: loaded.signatures[source.signature](**x), autograph=False)
+        specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in pairs}
+        functions = [fixed.get_concrete_function(**specs)]
+        return tf.lite.TFLiteConverter.from_concrete_functions(functions, loaded)
 
 
-class _TfLiteExecutable(Executable):
-    def __init__(self, interpreter: Any, count: int) -> None:
-        self._interpreter = interpreter
-        # Tensors are bound by signature name: their positions are not in the signature's order.
-        runner = interpreter.get_signature_runner(_SIGNATURE)
-        inputs, outputs = runner.get_input_details(), runner.get_output_details()
-        self._inputs = [inputs[f"input_{number}"]["index"] for number in range(len(inputs))]
-        self._outputs = [outputs[f"output_{number}"]["index"] for number in range(count)]
+def _own_source(program: Program) -> Source:
+    inputs, outputs = (
+        tuple(f"{stem}_{number}" for number in range(len(specs)))
+        for stem, specs in (("input", program.inputs), ("output", program.outputs))
+    )
+    path = str(program.saved_model)
+    return Source("saved_model", path, "", inputs, outputs, _SIGNATURE, ("serve",))
+
+
+def _keras_model(source: Source, shapes: Mapping[str, Spec]) -> Any:
+    keras_models = importlib.import_module("lockstep.model.keras_models")
+    model = keras_models.load_with(source.kind, Path(source.path), source.allow_code)
+    return keras_models.with_shapes(model, source, shapes) if shapes else model
+
+
+def _required(found: list[str] | None, wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    if found is None or len(found) != len(wanted):
+        summary = f"The converted file has ({', '.join(names)}) for ({', '.join(wanted)})."
+        raise StageError(Stage.COMPILE, summary)
+    return found
+
+
+def _release_memory() -> None:
+    """The converter frees several times the model's size, and glibc would keep all of it."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _refusal(log: str) -> StageError:
+    found = re.search(r"error: (?:loc\(.*\): )?(.+)", log)
+    summary = first_line(found[1] if found else log)
+    if lacking := re.search(r"'(tf\.\w+)' op is neither a custom op nor a flex op", summary):
+        operands = re.search(rf"{re.escape(lacking[1])}\(.*", log.partition("Details:")[2])
+        kinds = re.findall(r"[<x](b?f\d+)>", operands[0] if operands else "")
+        if unusual := next((_UNUSUAL_TYPES[k] for k in kinds if k in _UNUSUAL_TYPES), None):
+            summary += (
+                f". TFLite has no built-in kernel for it in {unusual}, and has few for that type. "
+                "Convert a float32 copy of the model."
+            )
+        else:
+            summary += ". TFLite has no built-in kernel for it."
+    named = re.search(r'"\w+:", "([^"@]+)["@]', log)
+    return StageError(Stage.COMPILE, summary, log, op=named and named[1])
+
+
+class _OfFile(Executable):
+    """The file for the model's own shapes. Where that fails, one for each call's shapes."""
+
+    def __init__(self, backend: TfLite, program: Program) -> None:
+        self._backend, self._program = backend, program
+        self._is_open = any(spec.shape is None or None in spec.shape for spec in program.inputs)
+        self._shapes: list[Spec] = []
+        self._error: StageError | None = None
+        """How it failed with open dimensions."""
+        try:
+            self._current = backend.load(program)
+        except StageError as error:
+            if not self._is_open:
+                raise
+            self._error = error
+
+    def _for(self, inputs: Sequence[Array]) -> Executable:
+        shapes = [Spec.of("", value) for value in inputs]
+        if (error := self._error) and shapes != self._shapes:
+            if self._shapes and self._program.keeps_state:
+                raise error  # Another file would not have the variables of this one.
+            try:
+                self._current, self._shapes = self._backend.load(self._program, shapes), shapes
+            except StageError:
+                raise error from None
+            self._current.fixed_notes += (
+                f"converted for each call's shapes, because with open dimensions it fails at "
+                f"{error.stage}: {str(error).rstrip('.')}",
+            )
+        return self._current
+
+    def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        try:
+            outputs = self._for(inputs).run(inputs)
+        except StageError as error:
+            if self._error or not self._is_open or self._program.keeps_state:
+                raise
+            self._error = error
+            outputs = self._for(inputs).run(inputs)
+        self.notes = self._current.notes
+        return outputs
+
+    def restart(self) -> None:
+        if self._shapes or not self._error:
+            self._current.restart()
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
-        for index, value in zip(self._inputs, inputs, strict=True):
-            self._interpreter.resize_tensor_input(index, np.array(value.shape, np.int32))
-        self._interpreter.allocate_tensors()
-        for index, value in zip(self._inputs, inputs, strict=True):
-            self._interpreter.set_tensor(index, value)
-        return self._interpreter.invoke  # type: ignore[no-any-return]
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        try:
-            self.prepare(inputs)()
-            results = [self._read(index) for index in self._outputs]
-        except (RuntimeError, ValueError) as error:
-            raise StageError(Stage.RUN, first_line(error), str(error)) from None
-        self.notes = how_it_ran(self._interpreter)
-        return results
-
-    def _read(self, index: int) -> Array:
-        # LiteRT 2.4 computes an empty tensor, but its Python wrapper refuses to read one.
-        details = next(d for d in self._interpreter.get_output_details() if d["index"] == index)
-        if 0 in details["shape"]:
-            return np.empty(details["shape"], details["dtype"])
-        return np.asarray(self._interpreter.get_tensor(index))
+        return self._for(inputs).prepare(inputs)

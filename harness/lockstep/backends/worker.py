@@ -22,6 +22,7 @@ from lockstep.backends.cache import Cache
 from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
 from lockstep.backends.wire import PROTOCOL_VERSION, Channel, Message
 from lockstep.errors import LockstepError, first_line, unknown
+from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
 Reply = tuple[Message, Sequence[Array]]
@@ -45,6 +46,9 @@ class _Host:
 
     def __init__(self) -> None:
         self._programs: dict[int, tuple[Executable, dict[int, Array]]] = {}
+        self._weights: dict[int, Array] = {}
+        self._calls: dict[int, int] = {}
+        """For each program that keeps state, how often it has run since it was restarted."""
         self._prepared: tuple[int, Callable[[], object]] | None = None
 
     def answer(self, request: Message, arrays: list[Array]) -> Reply:
@@ -59,7 +63,8 @@ class _Host:
             "time": (self._time, Stage.RUN),
         }[request["do"]]
         for key in request.get("forget", ()):
-            self._programs.pop(key, None)
+            for table in (self._programs, self._weights, self._calls):
+                table.pop(key, None)
         try:
             return handler(request, arrays)
         except StageError as error:
@@ -99,14 +104,15 @@ class _Host:
         return {"form": cls.form, "info": info, "spins": self.backend.spins_when_idle}, ()
 
     def _compile(self, request: Message, arrays: list[Array]) -> Reply:
-        program = _program(request, arrays)
+        self._weights.update(zip(request["sent"], arrays, strict=True))
+        program = _program(request, {at: self._weights[key] for at, key in request["weights"]})
         cache = self.backend.context.cache
         hits = cache.hits
         self._programs[request["key"]] = self.backend.compile(program), {}
         return {"cached": cache.hits > hits}, ()
 
     def _describe(self, request: Message, arrays: list[Array]) -> Reply:
-        return {"facts": dict(self.backend.describe(_program({**request, "weights": []}, [])))}, ()
+        return {"facts": dict(self.backend.describe(_program(request, {})))}, ()
 
     def _take_inputs(self, request: Message, arrays: list[Array]) -> tuple[Executable, list[Array]]:
         executable, held = self._programs[request["key"]]
@@ -117,6 +123,12 @@ class _Host:
     def _run(self, request: Message, arrays: list[Array]) -> Reply:
         self._prepared = None
         executable, inputs = self._take_inputs(request, arrays)
+        if (earlier := request.get("earlier_calls")) is not None:
+            had, self._calls[request["key"]] = self._calls.get(request["key"], 0), earlier + 1
+            if had and not earlier:
+                executable.restart()
+            elif had != earlier:
+                raise LockstepError("The file's variables were lost with its worker. Run it again.")
         outputs = [np.asarray(value) for value in executable.run(inputs)]
         return {"notes": executable.notes, "known_limits": executable.known_limits}, outputs
 
@@ -139,17 +151,19 @@ class _Host:
         return {"seconds": seconds_each(self._prepared[1], request["calls"])}, ()
 
 
-def _program(request: Message, arrays: list[Array]) -> Program:
+def _program(request: Message, weights: dict[int, Array]) -> Program:
     return Program(
         request["name"],
         tuple(map(Spec.from_json, request["inputs"])),
         tuple(map(Spec.from_json, request["outputs"])),
         request["template"],
-        dict(zip(request["weights"], arrays, strict=True)),
+        weights,
         request["saved_model"] and Path(request["saved_model"]),
         request["arguments"],
         request["results"],
         request["explain"],
+        request["source"] and Source.from_json(request["source"]),
+        request["keeps_state"],
     )
 
 

@@ -4,17 +4,19 @@ import dataclasses
 import math
 import secrets
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep import console
+from lockstep.backends.litert import QUANTISED
 from lockstep.backends.registry import BackendSpec
-from lockstep.backends.shipped import QUANTISED
 from lockstep.check import samples as sampling
 from lockstep.check import written_test
+from lockstep.check.coverage import Coverage
+from lockstep.check.generation import Choice
 from lockstep.check.request import CANDIDATE, CheckRequest
-from lockstep.check.samples import Sample
+from lockstep.check.samples import Sample, Samples
 from lockstep.compare.quality import Quality, Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.engine import messages
@@ -40,6 +42,9 @@ class Tally:
     quality: Quality | None = None
     notes: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
+    untouched: Sequence[str] = ()
+    """Warnings about the inputs. The comparison itself holds, so --strict ignores them."""
+    route: str = ""
     sharpness: dict[str, float] = field(default_factory=dict)
     remark: str = ""
     """The referee's first note. Later samples would repeat it with other figures."""
@@ -72,7 +77,8 @@ class Tally:
             "max_error": self.max_error,
             "sharpness": self.sharpness,
             "notes": list(self.notes),
-            "warnings": list(self.warnings),
+            "warnings": [*self.warnings, *self.untouched],
+            "route": self.route,
             "bundle": self.fields.get("bundle"),
         }
         if quality := self.quality:
@@ -100,6 +106,8 @@ class CheckResult:
     """The functions that were not checked, and why."""
     table: dict[str, dict[str, Tally]] = field(default_factory=dict)
     messages: list[str] = field(default_factory=list)
+    inputs: dict[str, Mapping[str, Choice | str]] = field(default_factory=dict)
+    """For each function and each of its inputs, how the values were made."""
 
     @property
     def _tallies(self) -> list[tuple[str, str, Tally]]:
@@ -143,6 +151,10 @@ class CheckResult:
             "functions": {
                 f: {b: t.to_json() for b, t in row.items()} for f, row in self.table.items()
             },
+            "inputs": {
+                function: {name: _choice_json(choice) for name, choice in own.items()}
+                for function, own in self.inputs.items()
+            },
             "left_out": self.left_out,
             "messages": self.messages,
         }
@@ -170,19 +182,34 @@ class CheckResult:
         return [header, *([name, *map(str, row.values())] for name, row in self.table.items())]
 
     def _remarks(self) -> list[str]:
-        lines = [f"Note: {name}: {note}." for _, name, t in self._tallies for note in t.notes]
-        lines += [f"Warning: {f}: {text}." for f, _, t in self._tallies for text in t.warnings]
+        tallies = self._tallies
+        lines = [f"Route: {name}: {t.route}." for _, name, t in tallies if t.route]
+        lines += [f"Note: {name}: {note}." for _, name, t in tallies for note in t.notes]
+        lines += [f"Warning: {f}: {w}." for f, _, t in tallies for w in (*t.warnings, *t.untouched)]
         lines += [f"Not checked: {name}. {why}" for name, why in self.left_out.items()]
         return list(dict.fromkeys(lines))
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            [*self.messages, "\n".join(console.table(self._rows()) + self._remarks())]
+        chosen = [
+            f"Input {name} of {function}: {choice}."
+            for function, own in self.inputs.items()
+            for name, choice in own.items()
+        ]
+        parts = (
+            "\n".join(chosen),
+            *self.messages,
+            "\n".join(console.table(self._rows()) + self._remarks()),
         )
+        return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         details = "\n\n".join([*self.messages, "\n".join(self._remarks())]).strip()
         return messages.as_html(f"Against {self.session.reference}", self._rows(), details)
+
+
+def _choice_json(choice: Choice | str) -> dict[str, Any]:
+    ends = {} if isinstance(choice, str) else {"low": choice.low, "high": choice.high}
+    return {**ends, "text": str(choice)}
 
 
 def check(
@@ -196,6 +223,7 @@ def check(
     progress(f"loading {request.model if request.is_on_disk else 'the model'}")
     model, functions = sampling.open_model(request)
     session = Session(model, specs.values(), tolerances=tolerance, settings=settings)
+    progress("choosing inputs")
     samples, left_out = sampling.plan_samples(session, functions, request, seed)
     if request.candidate_function and len(samples) > 1:
         if request.candidate_function not in samples:
@@ -204,11 +232,17 @@ def check(
     result = CheckResult(session, seed if request.inputs is None else None, left_out)
     if result.seed is not None:
         progress(f"generating inputs with --seed={seed}")
+    kept: dict[str, list[Sample]] = {}
     for function, own in samples.items():
         session.reset()
+        if request.write_test:
+            kept[function] = list(own)
+            own = dataclasses.replace(own, items=iter(kept[function]))
         _FunctionCheck(request, result, function, progress).run(own)
+    if not result.table:
+        raise UsageError(next(iter(left_out.values())))
     if request.write_test:
-        written_test.write_test(request, samples, session, tolerance)
+        written_test.write_test(request, kept, session, tolerance)
     return result
 
 
@@ -226,17 +260,31 @@ class _FunctionCheck:
         self._session, self._progress = result.session, progress
         self._row = result.table[function] = {n: Tally() for n in [*result.session.backends][1:]}
 
-    def run(self, samples: Sequence[Sample]) -> None:
-        session, function = self._session, self._function
-        for done, sample in enumerate(samples):
-            if not (running := [name for name, tally in self._row.items() if not tally.stage]):
-                break
-            text = (
-                f"{function}: {sample.label} ({done + 1} of {len(samples)}) on {', '.join(running)}"
-            )
-            self._progress(text, done, len(samples))
+    def _readable(self, samples: Samples) -> Iterator[Sample]:
+        """A sample that cannot be read leaves the function unchecked, but hides no failure."""
+        try:
+            yield from samples
+        except UsageError as error:
+            self._result.left_out[self._function] = str(error)
+            if not any(tally.stage for tally in self._row.values()):
+                if self._request.functions:
+                    raise
+                del self._result.table[self._function]
+
+    def run(self, samples: Samples) -> None:
+        session, function, running = self._session, self._function, list(self._row)
+        coverage, total = (
+            Coverage(samples.roles.indices),
+            f" of {samples.count}" * bool(samples.count),
+        )
+        for done, sample in enumerate(self._readable(samples)):
+            text = f"{function}: {sample.label} ({done + 1}{total}) on {', '.join(running)}"
+            self._progress(text, done, samples.count)
             comparison = session.advance(sample.binding, [session.reference, *running])
             self._refuse_bad_input(comparison, sample)
+            coverage.add(comparison.call, comparison.outcomes[session.reference].outputs)
+            for name in running:
+                self._row[name].route = comparison.routes.get(name, "")
             session.dump(comparison)
             if self._judges_quality(comparison):
                 tally = self._row[CANDIDATE]
@@ -249,6 +297,11 @@ class _FunctionCheck:
                 self._row[name].add(comparison, name)
             if comparison.failed:
                 self._file(comparison, sample)
+            if not (running := [name for name, tally in self._row.items() if not tally.stage]):
+                break
+        self._result.inputs[function] = samples.chosen()
+        for name in running:
+            self._row[name].untouched = coverage.warnings()
         if (candidate := self._row.get(CANDIDATE)) and candidate.quality:
             self._judge_quality(candidate, candidate.quality)
 

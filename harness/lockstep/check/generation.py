@@ -1,4 +1,4 @@
-"""Makes inputs from a function's signature."""
+"""Makes inputs from a function's signature, and from what the function does with each."""
 
 import math
 import re
@@ -12,14 +12,20 @@ import numpy as np
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact
 from lockstep.check.input_files import find_name
 from lockstep.errors import UsageError
+from lockstep.model.input_roles import Roles
 
 MAX_VALUES = 1 << 30
 
 INTEGER_LIMITS = (1000, 100, 10, 4, 2, 1)
-"""Integers are drawn below the first of these that the reference accepts, as indices must be."""
+"""An integer with no known range is drawn below the first of these that the reference accepts."""
+
+_MASK = "a mask, with ones and then zeros in each row"
 
 ANY = ""
 """The key of a `--shape` or `--range` that names no input."""
+
+
+Ranges = Mapping[str, tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Recipe:
     seed: int
     samples: int = 2
     shapes: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    ranges: Ranges = field(default_factory=dict)
     edge_values: bool = False
 
     def key_for(self, spec: Spec, specs: Sequence[Spec], table: Mapping[str, object]) -> str | None:
@@ -103,24 +109,79 @@ def _shape(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int) -> tu
     )
 
 
-def _draw(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int, limit: int) -> Array:
+@dataclass(frozen=True)
+class Choice:
+    """How one input's values are drawn."""
+
+    low: float
+    high: float
+    why: str = ""
+    covers: bool = False
+    """Whole numbers are spread evenly over the range, and not drawn independently."""
+
+    def __str__(self) -> str:
+        numbers = (str(n) if isinstance(n, int) else f"{n:.6g}" for n in (self.low, self.high))
+        return self.why if self.why == _MASK else f"{' to '.join(numbers)}{self.why}"
+
+
+def _choose(
+    recipe: Recipe, spec: Spec, specs: Sequence[Spec], roles: Roles, stated: Ranges, limit: int
+) -> Choice:
+    if spec.dtype == "string":
+        raise UsageError(f"Strings cannot be generated for {spec.name}. Give them with --inputs.")
+    dtype, key = dtype_named(spec.dtype), recipe.key_for(spec, specs, recipe.ranges)
+    inexact, rank = is_inexact(dtype), len(_shape(recipe, spec, specs, 0))
+    least, most = (
+        (0, 1) if inexact or dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    if key is not None:
+        low, high = recipe.ranges[key]
+        if not inexact:
+            low, high = max(math.ceil(low), least), min(math.floor(high), most)
+        if low > high:
+            raise UsageError(f"--range leaves no {spec.dtype} value for {spec.name}.")
+        return Choice(low, high, ", from --range")
+    if found := roles.indices.get(spec.name):
+        # A float holds every whole number only up to here.
+        most = int(2 / ml_dtypes.finfo(dtype).eps) if inexact else most
+        return Choice(found.low, min(found.high, most), f", the indices of {found.table}", True)
+    acts_as_mask = dtype.kind == "b" or (spec.name in roles.masks and not inexact)
+    if (rank and re.search("mask(?!ed)", spec.name.lower())) or (rank > 1 and acts_as_mask):
+        return Choice(0, 1, _MASK)
+    if inexact and spec.name in stated:
+        return Choice(*stated[spec.name], ", the range that the candidate is quantised for")
+    return Choice(-1.0, 1.0) if inexact else Choice(0, min(limit - 1, most))
+
+
+def _draw(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int, choice: Choice) -> Array:
     shape, dtype = _shape(recipe, spec, specs, sample), dtype_named(spec.dtype)
     if math.prod(shape) > MAX_VALUES:
         raise UsageError(f"{spec.name} would have more than {MAX_VALUES:,} values. Lower --shape.")
-    if spec.dtype == "string":
-        raise UsageError(f"Strings cannot be generated for {spec.name}. Give them with --inputs.")
     random = np.random.default_rng([recipe.seed, sample, specs.index(spec)])
-    key = recipe.key_for(spec, specs, recipe.ranges)
+    low, high = choice.low, choice.high
+    if choice.why == _MASK:
+        return _mask(shape, sample, random).astype(dtype)
+    if choice.covers:
+        # Each value has an equal part of the range to itself, and the samples take turns in it.
+        count, turns = math.prod(shape), min(recipe.samples, 16)
+        parts = np.arange(count) * turns + sample % turns + random.random(count)
+        values = np.floor(low + parts / max(count * turns, 1) * (high + 1 - low)).clip(low, high)
+        if count >= 4 and sample in (0, turns - 1):
+            values[-bool(sample)] = high if sample else low
+        return random.permutation(values).reshape(shape).astype(dtype)
     if is_inexact(dtype):
-        low, high = (-1.0, 1.0) if key is None else recipe.ranges[key]
         imaginary = 1j * random.uniform(low, high, shape) if dtype.kind == "c" else 0
         return np.asarray(random.uniform(low, high, shape) + imaginary).astype(dtype)
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    low, high = (0, limit - 1) if key is None else recipe.ranges[key]
-    low, high = max(math.ceil(low), least), min(math.floor(high), most)
-    if low > high:
-        raise UsageError(f"--range leaves no {spec.dtype} value for {spec.name}.")
-    return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
+    return np.asarray(random.integers(int(low), int(high), shape, dtype, endpoint=True))
+
+
+def _mask(shape: tuple[int, ...], sample: int, random: np.random.Generator) -> Array:
+    """Like padded sequences. Every other row is whole, and the rest keep at least half."""
+    length = next((size for size in reversed(shape) if size != 1), 1)
+    rows = math.prod(shape) // max(length, 1)
+    kept = random.integers((length + 1) // 2, max(length, (length + 1) // 2 + 1), rows)
+    kept[sample % 2 :: 2] = length
+    return np.asarray(np.arange(length) < kept[:, None]).reshape(shape)
 
 
 def _edges(array: Array) -> Iterator[tuple[str, Array]]:
@@ -140,30 +201,60 @@ def _edges(array: Array) -> Iterator[tuple[str, Array]]:
         yield label, np.asarray(change()).astype(array.dtype) if inexact else array
 
 
-def generate(
-    recipe: Recipe, specs: Sequence[Spec], rejection: Callable[[Sequence[Array]], str | None]
-) -> Iterator[tuple[str, tuple[Array, ...]]]:
-    """Labelled samples. `rejection` says why the reference refuses some inputs, if it does."""
-    integers = [spec for spec in specs if dtype_named(spec.dtype).kind in "iu"]
-    free = [spec for spec in integers if recipe.key_for(spec, specs, recipe.ranges) is None]
-    limits, args = list(INTEGER_LIMITS if free else INTEGER_LIMITS[:1]), ()
-    for sample in range(recipe.samples):
-        while True:
-            drawn = tuple(_draw(recipe, spec, specs, sample, limits[0]) for spec in specs)
-            if not (why := rejection(drawn)):
+class Generator:
+    """The samples of one function.
+
+    `rejection` says why the reference refuses some inputs, if it does. `find_roles` gives `None`
+    for those. `stated` are the ranges that a quantised candidate has for its inputs.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        specs: Sequence[Spec],
+        rejection: Callable[[Sequence[Array]], str | None],
+        find_roles: Callable[[Sequence[Array]], Roles | None],
+        stated: Ranges,
+    ) -> None:
+        self._recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
+        self.choices: dict[str, Choice] = {}
+        self.roles = Roles()
+        # Any table has a row 0. Where that is no valid index, counting starts at 1.
+        for value in (0, 1):
+            zeros = self._draw(0, Roles(), 1)
+            probe = [a + a.dtype.type(value) if a.dtype.kind in "iu" else a for a in zeros]
+            if found := find_roles(probe):
+                self.roles = found
                 break
-            limits.pop(0)
-            if not limits:
-                fixes = [f"--range={spec.name}=LOW,HIGH" for spec in integers[:1]]
-                fixes += [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape][
-                    :1
-                ]
-                fix = " or ".join([*fixes, "--inputs"])
-                raise UsageError(f"TensorFlow rejects the generated inputs. {why}\nSet {fix}.")
-        yield f"sample {sample + 1}", drawn
-        args = args or drawn  # type: ignore[assignment]
-    if recipe.edge_values:
-        for edges in zip(*map(_edges, args), strict=True):
+        ways = [self.roles, Roles()] if self.roles != Roles() else [Roles()]
+        self._ways = [(roles, limit) for roles in ways for limit in INTEGER_LIMITS]
+
+    def _draw(self, sample: int, roles: Roles, limit: int) -> tuple[Array, ...]:
+        recipe, specs = self._recipe, self._specs
+        self.choices = {
+            s.name: _choose(recipe, s, specs, roles, self._stated, limit) for s in specs
+        }
+        return tuple(_draw(recipe, s, specs, sample, self.choices[s.name]) for s in specs)
+
+    def _accepted(self, sample: int) -> tuple[Array, ...]:
+        tried, why = [], None
+        while self._ways:
+            drawn = self._draw(sample, *self._ways[0])
+            if self.choices not in tried and not (why := self._rejection(drawn)):
+                return drawn
+            tried.append(self.choices)
+            self._ways.pop(0)
+        specs = self._specs
+        ranges = [f"--range={s.name}=LOW,HIGH" for s in specs if dtype_named(s.dtype).kind in "iu"]
+        shapes = [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape]
+        fix = " or ".join([*ranges[:1], *shapes[:1], "--inputs"])
+        raise UsageError(f"TensorFlow rejects the generated inputs. {why}\nSet {fix}.")
+
+    def __iter__(self) -> Iterator[tuple[str, tuple[Array, ...]]]:
+        yield "sample 1", (first := self._accepted(0))
+        for sample in range(1, self._recipe.samples):
+            yield f"sample {sample + 1}", self._accepted(sample)
+        for edges in zip(*map(_edges, first), strict=True) if self._recipe.edge_values else ():
             values = tuple(array for _, array in edges)
-            if not rejection(values):
+            if not self._rejection(values):
                 yield f"edge values: {edges[0][0]}", values

@@ -1,7 +1,7 @@
-"""Reads the user's input files, and fits them to a function's signature."""
+"""Reads `.npy`, `.npz` and JSON inputs, and fits any inputs to a function's signature."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from lockstep.textfile import read_json
 
 MAX_JSON_BYTES = 256 << 20
 
-_SUFFIXES = (".npy", ".npz", ".json")
+SUFFIXES = (".npy", ".npz", ".json")
 
 
 @dataclass(frozen=True)
@@ -26,31 +26,19 @@ class Given:
     positional: Sequence[Any] = ()
 
 
-def _natural(path: Path) -> list[Any]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"([0-9]+)", path.name)]
-
-
-def read(path: Path, names: Sequence[str], allow_code: bool) -> list[Given]:
-    """In a folder, each file is a call. Its `.npy` files are one call together if the function
-    has several inputs."""
-    if not path.is_dir():
-        return [_read_file(path, len(names), allow_code)]
-    files = sorted((p for p in path.iterdir() if not p.name.startswith(".")), key=_natural)
-    files = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    if not files:
-        raise UsageError(f"The folder {path} holds no .npy, .npz or .json file.")
+def read(files: Sequence[Path], names: Sequence[str], allow_code: bool) -> Iterator[Given]:
+    """Each file is a call. `.npy` files are one call together if there are several inputs."""
     parts = [file for file in files if file.suffix.lower() == ".npy" and len(names) > 1]
-    calls = [_read_file(file, len(names), allow_code) for file in files if file not in parts]
+    apart = set(parts)
+    yield from (_read_file(f, len(names), allow_code) for f in files if f not in apart)
     if parts:
         arrays = {file.stem: _read_file(file, 1, allow_code).positional[0] for file in parts}
         named = {stem: arrays.pop(stem) for stem in list(arrays) if find_name(stem, names)}
-        calls.append(Given(str(path), named, list(arrays.values())))
-    return calls
+        origin = parts[0].parent if len(files) > 1 else parts[0]
+        yield Given(str(origin), named, list(arrays.values()))
 
 
 def _read_file(path: Path, count: int, allow_code: bool) -> Given:
-    if path.suffix.lower() not in _SUFFIXES or not path.is_file():
-        raise UsageError(f"--inputs takes a .npy, .npz or .json file, or a folder. {path} is none.")
     if path.suffix.lower() == ".json":
         data = read_json(path, MAX_JSON_BYTES)
         if isinstance(data, dict):

@@ -10,6 +10,7 @@ from typing import Any
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
+from lockstep.check.media import ImageOptions
 from lockstep.errors import UsageError
 from lockstep.record import folders
 from lockstep.settings import Settings
@@ -34,8 +35,14 @@ class CheckRequest:
     model: Any
     functions: str | Sequence[str] | None = None
     tags: str | Sequence[str] | None = None
+    input_names: str | Sequence[str] | None = None
+    output_names: str | Sequence[str] | None = None
     allow_code: bool = False
     inputs: Any = None
+    image_size: Any = None
+    image_resize: str | None = None
+    image_scale: Any = None
+    columns: str | Sequence[str] | None = None
     seed: int | None = None
     samples: int | None = None
     shape: Any = ()
@@ -50,13 +57,17 @@ class CheckRequest:
     top_k: int | None = None
     min_top_k: float | None = None
 
-    def _given(self, *names: str) -> list[str]:
+    def given(self, *names: str) -> list[str]:
         values = {name: getattr(self, name) for name in names}
         return [name for name, value in values.items() if value or type(value) in (int, float)]
 
     @property
     def thresholds(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._given("min_snr", "top_k", "min_top_k")}
+        return {name: getattr(self, name) for name in self.given("min_snr", "top_k", "min_top_k")}
+
+    @property
+    def image_options(self) -> ImageOptions:
+        return ImageOptions.of_flags(self.image_size, self.image_resize, self.image_scale)
 
     @property
     def is_on_disk(self) -> bool:
@@ -69,15 +80,18 @@ class CheckRequest:
                 raise UsageError(
                     f"{name} must be a number from {low:g} to {high:g}, not {value!r}."
                 )
-        if self.inputs is not None and (
-            names := self._given("shape", "range", "samples", "edge_values")
-        ):
+        if self.inputs is not None and (names := self.given("shape", "range", "edge_values")):
             raise UsageError(
                 f"--{names[0]} is for generated inputs. Leave it out, or leave out --inputs."
             )
-        if not self.candidate and (names := [*self._given("candidate_function"), *self.thresholds]):
+        if self.inputs is None and (
+            names := self.given("image_size", "image_resize", "image_scale", "columns")
+        ):
+            raise UsageError(f"--{names[0]} is for your own inputs. Name them with --inputs.")
+        _ = self.image_options
+        if not self.candidate and (names := [*self.given("candidate_function"), *self.thresholds]):
             raise UsageError(f"--{names[0]} is for a shipped file. Name one with --candidate.")
-        if self.thresholds and self._given("rtol", "atol"):
+        if self.thresholds and self.given("rtol", "atol"):
             raise UsageError("Judge the candidate by a tolerance or by its quality, not by both.")
         if self.write_test:
             if self.candidate or not self.is_on_disk:

@@ -1,22 +1,26 @@
 """Decides which functions are checked, and on which inputs."""
 
 import inspect
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from lockstep.arrays import Array, frozen
+import numpy as np
+
+from lockstep.arrays import Array, Spec, frozen
 from lockstep.check import generation, input_files
-from lockstep.check.generation import Recipe
-from lockstep.check.input_files import Given
-from lockstep.check.request import CheckRequest
+from lockstep.check.datasets import Dataset
+from lockstep.check.generation import Ranges, Recipe
+from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, unknown
-from lockstep.model import files
+from lockstep.model import files, input_roles
+from lockstep.model.graph import Graph
+from lockstep.model.input_roles import Roles
 from lockstep.model.seeding import seeded
 from lockstep.model.tracing import Binding, Model
+from lockstep.outcome import Failure
 from lockstep.record.call import Call
 from lockstep.settings.options import words
 
@@ -27,94 +31,138 @@ class Sample:
     binding: Binding
 
 
+@dataclass(frozen=True)
+class Samples:
+    """A function's samples. They are made as they are asked for, so iterate only once."""
+
+    items: Iterator[Sample]
+    count: int | None
+    roles: Roles
+    chosen: Callable[[], Mapping[str, Any]]
+    """For each input, how its values were made."""
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self.items
+
+
 def open_model(request: CheckRequest) -> tuple[Model, Sequence[str]]:
-    """The model, and the functions that the user named or else all that are not mere wrappers."""
-    root = request.model
-    if request.is_on_disk:
+    """The model, and the functions that the user named or else those that it serves."""
+    named = words(request.functions)
+
+    def load(served_only: bool) -> Model:
+        tensors = {key: words(getattr(request, key)) for key in ("input_names", "output_names")}
         with seeded(0):
-            root = files.load_model(root, request.allow_code, words(request.tags) or None)
-    model = Model.build("model", lambda: root, ()) if request.is_on_disk else Model.of(root)
-    for name in (named := words(request.functions)):
+            root = files.load_model(
+                request.model,
+                request.allow_code,
+                words(request.tags) or None,
+                served_only=served_only,
+                **tensors,
+            )
+        return Model.build("model", lambda: root, ())
+
+    model = load(served_only=True) if request.is_on_disk else Model.of(request.model)
+    if request.is_on_disk and not model.functions.keys() >= set(named):
+        model = load(served_only=False)
+    for name in named:
         model.require(name)
-    wrappers = getattr(root, files.DUPLICATES, ())
-    return model, named or [name for name in model.functions if name not in wrappers]
+    return model, named or model.served
 
 
-def _in_memory(inputs: Any) -> list[Given]:
-    """A list holds one item for each call: an array, a tuple of them, or a dict by input name."""
-    is_one_call = isinstance(inputs, Mapping | tuple) or hasattr(inputs, "__array__")
-    if not is_one_call and not isinstance(inputs, Iterable):
-        raise UsageError(f"inputs takes a path, an array, a dict or a list, not {inputs!r:.60}.")
-    calls = [
-        Given(f"sample {number}", item)
-        if isinstance(item, Mapping)
-        else Given(
-            f"sample {number}",
-            {},
-            item if isinstance(item, tuple) or _holds_arrays(item) else [item],
-        )
-        for number, item in enumerate([inputs] if is_one_call else inputs, 1)
-    ]
-    if not calls:
-        raise UsageError("inputs holds no sample.")
-    return calls
+def _first_call(session: Session, graph: Graph, args: Sequence[Array]) -> Call:
+    return Call(graph, tuple(args), session.model.initial, session.model.initial)
 
 
-def _holds_arrays(item: Any) -> bool:
-    return isinstance(item, list) and all(getattr(part, "ndim", 0) for part in item)
+def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles | None:
+    """`None` if TensorFlow cannot run the function op by op on these arguments."""
+    has_integers = any(value.dtype.kind in "iu" for value in args)
+    if not has_integers and graph.op_types.isdisjoint(input_roles.INDEXING):
+        return Roles()
+    if any(hasattr(owner, "insert") for owner in graph.resources.values()):
+        return Roles()  # The run could change the table.
+    call, reference = _first_call(session, graph, args), session.reference
+    found = session.in_tensorflow(input_roles.find_roles, call, reference, call.values(reference))
+    return None if isinstance(found, Failure) else found
 
 
-def _given(
-    model: Model, function: str, inputs: Path | list[Given], allow_code: bool
-) -> list[Sample]:
-    def read(names: Sequence[str]) -> list[Given]:
-        return input_files.read(inputs, names, allow_code) if isinstance(inputs, Path) else inputs
+def _stated_ranges(session: Session, graph: Graph) -> Ranges:
+    """The real values that a quantised candidate can take, for each input."""
+    if CANDIDATE not in session.backends:
+        return {}
+    unused = (np.zeros(()),) * len(graph.arguments)
+    plan = session.plan(_first_call(session, graph, unused), CANDIDATE)
+    facts = {} if isinstance(plan, Failure) else session.describe(CANDIDATE, plan)
+    pairs = zip(graph.arguments, facts.get("input_ranges", ()), strict=False)
+    return {spec.name: (found[0], found[1]) for spec, found in pairs if found}
 
+
+def _given(session: Session, function: str, dataset: Dataset, limit: int | None) -> Samples:
+    model = session.model
     if model.fixed_signature(function) is None:
-        names = list(inspect.signature(model.functions[function].python_function).parameters)
-        return [
+        names = inspect.signature(model.functions[function].python_function).parameters
+        stream = dataset.stream([Spec(name, "float32", None) for name in names], {})
+        items = (
             Sample(g.origin, model.bind_arrays(function, g.positional, g.named))
-            for g in read(names)
-        ]
-    specs = model.signature_binding(function).graph.arguments
-    return [
-        _sample(model, function, given.origin, input_files.fit(given, specs, function))
-        for given in read([spec.name for spec in specs])
-    ]
+            for g in stream.calls
+        )
+    else:
+        graph = model.signature_binding(function).graph
+        stream = dataset.stream(graph.arguments, _stated_ranges(session, graph))
+        items = (
+            _sample(model, function, g.origin, input_files.fit(g, graph.arguments, function))
+            for g in stream.calls
+        )
+    first = next(items)
+    roles = _find_roles(session, first.binding.graph, first.binding.args) or Roles()
+    count = stream.count and min(stream.count, limit or stream.count)
+    return Samples(
+        itertools.islice(itertools.chain([first], items), limit), count, roles, stream.describe
+    )
 
 
 def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> Sample:
-    # A view, so that the user's own array stays writable.
-    return Sample(label, model.signature_binding(function, tuple(frozen(a.view()) for a in args)))
+    # A copy, as a generator may fill the same array again.
+    return Sample(
+        label, model.signature_binding(function, tuple(frozen(np.array(a)) for a in args))
+    )
 
 
-def _generated(session: Session, function: str, recipe: Recipe) -> list[Sample]:
+def _generated(session: Session, function: str, recipe: Recipe) -> Samples:
     model, graph = session.model, session.model.signature_binding(function).graph
 
     def rejection(args: Sequence[Array]) -> str | None:
         """A crash or a hang is no rejection: the check itself will report it."""
-        call = Call(graph, tuple(args), model.initial, model.initial)
+        call = _first_call(session, graph, args)
         failure = session.run_on_tf(call, session.reference).failure
         return f"In {function}: {failure.summary}" if failure and failure.error else None
 
-    drawn = generation.generate(recipe, graph.arguments, rejection)
-    return [_sample(model, function, label, args) for label, args in drawn]
+    generator = generation.Generator(
+        recipe,
+        graph.arguments,
+        rejection,
+        lambda args: _find_roles(session, graph, args),
+        _stated_ranges(session, graph),
+    )
+    items = (_sample(model, function, label, args) for label, args in generator)
+    count = None if recipe.edge_values else recipe.samples
+    return Samples(
+        itertools.chain([next(items)], items), count, generator.roles, lambda: generator.choices
+    )
 
 
 def plan_samples(
     session: Session, functions: Sequence[str], request: CheckRequest, seed: int, least: int = 2
-) -> tuple[dict[str, list[Sample]], dict[str, str]]:
+) -> tuple[dict[str, Samples], dict[str, str]]:
     """The samples of each function, and why any other is left out.
 
     It is an error to leave out a function that the user named, or all of them. `least` is how many
     samples to generate if neither `samples` nor `shape` asks for more.
     """
-    model, inputs = session.model, request.inputs
+    model = session.model
     shapes, ranges = generation.parse_shapes(request.shape), generation.parse_ranges(request.range)
     count = request.samples or max([least, *map(len, shapes.values())])
     recipe = Recipe(seed, count, shapes, ranges, request.edge_values)
-    if inputs is not None:
-        inputs = Path(inputs) if isinstance(inputs, str | os.PathLike) else _in_memory(inputs)
+    dataset = None if request.inputs is None else Dataset(request, len(functions) > 1)
     signed = [name for name in functions if model.fixed_signature(name) is not None]
     known = [[s.name for s in model.signature_binding(name).graph.arguments] for name in signed]
     for flag, table in (("--shape", shapes), ("--range", ranges)):
@@ -126,8 +174,8 @@ def plan_samples(
     samples, left_out = {}, {}
     for name in functions:
         try:
-            if inputs is not None:
-                samples[name] = _given(model, name, inputs, request.allow_code)
+            if dataset:
+                samples[name] = _given(session, name, dataset, request.samples)
             elif name in signed:
                 samples[name] = _generated(session, name, recipe)
             else:

@@ -52,7 +52,8 @@ def write_test(
     tolerance: Tolerance,
 ) -> None:
     path, model = Path(request.write_test or ""), str(request.model)
-    load_options = {"allow_code": request.allow_code, "tags": words(request.tags)}
+    lists = {key: words(getattr(request, key)) for key in ("tags", "input_names", "output_names")}
+    load_options = {"allow_code": request.allow_code, **lists}
     routes = {key: getattr(session.settings, key) for key in ("iree_weights", "iree_shapes")}
     file, colon, name = model.rpartition(":") if ".py:" in model else (model, "", "")
     relative = os.path.relpath(file, path.absolute().parent) + colon + name

@@ -48,8 +48,8 @@ def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec])
     The workers start meanwhile. TensorFlow's start-up noise is shown only with `--verbose`.
     """
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
-    console.progress("loading TensorFlow")
     with contextlib.nullcontext() if arguments.verbose else console.without_native_output():
+        console.progress("loading TensorFlow")
         from lockstep.engine import tensorflow_worker
     console.progress.clear()  # Its thread would keep this process from being forked.
     tensorflow_worker.start_server()

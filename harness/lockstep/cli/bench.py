@@ -119,7 +119,7 @@ def _of_model(arguments: argparse.Namespace, backends: Session) -> Iterable[Work
     planned, left_out = samples.plan_samples(session, functions, request, seed=0, least=1)
     for name, why in left_out.items():
         print(f"Not timed: {name}. {why}", file=sys.stderr)
-    for function, own in planned.items():
-        for sample in own:
+    for function, stream in planned.items():
+        for sample in (own := list(stream)):
             call = Call(sample.binding.graph, sample.binding.args, model.initial, model.initial)
             yield Workload(function if len(own) == 1 else f"{function}, {sample.label}", call)

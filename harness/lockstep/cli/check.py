@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from lockstep.check.media import RESIZINGS
 from lockstep.check.request import LIMITS, CheckRequest
 from lockstep.cli.arguments import (
     BACKEND_OPTIONS,
@@ -21,16 +22,28 @@ OPTIONS = (*BACKEND_OPTIONS, "artifacts_dir", "locate", "strict", "audit")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="A SavedModel folder, a .keras or .h5 file, or file.py:Class.")
-    add("--functions", help="The functions to compare, separated by commas (default: all).")
+    add("model", help="A SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class.")
+    add("--functions", help="The functions to compare, with commas (default: those it serves).")
     add("--tags", help="The tags of a TF1 SavedModel that has several graphs.")
+    add("--input_names", help="A frozen graph's inputs (default: its placeholders).")
+    add("--output_names", help="A frozen graph's outputs (default: the nodes that nothing uses).")
     add("--allow_code", action="store_true", help="Load pickled arrays and Keras Lambda layers.")
-    add("--inputs", type=Path, help="A .npz, .npy or .json file, or a folder of them.")
+    add(
+        "--inputs",
+        help="A .npz, .npy, .json or .csv file, an image, a .wav file, a folder of them, or "
+        "file.py:function for a generator.",
+    )
+    add("--image_size", help="The height and width for images (default: the model's).")
+    add("--image_resize", choices=RESIZINGS, help="How an image gets that size (default stretch).")
+    add(
+        "--image_scale", help="The values of black and white, like -1,1 (default 0,1), or imagenet."
+    )
+    add("--columns", help="The columns of a CSV file to use, in order, separated by commas.")
     add("--seed", type=number(*LIMITS["seed"]), help="The seed of the generated inputs.")
     add(
         "--samples",
         type=number(*LIMITS["samples"]),
-        help="How many inputs to generate (default 2).",
+        help="How many samples to generate (default 2), or to take from --inputs (default: all).",
     )
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")

@@ -41,7 +41,13 @@ _COMMANDS = {
     "cache": _of(cache),
 }
 
-_TAKE_DASHES = ("--range", "--iree_compile_flags", "--test_tag_filters", "--test_arg")
+_TAKE_DASHES = (
+    "--range",
+    "--image_scale",
+    "--iree_compile_flags",
+    "--test_tag_filters",
+    "--test_arg",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_name, to_bytes
 from lockstep.backends import registry
+from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.registry import BackendSpec
 from lockstep.diagnose import explanation
 from lockstep.diagnose.locate import Location
@@ -121,8 +122,9 @@ def _buffer(folder: Path, name: str, value: Array) -> str:
 
 
 def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[str, Any]) -> None:
+    program, weights = parameters.split(plan.program)
     with (folder / "reduced.mlir").open("w") as file:
-        plan.program.write_stablehlo(file)
+        program.write_stablehlo(file)
     comparison, backend = probe.comparison, probe.signature.backend
     inputs, reference = (
         plan.inputs(comparison.call.values(backend)),
@@ -131,6 +133,9 @@ def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[
     expected = [*reference.outputs, *(reference.updates[name] for name in plan.updates or ())]
     # A Vulkan device's address is this machine's own.
     arguments = [f"--device={facts['iree_device'].partition('://')[0]}"]
+    if weights:
+        parameters.write_archive(runtime.api(), weights, folder / "weights.irpa")
+        arguments.append(f"--parameters={parameters.SCOPE}=weights.irpa")
     arguments += [f"--input={_buffer(folder, f'input_{i}.bin', v)}" for i, v in enumerate(inputs)]
     if verdict := comparison.verdicts.get(backend):
         for index, value in enumerate(expected):

@@ -68,6 +68,8 @@ def whose_bug(probe: Probe) -> str:
         return "TensorFlow's export refuses it, before the backend sees anything."
     if own.failure and not session.backends[backend].is_tf and not session.made_plan(call, backend):
         return "TensorFlow's: its export fails, before the backend sees anything."
+    if "XlaCallModule" in call.graph.op_types:
+        return "Unclear: this op holds a whole program, which the reference too runs on XLA."
     if verdict and Referee(comparison).likely_causes:
         return "Probably nobody's: backends are free to differ here."
     wrong = [finding for finding in verdict.findings if not finding.agrees] if verdict else []

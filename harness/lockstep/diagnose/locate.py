@@ -58,6 +58,12 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
             break
     else:
         why = f"The failure no longer reproduces: {REPEATS} runs agree with {reference}."
+        if (outcome := again.outcomes[backend]).stands_in:
+            why = (
+                f"The converted file cannot be run again, as {outcome.notes[-1]}. That copy agrees "
+                f"with {reference}. Run lockstep check again to see whether the file still fails."
+            )
+            return Location(backend, True, why)
         return Location(backend, False, why)
     failure = again.failures.get(backend)
     if failure and failure.stage is Stage.UNAVAILABLE:
@@ -101,6 +107,11 @@ def _why_no_slice(comparison: Comparison, backend: str) -> str:
         error += failure.summary
     if outcome.route == "dynamic":
         return f"Slices have fixed shapes, and none fails: it takes the open dimensions.{error}"
+    if call.graph.source and comparison.session.converts_files(backend):
+        return (
+            "The file that is converted from the model on disk fails, and no slice of its ops "
+            f"does. Look at how the converter treats its variables or its open dimensions.{error}"
+        )
     if failure and failure.stage in (Stage.IMPORT, Stage.COMPILE):
         return f"The function is refused as a whole, and no slice of it is.{error}"
     if not (call.in_step(backend, reference) and call.same_args(backend, reference)):

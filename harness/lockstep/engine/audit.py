@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, is_inexact
+from lockstep.arrays import Array, is_inexact, same_bits
 from lockstep.compare import ties
 from lockstep.compare.values import (
     check_type,
@@ -31,7 +31,6 @@ from lockstep.engine.op_judge import (
     OpReport,
     SumProbe,
     refuse_shipped_file,
-    same_bits,
 )
 from lockstep.model import error_model, float64, slicing
 from lockstep.model.graph import Graph

@@ -114,6 +114,11 @@ class Comparison:
         return list(dict.fromkeys(text for verdict in agreeing for text in verdict.warnings))
 
     @property
+    def routes(self) -> dict[str, str]:
+        """How the function reached each backend, and where that differs from a deployment."""
+        return {name: out.route_text for name, out in self.outcomes.items() if out.route_text}
+
+    @property
     def agrees(self) -> bool:
         """Whether a backend was compared, and none failed. With `strict`, a warning fails too."""
         vacuous = self.session.settings.strict and self.warnings

@@ -28,6 +28,10 @@ EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
+_ALL_XLA = (
+    "it holds an XlaCallModule op, as jax2tf writes. TensorFlow runs that op on XLA, so the "
+    "reference is XLA too, and neither the referee nor locate can see inside it"
+)
 _OTHER_ARGUMENTS = (
     "its arguments differ from the reference's. They come from its own earlier results, or from "
     "random numbers that set_random_seed does not reset."
@@ -137,6 +141,8 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
         warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
     if comparison.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
+    if "XlaCallModule" in comparison.call.graph.op_types:
+        warnings.append(_ALL_XLA)
     if specs[backend].computes_like(specs[reference]):
         warnings.append(f"{backend} is the reference, {reference}, under another name")
     return warnings

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import Array, dtype_name, is_inexact, to_bytes, widen
+from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
 from lockstep.compare import residuals, ties
 from lockstep.compare.precision import precision
 from lockstep.compare.tolerance import Tolerance
@@ -148,10 +148,6 @@ def _with_whole_numbers(call: Call, terms: float) -> Call:
 
     args, state = tuple(map(fill, call.args)), {name: fill(v) for name, v in call.state.items()}
     return Call(call.graph, args, state, state)
-
-
-def same_bits(a: Array, b: Array) -> bool:
-    return a is b or (a.shape == b.shape and to_bytes(a).data == to_bytes(b).data)
 
 
 @dataclass(frozen=True)

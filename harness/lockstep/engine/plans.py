@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.arrays import Array, Spec, to_bytes
+from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, Spec, same_bits
 from lockstep.backends.client import Ready
 from lockstep.backends.interface import Program
 from lockstep.backends.process import scratch_folder
@@ -21,6 +21,11 @@ from lockstep.outcome import Failure, Stage, State
 MAX_PLANS = 64
 """How many shapes, and values of compile-time constants, are remembered for one graph."""
 
+_AS_SHIPPED = "converted from the model's own files, as your TFLiteConverter would"
+_EXPORTED = "exported to StableHLO through XLA"
+_SAVED = "from a SavedModel that Lockstep writes"
+_IMPORTED = "imported from a SavedModel that Lockstep writes, with open dimensions"
+
 
 @dataclass(frozen=True, eq=False)
 class ProgramPlan:
@@ -30,6 +35,8 @@ class ProgramPlan:
     updates: tuple[str, ...] | None
     """The variable that each result after the outputs belongs to. `None` if they are hidden."""
     precomputed: bool = False
+    route: str = ""
+    """How the function reaches the backend, for users."""
     compile_errors: dict[tuple[BackendSpec, bool], Failure] = field(default_factory=dict)
     """Remembered, so that calling in a loop does not compile in a loop."""
 
@@ -55,12 +62,13 @@ def plan_for(
     initial: State,
     ready: Ready,
     timeout: float | None,
+    from_file: bool = False,
 ) -> ProgramPlan | Failure:
     """The plan for one value per slot. It is shared by all sessions that call this graph.
 
     A weight is embedded only while it still has its initial value. Once some call has changed it,
     it becomes an input, so that training does not compile at every step. With no `timeout`, only a
-    plan that is already made is returned.
+    plan that is already made is returned. With `from_file`, the backend converts the model on disk.
     """
     dynamic = ready.info.shapes == "dynamic"
     embedded = tuple(
@@ -71,10 +79,12 @@ def plan_for(
         and slot.name not in graph.written
         and values[index] is initial.get(slot.name)
     )
-    weights = [values[index] for index in embedded]
+    weights: list[Any] = [values[index] for index in embedded]
     known = _known.setdefault(graph, _Known())
 
     def key() -> Hashable:
+        if from_file:
+            return "file"
         if dynamic or ready.form == "signature":
             return ready.form, embedded
         baked = sorted(known.baked) if ready.form == "stablehlo" else ()
@@ -83,21 +93,18 @@ def plan_for(
 
     with known.lock:
         found = known.plans.get(key())
-        if found and all(map(_equal, found[1], weights)):
+        if found and all(map(same_bits, found[1], weights)):
             known.plans.move_to_end(key())
             return found[0]
         if timeout is None:
             return Failure(Stage.IMPORT, "It has not been lowered.")
-        plan = _Planner(graph, values, embedded, timeout).plan(ready, known)
+        planner = _Planner(graph, values, embedded, timeout)
+        plan = planner.of_file(_AS_SHIPPED) if from_file else planner.plan(ready, known)
         if isinstance(plan, ProgramPlan):
             known.plans[key()] = plan, weights
             while len(known.plans) > MAX_PLANS:
                 known.plans.popitem(last=False)
         return plan
-
-
-def _equal(a: Any, b: Any) -> bool:
-    return a is b or (a.shape == b.shape and to_bytes(a).data == to_bytes(b).data)
 
 
 @dataclass(frozen=True)
@@ -107,11 +114,25 @@ class _Planner:
     embedded: Sequence[int]
     timeout: float
 
+    def of_file(self, route: str) -> ProgramPlan:
+        """For a file that has its weights and its variables inside."""
+        graph, outputs = self.graph, _outputs(self.graph)[: len(self.graph.outputs)]
+        facts: dict[str, Any] = {"source": graph.source, "keeps_state": bool(graph.written)}
+        program = Program(graph.name, graph.arguments, outputs, **facts)
+        route += ". Its variables stay inside, so only outputs are compared" * bool(graph.written)
+        return ProgramPlan(program, tuple(self._slots("argument")), None, route=route)
+
+    def _route(self, form: str) -> str:
+        """What a deployment has inside the program, and this one is given with each call."""
+        fed = [self.graph.slots[index] for index in self._slots("variable", "constant")]
+        parts = [f"{form}, for each call's shapes"]
+        parts += ["weights are arguments"] * any(not self.graph.writes(slot) for slot in fed)
+        parts += ["variables are passed in and out"] * bool(self.graph.written)
+        return "; ".join(parts)
+
     def plan(self, ready: Ready, known: _Known) -> ProgramPlan | Failure:
-        graph = self.graph
         if ready.form == "signature":
-            program = Program(graph.name, graph.arguments, _outputs(graph)[: len(graph.outputs)])
-            return ProgramPlan(program, tuple(self._slots("argument")), None)
+            return self.of_file("the file as it is")
         if ready.info.shapes == "dynamic":
             return self._dynamic()
         return self._lowered(known) if ready.form == "stablehlo" else self._saved()
@@ -148,7 +169,8 @@ class _Planner:
         outputs = lowered.outputs + lowered.updates
         program = Program(self.graph.name, self._specs(slots), outputs, lowered.text, weights)
         precomputed = bool(lowered.baked or self.graph.literals) and not lowered.uses_inputs
-        return ProgramPlan(program, slots, tuple(s.name for s in lowered.updates), precomputed)
+        updates, route = tuple(s.name for s in lowered.updates), self._route(_EXPORTED)
+        return ProgramPlan(program, slots, updates, precomputed, route)
 
     def _saved(self) -> ProgramPlan | Failure:
         graph, folder = self.graph, scratch_folder("model")
@@ -157,17 +179,22 @@ class _Planner:
         weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
         precomputed = bool(graph.literals) and not graph.slots
         failure = self._export(saving.save, slots, graph.written, folder)
-        return failure or ProgramPlan(program, tuple(slots), graph.written, precomputed)
+        return failure or ProgramPlan(
+            program, tuple(slots), graph.written, precomputed, self._route(_SAVED)
+        )
 
     def _dynamic(self) -> ProgramPlan | Failure:
         graph, arguments, state = self.graph, self._slots("argument"), self._slots("variable")
+        if sum(self.values[index].nbytes for index in self.embedded) >= LARGE_WEIGHTS_BYTES:
+            state = sorted({*state, *(i for i in self.embedded if self.values[i].size > 1)})
+        route = _IMPORTED + "; weights are set after loading" * (len(state) > len(graph.written))
         text = self._export(lowering.import_dynamic, state, scratch_folder("import"))
         if isinstance(text, Failure):
             return text
         inputs = tuple(graph.slots[index].spec for index in arguments + state)
         counts: dict[str, Any] = {"arguments": len(arguments), "results": len(graph.outputs)}
         program = Program(graph.name, inputs, _outputs(graph), text, **counts)
-        return ProgramPlan(program, tuple(arguments + state), graph.written)
+        return ProgramPlan(program, tuple(arguments + state), graph.written, route=route)
 
 
 def _outputs(graph: Graph) -> tuple[Spec, ...]:

@@ -24,9 +24,10 @@ from lockstep.engine.comparison import Comparison, stated_tolerances
 from lockstep.engine.plans import ProgramPlan, plan_for
 from lockstep.engine.tensorflow_worker import in_background, worker
 from lockstep.errors import UsageError
+from lockstep.model.graph import Graph
 from lockstep.model.sites import calling_file
 from lockstep.model.tracing import Binding, Model
-from lockstep.outcome import Failure, Outcome, Stage
+from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record.call import Call, CallStatus
 from lockstep.run_state import run_state
 from lockstep.settings import Settings, dump_config
@@ -86,6 +87,9 @@ class Session:
         self._lock, self._closed = threading.Lock(), False
         self._written: defaultdict[str, dict[str, tuple[Array, CallStatus]]] = defaultdict(dict)
         """For each backend, the variables that its calls have changed, and the call that did."""
+        self._in_files: dict[str, tuple[Graph, int, State]] = {}
+        """For each backend that runs a file with variables inside: the function that it ran last,
+        how many times in a row, and the reference's variables after that."""
         is_built = isinstance(module, Model) or not self.is_users_own
         self._model = module if is_built else Model.of(module)
         self.reset()
@@ -160,19 +164,50 @@ class Session:
             call = Call(graph, binding.args, states[names[0]], initial, states, writers=writers)
             if not (graph.written or graph.resources):
                 locked.close()  # A call that changes nothing may overlap with others.
+            earlier = {name: self._earlier_calls(call, name) for name in names}
             comparison = self.run(call, names, explain)
-            self._store_updates(comparison)
+            self._store_updates(comparison, earlier)
         return dataclasses.replace(comparison, structure=binding.structure)
 
-    def _store_updates(self, comparison: Comparison) -> None:
+    def _store_updates(self, comparison: Comparison, earlier: Mapping[str, int | None]) -> None:
         reference = comparison.outcomes.get(self.reference)
         for name, outcome in comparison.outcomes.items():
             # A backend that missed a call, or made one that the reference refused, takes the
             # reference's variables. Otherwise it would be blamed for every later call as well.
             source = reference if reference and (outcome.failure or reference.failure) else outcome
+            if outcome.hides_variables and reference:
+                source, count = reference, earlier[name]
+                if count is not None and not reference.failure:
+                    self._in_files[name] = comparison.call.graph, count + 1, reference.updates
             for key, value in source.updates.items():
                 if dtype_name(value.dtype) == dtype_name(comparison.call.initial[key].dtype):
                     self._written[name][key] = value, comparison.status
+
+    def _earlier_calls(self, call: Call, backend: str) -> int | None:
+        """How many calls a file that holds its own variables has had before this one.
+
+        `None` if the call starts from variables that such a file would not hold now.
+        """
+        state, last = call.state_on(backend), self._in_files.get(backend)
+        for graph, count, updates in filter(None, [(call.graph, 0, {}), last]):
+            held = ((state[n], updates.get(n, call.initial[n])) for n in call.graph.state_names)
+            if graph is call.graph and all(a is b for a, b in held):
+                return count
+        return None
+
+    def converts_files(self, backend: str) -> bool:
+        ready = None if self.backends[backend].is_tf else self.client(backend).ready
+        return bool(ready and ready.info.converts_files)
+
+    def _why_not_from_file(self, call: Call, backend: str) -> str:
+        """For a backend that converts a model's own files: why it cannot for this call."""
+        if not (source := call.graph.source):
+            return ""
+        if not source.is_unchanged:
+            return f"{source.path} has changed or is gone"
+        if self._earlier_calls(call, backend) is None:
+            return "the call starts from variables that the converted file does not hold"
+        return ""
 
     def run(
         self, call: Call, backends: Iterable[str] | None = None, explain: Collection[str] = ()
@@ -241,6 +276,12 @@ class Session:
             return ready
         failed = {} if failed_exports is None else failed_exports
         key = ready.form, ready.info.shapes, ready.info.embeds_weights, *map(id, values)
+        if (
+            ready.info.converts_files
+            and call.graph.source
+            and not self._why_not_from_file(call, backend)
+        ):
+            return plan_for(call.graph, values, call.initial, ready, timeout, from_file=True)
         plan = failed.get(key) or plan_for(call.graph, values, call.initial, ready, timeout)
         if isinstance(plan, Failure):
             failed[key] = plan
@@ -293,15 +334,21 @@ class Session:
         answer = plan.compile_errors.get((client.spec, explain)) or client.request(
             request, plan.program, inputs, hold, self.settings.backend_timeout, explain
         )
-        if isinstance(answer, Failure) and answer.stage is Stage.COMPILE:
+        # One plan of a model on disk serves all shapes, and only some of them may be refused.
+        is_final = not plan.program.source
+        if isinstance(answer, Failure) and answer.stage is Stage.COMPILE and is_final:
             plan.compile_errors[client.spec, explain] = answer
         return answer
 
     def _run_program(self, call: Call, backend: str, plan: ProgramPlan, explain: bool) -> Outcome:
-        if isinstance(
-            answer := self._request({"do": "run"}, call, backend, plan, explain), Failure
-        ):
-            return Outcome(failure=answer)
+        request: Message = {"do": "run"}
+        if plan.program.keeps_state:
+            request["earlier_calls"] = self._earlier_calls(call, backend)
+            self._in_files.pop(backend, None)
+        is_copy = self.converts_files(backend) and not plan.program.source
+        why = self._why_not_from_file(call, backend) if is_copy else ""
+        if isinstance(answer := self._request(request, call, backend, plan, explain), Failure):
+            return Outcome(failure=answer, route_text=plan.route)
         (reply, results), graph, wanted = answer, call.graph, len(plan.program.outputs)
         if len(results) != wanted:
             summary = f"It returned {len(results)} results. The program has {wanted}."
@@ -313,10 +360,12 @@ class Session:
         return Outcome(
             tuple(results[:count]),
             updates,
-            notes=tuple(reply["notes"]),
+            notes=(*reply["notes"], *[f"it ran Lockstep's copy of the model: {why}"] * bool(why)),
             known_limits=tuple(reply["known_limits"]),
             precomputed=plan.precomputed,
             hides_variables=plan.updates is None,
+            route_text=plan.route,
+            stands_in=bool(why),
         )
 
     def _with_route(self, backend: str, outcome: Outcome) -> Outcome:

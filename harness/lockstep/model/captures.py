@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.trackable import resource
 
-from lockstep.arrays import Array, Spec
+from lockstep.arrays import Array, Spec, same_bits
 from lockstep.errors import UsageError
 from lockstep.model.graph import Slot
 from lockstep.model.runtime import to_array
@@ -29,6 +29,7 @@ class Captures:
         self._slots: dict[int, tuple[Any, Slot]] = {}
         self.initial: dict[str, Array] = {}
         self.resources: dict[str, Any] = {}
+        self._constants: dict[str, list[str]] = {}
         self._tables: list[tuple[Any, Any, Any]] = []
 
     def restore_tables(self) -> None:
@@ -46,6 +47,16 @@ class Captures:
                 # The tensor is kept so that its id is never reused.
                 self._slots[id(tensor)] = tensor, self._new_slot(tensor, variable, hint)
         return [self._slots[id(tensor)][1] for tensor in concrete.captured_inputs]
+
+    def add_constant(self, hint: str, value: Array) -> Slot:
+        """For a constant that was part of a function. Each trace of it brings an equal copy."""
+        same = (
+            n for n in self._constants.setdefault(hint, []) if same_bits(self.initial[n], value)
+        )
+        if not (name := next(same, "")):
+            self._constants[hint].append(name := self._unique(hint))
+            self.initial[name] = value
+        return Slot("constant", Spec.of(name, value))
 
     def _new_slot(self, tensor: Any, variable: Any, hint: str) -> Slot:
         if tensor.dtype == tf.variant:

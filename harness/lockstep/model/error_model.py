@@ -29,7 +29,8 @@ EXACT = frozenset(
 """Ops that move or pick values. So do those whose name starts with `TensorList`."""
 
 ROUNDED_ONCE = frozenset(
-    "Add AddV2 BiasAdd Cast LeakyRelu Mul MulNoNan Square SquaredDifference Sub".split()
+    """Add AddV2 AssignAddVariableOp AssignSubVariableOp BiasAdd Cast LeakyRelu Mul MulNoNan Square
+    SquaredDifference Sub""".split()
 )
 """IEEE arithmetic, which has no error at all when the result is representable."""
 

@@ -64,6 +64,8 @@ def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
     """The evaluation, or the reason why there is none."""
     if any("Table" in op and "Find" not in op for op in graph.op_types):
         return "running the call again would change its lookup table"
+    if "XlaCallModule" in graph.op_types:
+        return "an XlaCallModule op has its types inside, so it cannot run in float64"
     try:
         return _Evaluator(graph, values).exact()
     except OutOfSteps:

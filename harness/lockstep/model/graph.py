@@ -12,6 +12,7 @@ from tensorflow.core.framework import function_pb2
 from tensorflow.python.framework import op_def_registry
 
 from lockstep.arrays import Spec
+from lockstep.model_source import Source
 
 MAIN = "f0"
 
@@ -31,6 +32,10 @@ _DROPPED_ATTRS = (
     "api_implements",
     "api_preferred_device",
 )
+
+IMPLEMENTS = "_lockstep_implements"
+"""Keeps a function's `api_implements` without its random part: `lstm`. TFLite fuses by that
+attribute, but under its own name it would let TensorFlow swap in another graph's function."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ class Graph:
     literals: tuple[str, ...] = ()
     """Python arguments that tracing turned into constants."""
     find_sites: Callable[[], Sites] = dict
+    source: Source | None = None
+    """For a function that a model on disk serves."""
 
     @property
     def main(self) -> FunctionDef:
@@ -173,6 +180,8 @@ def canonical_functions(
     for original in pending:
         function = copy_of(original)
         function.signature.name = names[original.signature.name]
+        if "api_implements" in function.attr:
+            function.attr[IMPLEMENTS].s = function.attr["api_implements"].s.partition(b"_")[0]
         _drop_attrs(function.attr)
         _make_calls_explicit(function, lookup)
         for node in function.node_def:

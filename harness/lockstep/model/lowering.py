@@ -52,6 +52,11 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
         if slot.kind == "resource" or slot.spec.dtype == "string":
             what = "a string" if slot.kind != "resource" else "a resource, not a variable"
             raise LoweringError(f"{slot.name} is {what}, which StableHLO cannot hold.", kind=what)
+    if not graph.op_types.isdisjoint(("Switch", "Merge")):
+        raise LoweringError(
+            "It has TF1's control flow (Switch and Merge ops), which StableHLO cannot hold. Export "
+            "the model again after tf.compat.v1.enable_control_flow_v2()."
+        )
     best = _try_export(graph, values, baked or frozenset())
     if isinstance(best, Lowered):
         return best
@@ -153,6 +158,28 @@ def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
 
 
 _PIPELINE = "tf-lower-to-mlprogram-and-hlo"
+_LEFT_OVER = r'(?:= |^ *)"tf\.(\w+)".*?(?:loc\((#loc\d*)\))?$'
+
+
+def _import(folder: str, names: Sequence[str], with_locations: bool) -> str:
+    imported = tf.mlir.experimental.convert_saved_model(folder, ",".join(names), with_locations)
+    return str(tf.mlir.experimental.run_pass_pipeline(imported, _PIPELINE, with_locations))
+
+
+def _op_in(location: str) -> str | None:
+    """The first node that a location names. Its callers come after it."""
+    found = re.search(r'"([^"@]+)@\w+"', location)
+    return found and found[1]
+
+
+def _left_over_op(text: str) -> str | None:
+    left = re.search(_LEFT_OVER, text, re.MULTILINE)
+    aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
+
+    def spelled_out(location: str) -> str:
+        return re.sub(r"#loc\d*", lambda found: spelled_out(aliases[found[0]]), location)
+
+    return _op_in(spelled_out(left[2])) if left and left[2] else None
 
 
 def import_dynamic(
@@ -163,14 +190,18 @@ def import_dynamic(
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         names = saving.save_stateful(graph, values, fed, Path(folder))
         try:
-            imported = tf.mlir.experimental.convert_saved_model(folder, ",".join(names), False)
-            text = str(tf.mlir.experimental.run_pass_pipeline(imported, _PIPELINE, False))
+            text = _import(folder, names, with_locations=False)
+            # Locations hold names that differ from run to run, which would defeat the cache.
+            if left := re.search(_LEFT_OVER, text, re.MULTILINE):
+                text = _import(folder, names, with_locations=True)
         except (tf.errors.OpError, ValueError, RuntimeError) as error:
             log = str(getattr(error, "message", error))
             found = re.search(r"error: (.+)", log)
-            raise LoweringError(first_line(found[1] if found else log), log) from None
-    if left := re.search(r'= "(tf\.\w+)"|^ *"(tf\.\w+)"', text, re.MULTILINE):
-        raise LoweringError(f"TensorFlow has no StableHLO for {left[1] or left[2]} here.", text)
+            summary = first_line(found[1] if found else log)
+            raise LoweringError(summary, log, op=_op_in(log)) from None
+    if left:
+        summary = f"TensorFlow has no StableHLO for tf.{left[1]} here."
+        raise LoweringError(summary, text, op=_left_over_op(text))
     for name in names:
         if not re.search(rf"func\.func (public )?@{name}\(", text):
             raise LoweringError(f"TensorFlow's import dropped the function `{name}`.", text)

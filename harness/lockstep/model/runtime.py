@@ -144,11 +144,13 @@ def failing_op(error: BaseException | str) -> str | None:
 class LoweringError(Exception):
     """TensorFlow cannot express the graph in the form that a backend needs."""
 
-    def __init__(self, summary: str, log: str = "", kind: str = "") -> None:
+    def __init__(self, summary: str, log: str = "", kind: str = "", op: str | None = None) -> None:
         """`kind` is the error's signature, for a summary that opens with a name of the user's."""
         super().__init__(summary)
         signature = Signature.of_error(Stage.IMPORT, kind or summary)
-        self.failure = Failure(Stage.IMPORT, summary, log, failing_op(log), signature=signature)
+        self.failure = Failure(
+            Stage.IMPORT, summary, log, op or failing_op(log), signature=signature
+        )
 
 
 class Installed:

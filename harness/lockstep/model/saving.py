@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.saved_model import function_deserialization
 
-from lockstep.arrays import Array
-from lockstep.model.graph import MAIN, Graph, Slot
+from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array
+from lockstep.model.graph import IMPLEMENTS, MAIN, Graph, Slot
 from lockstep.model.runtime import LoweringError, cpu, error_text, keep_off_gpus, to_tensor
 
 SIGNATURE = "serving_default"
@@ -29,14 +30,16 @@ def save(
     fed: Sequence[int],
     updates: Sequence[str],
     folder: Path,
+    left_out: Collection[int] = (),
 ) -> None:
     """Saves one function, whose inputs `input_0`, ... are the `fed` slots.
 
     The other slots are saved with their `values`. Its outputs `output_0`, ... are the graph's,
-    then the new values of the variables named in `updates`.
+    then the new values of the variables named in `updates`. The fed variables in `left_out` are
+    saved empty.
     """
     with _saving():
-        module, body = _build(graph, values)
+        module, body = _build(graph, values, fed, left_out)
 
         def call(*inputs: Any) -> dict[str, Any]:
             outputs = body(dict(zip(fed, inputs, strict=True)))
@@ -56,10 +59,12 @@ def save(
 def save_stateful(
     graph: Graph, values: Sequence[Array | None], fed: Sequence[int], folder: Path
 ) -> list[str]:
-    """Saves the functions of `dynamic.import_dynamic`, and returns their names."""
+    """Saves the functions of `lowering.import_dynamic`, and returns their names."""
     arguments = [index for index, slot in enumerate(graph.slots) if slot.kind == "argument"]
+    # These are set before the first call, and zeros take no room in MLIR.
+    values = [np.zeros_like(v) if i in fed else v for i, v in enumerate(values)]
     with _saving():
-        module, body = _build(graph, values)
+        module, body = _build(graph, values, held=fed)
 
         def main(*inputs: Any) -> Any:
             return body(dict(zip(arguments, inputs, strict=True)))
@@ -86,17 +91,31 @@ def save_stateful(
     return [function.__name__ for function, _ in wanted]
 
 
-def save_complete(graph: Graph, values: Sequence[Array | None], folder: Path) -> None:
-    """Saves the function as users would load it, and beside it the graph with its own op names."""
+def _large_weights(graph: Graph, values: Sequence[Array | None]) -> list[int]:
+    """The slots of all weights but the scalars, if together they are large."""
+    pairs = enumerate(zip(graph.slots, values, strict=True))
+    sizes = {
+        i: v.nbytes for i, (s, v) in pairs if s.kind != "argument" and v is not None and v.size > 1
+    }
+    return list(sizes) if sum(sizes.values()) >= LARGE_WEIGHTS_BYTES else []
+
+
+def save_complete(graph: Graph, values: Sequence[Array | None], folder: Path) -> list[str]:
+    """Saves the function as users would load it, and beside it the graph with its own op names.
+
+    Large weights are not saved. Returns their names: the function takes them after its arguments.
+    """
+    large = _large_weights(graph, values)
     arguments = [index for index, slot in enumerate(graph.slots) if slot.kind == "argument"]
     try:
-        save(graph, values, arguments, graph.written, folder)
+        save(graph, values, arguments + large, graph.written, folder, large)
     except LoweringError as error:
         # The failure that is being recorded may be exactly this one.
         folder.mkdir(exist_ok=True)
         (folder / "not_saved.txt").write_text(f"{error}\n", "utf-8")
     (folder / _GRAPH_FILE).parent.mkdir()
     (folder / _GRAPH_FILE).write_bytes(graph.library().SerializeToString())
+    return [graph.slots[index].name for index in large]
 
 
 def load_complete(folder: Path, slots: Sequence[Slot]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -115,19 +134,32 @@ def output_types(graph: Graph) -> dict[str, str]:
 
 
 def _build(
-    graph: Graph, values: Sequence[Array | None]
+    graph: Graph,
+    values: Sequence[Array | None],
+    fed: Collection[int] = (),
+    left_out: Collection[int] = (),
+    held: Collection[int] = (),
 ) -> tuple[Any, Callable[[Mapping[int, Any]], list[Any]]]:
     """A module that holds the variables, and a function that calls the graph inside a trace.
 
     That function takes tensors for some of the slots. The others keep their `values`.
+    Constants that are large, or in `held`, become variables too, as a graph must stay below 2 GB.
     """
-    main = function_deserialization.load_function_def_library(graph.library())[MAIN]
+    library = graph.library()
+    for function in (function for function in library.function if IMPLEMENTS in function.attr):
+        unique = function.attr[IMPLEMENTS].s + f"_{uuid.uuid4()}".encode()
+        function.attr["api_implements"].s = unique
+        del function.attr[IMPLEMENTS]
+    main = function_deserialization.load_function_def_library(library)[MAIN]
+    held = {*held, *(index for index in _large_weights(graph, values) if index not in fed)}
     module = tf.Module()
     module.resources = list(graph.resources.values())
     module.held = {
-        slot.name: tf.Variable(to_tensor(value), trainable=False)
-        for slot, value in zip(graph.slots, values, strict=True)
-        if slot.kind == "variable" and value is not None
+        slot.name: tf.Variable(to_tensor(value.reshape(-1)[:0]), False, shape=tf.TensorShape(None))
+        if index in left_out
+        else tf.Variable(to_tensor(value), trainable=False)
+        for index, (slot, value) in enumerate(zip(graph.slots, values, strict=True))
+        if value is not None and (slot.kind == "variable" or index in held)
     }
 
     def body(given: Mapping[int, Any]) -> list[Any]:
@@ -139,6 +171,8 @@ def _build(
                 if index in given:
                     module.held[slot.name].assign(given[index])
                 operands.append(module.held[slot.name].handle)
+            elif index in held:
+                operands.append(module.held[slot.name].read_value())
             else:
                 operands.append(given[index] if index in given else tf.constant(values[index]))
         main.add_to_graph()

@@ -17,8 +17,9 @@ from tensorflow.python.framework import auto_control_deps_utils
 
 from lockstep.arrays import Array
 from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import arguments, files
+from lockstep.model import arguments, files, keras_models
 from lockstep.model.captures import Captures
+from lockstep.model.constants import lift_constants
 from lockstep.model.graph import Graph, Slot, canonical_functions
 from lockstep.model.runtime import cpu, error_text, keep_off_gpus
 from lockstep.model.seeding import seeded
@@ -82,8 +83,8 @@ class Model:
     def _around(
         cls, name: str, root: Any, exported: Sequence[str], label: str, seeds: bool
     ) -> Model:
-        if files.is_keras_model(root) and not _functions_of(root):
-            root = files.keras_module(root)
+        if keras_models.is_keras_model(root) and not _functions_of(root):
+            root = keras_models.keras_module(root)
         if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
@@ -100,7 +101,9 @@ class Model:
     @classmethod
     def of(cls, module: Any) -> Model:
         """For a module that the user has built, a Keras model, or a function that returns one."""
-        if files.is_keras_model(module) or isinstance(module, tf.__internal__.tracking.Trackable):
+        if keras_models.is_keras_model(module) or isinstance(
+            module, tf.__internal__.tracking.Trackable
+        ):
             keep_off_gpus()
             with _tracing, tf.device(cpu()):
                 return cls._around(type(module).__name__.lstrip("_"), module, (), "", seeds=False)
@@ -125,9 +128,9 @@ class Model:
         # Variables are named by their attributes of the object that the function belongs to.
         method = getattr(function, "python_function", function)
         root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
-        if files.is_keras_model(function):
+        if keras_models.is_keras_model(function):
             model = function
-            function = lambda *inputs: files.call_keras(model, *inputs)  # noqa: E731
+            function = lambda *inputs: keras_models.call_keras(model, *inputs)  # noqa: E731
         elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
             function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
         if not isinstance(function, _FUNCTION_TYPES):
@@ -141,6 +144,12 @@ class Model:
     def initial(self) -> Mapping[str, Array]:
         """The saved state. It grows as functions are traced."""
         return self._captures.initial
+
+    @property
+    def served(self) -> list[str]:
+        """The functions, less those of a model on disk that only wrap another or train it."""
+        hidden = files.opened_of(self._root).by_name_only
+        return [name for name in self.functions if name not in hidden]
 
     def require(self, function: str) -> None:
         if function in self.functions:
@@ -223,10 +232,11 @@ class Model:
         key = function, id(concrete)
         if key not in self._graphs:
             # The trace is kept so that its id is never reused.
-            self._graphs[key] = concrete, self._new_graph(self._label(function), concrete)
+            self._graphs[key] = concrete, self._new_graph(function, concrete)
         return self._graphs[key][1]
 
-    def _new_graph(self, name: str, concrete: Any) -> Graph:
+    def _new_graph(self, function: str, concrete: Any) -> Graph:
+        name = self._label(function)
         functions, names = canonical_functions(concrete.function_def, context.get_function_def)
         captured = self._captures.slots_of(concrete)
         tensors = concrete.inputs[: len(concrete.inputs) - len(captured)]
@@ -242,6 +252,7 @@ class Model:
             for path, tensor in zip(paths, tensors, strict=True)
         ]
         slots += captured
+        slots += [self._captures.add_constant(*pair) for pair in lift_constants(functions)]
         read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(
             concrete.graph
         )
@@ -267,6 +278,7 @@ class Model:
             },
             literals=tuple(literals),
             find_sites=functools.partial(traced_sites, names, concrete),
+            source=files.opened_of(self._root).sources.get(function),
         )
 
 
@@ -276,7 +288,7 @@ def _functions_of(root: Any) -> dict[str, Any]:
         name
         for name in dir(root)
         if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
-        and not (name in _KERAS_OWN and files.is_keras_model(root))
+        and not (name in _KERAS_OWN and keras_models.is_keras_model(root))
     ]
     return {name: getattr(root, name) for name in names}
 

@@ -1,10 +1,7 @@
 """A failed call as one folder, complete in itself. See docs/debugging.md for the layout."""
 
-import contextlib
 import dataclasses
-import os
 import shutil
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,11 +11,13 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, to_bytes
 from lockstep.backends.interface import Program
+from lockstep.backends.iree import parameters
 from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.model import saving
 from lockstep.model.graph import Graph, Site, Slot
 from lockstep.model.runtime import LoweringError
+from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest
 from lockstep.record.call import Call
@@ -56,7 +55,7 @@ def write(
                 name = f"arrays/{len(arrays)}.npy"
                 arrays[id(array)] = {
                     "index": len(arrays),
-                    **_save_array(partial / name, array, folder / name),
+                    **_save_array(partial / name, array),
                 }
             return int(arrays[id(array)]["index"])
 
@@ -83,8 +82,12 @@ def write(
                 **facts.get(name, {}),
             }
             if name in bundle.failed:
-                _write_evidence(partial / name, failure, programs.get(name))
-        saving.save_complete(graph, call.values(bundle.reference), partial / "saved_model")
+                program, named = (
+                    parameters.split(programs[name]) if name in programs else (None, {})
+                )
+                backends[name]["parameters"] = store_all(named)
+                _write_evidence(partial / name, failure, program)
+        fed = saving.save_complete(graph, call.values(bundle.reference), partial / "saved_model")
         (partial / "message.txt").write_text(f"{message}\n", "utf-8")
         contents = {
             "test": bundle.test,
@@ -103,6 +106,8 @@ def write(
                 "outputs": graph.outputs,
                 "written": graph.written,
                 "literals": graph.literals,
+                "source": graph.source and asdict(graph.source),
+                "weights_as_inputs": fed,
             },
             "sources": [[*key, *dataclasses.astuple(site)] for key, site in graph.sites.items()],
             "arrays": list(arrays.values()),
@@ -162,6 +167,7 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
         resources,
         tuple(function["literals"]),
         lambda: sites,
+        Source.from_json(function["source"]) if function.get("source") else None,
     )
     specs, states, outcomes = {}, {}, {}
     for name, entry in data["backends"].items():
@@ -190,32 +196,14 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     )
 
 
-_LINKED_FROM_BYTES = 1 << 20
-
-_written: dict[int, list[Path]] = {}
-
-
 def _is_native(dtype: str) -> bool:
     return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
 
 
-def _save_array(path: Path, array: Array, final: Path | None = None) -> dict[str, Any]:
-    """Writes an array, and returns its dtype and shape. A type that NumPy lacks is kept as bytes.
-
-    A large array that this process has stored before (at a `final` path) is hard-linked, so that
-    the bundles of one model share its weights.
-    """
+def _save_array(path: Path, array: Array) -> dict[str, Any]:
+    """Returns the array's dtype and shape. A type that NumPy lacks is written as bytes."""
     dtype = dtype_name(array.dtype)
-    for earlier in _written.get(id(array), ()):
-        with contextlib.suppress(OSError):
-            os.link(earlier, path)
-            break
-    else:
-        np.save(path, array if _is_native(dtype) else to_bytes(array), allow_pickle=False)
-    if final and array.nbytes >= _LINKED_FROM_BYTES and not array.flags.writeable:
-        if id(array) not in _written:
-            weakref.finalize(array, _written.pop, id(array), None)
-        _written.setdefault(id(array), []).append(final)
+    np.save(path, array if _is_native(dtype) else to_bytes(array), allow_pickle=False)
     return {"dtype": dtype, "shape": array.shape}
 
 

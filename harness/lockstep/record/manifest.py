@@ -1,6 +1,7 @@
 """A bundle's `bundle.json`: its version, and a checksum of every file that belongs to it."""
 
 import contextlib
+import filecmp
 import hashlib
 import json
 import os
@@ -15,6 +16,10 @@ FORMAT_VERSION = 1
 FILE_NAME = "bundle.json"
 
 _MAX_BYTES = 256 << 20
+
+_SHARED_FROM_BYTES = 16 << 10
+_NEIGHBOURS = 50
+"""How many of the newest bundles beside it a new one may share arrays with."""
 
 
 def _digest(path: Path) -> str:
@@ -42,6 +47,41 @@ def write(folder: Path, contents: dict[str, Any]) -> None:
     checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
     data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
     (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
+    _share_arrays(folder, checksums)
+
+
+def _share_arrays(folder: Path, checksums: dict[str, str]) -> None:
+    """Makes each large array a hard link to an equal one in a bundle beside this one.
+
+    So the failures of one model take its weights' room once, and each can still be copied alone.
+    """
+    own = {
+        folder / name: digest
+        for name, digest in checksums.items()
+        if name.startswith("arrays") and (folder / name).stat().st_size >= _SHARED_FROM_BYTES
+    }
+    with contextlib.suppress(OSError):
+        others = (p for p in folder.parent.glob(f"*/{FILE_NAME}") if own and p.parent != folder)
+        for other in sorted(others, key=os.path.getmtime, reverse=True)[:_NEIGHBOURS]:
+            with contextlib.suppress(
+                UsageError, ValueError, LookupError, TypeError, AttributeError
+            ):
+                files = json.loads(read_text(other, _MAX_BYTES))["files"].items()
+                theirs = {digest: other.parent / name for name, digest in files}
+                for path in [path for path, digest in own.items() if digest in theirs]:
+                    if _link(theirs[own[path]], path):
+                        del own[path]
+            if not own:
+                break
+
+
+def _link(existing: Path, path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if not existing.is_symlink() and filecmp.cmp(existing, path, shallow=False):
+            os.link(existing, link := path.with_suffix(".link"))
+            link.replace(path)
+            return True
+    return False
 
 
 def write_location(folder: Path, facts: dict[str, Any]) -> None:

@@ -5,13 +5,15 @@ import functools
 import importlib
 import importlib.metadata
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name, dtype_named, from_bytes, to_bytes
 from lockstep.backends.interface import Executable, Program, StageError
+from lockstep.backends.iree import parameters
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 
@@ -126,15 +128,26 @@ def _dtype_of(view: Any, spec: Spec) -> str:
     return next(dtype for dtype, element in _ELEMENT_TYPES.items() if element == actual)
 
 
+@dataclass(frozen=True)
+class Compiled:
+    binary: bytes
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    """The values of its parameters."""
+
+
 class Loaded:
     """A compiled module on a device."""
 
-    def __init__(self, device: Device, binary: bytes) -> None:
+    def __init__(self, device: Device, compiled: Compiled) -> None:
         rt = api()
-        self._device = device
+        self._device, modules = device, [device.module]
         try:
-            self._module = rt.VmModule.copy_buffer(device.instance, binary)
-            self._context = rt.VmContext(device.instance, modules=[device.module, self._module])
+            if compiled.weights:
+                index = parameters.index_of(rt, compiled.weights)
+                provider = index.create_provider(parameters.SCOPE)
+                modules.append(rt.create_io_parameters_module(device.instance, provider))
+            self._module = rt.VmModule.copy_buffer(device.instance, compiled.binary)
+            self._context = rt.VmContext(device.instance, modules=[*modules, self._module])
         except (RuntimeError, ValueError, IndexError) as error:
             summary = f"The runtime cannot load the compiled program: {_status(error)}"
             raise StageError(Stage.RUN, summary, str(error)) from None
@@ -174,9 +187,9 @@ class Loaded:
 
 class IreeExecutable(Executable):
     def __init__(
-        self, device: Device, binary: bytes, outputs: Sequence[Spec], entry: str = "main"
+        self, device: Device, compiled: Compiled, outputs: Sequence[Spec], entry: str = "main"
     ) -> None:
-        self._loaded, self._outputs, self._entry = Loaded(device, binary), outputs, entry
+        self._loaded, self._outputs, self._entry = Loaded(device, compiled), outputs, entry
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._loaded.call(self._entry, inputs, self._outputs)
@@ -194,8 +207,8 @@ class Stateful(Executable):
 
     notes = ("compiled once, with dynamic shapes",)
 
-    def __init__(self, device: Device, binary: bytes, program: Program) -> None:
-        self._loaded, self._program = Loaded(device, binary), program
+    def __init__(self, device: Device, compiled: Compiled, program: Program) -> None:
+        self._loaded, self._program = Loaded(device, compiled), program
         self._held: dict[str, Array] = {}
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -232,16 +245,16 @@ class Contained(Executable):
     pass and some later test would take the blame.
     """
 
-    def __init__(self, uri: str, binary: bytes, outputs: Sequence[Spec]) -> None:
-        self._uri, self._binary, self._outputs = uri, binary, outputs
+    def __init__(self, uri: str, compiled: Compiled, outputs: Sequence[Spec]) -> None:
+        self._uri, self._compiled, self._outputs = uri, compiled, outputs
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        executable = IreeExecutable(Device(self._uri), self._binary, self._outputs)
+        executable = IreeExecutable(Device(self._uri), self._compiled, self._outputs)
         return [value.copy() for value in executable.run(inputs)]
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
         """Only inputs that have passed `run` are timed."""
-        return IreeExecutable(Device(self._uri), self._binary, self._outputs).prepare(inputs)
+        return IreeExecutable(Device(self._uri), self._compiled, self._outputs).prepare(inputs)
 
 
 def _status(error: Exception) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
-from lockstep.backends.iree import runtime, vulkan
+from lockstep.backends.iree import parameters, runtime, vulkan
 from lockstep.backends.iree.compiler import Compiler, installed
 from lockstep.outcome import Stage
 from lockstep.textfile import read_text
@@ -90,12 +90,17 @@ class IreeBackend(Backend):
         }
 
     def compile(self, program: Program) -> Executable:
-        binary = self.compiler.compile(program, self.flags(program))
+        program, weights = parameters.split(program)
+        compiled = runtime.Compiled(self.compiler.compile(program, self.flags(program)), weights)
         if program.arguments is not None:
-            return runtime.Stateful(self.device, binary, program)
+            return runtime.Stateful(self.device, compiled, program)
+        executable: Executable
         if "stablehlo.scatter" in program.template and self.device.uri.startswith("local"):
-            return runtime.Contained(self.device.uri, binary, program.outputs)
-        return runtime.IreeExecutable(self.device, binary, program.outputs)
+            executable = runtime.Contained(self.device.uri, compiled, program.outputs)
+        else:
+            executable = runtime.IreeExecutable(self.device, compiled, program.outputs)
+        executable.notes = (parameters.NOTE,) * bool(weights)
+        return executable
 
 
 def _local(backend: str) -> list[str]:

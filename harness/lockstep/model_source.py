@@ -1,0 +1,48 @@
+"""Where a function is on disk, in the terms that a converter is given."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Literal["saved_model", "keras", "tf_keras", "frozen_graph"]
+    path: str
+    stamp: str
+    """What `stamp_of` gave when the model was loaded."""
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    """The file's own names for the function's flat arguments and results, in order."""
+    signature: str = ""
+    tags: tuple[str, ...] = ()
+    allow_code: bool = False
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Source:
+        lists = {key: tuple(data[key]) for key in ("inputs", "outputs", "tags")}
+        return cls(**{**data, **lists})
+
+    @property
+    def is_unchanged(self) -> bool:
+        return stamp_of(Path(self.path)) == self.stamp
+
+
+def files_of(path: Path) -> list[Path]:
+    """The model's own files. A SavedModel's folder may hold others, such as logs."""
+    if not path.is_dir():
+        return [path]
+    patterns = "saved_model.pb*", "variables/*", "assets/**/*", "config.json", "model.weights.*"
+    return sorted(file for pattern in patterns for file in path.glob(pattern) if file.is_file())
+
+
+def stamp_of(path: Path) -> str:
+    """Changes when the model is saved again. Empty if it is gone."""
+    try:
+        found = [os.stat(file) for file in files_of(path)]
+    except OSError:
+        return ""
+    return f"{sum(s.st_size for s in found)} {max((s.st_mtime_ns for s in found), default=0)}"

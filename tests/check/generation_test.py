@@ -1,0 +1,109 @@
+"""Inputs that can show a fault."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import lockstep
+
+ROWS = 30_000
+
+
+def encoder(zeroed_from=ROWS):
+    draw, module = np.random.default_rng(0), tf.Module()
+    words = draw.standard_normal([ROWS, 4], np.float32) * (np.arange(ROWS) < zeroed_from)[:, None]
+    module.words, module.kinds = tf.Variable(words), tf.Variable(words[:2])
+
+    def encode(ids, token_type_ids, keep):
+        x = tf.gather(module.words, ids) + tf.one_hot(token_type_ids, 2) @ module.kinds
+        return x - tf.expand_dims(1 - tf.cast(keep, tf.float32), -1)
+
+    module.encode = tf.function(
+        encode, [tf.TensorSpec([None, None], tf.int32)] * 3, autograph=False
+    )
+    return module
+
+
+def test_ids_cover_their_table_and_masks_look_like_masks(tmp_path, check_json):
+    for name, module in (("right", encoder()), ("wrong", encoder(zeroed_from=1000))):
+        tf.saved_model.save(module, str(tmp_path / name), module.encode)
+    file = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "wrong")).convert()
+    (tmp_path / "wrong.tflite").write_bytes(file)
+    flags = tmp_path / "right", f"--candidate={tmp_path}/wrong.tflite"
+    code, result = check_json(*flags)
+    inputs = result["inputs"]["encode"]
+    assert code == 1
+    assert [inputs[name]["high"] for name in ("ids", "token_type_ids")] == [ROWS - 1, 1]
+    code, result = check_json(*flags, "--range=ids=0,999")
+    (warning,) = result["functions"]["encode"]["candidate"]["warnings"]
+    assert code == 0 and "ids leaves most of" in warning
+    code, result = check_json(
+        flags[0], "--target_backends=tf_xla", f"--write_test={tmp_path}/a_test.py"
+    )
+    assert not result["functions"]["encode"]["tf_xla"]["warnings"]
+    ids, _, mask = list(np.load(tmp_path / "a_test_inputs.npz").values())[:3]
+    assert len(np.unique(ids // (ROWS // 8))) == 8
+    assert mask[0].all() and 0 < mask[1].sum() < 8 and (np.diff(mask) <= 0).all()
+
+
+TABLE = np.arange(70, dtype=np.float32).reshape(7, 10)
+IDS = tf.TensorSpec([6], tf.int32)
+
+
+@pytest.mark.parametrize(
+    "function, spec, ends",
+    [
+        (lambda i: tf.gather(TABLE, i, axis=1), IDS, (0, 9)),
+        (lambda i: tf.gather(TABLE, i - 1), IDS, (1, 7)),
+        (lambda i: tf.gather(TABLE, tf.reshape(i, [2, 3]) + 2), IDS, (0, 4)),
+        (lambda i: tf.gather_nd(TABLE, i[:, None]), IDS, (0, 6)),
+        (
+            lambda i: tf.map_fn(lambda n: tf.gather(TABLE, n), i, fn_output_signature="float32"),
+            IDS,
+            (0, 6),
+        ),
+        (lambda i: tf.math.unsorted_segment_sum(TABLE[:6], i, 4), IDS, (0, 3)),
+        (tf.keras.layers.Embedding(5000, 2), tf.TensorSpec([1, 6]), (0, 4999)),
+    ],
+)
+def test_an_index_gets_the_range_of_what_it_indexes(function, spec, ends):
+    module = tf.Module()
+    module.f = tf.function(lambda x: function(x), [spec], autograph=False)
+    found = lockstep.check_model(module, backends=["tf_again"]).to_json()["inputs"]["f"]["x"]
+    assert (found["low"], found["high"]) == ends
+
+
+@pytest.mark.parametrize("edge", [tf.int8, tf.float32])
+def test_a_quantised_candidate_states_its_range(tmp_path, check_json, edge):
+    tf.keras.utils.set_random_seed(0)
+    layers = tf.keras.Input([16], name="x"), tf.keras.layers.Dense(8, use_bias=False)
+    (model := tf.keras.Sequential(layers)).save(tmp_path / "m.keras")
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations, converter.inference_input_type = [tf.lite.Optimize.DEFAULT], edge
+    pixels = np.random.default_rng(0).integers(0, 256, [200, 1, 16]).astype(np.float32)
+    converter.representative_dataset = lambda: ([x] for x in pixels)
+    (tmp_path / "m.tflite").write_bytes(converter.convert())
+    code, result = check_json(tmp_path / "m.keras", f"--candidate={tmp_path}/m.tflite")
+    assert (code, result["inputs"]["predict"]["x"]["high"]) == (0, 255)
+
+
+def test_an_output_that_hardly_moves_gets_a_warning():
+    module, bias = tf.Module(), np.float32([0] + [-9] * 7)
+    module.f = tf.function(lambda x: tf.nn.relu(x + bias), [tf.TensorSpec([8, 8])], autograph=False)
+    assert "7 of the 8 places" in str(lockstep.check_model(module, seed=0))
+
+
+def test_a_generator_is_read_one_sample_at_a_time(cli, root, tmp_path):
+    (tmp_path / "data.py").write_text(
+        "import itertools, numpy\n"
+        "def endless():\n"
+        "    yield from ([numpy.full([1, 16], n / 9)] for n in itertools.count())\n"
+        "def broken():\n"
+        "    yield numpy.ones([1, 16])\n"
+        "    raise KeyError('photo')\n"
+    )
+    model = root / "examples" / "first_test.py:Dense"
+    code, _, errors = cli("check", model, f"--inputs={tmp_path}/data.py:endless", "--samples=5")
+    assert code == 0 and "sample 5" in errors and "sample 6" not in errors
+    code, _, errors = cli("check", model, f"--inputs={tmp_path}/data.py:broken")
+    assert code == 2 and "raised KeyError at" in errors and "data.py:6" in errors
