@@ -1,12 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
+MODELS ?= e2e/models
 BIN := $(VENV)/bin
 
-.PHONY: e2e test lint venv
+.PHONY: e2e models test lint venv
 
 # Runs on tf,iree_interpreter unless IREE_TEST_BACKENDS says otherwise.
 e2e: venv
 	$(BIN)/lockstep test e2e $(ARGS)
+
+# Downloads five models from huggingface.co, 0.9 GB in all.
+models: venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[models]'
+	$(BIN)/lockstep test $(MODELS) --test_tag_filters=models $(ARGS)
 
 test: venv
 	$(BIN)/pytest tests -n 2 --dist loadfile $(ARGS)

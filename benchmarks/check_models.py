@@ -1,110 +1,132 @@
-"""Measures the time and peak memory of `lockstep check` on real models, and on big ones.
+"""Measures `lockstep check` on published models and on large ones, with an empty cache.
 
-Usage: python benchmarks/check_models.py [MODEL...]
+    python benchmarks/check_models.py [MODEL...] [--against=COMMIT] [--folder=DIR]
+
+It needs the `models` extra. `--against` also runs that commit's Lockstep on the same files.
 """
 
+import argparse
 import contextlib
+import ctypes
+import functools
 import json
+import multiprocessing
+import os
+import resource
+import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import psutil
-import tensorflow as tf
 
-keras, layers = tf.keras, tf.keras.layers
-
-
-def vision(application, size):
-    """The statistics of one real batch keep the values of order 1."""
-    model = application(input_shape=(size, size, 3), weights=None, classifier_activation=None)
-    for layer in model.layers:
-        if isinstance(layer, layers.BatchNormalization):
-            layer.momentum = 0.0
-    model(np.random.uniform(-1, 1, [2, size, size, 3]), training=True)
-    return model
+ROOT = Path(__file__).absolute().parents[1]
 
 
-def transformer():
-    tokens = keras.Input([32], dtype="int32")
-    x = layers.Embedding(1000, 64, embeddings_initializer=keras.initializers.RandomNormal(0, 1))(
-        tokens
-    )
-    for _ in range(2):
-        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 16)(x, x))
-        x = layers.LayerNormalization()(x + layers.Dense(64)(layers.Dense(256, "gelu")(x)))
-    return keras.Model(tokens, x)
+def save(name, path):
+    sys.path.append(str(ROOT / "e2e" / "models"))
+    import pretrained
+    import tensorflow as tf
+
+    module, ids = tf.Module(), tf.TensorSpec([None, None], tf.int32)
+    if name == "minilm":
+        model = pretrained.from_hub(pretrained.transformers.TFAutoModel, pretrained.MINILM)
+
+        def function(input_ids, attention_mask):
+            return model(input_ids, attention_mask=attention_mask).last_hidden_state
+
+        specs = [ids, ids]
+    elif name == "resnet18":
+        model, specs = pretrained.resnet_layers(), [tf.TensorSpec([None, 224, 224, 3])]
+        function = model.call
+    elif name == "distilgpt2":
+        model = pretrained.gpt2("float32")
+        function = model.step.python_function
+        specs = [tf.TensorSpec([1, 1], tf.int32), tf.TensorSpec([6, 2, 1, 12, None, 64])]
+    else:
+        keras, count = pretrained.keras, int(name.removeprefix("dense_")) // 25
+        model = keras.Sequential([keras.layers.Dense(2500, "tanh") for _ in range(count)])
+        model(np.zeros([1, 2500]))
+        function, specs = functools.partial(model.call, training=False), [tf.TensorSpec([1, 2500])]
+    module.weights, module.f = list(model.weights), tf.function(function, specs)
+    tf.saved_model.save(module, str(path), module.f)
 
 
-def stateful_rnn():
-    return keras.Sequential([keras.Input(batch_shape=[1, 20, 16]), layers.LSTM(64, stateful=True)])
+MODELS = "minilm", "resnet18", "distilgpt2", "dense_100", "dense_300", "dense_1000", "dense_2200"
+"""A dense model's number is its megabytes."""
 
 
-def dense(megabytes):
-    count = round(megabytes * 1e6 / (4 * 2500**2))
-    return keras.Sequential([keras.Input([2500]), *(layers.Dense(2500) for _ in range(count))])
+def memory_of_children():
+    """Pages that several processes share are counted once."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError, IndexError):
+            text = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            total += 1024 * int(text.partition("Pss:")[2].split()[0])
+    return total
 
 
-BOTH = "iree_llvmcpu,tflite"
-MODELS = {
-    "transformer": (transformer, BOTH),
-    "stateful_rnn": (stateful_rnn, BOTH),
-    "mobilenet_v2": (lambda: vision(keras.applications.MobileNetV2, 224), BOTH),
-    "resnet50": (lambda: vision(keras.applications.ResNet50, 224), BOTH),
-    "dense_100mb": (lambda: dense(100), "iree_llvmcpu"),
-    "dense_1gb": (lambda: dense(1000), "iree_llvmcpu"),
-}
+def children_cpu():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def measure(command):
-    """Its output, its seconds, and the peak of the resident memory of all its processes."""
-    start, peak = time.monotonic(), 0
-    with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(command, stdout=output)
+def measure(harness, model, backends):
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", "lockstep", "check", model, "--seed=0", "--json"]
+        command += [f"--target_backends={backends}", "--cache_dir=cache"]
+        environment = {**os.environ, "PYTHONPATH": str(harness)}
+        cpu, peak, printed = children_cpu(), 0, [time.monotonic()]
+        process = subprocess.Popen(
+            command, cwd=folder, env=environment, stdout=output, stderr=subprocess.PIPE
+        )
+        lines = (time.monotonic() for _ in process.stderr)
+        threading.Thread(target=printed.extend, args=[lines], daemon=True).start()
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
+            peak = max(peak, memory_of_children())
             time.sleep(0.2)
+        printed.append(time.monotonic())
+        with contextlib.suppress(ChildProcessError):
+            while os.wait():  # The workers, which became children of this process.
+                pass
         output.seek(0)
-        return output.read(), time.monotonic() - start, peak
+        result = json.loads(output.read() or '{"functions": {}, "messages": ["no result"]}')
+    print(*result["messages"], sep="\n", file=sys.stderr)
+    verdicts = {cell["verdict"] for row in result["functions"].values() for cell in row.values()}
+    return (
+        f"{', '.join(sorted(verdicts))} | {children_cpu() - cpu:.1f} | "
+        f"{printed[-1] - printed[0]:.1f} | {peak / 1e9:.2f} GB | {np.diff(printed).max():.0f}"
+    )
 
 
 def main():
-    print("| Model | Weights | Verdicts | Seconds | Peak memory |\n|---|---|---|---|---|")
-    for name in sys.argv[1:] or MODELS:
-        build, backends = MODELS[name]
-        with tempfile.TemporaryDirectory() as folder:
-            keras.utils.set_random_seed(0)
-            model, path = build(), Path(folder, "model.keras")
-            model.save(path)
-            megabytes, shape = model.count_params() * 4 / 1e6, [1, *model.input_shape[1:]]
-            del model
-            flags = (
-                f"--target_backends={backends}",
-                f"--cache_dir={folder}/cache",
-                f"--shape={shape}",
+    parser = argparse.ArgumentParser()
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--against", metavar="COMMIT")
+    parser.add_argument("--backends", default="iree_llvmcpu,tflite")
+    parser.add_argument("--folder", type=Path, help="Keep the saved models here, for another run.")
+    options = parser.parse_args()
+    ctypes.CDLL(None).prctl(36, 1)  # PR_SET_CHILD_SUBREAPER, so that orphans' time is counted.
+    print("| Model | Lockstep | Verdicts | CPU s | Seconds | Peak memory | Longest silence, s |")
+    print("|---|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        versions = {"this one": ROOT / "harness"}
+        if options.against:
+            archive = subprocess.check_output(
+                ["git", "archive", options.against, "harness"], cwd=ROOT
             )
-            command = [
-                sys.executable,
-                "-m",
-                "lockstep",
-                "check",
-                path,
-                *flags,
-                "--seed=0",
-                "--json",
-            ]
-            output, seconds, peak = measure(command)
-        result = json.loads(output)
-        print(*result["messages"], sep="\n", file=sys.stderr)
-        cells = ", ".join(f"{b} {c['verdict']}" for b, c in result["functions"]["predict"].items())
-        print(
-            f"| {name} | {megabytes:.1f} MB | {cells} | {seconds:.0f} | {peak / 1e9:.1f} GB |",
-            flush=True,
-        )
+            subprocess.run(["tar", "-x"], input=archive, cwd=scratch, check=True)
+            versions[options.against] = Path(scratch, "harness")
+        for name in options.models:
+            if not (path := Path(options.folder or scratch, name).absolute()).exists():
+                saving = multiprocessing.Process(target=save, args=(name, path))
+                saving.start()
+                saving.join()
+            for version, harness in versions.items():
+                row = measure(harness, path, options.backends)
+                print(f"| {name} | {version} | {row} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,20 @@
 """Public models from huggingface.co, each as a `tf.Module`, and real inputs for them.
 
 Each builder takes a Keras precision policy, such as "float32" or "mixed_bfloat16".
+
+cat.jpg is by Stefan van der Walt and coffee.jpg by Rachel Michetti, both CC0, from scikit-image.
+speech.wav is a public-domain LibriVox reading of Sense and Sensibility, from CMU PocketSphinx.
 """
 
 import contextlib
 import functools
+import unittest
 from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
 import numpy as np
+import requests
 import safetensors.numpy
 import soundfile
 import tensorflow as tf
@@ -25,6 +30,16 @@ RESNET = "timm/resnet18.a1_in1k"
 GPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 WHISPER = "openai/whisper-tiny"
+
+
+def download(name):
+    """Skips the tests if the hub cannot be reached. Any answer of the hub's but the file fails."""
+    try:
+        return huggingface_hub.hf_hub_download(name, "model.safetensors")
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        if not isinstance(error.__cause__, requests.ConnectionError | requests.Timeout):
+            raise
+    raise unittest.SkipTest(f"huggingface.co cannot be reached, so {name} was not downloaded.")
 
 
 @contextlib.contextmanager
@@ -79,9 +94,7 @@ def minilm(policy):
 
 
 def resnet_layers(policy="float32"):
-    stored = safetensors.numpy.load_file(
-        huggingface_hub.hf_hub_download(RESNET, "model.safetensors")
-    )
+    stored = safetensors.numpy.load_file(download(RESNET))
     layers = keras.layers
 
     def filled(layer, x, *values):

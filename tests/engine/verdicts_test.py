@@ -217,3 +217,11 @@ def test_a_bug_in_the_referee_is_a_message(monkeypatch):
     monkeypatch.setattr(Evaluation, "against_yardstick", lambda *_: [][0])
     result = lockstep.compare_backends(tf.exp, F32([1, 2]), backends=[spoiled("y * 1.01")])
     assert result.failed and "a bug in Lockstep" in str(result)
+
+
+def test_vulkan_may_regroup_additions(vulkan):
+    x = np.where(np.arange(512) % 4, normal(F32, 512), 9).astype(F32)
+    args = x, x.copy(), normal(F32, 512, seed=1)
+    backends = ["iree_vulkan", spoiled("y * 1.00001")]
+    result = lockstep.compare_backends(lambda x, y, c: x * x - y * y + c, *args, backends=backends)
+    assert result.failed == {"faulty": "mismatch"}, result

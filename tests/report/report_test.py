@@ -42,6 +42,15 @@ def test_a_real_failure_from_check(cli, open_report, root, tmp_path, monkeypatch
     page.get_by_text("Copied").wait_for()
 
 
+def test_a_passing_cell_shows_how_sharp_its_verdict_was(cli, open_report, root, tmp_path):
+    model, results = f"{root}/examples/first_test.py:Dense", tmp_path / "results.json"
+    assert cli("check", model, "--results", results)[0] == 0
+    page = open_report(results)
+    page.click("#grid .cell")
+    size, output = page.inner_text("#sharpness").split()
+    assert output == "out" and 1e-8 < float(size) < 1e-5
+
+
 def test_ten_thousand_cells_are_filtered_and_searched(save, open_report):
     def cell(test, backend):
         red = (test, backend) == (2499, "c")

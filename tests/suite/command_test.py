@@ -89,6 +89,16 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     assert ("said aloud" in project.output) == ("--test_output=streamed" in arguments)
 
 
+def test_a_tier_runs_only_when_it_is_asked_for(project, cli):
+    project.configure('[defaults]\ntier = "models"')
+    project.write("a_test.py", "def test_it(self): pass")
+    assert (
+        "needs --test_tag_filters=models"
+        in cli("test", project.folder, "--list", "--full_tests")[1]
+    )
+    assert "needs" not in cli("test", project.folder, "--list", "--test_tag_filters=models")[1]
+
+
 def test_a_killed_run_leaves_whole_results_and_no_process(project):
     project.write("a_test.py", "def test_it(self): self.call()")
     project.write("b_test.py", "def test_it(self):\n self.call()\n log('asleep')\n time.sleep(600)")

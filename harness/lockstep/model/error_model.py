@@ -34,6 +34,8 @@ ROUNDED_ONCE = frozenset(
 )
 """IEEE arithmetic, which has no error at all when the result is representable."""
 
+ADDITIONS = frozenset({"Add", "AddV2", "Sub"})
+
 SUMS = frozenset(
     """AddN AvgPool AvgPool3D BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAddGrad Conv2D
     Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2

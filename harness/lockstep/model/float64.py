@@ -3,6 +3,7 @@
 It uses TensorFlow's own kernels, op by op, and so shares no fault with the StableHLO export.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ _WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated
 
 _TYPICAL_SHARE = 0.2
 """A good kernel's standard deviation, as a share of the error model's bound for any honest one."""
+
+_LARGE_OPERAND = 1 << 18
 
 _EXACT_IF_REPRESENTABLE = error_model.ROUNDED_ONCE | error_model.DIVISIONS
 
@@ -149,6 +152,10 @@ class _Evaluator:
         self._wide_ops: dict[Op, Op] = {}
         self._constants: dict[Op, list[Tensor]] = {}
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
+        self._widened: dict[int, Array] = {}
+        self._sum_errors: dict[Op, Array] = {}
+        """For each sum with a large operand outside any loop. Noise hardly changes its error."""
+        self._run_once = graph.run_once
         self._multiplied = {
             (name, operand.partition(":")[0])
             for name, function in graph.functions.items()
@@ -209,7 +216,11 @@ class _Evaluator:
                 return value
             if noise and slot in rounded:
                 return to_array(noise.round(widen(value), tf.as_dtype(value.dtype)))
-            return widen(value)
+            if slot not in self._widened:
+                self._widened[slot] = to_array(
+                    tf.cast(to_tensor(value), wide_type(tf.as_dtype(value.dtype)))
+                )
+            return self._widened[slot]
 
         with np.errstate(all="ignore"):
             values = [given(slot, value) for slot, value in enumerate(self._values)]
@@ -259,7 +270,15 @@ class _Evaluator:
             if _never_rounds(op, floats):
                 continue
             if op.type in error_model.SUMS:
-                error = self._sum_error(op, inputs, floats, result, dtype, noise)
+                known = self._sum_errors.get(op)
+                is_known = known is not None and known.shape == result.shape
+                error = (
+                    self._sum_errors[op]
+                    if is_known
+                    else self._sum_error(op, inputs, floats, result, dtype, noise)
+                )
+                if op.function in self._run_once and max(x.size for x in floats) >= _LARGE_OPERAND:
+                    self._sum_errors[op] = error
             elif op.type in error_model.ROUNDED_ONCE and not (noise.worst or dtype.is_complex):
                 error = np.zeros(())
             else:
@@ -269,7 +288,16 @@ class _Evaluator:
             exact_sum = op.type in error_model.SUMS and not error.any()
             is_narrow = wide_type(dtype) != dtype
             exact_if_representable = is_narrow and (exact_sum or op.type in _EXACT_IF_REPRESENTABLE)
+            is_chain = noise.worst and op.type in error_model.ADDITIONS and dtype.size > 2
+            terms = [getattr(x, "lockstep_terms", 0) for x in inputs] if is_chain else []
+            if any(map(np.any, terms)):
+                # Vulkan may turn (a - b) + c into (a + c) - b, which rounds at the size of a.
+                error, exact_if_representable = error + sum(terms), False
             outputs[index] = noise.add(result, error, dtype, exact_if_representable)
+            if is_chain:
+                outputs[index].lockstep_terms = functools.reduce(
+                    np.maximum, [*terms, *map(np.abs, floats)]
+                )
         return outputs
 
     def _execute_near(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
@@ -324,22 +352,20 @@ class _Evaluator:
         if dtype.size == 2 and not noise.worst:
             return np.zeros(())  # A good kernel adds in float32, and rounds once.
 
-        def on(change: Callable[[Array], Array]) -> Array:
-            changed = [
-                to_tensor(np.asarray(change(to_array(t)), t.dtype.as_numpy_dtype))
-                if _is_float(t.dtype)
-                else t
-                for t in inputs
-            ]
+        def on(change: Callable[[Tensor], Tensor]) -> Array:
+            changed = [change(t) if _is_float(t.dtype) else t for t in inputs]
             return np.abs(to_array(self._execute(op, changed)[0]))
 
-        squares = on(lambda value: np.abs(value) ** 2)
+        squares = on(lambda x: x * tf.math.conj(x))
         if terms := error_model.term_count(op.type, floats, result, op.attrs.get("ksize", ())):
             squares, count = squares / terms, np.asarray(terms)
+        elif op.type.startswith(("MatMul", "BatchMatMul")):
+            flipped = op.attrs.get("transpose_a") or op.attrs.get("adj_x")
+            count = np.asarray(float(floats[0].shape[-2 if flipped else -1]))
         else:
             shapes = [result.shape, *(value.shape for value in floats)]
             if op not in self._counts or self._counts[op][0] != shapes:
-                count = on(np.ones_like)
+                count = on(tf.ones_like)
                 self._counts[op] = shapes, count if np.ptp(count) else np.asarray(count.max())
             count = self._counts[op][1]
         roundoff, gain = roundoff_of(dtype)

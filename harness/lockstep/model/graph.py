@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -113,6 +114,17 @@ class Graph:
     @functools.cached_property
     def op_types(self) -> frozenset[str]:
         return frozenset(node.op for f in self.functions.values() for node in f.node_def)
+
+    @functools.cached_property
+    def run_once(self) -> set[str]:
+        """The functions that a call runs exactly once."""
+        nodes = [(name, node) for name, f in self.functions.items() for node in f.node_def]
+        uses = Counter(reference.name for _, node in nodes for reference in references(node))
+        found = {MAIN}
+        for name, node in nodes:  # A function comes after its first caller.
+            if name in found and node.op.endswith("PartitionedCall"):
+                found |= {callee.name for callee in references(node) if uses[callee.name] == 1}
+        return found
 
     def library(self) -> Any:
         return function_pb2.FunctionDefLibrary(function=self.functions.values())

@@ -77,8 +77,14 @@ class Entry:
             return None
         return f"disabled: {reasons[-1]}" if reasons[-1] else "disabled"
 
+    @property
+    def tier(self) -> str:
+        """A tag that a run must ask for, or else leave this file out."""
+        return str(["", *self._gather("tier")][-1])
+
     def tags(self, backend: str) -> frozenset[str]:
         tags = frozenset(tag for tags in self._on("tags", backend) for tag in tags)
+        tags |= {self.tier} - {""}
         return tags | {DISTRIBUTED} if self.setup(backend).clients > 1 else tags
 
     def setup(self, backend: str) -> Setup:
@@ -188,6 +194,7 @@ def read_table(raw: Mapping[str, Any], origin: str, settings: Settings) -> Table
         "enable": backends,
         "shard_count": by_backend(lambda value: _count(value, MAX_SHARDS)),
         "env": env,
+        "tier": options.tag,
         "args": by_backend(_arguments),
         "tags": by_backend(_tags),
         "timeout": by_backend(_timeout),

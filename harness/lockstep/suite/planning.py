@@ -128,6 +128,8 @@ def _plan_entry(entry: Entry, request: Request, result: Plan) -> None:
     def why_not(backend: str) -> str | None:
         if why := entry.why_disabled(reference, by_name_only=True):
             return f"its reference, {reference}, is {why}"
+        if entry.tier and not any(entry.tier in group for group in asked.needs):
+            return f"in a tier of its own, so it needs --test_tag_filters={entry.tier}"
         tags = {backend, *entry.tags(backend)}
         return entry.why_disabled(backend) or asked.why_not(tags, possible)
 
