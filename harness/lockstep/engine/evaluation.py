@@ -5,6 +5,7 @@ Each piece of evidence is computed in TensorFlow's worker, when a test first nee
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import threading
@@ -129,6 +130,7 @@ class Evaluation:
         )
         self._worst: dict[int, dict[str, Array]] = {}
         self._deviations: dict[str, Deviation] = {}
+        self._regroups = False
         self._exact: float64.Exact | CannotDecide | None = None
 
     def _perform(self, doing: str, task: Callable[..., Any], *args: Any) -> Any:
@@ -168,8 +170,16 @@ class Evaluation:
 
     @functools.cached_property
     def _typical(self) -> tuple[dict[str, Array], dict[str, float]]:
-        arguments = self.run, self._rounded, TYPICAL_RUNS
+        arguments = self.run, self._rounded, TYPICAL_RUNS, self._regroups
         return self._perform("simulating a good kernel", float64.typical_errors, *arguments)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def regrouped(self) -> Evaluation:
+        """The same call, where a good kernel may also do a chain of additions in another order."""
+        other = copy.copy(self)
+        other._regroups, other._deviations = True, {}
+        vars(other).pop("_typical", None)
+        return other
 
     def deviation(self, path: str) -> Deviation:
         if path not in self._deviations:

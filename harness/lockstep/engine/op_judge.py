@@ -306,24 +306,6 @@ class OpJudge:
         )
 
 
-def _with_regrouped_additions(evaluation: Evaluation, path: str, actual: Array) -> Fit | None:
-    """The fit of the other values, if those that stand out may have had their additions regrouped.
-
-    Only the poorest kernels are simulated so. With a sum, or in 16 bits, they allow too much.
-    """
-    ops, exact = evaluation.call.graph.op_types, evaluation.run.results[path]
-    if actual.itemsize == 2 or ops & error_model.SUMS or not ops & error_model.ADDITIONS:
-        return None
-    if evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1]).any():
-        return None
-    apart = evaluation.beyond_good_kernel(path, actual, exact).reshape(exact.shape)
-    rest = np.where(apart, evaluation.tf_results[path], actual)
-    fit = evaluation.against_good_kernel(path, rest, slack=FUSION_SLACK[1])
-    # A fault that scales every value would stand out too.
-    whole = evaluation.against_good_kernel(path, actual).residual
-    return fit if fit.passes and whole and not whole.is_a_scaling else None
-
-
 def near_audited(
     evaluation: Evaluation, path: str, actual: Array, audited: Array
 ) -> tuple[Fit, Array]:
@@ -352,8 +334,10 @@ def near_audited(
         )
         if passing := [fit for fit in fits if fit.passes]:
             return min(passing, key=lambda fit: fit.sharpness), wrong
-        if fit := _with_regrouped_additions(evaluation, path, actual):
-            return fit, wrong
+        if evaluation.call.graph.op_types & error_model.ADDITIONS and actual.itemsize > 2:
+            fit = evaluation.regrouped.against_good_kernel(path, actual, slack=FUSION_SLACK[1])
+            if fit.passes:
+                return fit, wrong
         if not decides:
             return Fit(False), evaluation.beyond_good_kernel(path, actual, exact)
         for base in (exact, audited):

@@ -76,7 +76,12 @@ def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
 
 
 def typical_errors(
-    graph: Graph, values: Sequence[Array | None], run: Exact, rounded: Collection[int], count: int
+    graph: Graph,
+    values: Sequence[Array | None],
+    run: Exact,
+    rounded: Collection[int],
+    count: int,
+    regroups: bool,
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """What a good kernel's rounding does, over this many simulated runs.
 
@@ -88,7 +93,7 @@ def typical_errors(
     slopes, evaluator = dict.fromkeys(floats, 0.0), _Evaluator(graph, values)
     with np.errstate(all="ignore"):
         for seed in range(count):
-            results = evaluator.simulate(Noise(seed, 1, worst=False), run, rounded)
+            results = evaluator.simulate(Noise(seed, 1, False, regroups), run, rounded)
             for path in results.keys() & floats.keys():
                 moved, along, power = components(results.pop(path)), 0.0, 0.0
                 for part in chunks(moved.size):
@@ -288,11 +293,11 @@ class _Evaluator:
             exact_sum = op.type in error_model.SUMS and not error.any()
             is_narrow = wide_type(dtype) != dtype
             exact_if_representable = is_narrow and (exact_sum or op.type in _EXACT_IF_REPRESENTABLE)
-            is_chain = noise.worst and op.type in error_model.ADDITIONS and dtype.size > 2
+            is_chain = noise.regroups and op.type in error_model.ADDITIONS
             terms = [getattr(x, "lockstep_terms", 0) for x in inputs] if is_chain else []
             if any(map(np.any, terms)):
                 # Vulkan may turn (a - b) + c into (a + c) - b, which rounds at the size of a.
-                error, exact_if_representable = error + sum(terms), False
+                error, exact_if_representable = error_model.IN_ORDER_DEVIATION * sum(terms), False
             outputs[index] = noise.add(result, error, dtype, exact_if_representable)
             if is_chain:
                 outputs[index].lockstep_terms = functools.reduce(

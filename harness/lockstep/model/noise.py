@@ -30,7 +30,9 @@ def roundoff_of(dtype: Any) -> tuple[float, float]:
 class Noise:
     """The rounding errors of one simulated run: a good kernel's, or the `worst` honest one's."""
 
-    def __init__(self, seed: int, sign: int, worst: bool) -> None:
+    def __init__(self, seed: int, sign: int, worst: bool, regroups: bool = False) -> None:
+        """With `regroups`, a chain of additions may be done in another order."""
+        self.regroups = regroups
         self._random, self._sign, self.worst = np.random.default_rng(seed), sign, worst
 
     def _draw(self, size: int) -> Array:
