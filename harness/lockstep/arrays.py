@@ -119,4 +119,5 @@ def from_bytes(data: Array, dtype: str, shape: Sequence[int]) -> Array:
 def same_bits(a: Array, b: Array) -> bool:
     if a is b or a.shape != b.shape or a.dtype != b.dtype:
         return a is b
-    return bool(np.array_equal(to_bytes(a), to_bytes(b)))
+    is_shared = a.ctypes.data == b.ctypes.data and a.strides == b.strides
+    return is_shared or bool(np.array_equal(to_bytes(a), to_bytes(b)))

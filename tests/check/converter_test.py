@@ -139,3 +139,11 @@ def test_each_signature_is_judged_as_it_is_stored(check_json, tmp_path):
     code, result = check_json(path, f"--candidate={tmp_path}/m.tflite")
     quantised = {name: "snr_db" in row["candidate"] for name, row in result["functions"].items()}
     assert (code, quantised) == (0, {"a": False, "b": True})
+
+
+def test_a_model_that_was_changed_after_loading_is_not_taken_from_its_files(tmp_path):
+    model_of(tf.keras, "GELU").save(tmp_path / "m.keras")
+    module = lockstep.load_model(tmp_path / "m.keras")
+    module.model.weights[0].assign(module.model.weights[0] * 2)
+    result = lockstep.Session(module, ["tflite"]).call("predict", np.ones(SEQUENCE, np.float32))
+    assert result.agrees and "a SavedModel that Lockstep writes" in result.routes["tflite"]

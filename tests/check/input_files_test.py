@@ -127,7 +127,7 @@ def test_every_way_to_save_a_table_reads_the_same(tmp_path, text, flags, encodin
 
 
 def test_columns_go_to_the_inputs_that_they_name(tmp_path):
-    (tmp_path / "in.csv").write_text("ids,x_0,x_1\n7,0.5,1.5\n")
+    (tmp_path / "in.csv").write_text("x_1,ids,x_0\n1.5,7,0.5\n")
     assert load(tmp_path / "in.csv") == [[("float32", [[0.5, 1.5]]), ("int32", [7])]]
 
 

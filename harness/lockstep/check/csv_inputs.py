@@ -112,12 +112,11 @@ class CsvReader:
             [n for n in usable if header and _same_name(header[n], spec.name)]
             for spec in self._specs
         ]
+        for own in named:
+            own.sort(key=lambda n: int(re.findall(r"\d{1,9}", f"0 {header[n]}")[-1]))
         if len(named) == 1:
-            return (
-                [usable]
-                if wanted or not named[0] or _fits(len(usable), self._specs[0]) == _FILLS
-                else named
-            )
+            is_whole = len(named[0]) < len(usable) and _fits(len(usable), self._specs[0]) == _FILLS
+            return [usable] if wanted or is_whole or not named[0] else named
         if all(named):
             return named
         lacking = next(spec.name for spec, own in zip(self._specs, named, strict=True) if not own)

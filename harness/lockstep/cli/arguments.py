@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import gc
 import json
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,7 +52,10 @@ def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec])
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
     with contextlib.nullcontext() if arguments.verbose else console.without_native_output():
         console.progress("loading TensorFlow")
+        is_first = "tensorflow" not in sys.modules
         from lockstep.engine import tensorflow_worker
+    if is_first:
+        gc.freeze()  # Otherwise each collection, and the exit, goes through TensorFlow's modules.
     console.progress.clear()  # Its thread would keep this process from being forked.
     tensorflow_worker.start_server()
     if not arguments.verbose:

@@ -70,7 +70,9 @@ def load_model(
         if _is_keras_file(path):
             built, source = keras_models.read_keras(path, allow_code)
             module = keras_module(built)
-            vars(module)[_OPENED] = Opened(built, {}, {"predict": source} if source.inputs else {})
+            sources = {"predict": source} if source.inputs else {}
+            vars(module)[_OPENED] = opened = Opened(built, {"predict": module.predict}, sources)
+            opened.remember_variables()
             return module
     except UsageError:
         raise
@@ -94,6 +96,7 @@ def opened_of(module: Any) -> Opened:
 def _module(opened: Opened) -> Any:
     module = tf.Module()
     module.loaded = opened.owner
+    opened.remember_variables()
     vars(module).update(opened.functions, **{_OPENED: opened})
     return module
 
@@ -195,5 +198,6 @@ def signature_module(
         return {key: results[key] for key in outputs or results}
 
     named = [tf.TensorSpec(specs[key].shape, specs[key].dtype, key) for key in inputs]
+    opened_of(module).sources.pop(name, None)  # This is another function than the file's.
     setattr(module, name, tf.function(call, autograph=False).get_concrete_function(*named))
     return module

@@ -10,9 +10,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import loader_impl
 
+from lockstep.arrays import Array, same_bits
 from lockstep.errors import UsageError
 from lockstep.model import session_graphs
 from lockstep.model.graph import FunctionDef
+from lockstep.model.runtime import to_array
 from lockstep.model_source import Source, stamp_of
 
 
@@ -27,6 +29,19 @@ class Opened:
     by_name_only: set[str] = field(default_factory=set)
     """Those that are not compared by default: wrappers of others, and Keras's own traces."""
     signatures: dict[str, Any] = field(default_factory=dict)
+    _as_loaded: dict[int, Array] = field(default_factory=dict)
+
+    def remember_variables(self) -> None:
+        """This copies nothing: TensorFlow leaves memory that is in use alone when it assigns."""
+        for name in self.sources:
+            for variable in self.functions[name].variables:
+                self._as_loaded[id(variable)] = to_array(variable.read_value())
+
+    def source_of(self, name: str) -> Source | None:
+        """`None` once the user has changed a variable, as the files are then another model."""
+        variables = self.functions[name].variables if name in self.sources else ()
+        pairs = ((to_array(v.read_value()), self._as_loaded[id(v)]) for v in variables)
+        return self.sources.get(name) if all(same_bits(*pair) for pair in pairs) else None
 
 
 def read_saved_model(folder: Path, tags: Collection[str] | None, served_only: bool) -> Opened:

@@ -278,7 +278,7 @@ class Model:
             },
             literals=tuple(literals),
             find_sites=functools.partial(traced_sites, names, concrete),
-            source=files.opened_of(self._root).sources.get(function),
+            source=files.opened_of(self._root).source_of(function),
         )
 
 
