@@ -15,7 +15,7 @@ models: venv
 	$(BIN)/lockstep test $(MODELS) --test_tag_filters=models $(ARGS)
 
 test: venv
-	$(BIN)/pytest tests -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests -n 2 --dist worksteal $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

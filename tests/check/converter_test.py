@@ -147,3 +147,43 @@ def test_a_model_that_was_changed_after_loading_is_not_taken_from_its_files(tmp_
     module.model.weights[0].assign(module.model.weights[0] * 2)
     result = lockstep.Session(module, ["tflite"]).call("predict", np.ones(SEQUENCE, np.float32))
     assert result.agrees and "a SavedModel that Lockstep writes" in result.routes["tflite"]
+
+
+def test_nested_outputs_and_a_registered_layer(tmp_path):
+    @tf.keras.utils.register_keras_serializable("tests")
+    class Twice(tf.keras.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    x = tf.keras.Input([3], batch_size=1)
+    for name, last in (("nested", tf.keras.layers.Dense(3)), ("custom", Twice())):
+        outputs = {"z": [x + 1, last(x)], "a": x * 3}
+        tf.keras.Model(x, outputs).save(tmp_path / f"{name}.keras")
+        lockstep.check_model(tmp_path / f"{name}.keras", backends=["tflite"]).assert_all_close()
+
+
+def test_signatures_that_supply_arguments_or_take_none(check_json, tmp_path):
+    module, spec = tf.Module(), tf.TensorSpec([2])
+    module.t = tf.Variable([1.0, 2.0])
+    module.f = tf.function(lambda x, y: x - y, [spec, spec], autograph=False)
+    fixed = tf.constant([3.0, 4.0])
+    bound = tf.function(lambda x: module.f(x, fixed), [spec], autograph=False)
+    none = tf.function(lambda: module.t * 2, [], autograph=False)
+    tf.saved_model.save(module, str(tmp_path / "m"), {"bound": bound, "none": none})
+    code, result = check_json(tmp_path / "m", "--target_backends=tflite")
+    assert (code, sorted(result["functions"])) == (0, ["bound", "f", "none"])
+
+
+def test_a_sample_that_does_not_fit_hides_no_failure_of_quality(tmp_path):
+    def module_with(factor):
+        module = tf.Module()
+        module.f = tf.function(lambda x: x * factor, [tf.TensorSpec([2])], autograph=False)
+        module.g = tf.function(lambda x: x + 1, [tf.TensorSpec([None])], autograph=False)
+        return module
+
+    wrong = module_with(-3.0)
+    tf.saved_model.save(wrong, str(tmp_path / "m"), {"f": wrong.f, "g": wrong.g})
+    (tmp_path / "m.tflite").write_bytes(Converter.from_saved_model(str(tmp_path / "m")).convert())
+    options = {"candidate": tmp_path / "m.tflite", "min_snr": 20}
+    inputs = [np.float32([1, 2]), np.float32([1, 2, 3])]
+    assert lockstep.check_model(module_with(2.0), inputs=inputs, **options).failed

@@ -1,5 +1,7 @@
 """Inputs that can show a fault."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -107,3 +109,16 @@ def test_a_generator_is_read_one_sample_at_a_time(cli, root, tmp_path):
     assert code == 0 and "sample 5" in errors and "sample 6" not in errors
     code, _, errors = cli("check", model, f"--inputs={tmp_path}/data.py:broken")
     assert code == 2 and "raised KeyError at" in errors and "data.py:6" in errors
+
+
+def test_each_column_covers_its_own_table():
+    def score(x):
+        ids = tf.cast(x, tf.int32)
+        return tf.gather(TABLE.reshape(-1), ids[:, 0]) * tf.gather(TABLE[0], ids[:, 1]) + x[:, 2]
+
+    module = tf.Module()
+    module.f = tf.function(score, [tf.TensorSpec([32, 3])], autograph=False)
+    text = str(lockstep.check_model(module, backends=["tf_xla"]))
+    assert re.search("-1 to 1; in column 0, 0 to 69, .*; in column 1, 0 to 9, ", text)
+    text = str(lockstep.check_model(module, backends=["tf_xla"], range=(0, 9)))
+    assert "column 0 of x leaves most" in text and "column 1 of x leaves" not in text

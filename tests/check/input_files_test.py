@@ -194,3 +194,8 @@ def test_every_way_to_save_a_sound_reads_the_same(tmp_path):
     soundfile.write(tmp_path / "z.wav", wave, 44100)
     with pytest.raises(UsageError, match="44100 samples a second"):
         values(tmp_path, (None,))
+
+
+def test_a_header_with_a_comma_has_columns(tmp_path):
+    (tmp_path / "in.csv").write_text("x,label\n3,1\n")
+    assert load(tmp_path / "in.csv", [Spec("x", "float32", (None, 1))]) == [[("float32", [[3]])]]

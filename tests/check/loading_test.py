@@ -117,3 +117,15 @@ def test_a_layer_of_the_users_own_is_named(cli, tmp_path):
 
     tf.keras.Sequential([tf.keras.Input([2]), Mine()]).save(tmp_path / "m.keras")
     assert "your own class or function, Mine" in cli("check", tmp_path / "m.keras")[2]
+
+
+def test_a_frozen_graph_with_odd_names_and_several_results(tmp_path):
+    with tf.Graph().as_default() as graph:
+        a, b = (v1.placeholder(tf.float32, [6], name) for name in ("in/z", "inB"))
+        tf.group(tf.math.top_k(a - 2 * b, 2, name="best").values)
+    (tmp_path / "m.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    result = lockstep.check_model(tmp_path / "m.pb", backends=["tflite"])
+    assert result.agrees and "Outputs: best, best:1" in str(result)
+    session = lockstep.Session(lockstep.load_model(tmp_path / "m.pb"), ["tf"])
+    given = {"inB": np.ones(6, np.float32), "in/z": np.arange(6, dtype=np.float32)}
+    assert session.call("predict", **given).outputs["tf"]["best"].tolist() == [3, 2]

@@ -67,7 +67,8 @@ class TfLite(Backend):
         )
         inputs, outputs = list(executable.inputs), list(executable.outputs)
         # With no signature, tensors are in the order that the converter was given them in.
-        found = litert.match_names(source.inputs, inputs) or (None if signature else inputs)
+        found = litert.match_names(source.inputs, inputs)
+        found = inputs if found is None and not signature else found
         executable.input_names = _required(found, source.inputs, inputs)
         found = litert.match_names(source.outputs, outputs) if signature else outputs
         executable.output_names = _required(found, source.outputs, outputs)

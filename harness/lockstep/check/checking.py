@@ -108,6 +108,7 @@ class CheckResult:
     messages: list[str] = field(default_factory=list)
     inputs: dict[str, Mapping[str, Choice | str]] = field(default_factory=dict)
     """For each function and each of its inputs, how the values were made."""
+    guesses: list[str] = field(default_factory=list)
 
     @property
     def _tallies(self) -> list[tuple[str, str, Tally]]:
@@ -195,6 +196,7 @@ class CheckResult:
             for function, own in self.inputs.items()
             for name, choice in own.items()
         ]
+        chosen += self.guesses
         parts = (
             "\n".join(chosen),
             *self.messages,
@@ -232,6 +234,9 @@ def check(
     result = CheckResult(session, seed if request.inputs is None else None, left_out)
     if result.seed is not None:
         progress(f"generating inputs with --seed={seed}")
+    source = model.source_of(functions[0])
+    if source and source.kind == "frozen_graph" and not request.output_names:
+        result.guesses.append(f"Outputs: {', '.join(source.outputs)} (see --output_names).")
     kept: dict[str, list[Sample]] = {}
     for function, own in samples.items():
         session.reset()
@@ -261,15 +266,10 @@ class _FunctionCheck:
         self._row = result.table[function] = {n: Tally() for n in [*result.session.backends][1:]}
 
     def _readable(self, samples: Samples) -> Iterator[Sample]:
-        """A sample that cannot be read leaves the function unchecked, but hides no failure."""
         try:
             yield from samples
         except UsageError as error:
             self._result.left_out[self._function] = str(error)
-            if not any(tally.stage for tally in self._row.values()):
-                if self._request.functions:
-                    raise
-                del self._result.table[self._function]
 
     def run(self, samples: Samples) -> None:
         session, function, running = self._session, self._function, list(self._row)
@@ -304,6 +304,13 @@ class _FunctionCheck:
             self._row[name].untouched = coverage.warnings()
         if (candidate := self._row.get(CANDIDATE)) and candidate.quality:
             self._judge_quality(candidate, candidate.quality)
+        # A sample that cannot be read leaves the function unchecked, but hides no failure.
+        if (why := self._result.left_out.get(function)) and not any(
+            t.stage for t in self._row.values()
+        ):
+            if self._request.functions:
+                raise UsageError(why)
+            del self._result.table[function]
 
     def _judges_quality(self, comparison: Comparison) -> bool:
         """A quantised file is judged by its quality, unless the user states a tolerance."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact
-from lockstep.model.input_roles import Indices
+from lockstep.model.input_roles import Indices, Part
 from lockstep.record.call import Call
 
 PARTS = 16
@@ -17,24 +17,25 @@ _LEAST_CHANNELS = 4
 class Coverage:
     """Of one function, over all its samples. Its memory does not grow with their number."""
 
-    def __init__(self, indices: Mapping[str, Indices]) -> None:
+    def __init__(self, indices: Mapping[Part, Indices]) -> None:
         self._indices = indices
-        self._parts: dict[str, set[int]] = {name: set() for name in indices}
-        self._ends: dict[str, tuple[int, int]] = {}
+        self._parts: dict[Part, set[int]] = {part: set() for part in indices}
+        self._ends: dict[Part, tuple[int, int]] = {}
         self._channels: dict[str, tuple[Array, Array, int] | None] = {}
         """For each output: its first row, which places in a row have changed, and how many rows
         there were. `None` once rows differ in length."""
 
     def add(self, call: Call, outputs: Sequence[Array]) -> None:
-        for name, value in zip(
-            (spec.name for spec in call.graph.arguments), call.args, strict=True
-        ):
-            if (table := self._indices.get(name)) and value.size and np.isfinite(value).all():
+        args = dict(zip((spec.name for spec in call.graph.arguments), call.args, strict=True))
+        for part, table in self._indices.items():
+            value = args.get(part[0], np.empty(0))
+            value = value if part[1] is None else value[..., part[1] : part[1] + 1]
+            if value.size and np.isfinite(value).all():
                 rows, count = value.astype(np.float64) - table.low, table.high + 1 - table.low
                 parts = np.clip(rows, 0, count - 1) * min(PARTS, count) // count
-                self._parts[name].update(np.unique(parts).tolist())
-                ends = int(value.min()), int(value.max()), *self._ends.get(name, ())
-                self._ends[name] = min(ends), max(ends)
+                self._parts[part].update(np.unique(parts).tolist())
+                ends = int(value.min()), int(value.max()), *self._ends.get(part, ())
+                self._ends[part] = min(ends), max(ends)
         for path, value in zip(call.graph.outputs, outputs if call.args else (), strict=False):
             if is_inexact(value.dtype) and value.ndim and value.size:
                 rows = value.reshape(-1, value.shape[-1])
@@ -47,8 +48,9 @@ class Coverage:
 
     def warnings(self) -> list[str]:
         found = []
-        for name, (low, high) in self._ends.items():
-            table, reached = self._indices[name], len(self._parts[name])
+        for part, (low, high) in self._ends.items():
+            table, reached = self._indices[part], len(self._parts[part])
+            name = part[0] if part[1] is None else f"column {part[1]} of {part[0]}"
             parts = min(PARTS, table.high + 1 - table.low)
             if 2 * reached < parts:
                 found.append(

@@ -34,7 +34,7 @@ class CsvReader:
     """Each row is a call. `columns` names those to use, in order."""
 
     def __init__(self, path: Path, specs: Sequence[Spec], columns: Sequence[str]) -> None:
-        self._path, self._specs = path, specs
+        self._path, self._specs, self._has_columns = path, specs, bool(columns)
         rows = self._read()
         start = list(itertools.islice(rows, _LOOKED_AT))
         # A title above the table has fewer cells than the table, and no number.
@@ -62,7 +62,8 @@ class CsvReader:
             has_text = any(spec.dtype == "string" for spec in self._specs)
             marks = "\t,;|" if has_text else "\t;|, "
             delimiter = next((mark for mark in marks if mark in text), ",")
-            if delimiter == "," and self._is_one_value and not re.search(",.*,|[.]", text):
+            has_columns = self._has_columns or re.search(",.*,|[.]|[^\\W\\d].*,|,.*[^\\W\\d]", text)
+            if delimiter == "," and self._is_one_value and not has_columns:
                 delimiter = ";"  # The commas of a single column are decimal marks.
         reader = csv.reader(
             itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True

@@ -72,7 +72,7 @@ class Dataset:
         request, files = self._request, self._files
         if not files:
             count = len(self._items) if isinstance(self._items, list) else None
-            return Stream(self._in_memory(), count)
+            return Stream(self._in_memory(len(specs)), count)
         suffix, names = files[0].suffix.lower(), [spec.name for spec in specs]
         if suffix in input_files.SUFFIXES:
             count = (
@@ -106,8 +106,11 @@ class Dataset:
         kind = plural(len(files), "image" if is_image else "sound")
         return Stream(calls, len(files), lambda: {names[0]: f"{kind}, {reader}"})
 
-    def _in_memory(self) -> Iterator[Given]:
-        """Each item is a call: an array, a tuple of them, or a dict by input name."""
+    def _in_memory(self, count: int) -> Iterator[Given]:
+        """Each item is a call: an array, a tuple of them, or a dict by input name.
+
+        `count` is the function's number of inputs.
+        """
         items = self._guarded(self._items) if callable(self._items) else self._items
         if isinstance(items, Mapping | tuple) or hasattr(items, "__array__"):
             items = [items]
@@ -122,7 +125,8 @@ class Dataset:
             if isinstance(item, Mapping):
                 yield Given(label, item)
             else:
-                is_several = isinstance(item, list) and all(getattr(x, "ndim", 0) for x in item)
+                is_several = isinstance(item, list) and all(hasattr(x, "ndim") for x in item)
+                is_several = is_several and (len(item) == count > 1 or all(x.ndim for x in item))
                 yield Given(label, {}, item if is_several or isinstance(item, tuple) else [item])
         if not number:
             raise UsageError(f"{self._label} holds no sample.")

@@ -118,10 +118,13 @@ class Choice:
     why: str = ""
     covers: bool = False
     """Whole numbers are spread evenly over the range, and not drawn independently."""
+    columns: Mapping[int, "Choice"] = field(default_factory=dict)
+    """The places on the last axis that are drawn in another way."""
 
     def __str__(self) -> str:
         numbers = (str(n) if isinstance(n, int) else f"{n:.6g}" for n in (self.low, self.high))
-        return self.why if self.why == _MASK else f"{' to '.join(numbers)}{self.why}"
+        text = self.why if self.why == _MASK else f"{' to '.join(numbers)}{self.why}"
+        return "; ".join([text, *(f"in column {n}, {own}" for n, own in self.columns.items())])
 
 
 def _choose(
@@ -141,16 +144,22 @@ def _choose(
         if low > high:
             raise UsageError(f"--range leaves no {spec.dtype} value for {spec.name}.")
         return Choice(low, high, ", from --range")
-    if found := roles.indices.get(spec.name):
-        # A float holds every whole number only up to here.
-        most = int(2 / ml_dtypes.finfo(dtype).eps) if inexact else most
-        return Choice(found.low, min(found.high, most), f", the indices of {found.table}", True)
+    # A float holds every whole number only up to here.
+    largest = int(2 / ml_dtypes.finfo(dtype).eps) if inexact else most
+    columns = {
+        column: Choice(found.low, min(found.high, largest), f", the indices of {found.table}", True)
+        for (name, column), found in roles.indices.items()
+        if name == spec.name
+    }
+    if None in columns:
+        return columns[None]
     acts_as_mask = dtype.kind == "b" or (spec.name in roles.masks and not inexact)
     if (rank and re.search("mask(?!ed)", spec.name.lower())) or (rank > 1 and acts_as_mask):
         return Choice(0, 1, _MASK)
     if inexact and spec.name in stated:
         return Choice(*stated[spec.name], ", the range that the candidate is quantised for")
-    return Choice(-1.0, 1.0) if inexact else Choice(0, min(limit - 1, most))
+    low, high = (-1.0, 1.0) if inexact else (0, min(limit - 1, most))
+    return Choice(low, high, columns={n: own for n, own in columns.items() if n is not None})
 
 
 def _draw(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int, choice: Choice) -> Array:
@@ -158,12 +167,26 @@ def _draw(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int, choice
     if math.prod(shape) > MAX_VALUES:
         raise UsageError(f"{spec.name} would have more than {MAX_VALUES:,} values. Lower --shape.")
     random = np.random.default_rng([recipe.seed, sample, specs.index(spec)])
-    low, high = choice.low, choice.high
+    array = _values(choice, shape, dtype, (sample, recipe.samples), random)
+    for column, own in choice.columns.items():
+        array[..., column] = _values(own, shape[:-1], dtype, (sample, recipe.samples), random)
+    return array
+
+
+def _values(
+    choice: Choice,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    place: tuple[int, int],
+    random: np.random.Generator,
+) -> Array:
+    """`place` is the sample's number, and how many there are."""
+    low, high, (sample, samples) = choice.low, choice.high, place
     if choice.why == _MASK:
         return _mask(shape, sample, random).astype(dtype)
     if choice.covers:
         # Each value has an equal part of the range to itself, and the samples take turns in it.
-        count, turns = math.prod(shape), min(recipe.samples, 16)
+        count, turns = math.prod(shape), min(samples, 16)
         parts = np.arange(count) * turns + sample % turns + random.random(count)
         values = np.floor(low + parts / max(count * turns, 1) * (high + 1 - low)).clip(low, high)
         if count >= 4 and sample in (0, turns - 1):

@@ -80,5 +80,11 @@ def _large(function: FunctionDef) -> Iterator[NodeDef]:
         tensor = node.attr["value"].tensor
         count = math.prod(dimension.size for dimension in tensor.tensor_shape.dim)
         # A tensor of equal values is stored as one value, and costs nothing.
-        if tensor.dtype != tf.string and count >= _LEAST_VALUES and tensor.ByteSize() >= count:
+        dtype = tf.as_dtype(tensor.dtype)
+        if (
+            dtype != tf.string
+            and not dtype.is_quantized
+            and count >= _LEAST_VALUES
+            and tensor.ByteSize() >= count
+        ):
             yield node

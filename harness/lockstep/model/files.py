@@ -63,14 +63,14 @@ def load_model(
             raise UsageError(f"There is no {model}. Give {_KINDS}.")
         _refuse_stand_ins(path)
         if is_graph:
-            function, source = read_frozen_graph(path, input_names, output_names)
-            return _module(Opened(None, {"predict": function}, {"predict": source}))
+            function, frozen = read_frozen_graph(path, input_names, output_names)
+            return _module(Opened(None, {"predict": function}, {"predict": frozen}))
         if any((path / name).is_file() for name in _SAVED_MODEL_FILES):
             return _module(read_saved_model(path, tags, served_only))
         if _is_keras_file(path):
             built, source = keras_models.read_keras(path, allow_code)
             module = keras_module(built)
-            sources = {"predict": source} if source.inputs else {}
+            sources = {"predict": source} if source else {}
             vars(module)[_OPENED] = opened = Opened(built, {"predict": module.predict}, sources)
             opened.remember_variables()
             return module
@@ -184,7 +184,7 @@ def signature_module(
     if name not in signatures:
         raise UsageError(f"In {folder}: {unknown('signature', name, signatures)}")
     signature = signatures[name]
-    specs = signature.structured_input_signature[1]
+    specs = dict(zip(signature._arg_keywords, signature.inputs, strict=False))
     for kind, wanted, known in (
         ("input", inputs, specs),
         ("output", outputs, signature.structured_outputs),

@@ -297,7 +297,8 @@ class _Evaluator:
             terms = [getattr(x, "lockstep_terms", 0) for x in inputs] if is_chain else []
             if any(map(np.any, terms)):
                 # Vulkan may turn (a - b) + c into (a + c) - b, which rounds at the size of a.
-                error, exact_if_representable = error_model.IN_ORDER_DEVIATION * sum(terms), False
+                error = np.asarray(error_model.IN_ORDER_DEVIATION * sum(terms))
+                exact_if_representable = False
             outputs[index] = noise.add(result, error, dtype, exact_if_representable)
             if is_chain:
                 outputs[index].lockstep_terms = functools.reduce(

@@ -6,9 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 from google.protobuf import message, text_format
+from tensorflow.python.framework import op_def_registry
 
 from lockstep.errors import UsageError, unknown
 from lockstep.model import session_graphs
+from lockstep.model.graph import NodeDef
+from lockstep.model.interpreter import Op
 from lockstep.model.session_graphs import GraphDef, full_name, node_of
 from lockstep.model_source import Source, stamp_of
 from lockstep.textfile import read_text
@@ -77,10 +80,10 @@ def _parse(path: Path) -> GraphDef:
 
 
 def _guess_outputs(graph: GraphDef, placeholders: Sequence[str]) -> list[str]:
-    """The nodes that depend on a placeholder, and that nothing uses."""
+    """The nodes that depend on a placeholder, and whose values nothing uses."""
     users: dict[str, list[Any]] = {}
     for node in graph.node:
-        for name in node.input:
+        for name in (n for n in node.input if n[0] != "^" and "Summary" not in node.op):
             users.setdefault(node_of(name), []).append(node)
     reached, pending = {}, list(placeholders)
     while pending:
@@ -92,11 +95,19 @@ def _guess_outputs(graph: GraphDef, placeholders: Sequence[str]) -> list[str]:
     # An untaken side of a cond, and a loop's spare results, end in these two.
     spare = ("/switch_t", "/switch_f")
     return [
-        node.name
+        f"{node.name}:{index}"
         for node in ends
-        if node.op not in _NO_RESULT | {"Exit"} and "Summary" not in node.op
+        if node.op not in _NO_RESULT | {"Exit"}
         if not node.name.endswith(spare) and not node.name.startswith("save/")
+        for index in range(_result_count(node))
     ]
+
+
+def _result_count(node: NodeDef) -> int:
+    """A batch norm's other results are scratch space."""
+    if node.op.startswith(("FusedBatchNorm", "Merge")) or not op_def_registry.get(node.op):
+        return 1
+    return len(Op.of("", node).output_types)
 
 
 def _specs(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from lockstep.arrays import Array
 from lockstep.model.graph import Graph
 from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, Value, trace_call
+from lockstep.model.runtime import to_array, to_tensor
 
 _PASS_FIRST = frozenset(
     """BroadcastTo Cast CheckNumerics ClipByValue EnsureShape ExpandDims FloorMod Gather GatherNd
@@ -25,13 +26,19 @@ INDEXING = frozenset(
     TensorScatterUpdate UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum""".split()
 )
 
-_Offsets = dict[str, tuple[int, int]]
-"""The arguments whose values a tensor holds, each with the least and most that was added."""
+_PICK = frozenset("GatherV2 Slice Split SplitV StridedSlice Unpack".split())
+_MOST_COLUMNS = 127
+
+Part = tuple[str, int | None]
+"""An argument, and a place on its last axis or else `None` for all of it."""
+
+_Offsets = dict[Part, tuple[int, int]]
+"""The parts whose values a tensor holds, each with the least and most that was added."""
 
 
 @dataclass(frozen=True)
 class Indices:
-    """The values that an argument may have, both ends included."""
+    """The values that a part of an argument may have, both ends included."""
 
     low: int
     high: int
@@ -40,40 +47,80 @@ class Indices:
 
 @dataclass
 class Roles:
-    indices: dict[str, Indices] = field(default_factory=dict)
+    indices: dict[Part, Indices] = field(default_factory=dict)
     masks: set[str] = field(default_factory=set)
     """The integer arguments that are subtracted from 1, or cast to booleans."""
 
 
 def find_roles(graph: Graph, values: Sequence[Array | None]) -> Roles:
     """Follows each argument through one run on these values, which TensorFlow must accept."""
-    trace, roles = trace_call(graph, values), Roles()
-    names = {spec.name for spec in graph.arguments}
+    trace = trace_call(graph, values)
+    search, specs = _Search(), {spec.name: spec for spec in graph.arguments}
     given = (v for s in trace.steps for v in s.inputs if not v.producer and v.origin == "computed")
-    known = {id(v.tensor): (v, {v.name: (0, 0)}) for v in given if v.name in names}
-    _follow(trace, known, roles)
-    return roles
+    for value in (value for value in given if value.name in specs):
+        search.known[id(value.tensor)] = value, {(value.name, None): (0, 0)}
+        if (shape := specs[value.name].shape) and 1 < (shape[-1] or 0) <= _MOST_COLUMNS:
+            search.tables[id(value.tensor)] = value.name
+    search.follow(trace)
+    for name in specs:
+        own = {part: found for part, found in search.roles.indices.items() if part[0] == name}
+        is_sliced_sequence = len(set(own.values())) == 1 and "int" in specs[name].dtype
+        if own and (is_sliced_sequence or (name, None) in own):
+            for part in own:
+                del search.roles.indices[part]
+            search.roles.indices[name, None] = min(own.values(), key=lambda found: found.high)
+    return search.roles
 
 
-def _follow(trace: Trace, known: dict[int, tuple[Value, _Offsets]], roles: Roles) -> None:
-    """`known` goes by a tensor's id, which is the same inside a loop. It keeps the tensor alive."""
-    for step in trace.steps:
-        held = [known.get(id(value.tensor), (value, {}))[1] for value in step.inputs]
-        if not any(held):
-            continue
-        if step.op.kind in CONTROL_FLOW:
-            for inner in itertools.islice(Inside(trace, step), 2):
-                _follow(inner, known, roles)
-        elif step.op.type in INDEXING:
-            position, size, table = _table_of(step)
-            for name, (least, most) in held[position].items():
-                found = Indices(max(-least, 0), size - 1 - most, table)
-                before = roles.indices.get(name)
-                if found.low <= found.high and not (before and before.high <= found.high):
-                    roles.indices[name] = found
-        roles.masks.update(_used_as_mask(step, held))
-        if passed := _passed_on(step, held):
-            known.update({id(value.tensor): (value, passed) for value in step.outputs.values()})
+class _Search:
+    """Tensors go by their ids, which are the same inside a loop."""
+
+    def __init__(self) -> None:
+        self.roles = Roles()
+        self.known: dict[int, tuple[Value, _Offsets]] = {}
+        self.tables: dict[int, str] = {}
+        """The tensors that are still a whole argument, whose columns may each have a role."""
+
+    def follow(self, trace: Trace) -> None:
+        for step in trace.steps:
+            held = [self.known.get(id(value.tensor), (value, {}))[1] for value in step.inputs]
+            if not any(held):
+                continue
+            if step.op.kind in CONTROL_FLOW:
+                for inner in itertools.islice(Inside(trace, step), 2):
+                    self.follow(inner)
+            elif step.op.type in INDEXING:
+                self._add_indices(step, held)
+            self.roles.masks.update(name for name, _ in _used_as_mask(step, held))
+            if passed := _passed_on(step, held):
+                self.known.update({id(v.tensor): (v, passed) for v in step.outputs.values()})
+                self._split_into_columns(step)
+
+    def _add_indices(self, step: Step, held: Sequence[_Offsets]) -> None:
+        position, size, table = _table_of(step)
+        for part, (least, most) in held[position].items():
+            found, before = (
+                Indices(max(-least, 0), size - 1 - most, table),
+                self.roles.indices.get(part),
+            )
+            if found.low <= found.high and not (before and before.high <= found.high):
+                self.roles.indices[part] = found
+
+    def _split_into_columns(self, step: Step) -> None:
+        """Running the op on the columns' numbers shows which of them each result holds."""
+        inputs, at = [value.tensor for value in step.inputs], int(step.op.type == "Split")
+        if not (name := self.tables.get(id(inputs[at]))):
+            return
+        if step.op.type == "Cast":
+            self.tables[id(step.outputs[0].tensor)] = name
+        elif step.op.type in _PICK and not inputs[at].dtype.is_bool:
+            array = step.inputs[at].array
+            numbers = np.broadcast_to(np.arange(array.shape[-1]), array.shape).astype(array.dtype)
+            inputs[at] = to_tensor(numbers)
+            results = step.op.execute(inputs)
+            for index, value in step.outputs.items():
+                columns = np.unique(to_array(results[index]).astype(int)).tolist()
+                self.known[id(value.tensor)] = value, {(name, n): (0, 0) for n in columns}
 
 
 def _table_of(step: Step) -> tuple[int, int, str]:
@@ -111,6 +158,6 @@ def _passed_on(step: Step, held: Sequence[_Offsets]) -> _Offsets:
     passed = {}
     for own, other in ((0, 1), (1, 0))[: 1 if op == "Sub" else 2]:
         shift = step.inputs[other].array.astype(np.int64) * (-1 if op == "Sub" else 1)
-        for name, (least, most) in held[own].items() if shift.size else ():
-            passed[name] = least + int(shift.min()), most + int(shift.max())
+        for part, (least, most) in held[own].items() if shift.size else ():
+            passed[part] = least + int(shift.min()), most + int(shift.max())
     return passed

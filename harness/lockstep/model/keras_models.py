@@ -30,8 +30,11 @@ _INSTALL = (
 )
 
 
-def read_keras(path: Path, allow_code: bool) -> tuple[Any, Source]:
-    """Loads a file with the major version of Keras that saved it, where that is installed."""
+def read_keras(path: Path, allow_code: bool) -> tuple[Any, Source | None]:
+    """Loads a file with the major version of Keras that saved it, where that is installed.
+
+    It has no source if a converter's own process could not load it, or if it has no signature.
+    """
     config, version = _config_and_version(path)
     if not allow_code and "Lambda" in _class_names(config):
         raise UsageError(
@@ -62,7 +65,12 @@ def read_keras(path: Path, allow_code: bool) -> tuple[Any, Source]:
             f"{error_text(error)} Load it with that Keras, and check a SavedModel of it."
         ) from None
     inputs = tuple(x.name.partition(":")[0] for x in tf.nest.flatten(_input_structure(model)))
-    outputs = _served_outputs(model, library) if inputs else ()
+    registered = importlib.import_module(library).utils.get_custom_objects()
+    text, modules = json.dumps(config), [type(x).__module__ for x in model._flatten_layers()]
+    is_custom = any(json.dumps(name) in text for name in registered)
+    if not inputs or is_custom or not all(name.startswith(library) for name in modules):
+        return model, None
+    outputs = _served_outputs(model, library)
     place = str(path.absolute()), stamp_of(path)
     return model, Source(library, *place, inputs, outputs, allow_code=allow_code)
 
@@ -129,7 +137,7 @@ def _served_outputs(model: Any, library: Library) -> tuple[str, ...]:
     if library == "tf_keras":
         return tuple(model.output_names)
     structure = getattr(getattr(model, "_functional", model), "_outputs_struct", model.outputs)
-    if isinstance(structure, Mapping):
+    if isinstance(structure, Mapping) and not any(map(tf.nest.is_nested, structure.values())):
         return tuple(sorted(structure))
     return tuple(f"output_{index}" for index in range(len(model.outputs)))
 

@@ -142,7 +142,10 @@ def _with_objects(loaded: Any, source: Source, is_keras: bool) -> Opened:
         )
         opened.functions[name] = concrete
         opened.sources[name] = own = _source_of(concrete, key, source)
-        if wrapped := _wrapped(concrete.function_def, names, own):
+        wrapped = _wrapped(concrete.function_def, names, own)
+        inner = wrapped and opened.functions[names[wrapped[0]]]
+        # One that supplies some of the function's arguments itself is more than a wrapper.
+        if wrapped and inner and len(inner.inputs) - len(inner.captured_inputs) == len(own.inputs):
             opened.by_name_only.add(name)
             opened.sources.setdefault(names[wrapped[0]], wrapped[1])
     return opened

@@ -161,13 +161,16 @@ def as_function(
         return tf.import_graph_def(graph, feeds, fetched, "")
 
     # `tf.function` would order the ops that touch a variable, which breaks TF1's loops.
-    inner = v1.wrap_function(body, [tf.TensorSpec(s.shape, s.dtype) for _, s in inputs.values()])
+    specs = [spec for _, spec in inputs.values()]
+    inner = v1.wrap_function(body, specs)
 
-    def call(**given: Any) -> dict[str, Any]:
-        return dict(zip(outputs, inner(*(given[key] for key in inputs)), strict=True))
+    def call(*args: Any) -> dict[str, Any]:
+        return dict(zip(outputs, inner(*args), strict=True))
 
-    specs = {key: tf.TensorSpec(s.shape, s.dtype, key) for key, (_, s) in inputs.items()}
-    return tf.function(call, autograph=False).get_concrete_function(**specs)
+    function = tf.function(call, autograph=False).get_concrete_function(*specs)
+    # As TensorFlow's own loader does it. A key such as `import/x` could not be a parameter's name.
+    function._arg_keywords = list(inputs)
+    return function
 
 
 def _use_resources(graph: GraphDef, fetched: list[str]) -> list[str]:

@@ -24,6 +24,7 @@ from lockstep.model.graph import Graph, Slot, canonical_functions
 from lockstep.model.runtime import cpu, error_text, keep_off_gpus
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
+from lockstep.model_source import Source
 
 _FUNCTION_TYPES = (
     tf.types.experimental.PolymorphicFunction,
@@ -150,6 +151,9 @@ class Model:
         """The functions, less those of a model on disk that only wrap another or train it."""
         hidden = files.opened_of(self._root).by_name_only
         return [name for name in self.functions if name not in hidden]
+
+    def source_of(self, function: str) -> Source | None:
+        return files.opened_of(self._root).source_of(function)
 
     def require(self, function: str) -> None:
         if function in self.functions:
@@ -278,7 +282,7 @@ class Model:
             },
             literals=tuple(literals),
             find_sites=functools.partial(traced_sites, names, concrete),
-            source=files.opened_of(self._root).source_of(function),
+            source=self.source_of(function),
         )
 
 
