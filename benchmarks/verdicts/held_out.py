@@ -12,6 +12,7 @@ from parts import (
     F32,
     F64,
     NARROW,
+    cosine_similarity,
     keras,
     layer_norm,
     mlp,
@@ -43,8 +44,8 @@ def rotary(x):
     return tf.concat([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-def cosine_similarity(a, b):
-    return tf.matmul(tf.math.l2_normalize(a, 1), tf.math.l2_normalize(b, 1), transpose_b=True)
+def correlation(a, b):
+    return tf.matmul(layer_norm(a), layer_norm(b), transpose_b=True) / a.shape[1]
 
 
 def adam(dtype):
@@ -126,7 +127,7 @@ PROGRAMS = [
         normal([40, 50], [40, 50]),
         [F32, F16],
     ),
-    *plain("cosine similarity", cosine_similarity, normal([12, 384], [20, 384]), [F32, F16]),
+    *plain("correlation", correlation, normal([12, 300], [20, 300]), [F32, F16]),
     *plain("rotary embedding", rotary, normal([24, 16]), [F32, BF16]),
     *plain(
         "entropy",
@@ -145,7 +146,10 @@ PROGRAMS = [
     *with_weights("sigmoid MLP", mlp(6, 40, tf.sigmoid), normal([12, 40]), [F32, BF16]),
     *with_weights("4 transformer blocks", transformer(4, 24), normal([10, 24]), [F16]),
     *keras(
-        "GRU", lambda p: layers.GRU(20, dtype=p), normal([3, 9, 10]), ["float32", "mixed_bfloat16"]
+        "simple RNN",
+        lambda p: layers.SimpleRNN(20, dtype=p),
+        normal([3, 9, 10]),
+        ["float32", "mixed_bfloat16"],
     ),
     *keras(
         "separable convolution", separable, normal([1, 12, 12, 6]), ["float32", "mixed_float16"]

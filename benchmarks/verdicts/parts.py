@@ -98,6 +98,10 @@ def layer_norm(x):
     return centred * tf.math.rsqrt(tf.reduce_mean(centred * centred, -1, keepdims=True) + 1e-5)
 
 
+def cosine_similarity(a, b):
+    return tf.matmul(tf.math.l2_normalize(a, 1), tf.math.l2_normalize(b, 1), transpose_b=True)
+
+
 def causal_attention(q, k, v):
     scores = tf.matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5
     keep = np.tril(np.ones([q.shape[-2]] * 2, bool))

@@ -12,6 +12,7 @@ from parts import (
     MIXED,
     NARROW,
     causal_attention,
+    cosine_similarity,
     keras,
     layer_norm,
     mlp,
@@ -295,6 +296,10 @@ MODELS = [
         normal([2, 12, 16]),
         POLICIES[:2],
     ),
+    *keras(
+        "GRU", lambda p: layers.GRU(20, dtype=p), normal([3, 9, 10]), ["float32", "mixed_bfloat16"]
+    ),
+    *plain("cosine similarity", cosine_similarity, normal([12, 384], [20, 384]), [F32, F16]),
     *keras("MobileNetV2", mobilenet, uniform([1, 32, 32, 3], low=-1)),
 ]
 

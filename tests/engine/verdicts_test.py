@@ -225,3 +225,11 @@ def test_vulkan_may_regroup_additions(vulkan):
     backends = ["iree_vulkan", spoiled("y * 1.00001")]
     result = lockstep.compare_backends(lambda x, y, c: x * x - y * y + c, *args, backends=backends)
     assert result.failed == {"faulty": "mismatch"}, result
+
+
+def test_an_audit_allows_a_fused_kernel_to_compute_its_inputs_again():
+    def function(x):
+        return tf.math.l2_normalize(x, 1) + 1
+
+    x = normal(F32, 20, 384)
+    assert lockstep.compare_backends(function, x, backends=["tflite"], audit=True).agrees

@@ -172,7 +172,7 @@ class Auditor:
                 raise
             return [judge.by_default_tolerance(value.name, own[value]) for value in results]
         loops = [part for part in unit if part.op.kind in CONTROL_FLOW]
-        if loops and any(r.fault or r.sharpness > 0.05 for r in reports):
+        if loops and any(r.fault or r.imprecise or r.sharpness > 0.05 for r in reports):
             return self._follow(call, judge, {value.name: own[value] for value in results})
         reports[0].ties = (
             changed if not is_inexact(results[-1].array.dtype) or step.op.type in ties.DIRECT else 0

@@ -255,8 +255,8 @@ class OpJudge:
             cause = f"rounds to {dtype_name(actual.dtype)} several times"
         else:
             sharpness = max(HARMLESS_EPS * eps, 3 * fit.sharpness)
-            approximates = op not in error_model.EXACT | error_model.ROUNDED_ONCE
-            honest = approximates and residual.relative <= HARMLESS_EPS * eps
+            # Even a product can be a little off: a fused kernel may compute its inputs again.
+            honest = op not in error_model.EXACT and residual.relative <= HARMLESS_EPS * eps
             honest = honest or evaluation.against_good_kernel(path, actual, slack=3).passes
             if op.startswith("FusedBatchNorm"):
                 # A channel's values share one variance, so its error scales them all alike.
