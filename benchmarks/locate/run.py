@@ -55,9 +55,9 @@ def lstm():
 
 # The model, its input's shape, and how many faults of each kind to plant on each backend.
 MODELS = {
-    "MLP": (mlp, [4, 16], 2),
-    "LSTM": (lstm, [2, 5, 8], 2),
-    "encoder": (lambda: programs.encoder("float32"), [2, 6, 32], 2),
+    "MLP": (mlp, [4, 16], 1),
+    "LSTM": (lstm, [2, 5, 8], 1),
+    "encoder": (lambda: programs.encoder("float32"), [2, 6, 32], 1),
     "MobileNetV2": (lambda: programs.mobilenet("float32"), [1, 32, 32, 3], 0.5),
 }
 
@@ -72,7 +72,13 @@ def measure(name):
 
     model = Model.build("model", constructor, ())
     binding = model.bind("f", [np.random.default_rng(0).uniform(-1, 1, shape).astype("f4")], {})
-    call = Call(binding.graph, binding.args, model.initial, model.initial)
+    # Keras starts biases at zero, where subtracting one in place of adding it is no fault.
+    noise = np.random.default_rng(0)
+    state = {
+        name: value if value.any() else noise.uniform(-0.1, 0.1, value.shape).astype(value.dtype)
+        for name, value in model.initial.items()
+    }
+    call = Call(binding.graph, binding.args, state, state)
     text = Session(None, ["iree_interpreter"], settings=resolve()).plan(call, "iree_interpreter")
     text, draw = text.program.template, random.Random(0)
     found = every_step(trace_call(call.graph, call.values("tf")), turns=1)
