@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import lockstep
+from lockstep.engine.referee import Referee
 from lockstep.outcome import Outcome
 
 X = np.random.default_rng(0).standard_normal([8, 8]).astype(np.float32)
@@ -73,3 +74,16 @@ def test_a_reference_that_is_the_poorer_side_is_named():
     result = dataclasses.replace(result, outcomes={**result.outcomes, "tf_again": exact})
     assert result.outputs["tf"][-1] == 256
     assert result.agrees and "The reference, tf, is the side that is off" in str(result)
+
+
+def test_a_few_lucky_values_among_many_are_no_proof_of_a_fault():
+    def deep(x, w):
+        return tf.tanh(tf.tanh(x @ w) @ w)
+
+    random = np.random.default_rng(0)
+    args = [random.standard_normal(shape, np.float32) / 4 for shape in ([512, 64], [64, 64])]
+    result = lockstep.compare_backends(deep, *args, backends=["tf_again"])
+    evaluation, y = Referee(result).evaluation("tf"), result.outputs["tf"]
+    spread = np.median(evaluation.worst("out", 2))
+    assert not evaluation.is_hopeless("out", np.float32(y + 2 * spread))
+    assert evaluation.is_hopeless("out", np.float32(y + 200 * spread))

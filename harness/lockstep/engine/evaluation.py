@@ -32,6 +32,9 @@ TYPICAL_RUNS = 6
 WORST_RUNS = 2, 16
 """Simulated runs of the poorest kernels: for a first look, and at most."""
 
+HOPELESS = 60.0
+"""An error this many times the poorest kernel's is a mismatch with no need for an audit."""
+
 TIE_DEVIATIONS = 6.0
 """A decision's input may be this many standard deviations from its float64 value."""
 
@@ -210,7 +213,7 @@ class Evaluation:
         own, theirs = (residuals.measure(side, exact, unit) for side in (actual, yardstick))
         # Far below any fault that matters, kernels differ by more: IREE's matmul by three times.
         # In a large model that grows to five times, and some values are far worse than the rest.
-        is_large = own.count >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
+        is_large = self.is_large(path)
         factor = factor or (1.5 if theirs.rms >= HARMLESS else 8.0 if is_large else 4.0)
         spread = 100 if is_large else 25
         usable = theirs.rms < 0.01 and theirs.largest < max(spread * theirs.rms, 8 * eps)
@@ -271,6 +274,23 @@ class Evaluation:
                 )
                 mask[part] = ~near & (b != a) & np.isfinite(b) & np.isfinite(a)
         return mask
+
+    def is_large(self, path: str) -> bool:
+        return self.run.results[path].size >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
+
+    def is_hopeless(self, path: str, actual: Array) -> bool:
+        """A first look at the poorest kernels moves a few of many values hardly at all, by luck.
+
+        So either many values must be far beyond it, or one beyond what it does to most values.
+        """
+        worst = self.worst(path, WORST_RUNS[0])
+        beyond = self.beyond_poorest_kernel(path, actual, WORST_RUNS[0], HOPELESS) & (worst > 0)
+        if 4 * beyond.sum() > beyond.size:
+            return True
+        gaps = np.abs(
+            widen(actual.reshape(-1)[beyond]) - self.run.results[path].reshape(-1)[beyond]
+        )
+        return bool((gaps > HOPELESS * np.median(worst[:: worst.size // 4096 + 1])).any())
 
     def slope_deviation(self, path: str) -> float:
         return self._typical[1][path]

@@ -67,9 +67,9 @@ class Noise:
                     bound > 0, np.minimum(np.abs(x), least), 0
                 )
             else:
-                size = np.hypot(
-                    min(roundoff, 2.0**-24) * bound, rounding_deviation(x, 2 * roundoff)
-                )
+                size = rounding_deviation(x, 2 * roundoff)
+                if bounds is not None:
+                    size = np.hypot(min(roundoff, 2.0**-24) * bound, size)
                 size = np.maximum(size, np.minimum(np.abs(x), least / 3))
                 # Noise below one step of float64 would be lost, and the "exact" run rounds too.
                 size = size * gain if wide_type(dtype) == dtype else size
