@@ -233,3 +233,11 @@ def test_an_audit_allows_a_fused_kernel_to_compute_its_inputs_again():
 
     x = normal(F32, 20, 384)
     assert lockstep.compare_backends(function, x, backends=["tflite"], audit=True).agrees
+
+
+def test_a_narrow_sum_whose_running_total_swings_is_still_rounding():
+    x, w = normal(F16, 2048, 512), normal(F16, 512, 8, seed=1, mean=1, scale=0.1)
+    x[:8] = np.abs(x[:8]) * np.where(np.arange(512) < 256, 1, -1)
+    backends = [CPU, spoiled("np.where(np.arange(8) == 3, y + 1, y)")]
+    result = lockstep.compare_backends(tf.matmul, x, w, backends=backends)
+    assert result.failed == {"faulty": "mismatch"}, result

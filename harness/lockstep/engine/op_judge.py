@@ -223,7 +223,12 @@ class OpJudge:
         )
         if fit.passes:  # So tf is the side that is far from float64.
             return self.by_default_tolerance(path, actual)
-        if (beyond := evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])).any():
+        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])
+        if op in error_model.SUMS and beyond.mean() < 0.01:
+            # Real data has long runs of one sign, whose running totals outgrow a random walk's.
+            # Such a sum must still pass the experiments below.
+            beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], factor=8)
+        if beyond.any():
             if evaluation.reference_is_off(path, right):  # Then float64 is no guide to this op.
                 return self.by_default_tolerance(path, actual)
             return self._fault(path, actual, beyond)
