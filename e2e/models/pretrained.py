@@ -178,10 +178,15 @@ def t5(policy):
 def whisper(policy):
     model = from_hub(transformers.TFWhisperForConditionalGeneration, WHISPER, policy)
 
-    def logits(features, so_far):
-        return tf.cast(model(features, decoder_input_ids=so_far).logits, tf.float32)
+    def encode(features):
+        return tf.cast(model.get_encoder()(features).last_hidden_state, tf.float32)
 
-    return module_of(model, logits=logits)
+    def decode(states, so_far):
+        heard = [tf.cast(states, model.compute_dtype)]
+        result = model(None, encoder_outputs=heard, decoder_input_ids=so_far)
+        return tf.cast(result.logits, tf.float32)
+
+    return module_of(model, encode=encode, decode=decode)
 
 
 def speech():

@@ -13,11 +13,15 @@ def setUpModule():
 
 @tf_test_utils.compile_modules(model=lambda: pretrained.whisper("float32"))
 class Float32Test(tf_test_utils.SavedModelTestCase):
-    def test_transcribe(self):
+    def test_encoder(self):
+        self.modules.model.all.encode(pretrained.speech()).assert_all_close()
+
+    def test_decoder(self):
+        states = self.modules.model.tf.encode(pretrained.speech())
         tokenizer = pretrained.tokenizer(pretrained.WHISPER)
         start = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|> He was not"
         so_far = np.int32([tokenizer.encode(start, add_special_tokens=False)])
-        logits = self.modules.model.all.logits(pretrained.speech(), so_far).assert_all_close().tf
+        logits = self.modules.model.all.decode(states, so_far).assert_all_close().tf
         self.assertEqual(tokenizer.decode(logits[0, -3:].argmax(-1)), " was not an")
 
 

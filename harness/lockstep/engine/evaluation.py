@@ -213,7 +213,7 @@ class Evaluation:
         own, theirs = (residuals.measure(side, exact, unit) for side in (actual, yardstick))
         # Far below any fault that matters, kernels differ by more: IREE's matmul by three times.
         # In a large model that grows to five times, and some values are far worse than the rest.
-        is_large = self.is_large(path)
+        is_large = own.count >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
         factor = factor or (1.5 if theirs.rms >= HARMLESS else 8.0 if is_large else 4.0)
         spread = 100 if is_large else 25
         usable = theirs.rms < 0.01 and theirs.largest < max(spread * theirs.rms, 8 * eps)
@@ -274,9 +274,6 @@ class Evaluation:
                 )
                 mask[part] = ~near & (b != a) & np.isfinite(b) & np.isfinite(a)
         return mask
-
-    def is_large(self, path: str) -> bool:
-        return self.run.results[path].size >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
 
     def is_hopeless(self, path: str, actual: Array) -> bool:
         """A first look at the poorest kernels moves a few of many values hardly at all, by luck.

@@ -25,7 +25,6 @@ from lockstep.compare.verdict import Ruling
 from lockstep.console import plural
 from lockstep.engine.audit import Audit, Auditor
 from lockstep.engine.evaluation import (
-    HARMLESS,
     LARGE_GRAPH,
     WORST_RUNS,
     Budget,
@@ -34,7 +33,7 @@ from lockstep.engine.evaluation import (
     Fit,
     special_values_differ,
 )
-from lockstep.engine.op_judge import FUSION_SLACK, CannotAudit, near_audited
+from lockstep.engine.op_judge import CannotAudit, near_audited
 from lockstep.errors import first_line
 from lockstep.model import error_model, float64, suspects
 from lockstep.outcome import Failure
@@ -199,11 +198,6 @@ class _Case:
             is_clear = False
         if fit.passes and is_clear and not evaluation.reference_is_off(path, right):
             return self._agreement(fit, "sums that are added in order explain that" * summed)
-        if not fit.passes and evaluation.is_large(path) and actual.itemsize > 2:
-            # An audit would take many minutes, and end with this same test.
-            loose = evaluation.against_good_kernel(path, actual, slack=FUSION_SLACK[1])
-            if loose.passes and loose.sharpness < 100 * HARMLESS:
-                return self._agreement(loose, "a large model magnifies rounding")
         if not (decides or fit.passes) and evaluation.is_hopeless(path, actual):
             return None if evaluation.reference_is_off(path, right) else self._mismatch()
         return None
