@@ -3,6 +3,7 @@
 Run it in a throw-away environment. The old releases here ran on Python 3.7.
 """
 
+import os
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 v1 = tf.compat.v1
 RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
-OUT = Path(__file__).absolute().parent / "{}.{}".format(*RELEASE)
+os.chdir(str(Path(__file__).absolute().parent))  # A SavedModel keeps the path of each asset.
+OUT = Path("{}.{}".format(*RELEASE))
 keras = __import__("tf_keras") if RELEASE >= (2, 16) else tf.keras
 layers = keras.layers
 
