@@ -148,7 +148,11 @@ def test_each_fault_gives_one_red_test(runner, tmp_path):
         command = [sys.executable, *RUNNERS[runner]]
         options = {"cwd": tmp_path, "env": {**os.environ, token: "1"}}
         process = subprocess.Popen(command, stdout=file, stderr=file, **options)
+        deadline = time.monotonic() + 300 + 30 * len(planted)
         while process.poll() is None:
+            if time.monotonic() > deadline:
+                process.kill()
+                pytest.fail(f"The run hangs.\n{log.read_text()}")
             for request in tmp_path.glob("kill.*"):
                 request.unlink()
                 os.kill(int(request.suffix[1:]), signal.SIGKILL)
