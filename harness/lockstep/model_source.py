@@ -39,6 +39,12 @@ def files_of(path: Path) -> list[Path]:
     return sorted(file for pattern in patterns for file in path.glob(pattern) if file.is_file())
 
 
+def start_of(file: Path) -> bytes:
+    """Enough of a file to tell what kind it is."""
+    with file.open("rb") as opened:
+        return opened.read(200)
+
+
 def stamp_of(path: Path) -> str:
     """Changes when the model is saved again. Empty if it is gone."""
     try:

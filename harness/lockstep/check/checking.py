@@ -300,8 +300,9 @@ class _FunctionCheck:
             if not (running := [name for name, tally in self._row.items() if not tally.stage]):
                 break
         self._result.inputs[function] = samples.chosen()
+        untouched = coverage.warnings()
         for name in running:
-            self._row[name].untouched = coverage.warnings()
+            self._row[name].untouched = untouched
         if (candidate := self._row.get(CANDIDATE)) and candidate.quality:
             self._judge_quality(candidate, candidate.quality)
         # A sample that cannot be read leaves the function unchecked, but hides no failure.

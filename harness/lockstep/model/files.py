@@ -18,7 +18,7 @@ from lockstep.model.keras_models import is_keras_model, keras_module
 from lockstep.model.runtime import error_text, keep_off_gpus
 from lockstep.model.saved_models import Opened, read_saved_model
 from lockstep.model.sites import raised_at
-from lockstep.model_source import files_of
+from lockstep.model_source import files_of, start_of
 
 _KINDS = "a SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class"
 _OPENED = "_lockstep_opened"
@@ -101,17 +101,12 @@ def _module(opened: Opened) -> Any:
     return module
 
 
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(200)
-
-
 def _is_keras_file(path: Path) -> bool:
     if path.is_dir():
         return all((path / name).is_file() for name in ("config.json", "metadata.json"))
     if path.suffix.lower() not in (".keras", ".h5", ".hdf5"):
-        return _start_of(path).startswith(keras_models.HDF5)
-    if not _start_of(path).startswith((keras_models.HDF5, keras_models.ZIP)):
+        return start_of(path).startswith(keras_models.HDF5)
+    if not start_of(path).startswith((keras_models.HDF5, keras_models.ZIP)):
         raise UsageError(
             f"Cannot load {path}. It is neither HDF5 nor a zip archive, as Keras writes."
         )
@@ -121,7 +116,7 @@ def _is_keras_file(path: Path) -> bool:
 def _refuse_stand_ins(path: Path) -> None:
     """What a download or a clone leaves in place of a file."""
     for file in (file for file in files_of(path) if "assets" not in file.parts[len(path.parts) :]):
-        start = _start_of(file).lstrip().lower()
+        start = start_of(file).lstrip().lower()
         if start.startswith(b"version https://git-lfs"):
             raise UsageError(f"{file} is only a Git LFS pointer. Run: git lfs pull")
         if start.startswith((b"<!doctype html", b"<html")):

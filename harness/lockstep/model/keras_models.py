@@ -17,7 +17,7 @@ import tensorflow as tf
 from lockstep.arrays import Spec
 from lockstep.errors import UsageError
 from lockstep.model.runtime import error_text
-from lockstep.model_source import Source, stamp_of
+from lockstep.model_source import Source, stamp_of, start_of
 
 HDF5, ZIP = b"\x89HDF", b"PK\x03\x04"
 """What the two kinds of Keras file start with. Some releases wrote HDF5 under the name .keras."""
@@ -76,15 +76,14 @@ def read_keras(path: Path, allow_code: bool) -> tuple[Any, Source | None]:
 
 
 def load_with(library: Library, path: Path, allow_code: bool) -> Any:
-    keras = importlib.import_module(library)
-    if path.is_dir() or _start_of(path) == ZIP:
+    if path.is_dir() or start_of(path).startswith(ZIP):
         # Both versions choose their reader by the file's suffix, so it is named here.
         reader = importlib.import_module(f"{library}.src.saving.saving_lib")
         if path.is_dir() or path.suffix == ".keras":
             return reader.load_model(str(path), compile=False, safe_mode=not allow_code)
         raise UsageError(f"{path} is a Keras archive. Rename it to {path.stem}.keras.")
     place = "legacy.saving.legacy_h5_format" if library == "keras" else "saving.legacy.hdf5_format"
-    read = importlib.import_module(f"{keras.__name__}.src.{place}").load_model_from_hdf5
+    read = importlib.import_module(f"{library}.src.{place}").load_model_from_hdf5
     safety = {"safe_mode": not allow_code} if library == "keras" else {}
     return read(str(path), compile=False, **safety)
 
@@ -106,13 +105,8 @@ def with_shapes(model: Any, source: Source, shapes: Mapping[str, Spec]) -> Any:
     return keras.Model(inputs, dict(zip(source.outputs, named, strict=True)))
 
 
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(4)
-
-
 def _config_and_version(path: Path) -> tuple[Any, str]:
-    if path.is_dir() or _start_of(path) == ZIP:
+    if path.is_dir() or start_of(path).startswith(ZIP):
         folder = path if path.is_dir() else zipfile.Path(path)
         if not (folder / "config.json").exists():
             raise UsageError(f"{path} is an archive, but no Keras model. Unpack it first.")
