@@ -76,13 +76,15 @@ def mandelbrot(c):
 
 EIGHTH, MASK, HALF = "an eighth of the terms dropped", "a dropped mask", "an op in half precision"
 FEW = "1 term in 64 dropped"
+ROWS = normal(F16, 8, 4096)
 DEEP = [normal(BF16, 16, 1024), normal(BF16, 1024, 16, seed=1)]
 BLOCKS = [normal(BF16, 16, 64), normal(BF16, 12, 4, 64, 64, seed=1, scale=1 / 8)]
 LAYERS = [normal(F16, 8, 64), normal(F16, 24, 64, 64, seed=1, scale=2**0.5 / 8)]
 
 WRONG = {
     "bfloat16 sum": (planted(squares, EIGHTH, "Sum"), [normal(BF16, 8, 4096)], EIGHTH),
-    "float16 sum": (planted(squares, FEW, "Sum"), [normal(F16, 8, 4096)], FEW),
+    "float16 sum": (planted(squares, FEW, "Sum"), [ROWS], FEW),
+    "float16 sum, 256 terms": (squares, [ROWS], f"y - {(F32(ROWS[:, :256]) ** 2).sum(1).tolist()}"),
     "one sum, narrowed": (planted(tf.reduce_sum, HALF, "Sum"), [normal(F32, 10**6)], HALF),
     "bfloat16 matmul": (tf.matmul, DEEP, "y.astype(float) * 1.2"),
     "causal mask": (planted(transformer, MASK, "SelectV2_11"), BLOCKS, MASK),
@@ -241,3 +243,28 @@ def test_a_narrow_sum_whose_running_total_swings_is_still_rounding():
     backends = [CPU, spoiled("np.where(np.arange(8) == 3, y + 1, y)")]
     result = lockstep.compare_backends(tf.matmul, x, w, backends=backends)
     assert result.failed == {"faulty": "mismatch"}, result
+
+
+def test_a_large_model_with_a_few_sensitive_rows_needs_no_simulation(monkeypatch):
+    def deep(x, w):
+        for layer in range(40):
+            x += tf.tanh(x @ w[layer]) / 8
+        centred = x - tf.reduce_mean(x, -1, keepdims=True)
+        return centred / tf.math.reduce_std(x, -1, keepdims=True)
+
+    x, w = normal(F32, 2048, 64), normal(F32, 40, 64, 64, seed=1, scale=1 / 64)
+    x[7] += 3000  # This row's mean cancels, so it rounds a thousand times worse than the others.
+    wrong = spoiled("np.where(np.arange(2048)[:, None] == 9, y * 1.002, y)")
+    assert not lockstep.compare_backends(deep, x, w, backends=[wrong]).agrees
+    monkeypatch.delattr(Evaluation, "against_good_kernel")
+    verdict = lockstep.compare_backends(deep, x, w, backends=[CPU]).verdicts[CPU]
+    assert verdict.agrees and not verdict.warnings and verdict.sharpness < 1e-4
+
+
+def test_a_softmax_may_lose_small_terms_after_a_large_one():
+    x = normal(F32, 4, 30000, scale=0.3)
+    x[:, 0] = 17.5
+    backends = [CPU, spoiled("y * 1.01")]
+    result = lockstep.compare_backends(tf.nn.softmax, x, backends=backends, audit=True)
+    assert result.failed == {"faulty": "mismatch"}, result
+    assert "adds in a poor order" in result.verdicts[CPU].notes[0]

@@ -32,6 +32,8 @@ class _Tally:
         self.differing += where.size
         if where.size:
             self.wrong_bits[start] = np.packbits(bad).tobytes()
+        if len(self.worst) == WORST_SHOWN:
+            where = where[error[where] > -self.worst[-1][0]]
         top = where[np.argsort(-error[where], kind="stable")[:WORST_SHOWN]]
         self.worst += [(-float(error[i]), start + int(i)) for i in top]
         self.worst = sorted(self.worst)[:WORST_SHOWN]

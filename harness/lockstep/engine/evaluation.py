@@ -21,14 +21,17 @@ from lockstep.arrays import Array, widen
 from lockstep.compare import residuals, ties
 from lockstep.compare.precision import chunks, precision
 from lockstep.compare.residuals import Deviation, Residual, components
-from lockstep.model import float64
+from lockstep.model import error_model, float64, repeats
 from lockstep.outcome import Failure, Outcome
 from lockstep.record.call import Call, results_by_path
 
 if TYPE_CHECKING:
     from lockstep.engine.session import Session
 
-TYPICAL_RUNS = 6
+TYPICAL_RUNS, FEW_RUNS = 6, 2
+"""Simulated runs of a good kernel: as a rule, and for one sum or softmax of a large tensor. Most of
+that error is added to the op's result, in draws of nearly one size, so more runs add little."""
+
 WORST_RUNS = 2, 16
 """Simulated runs of the poorest kernels: for a first look, and at most."""
 
@@ -40,6 +43,12 @@ TIE_DEVIATIONS = 6.0
 
 LARGE_OUTPUT, LARGE_GRAPH = 100_000, 100
 """The values in a result, and the ops in a call, from which a simulation takes minutes."""
+
+LARGE_FACTOR = 8.0
+"""How many times TensorFlow's error a large float32 model may have. IREE has five times."""
+
+SPREAD = 25
+"""In a real kernel's result, the largest error is at most this many times the typical one."""
 
 FEW_VALUES = 16
 """With fewer, the size of an error says little: by luck alone, honest sums differ tenfold."""
@@ -173,7 +182,11 @@ class Evaluation:
 
     @functools.cached_property
     def _typical(self) -> tuple[dict[str, Array], dict[str, float]]:
-        arguments = self.run, self._rounded, TYPICAL_RUNS, self._regroups
+        graph, values = self.call.graph, self.call.values(self.backend)
+        sizes = (v.size for v in (*values, *self.run.results.values()) if v is not None)
+        is_sum = self.run.steps <= 2 and graph.op_types & (error_model.SUMS | {"Softmax"})
+        runs = FEW_RUNS if is_sum and max(sizes) >= 10 * LARGE_OUTPUT else TYPICAL_RUNS
+        arguments = self.run, self._rounded, runs, self._regroups
         return self._perform("simulating a good kernel", float64.typical_errors, *arguments)  # type: ignore[no-any-return]
 
     @functools.cached_property
@@ -183,6 +196,14 @@ class Evaluation:
         other._regroups, other._deviations = True, {}
         vars(other).pop("_typical", None)
         return other
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, Array]:
+        doing = "measuring TensorFlow's own rounding"
+        return self._perform(doing, repeats.rounding_shares, self.tf_results)  # type: ignore[no-any-return]
+
+    def is_large(self, path: str) -> bool:
+        return self.run.results[path].size >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
 
     def deviation(self, path: str) -> Deviation:
         if path not in self._deviations:
@@ -213,9 +234,9 @@ class Evaluation:
         own, theirs = (residuals.measure(side, exact, unit) for side in (actual, yardstick))
         # Far below any fault that matters, kernels differ by more: IREE's matmul by three times.
         # In a large model that grows to five times, and some values are far worse than the rest.
-        is_large = own.count >= LARGE_OUTPUT and self.run.steps >= LARGE_GRAPH
-        factor = factor or (1.5 if theirs.rms >= HARMLESS else 8.0 if is_large else 4.0)
-        spread = 100 if is_large else 25
+        is_large = self.is_large(path)
+        factor = factor or (1.5 if theirs.rms >= HARMLESS else LARGE_FACTOR if is_large else 4.0)
+        spread = 4 * SPREAD if is_large else SPREAD
         usable = theirs.rms < 0.01 and theirs.largest < max(spread * theirs.rms, 8 * eps)
         near = own.rms <= factor * theirs.rms and own.largest <= 1.5 * factor * theirs.largest
         # One value that cancels to almost nothing can be most of the RMS, in its own small unit.
@@ -223,6 +244,24 @@ class Evaluation:
         near = near and own.relative <= whole
         sharpness = min(factor * theirs.rms / max(own.signal, 1e-300), whole)
         return Fit(usable and near, max(sharpness, eps / 2), own)
+
+    def against_repeats(self, path: str, actual: Array) -> Fit:
+        """For a large model: the same test, with each value's error measured against how much
+        TensorFlow's own rounding moves that value."""
+        exact, eps = self.run.results[path], precision(actual.dtype).eps
+        if actual.dtype not in (np.float32, np.float64) or not self.is_large(path):
+            return Fit(False)
+        if (shares := self._shares.get(path)) is None:
+            return Fit(False)
+        typical = max(float(np.median(shares[:: shares.size // 4096 + 1])), eps / 4)
+        if not (typical < HARMLESS and shares.max() < 0.01):
+            return Fit(False)
+        size = residuals.own_size(exact, actual.dtype)
+        own = residuals.measure(
+            actual, exact, lambda part, y: np.maximum(shares[part], typical) * size(part, y)
+        )
+        passes = max(own.rms, own.largest / SPREAD) <= LARGE_FACTOR
+        return Fit(passes, max(LARGE_FACTOR / max(own.signal, 1e-300), eps / 2), own)
 
     def against_good_kernel(
         self, path: str, actual: Array, base: Array | None = None, slack: float = 1
@@ -256,10 +295,15 @@ class Evaluation:
         return np.asarray(mask.reshape(actual.size, -1).any(1)) if flat.size > actual.size else mask
 
     def beyond_poorest_kernel(
-        self, path: str, actual: Array, runs: int, factor: float = 2
+        self, path: str, actual: Array, runs: int, factor: float = 2, few: float = 0
     ) -> Array:
         """A flat mask of the values that are further from float64, and from `tf`, than this many
-        times what the poorest kernels did."""
+        times what the poorest kernels did. A mask whose mean is at most `few` may hold too many."""
+        if runs > WORST_RUNS[0] and actual.size >= LARGE_OUTPUT and runs not in self._worst:
+            # More runs only clear more values, and on a large tensor they are slow.
+            mask = self.beyond_poorest_kernel(path, actual, WORST_RUNS[0], factor)
+            if mask.mean() <= few:
+                return mask
         flat, worst, mask = actual.reshape(-1), self.worst(path, runs), np.empty(actual.size, bool)
         exact, from_tf = (v.reshape(-1) for v in (self.run.results[path], self.tf_results[path]))
         limits = precision(actual.dtype) if exact.dtype.kind in "fc" else None

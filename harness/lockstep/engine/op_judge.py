@@ -24,6 +24,7 @@ from lockstep.compare.values import (
 from lockstep.compare.verdict import show_value
 from lockstep.engine.evaluation import (
     FEW_VALUES,
+    LARGE_OUTPUT,
     WORST_RUNS,
     Budget,
     Evaluation,
@@ -200,6 +201,9 @@ class OpJudge:
             return self._fault(path, actual, untied) if untied.any() else OpReport()
         if not inexact:
             return self._fault(path, actual, differs)
+        if actual.size >= LARGE_OUTPUT:  # This test needs no simulation.
+            if (like_tf := evaluation.against_yardstick(path, actual, right)).passes:
+                return OpReport(sharpness=like_tf.sharpness)
         fit = evaluation.against_good_kernel(path, actual, slack=1.25)
         # If tf is far from float64 where the backend is not, one of the two is still wrong.
         if fit.passes and not evaluation.reference_is_off(path, right):
@@ -223,8 +227,16 @@ class OpJudge:
         )
         if fit.passes:  # So tf is the side that is far from float64.
             return self.by_default_tolerance(path, actual)
-        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])
-        if op in error_model.SUMS and beyond.mean() < 0.01:
+        if op in ("Softmax", "LogSoftmax") and actual.itemsize > 2:
+            lost = error_model.absorbed(op, exact, eps / 2)
+            nearer = exact + np.sign(actual - exact) * np.maximum(np.abs(actual - exact) - lost, 0)
+            if evaluation.against_good_kernel(path, nearer.astype(actual.dtype), slack=1.25).passes:
+                sharpness = max(fit.sharpness, float(np.linalg.norm(lost) / np.linalg.norm(exact)))
+                cause = residual.rms, f"{self.name} adds in a poor order"
+                return OpReport(imprecise=cause, sharpness=sharpness)
+        is_sum = op in error_model.SUMS
+        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], few=0.01 * is_sum)
+        if is_sum and beyond.mean() < 0.01:
             # Real data has long runs of one sign, whose running totals outgrow a random walk's.
             # Such a sum must still pass the experiments below.
             beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], factor=8)
@@ -330,8 +342,11 @@ def near_audited(
             special := special_values_differ(actual, audited) & special_values_differ(actual, right)
         ).any():
             return Fit(False), special
+        like_audited = evaluation.against_yardstick(path, actual, audited, 1.6)
+        if like_audited.passes and evaluation.is_large(path):  # The others need a simulation.
+            return like_audited, wrong
         fits = (
-            evaluation.against_yardstick(path, actual, audited, 1.6),
+            like_audited,
             evaluation.against_good_kernel(
                 path, actual, slack=FUSION_SLACK[actual.dtype.itemsize > 2]
             ),

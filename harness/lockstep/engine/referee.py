@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import Array, is_inexact, to_bytes, widen
+from lockstep.arrays import Array, is_inexact, same_bits, widen
 from lockstep.compare import residuals
 from lockstep.compare.outputs import LEAST_SHARP
 from lockstep.compare.precision import precision
@@ -70,7 +70,7 @@ class Referee:
         call, reference = self._call, self.comparison.reference
         if backend not in self._evaluations:
             pairs = zip(call.values(backend), call.values(reference), strict=True)
-            same = all(a is b or to_bytes(a).data == to_bytes(b).data for a, b in pairs)  # type: ignore[arg-type]
+            same = all(a is b or same_bits(a, b) for a, b in pairs)  # type: ignore[arg-type]
             if backend != reference and (same or not call.in_step(backend, reference)):
                 return self._evaluations.setdefault(backend, self.evaluation(reference))
             outcome = (
@@ -188,6 +188,8 @@ class _Case:
             return None
         if (fit := evaluation.against_yardstick(path, actual, right)).passes:
             return self._agreement(fit)
+        if (fit := evaluation.against_repeats(path, actual)).passes:
+            return self._agreement(fit)
         fit = evaluation.against_good_kernel(path, actual)
         is_clear = (
             4 * evaluation.deviation(path).typical_share < LEAST_SHARP
@@ -215,7 +217,7 @@ class _Case:
             lines = [f"On its own inputs, {text}" for text in faults[:FAULTS_SHOWN]]
             return self._mismatch("\n".join(lines), with_figures=not misplaced)
         audited = audit.result(path)
-        if to_bytes(actual).data == to_bytes(audited).data:
+        if same_bits(actual, audited):
             last = [report.sharpness for _, report in reports if report.sharpness][-1:]
             least = precision(actual.dtype).eps / 2 if is_inexact(actual.dtype) else 0.0
             fit = Fit(True, max([least, *last]))

@@ -156,6 +156,16 @@ def flushed(op: str, size: Array) -> Array:
     return np.asarray(lost + size * lost.sum(-1, keepdims=True))
 
 
+def absorbed(op: str, result: Array, roundoff: float) -> Array:
+    """What a softmax loses at most, in each result, by adding its terms in order.
+
+    After one large term, each small one is rounded by up to its own size, and all the same way.
+    """
+    shares = np.exp(result) if op == "LogSoftmax" else result
+    lost = np.minimum(shares, roundoff).sum(-1, keepdims=True)
+    return np.asarray(lost * (np.ones_like(result) if op == "LogSoftmax" else result))
+
+
 def _training(node: NodeDef) -> bool:
     return "is_training" not in node.attr or bool(node.attr["is_training"].b)
 

@@ -158,6 +158,9 @@ class _Evaluator:
         self._constants: dict[Op, list[Tensor]] = {}
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
         self._widened: dict[int, Array] = {}
+        slots = enumerate(graph.slots)
+        self._weights = {n for n, s in slots if s.kind == "variable" and not graph.writes(s)}
+        """Variables that keep their real type. Each read widens them, which saves memory."""
         self._sum_errors: dict[Op, Array] = {}
         """For each sum with a large operand outside any loop. Noise hardly changes its error."""
         self._run_once = graph.run_once
@@ -221,6 +224,8 @@ class _Evaluator:
                 return value
             if noise and slot in rounded:
                 return to_array(noise.round(widen(value), tf.as_dtype(value.dtype)))
+            if slot in self._weights:
+                return value
             if slot not in self._widened:
                 self._widened[slot] = to_array(
                     tf.cast(to_tensor(value), wide_type(tf.as_dtype(value.dtype)))
@@ -245,7 +250,8 @@ class _Evaluator:
         if op not in self._wide_ops:
             narrow = op.type.startswith(_WIDTH_MATTERS)
             self._wide_ops[op] = op if narrow else Op.of(op.function, op.node, wide_type)
-        wide = self._wide_ops[op]
+        held = getattr(inputs[0], "lockstep_dtype", None) if inputs else None
+        wide = op if held is not None and held == op.attrs.get("dtype") else self._wide_ops[op]
         try:
             outputs = wide.execute(_cast(inputs, wide.input_types))
         except (

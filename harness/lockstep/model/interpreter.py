@@ -148,6 +148,8 @@ class GraphInterpreter:
                     continue
                 tensor = to_tensor(value)
                 inputs.append(new_variable(tensor) if slot.kind == "variable" else tensor)
+                if slot.kind == "variable":
+                    inputs[-1].lockstep_dtype = tensor.dtype
                 if graph.writes(slot):
                     written[variable_path(slot.name)] = inputs[-1], tensor.dtype
             results = dict(zip(graph.outputs, self.call(MAIN, inputs), strict=True))
@@ -220,9 +222,15 @@ def _schedule(name: str, function: Any) -> _Schedule:
         key: [n for text in op.node.input if (n := text.lstrip("^").partition(":")[0]) in ops]
         for key, op in ops.items()
     }
+    # A variable is read just before it is needed, so a caller's copies are not all held at once.
+    order: dict[str, None] = {}
+    reads = {key: None for key, op in ops.items() if op.type == "ReadVariableOp" and not needs[key]}
+    for key in graphlib.TopologicalSorter(needs).static_order():
+        if key not in reads:
+            order.update(dict.fromkeys([*needs[key], key]))
     steps = [
         (ops[key], [place(text) for text in ops[key].node.input if not text.startswith("^")])
-        for key in graphlib.TopologicalSorter(needs).static_order()
+        for key in {**order, **reads}
     ]
     results = [place(function.ret[output.name]) for output in function.signature.output_arg]
     last_use = {node: at for at, (_, places) in enumerate(steps) for node, _ in places}

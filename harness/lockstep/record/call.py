@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lockstep.arrays import Array, to_bytes, type_of
+from lockstep.arrays import Array, same_bits, type_of
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import variable_path
 from lockstep.outcome import Outcome, State
@@ -70,7 +70,7 @@ class Call:
 
     def same_args(self, backend: str, reference: str) -> bool:
         pairs = zip(self.args_on(backend), self.args_on(reference), strict=True)
-        return all(a is b or to_bytes(a).data == to_bytes(b).data for a, b in pairs)
+        return all(same_bits(a, b) for a, b in pairs)
 
 
 def results_by_path(graph: Graph, outcome: Outcome) -> dict[str, Array]:
