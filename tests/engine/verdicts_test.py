@@ -268,3 +268,12 @@ def test_a_softmax_may_lose_small_terms_after_a_large_one():
     result = lockstep.compare_backends(tf.nn.softmax, x, backends=backends, audit=True)
     assert result.failed == {"faulty": "mismatch"}, result
     assert "adds in a poor order" in result.verdicts[CPU].notes[0]
+
+
+def test_terms_with_the_same_last_bits_all_round_the_same_way():
+    x = normal(BF16, 6, 4096).astype(F32)
+    x[:, 0], x[:, -1] = 500, -500
+    x -= F32(1e-5)
+    backends = [CPU, spoiled("y + 1e-3")]
+    result = lockstep.compare_backends(lambda x: tf.reduce_mean(x, -1), x, backends=backends)
+    assert result.failed == {"faulty": "mismatch"}, result

@@ -234,11 +234,11 @@ class OpJudge:
                 sharpness = max(fit.sharpness, float(np.linalg.norm(lost) / np.linalg.norm(exact)))
                 cause = residual.rms, f"{self.name} adds in a poor order"
                 return OpReport(imprecise=cause, sharpness=sharpness)
-        is_sum = op in error_model.SUMS
-        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], few=0.01 * is_sum)
-        if is_sum and beyond.mean() < 0.01:
-            # Real data has long runs of one sign, whose running totals outgrow a random walk's.
-            # Such a sum must still pass the experiments below.
+        # Real data has long runs of one sign, and terms whose last bits are all alike. The errors
+        # of adding those outgrow a random walk's. Such a sum must still pass the experiments below.
+        few = 0.0 if op not in error_model.SUMS else 1.0 if actual.itemsize > 2 else 0.01
+        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], few=few)
+        if 0 < beyond.mean() <= few:
             beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], factor=8)
         if beyond.any():
             if evaluation.reference_is_off(path, right):  # Then float64 is no guide to this op.
