@@ -6,8 +6,8 @@ from typing import Any
 
 from lockstep import console
 from lockstep.check import checking
-from lockstep.check.checking import CheckResult
 from lockstep.check.request import CheckRequest
+from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
 from lockstep.engine import tensorflow_worker
 from lockstep.engine.comparison import Comparison

@@ -84,6 +84,10 @@ class Outcome:
     """How it ran, where a backend can run in more than one way."""
     known_limits: tuple[str, ...] = ()
     """Limits of the device that could explain a wrong result."""
+    cautions: tuple[str, ...] = ()
+    """Warnings for whoever ships the file. They cast no doubt on the verdict."""
+    scheme: str = ""
+    """How the program is quantised, if it is."""
     precomputed: bool = False
     """All its arguments became constants, which left the backend nothing to compute."""
     hides_variables: bool = False

@@ -277,3 +277,14 @@ def test_terms_with_the_same_last_bits_all_round_the_same_way():
     backends = [CPU, spoiled("y + 1e-3")]
     result = lockstep.compare_backends(lambda x: tf.reduce_mean(x, -1), x, backends=backends)
     assert result.failed == {"faulty": "mismatch"}, result
+
+
+def test_a_narrow_sum_may_lose_small_terms_beside_a_large_total():
+    weights = np.full((4, 2000), 1e-4, F16)
+    weights[:, 0] = 0.8
+    values = normal(F16, 2000, 16, mean=1, scale=0.1)
+    for faulty in (spoiled("y * 0.9"), with_fault(FEW)):
+        function = planted(tf.matmul, FEW, "MatMul")
+        result = lockstep.compare_backends(function, weights, values, backends=[CPU, faulty])
+        assert result.failed == {"faulty": "mismatch"}, result
+    assert "accumulates in float16" in result.verdicts[CPU].notes[0]

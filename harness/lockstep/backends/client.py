@@ -250,11 +250,13 @@ class Client(Connection):
         hold: Sequence[int],
         timeout: float,
         explain: bool = False,
+        more: Sequence[Array] = (),
     ) -> tuple[Message, list[Array]] | Failure:
-        """Compiles the program if this worker has not, and then runs or times it.
+        """Compiles the program if this worker has not, and then runs, times or inspects it.
 
         `hold` lists the inputs that are likely to be the same objects next time. The answer also
-        says how long the compile took, and whether it came from the cache.
+        says how long the compile took, and whether it came from the cache. `more` are the
+        arrays of a question about the file.
         """
         with self.lock:
             if isinstance(status := self.status(timeout), Failure):
@@ -265,8 +267,9 @@ class Client(Connection):
                 sent = [i for i, value in enumerate(inputs) if loaded.held.get(i) is not value]
                 request = {**request, "key": loaded.key, "sent": sent, "hold": list(hold)}
                 loaded.held = {index: inputs[index] for index in hold}
-                arrays = [inputs[index] for index in sent]
-                reply, results = self._exchange(request, arrays, timeout, "running")
+                arrays = [*(inputs[index] for index in sent), *more]
+                doing = "running op by op" if "question" in request else "running"
+                reply, results = self._exchange(request, arrays, timeout, doing)
             except WorkerFailed as failed:
                 if failed.failure.stage is Stage.RUN:
                     self.stop()  # A device that has failed once cannot be trusted again.
@@ -337,6 +340,7 @@ def _fields(program: Program, explain: bool) -> Message:
         "explain": explain,
         "source": program.source and asdict(program.source),
         "keeps_state": program.keeps_state,
+        "calibration": program.calibration and str(program.calibration),
     }
 
 

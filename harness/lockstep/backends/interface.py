@@ -51,6 +51,8 @@ class Info:
     """For IREE, the route: `static` or `dynamic`."""
     converts_files: bool = False
     """Whether it takes a model on disk as it is, through `Program.source`."""
+    calibrates: bool = False
+    """Whether it needs samples of a program's inputs to compile it, in `Program.calibration`."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Program:
     """The model on disk, for a backend that `converts_files`. The inputs are then the arguments."""
     keeps_state: bool = False
     """Whether it is a file whose function writes variables. Such a file holds them itself."""
+    calibration: Path | None = None
+    """A `.npz` file, whose `arr_0`, `arr_1`, ... are the inputs of one sample after another."""
 
     @property
     def stablehlo(self) -> str:
@@ -146,6 +150,19 @@ class Executable(abc.ABC):
     known_limits: tuple[str, ...] = ()
     """Limits of the device that this program may run into. Shown only with a mismatch."""
 
+    cautions: tuple[str, ...] = ()
+    """Warnings for whoever ships it. They cast no doubt on the verdict."""
+
+    scheme = ""
+    """How it is quantised, if it is. It is then judged by its quality, and not by the referee."""
+
+    file_format = ""
+    """`tflite` or `onnx`, for Lockstep's own executables that run such a file."""
+
+    def current_file(self, inputs: Sequence[Array]) -> Executable:
+        """The executable that would run these inputs, for one that has several."""
+        return self
+
     @abc.abstractmethod
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """Returns the program's outputs, in order.
@@ -163,6 +180,15 @@ class Executable(abc.ABC):
         Put the inputs on the device here, and leave the outputs there, to keep transfers out.
         """
         return lambda: self.run(inputs)
+
+
+def order_caution(what: str, in_signature: Sequence[str], in_file: Sequence[str]) -> list[str]:
+    if list(in_signature) == list(in_file):
+        return []
+    return [
+        f"by position the file's {what} are ({', '.join(in_file)}), and the signature's are "
+        f"({', '.join(in_signature)}). Bind them by name in your app"
+    ]
 
 
 class Backend(abc.ABC):

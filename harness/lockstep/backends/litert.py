@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named
-from lockstep.backends.interface import Executable, StageError
+from lockstep.backends.interface import Executable, StageError, order_caution
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
-
-QUANTISED = "The file is quantised"
 
 _RESET = (
     "the file's fused LSTM keeps its state from call to call, and the model does not. Lockstep "
@@ -36,11 +34,23 @@ def import_litert() -> tuple[Any, str]:
     return module, importlib.metadata.version("ai-edge-litert")
 
 
+def new_interpreter(model: bytes, xnnpack: bool) -> Any:
+    litert = _interpreter_module()
+    kinds = litert.OpResolverType
+    resolver = kinds.AUTO if xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return litert.Interpreter(model_content=model, experimental_op_resolver_type=resolver)
+
+
+@functools.cache
+def _interpreter_module() -> Any:
+    return import_litert()[0]
+
+
 def _root(model: bytes) -> Any:
-    return _schema().Model.GetRootAs(model)
+    return schema().Model.GetRootAs(model)
 
 
-def _schema() -> Any:
+def schema() -> Any:
     return importlib.import_module("ai_edge_litert.schema_py_generated")
 
 
@@ -57,7 +67,7 @@ class Contents:
     def __init__(self, model: bytes, signature: str | None) -> None:
         self._model = root = _root(model)
         self.entry = signatures_of(model).get(signature or "", 0)
-        self._names = {code: name for name, code in vars(_schema().BuiltinOperator).items()}
+        self._names = {code: name for name, code in vars(schema().BuiltinOperator).items()}
         self.ops: list[str] = []
         self._tensors: list[Any] = []
         reached = [self.entry]
@@ -76,7 +86,7 @@ class Contents:
         parts = {"WHILE": ("Cond", "Body"), "IF": ("Then", "Else"), "CALL_ONCE": ("Init",)}
         if name not in parts:
             return []
-        options = getattr(_schema(), f"{name.title().replace('_', '')}Options")()
+        options = getattr(schema(), f"{name.title().replace('_', '')}Options")()
         options.Init(op.BuiltinOptions().Bytes, op.BuiltinOptions().Pos)
         return [getattr(options, f"{part}SubgraphIndex")() for part in parts[name]]
 
@@ -84,11 +94,36 @@ class Contents:
     def has_fused_state(self) -> bool:
         return any(tensor.IsVariable() for tensor in self._tensors)
 
-    def is_quantised(self, halves_count: bool) -> bool:
-        return any(
-            _scale_of(t) or (halves_count and t.Type() == _schema().TensorType.FLOAT16)
-            for t in self._tensors
-        )
+    def scheme(self, halves_count: bool) -> str:
+        """How it is quantised, if it is. `halves_count` is off for a model that is float16."""
+        types = schema().TensorType
+        quantised = [tensor for tensor in self._tensors if _scale_of(tensor)]
+        computed = {tensor.Type() for tensor in quantised if not self._size_of(tensor)}
+        if computed:
+            return "int16 activations" if computed == {types.INT16} else "int8"
+        if quantised:
+            return "dynamic range"
+        has_halves = any(tensor.Type() == types.FLOAT16 for tensor in self._tensors)
+        return "float16 weights" * (halves_count and has_halves)
+
+    def _size_of(self, tensor: Any) -> int:
+        """The bytes of a constant. Zero for any other tensor."""
+        buffer = self._model.Buffers(tensor.Buffer())
+        return int(buffer.DataLength() or buffer.Size() * (buffer.Offset() > 1))
+
+    @property
+    def int8_share(self) -> float:
+        """Of the numbers in its weights."""
+        types = schema().TensorType
+        widths = {types.INT8: 1, types.UINT8: 1, types.FLOAT16: 2, types.FLOAT32: 4}
+        sizes = {t.Buffer(): (self._size_of(t), widths.get(t.Type())) for t in self._tensors}
+        counts = [(size / width, width == 1) for size, width in sizes.values() if width]
+        return sum(n for n, narrow in counts if narrow) / max(sum(n for n, _ in counts), 1)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """Of the tensors that ops compute."""
+        return [t.Name().decode() for t in self._tensors if t.Name() and not self._size_of(t)]
 
     def stated_range(self, index: int) -> tuple[float, float] | None:
         """The real values that an input can stand for, if it is quantised or soon will be."""
@@ -96,7 +131,7 @@ class Contents:
         for op in map(graph.Operators, range(graph.OperatorsLength())):
             if self._name_of(op) == "QUANTIZE" and op.Inputs(0) == index:
                 index = index if _scale_of(graph.Tensors(index)) else op.Outputs(0)
-        tensor, types = graph.Tensors(index), _schema().TensorType
+        tensor, types = graph.Tensors(index), schema().TensorType
         kinds: Any = {types.INT8: np.int8, types.UINT8: np.uint8, types.INT16: np.int16}
         if not (scale := _scale_of(tensor)) or tensor.Type() not in kinds:
             return None
@@ -136,6 +171,10 @@ class LiteRtExecutable(Executable):
     Set `input_names` and `output_names` from the keys of `inputs` and `outputs` before a run.
     """
 
+    file_format = "tflite"
+    denylist: Sequence[str] = ()
+    """The tensors that the converter was told to keep in float."""
+
     def __init__(
         self,
         model: bytes,
@@ -144,7 +183,7 @@ class LiteRtExecutable(Executable):
         keeps_state: bool = False,
         xnnpack: bool = True,
     ) -> None:
-        self._model, self._signature, self._specs, self._xnnpack = (
+        self.model, self._signature, self._specs, self.xnnpack = (
             model,
             signature,
             outputs,
@@ -160,12 +199,7 @@ class LiteRtExecutable(Executable):
         self.restart()
 
     def restart(self) -> None:
-        litert = import_litert()[0]
-        kinds = litert.OpResolverType
-        resolver = kinds.AUTO if self._xnnpack else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self._interpreter = litert.Interpreter(
-            model_content=self._model, experimental_op_resolver_type=resolver
-        )
+        self._interpreter = new_interpreter(self.model, self.xnnpack)
         self._runner: Any = self._signature and self._interpreter.get_signature_runner(
             self._signature
         )
@@ -180,7 +214,7 @@ class LiteRtExecutable(Executable):
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
         pairs = zip(self.input_names, inputs, strict=True)
-        feeds = {name: _quantised(value, self.inputs[name]) for name, value in pairs}
+        feeds = {name: quantised(value, self.inputs[name]) for name, value in pairs}
         if self.contents.entry:  # The interpreter's own methods reach only the first subgraph.
             return functools.partial(self._runner, **feeds)
         for name, value in feeds.items():
@@ -202,19 +236,30 @@ class LiteRtExecutable(Executable):
         if self._resets:
             self.restart() if self.contents.entry else self._interpreter.reset_all_variables()
         for index, (name, spec) in enumerate(zip(self.output_names, self._specs, strict=True)):
-            scale, zero = self.outputs[name]["quantization"]
-            if scale and "float" in spec.dtype:
-                real = (results[index].astype(np.float64) - zero) * scale
-                results[index] = np.asarray(real).astype(dtype_named(spec.dtype))
+            if self.outputs[name]["quantization"][0] and "float" in spec.dtype:
+                real = dequantised(results[index], self.outputs[name])
+                results[index] = real.astype(dtype_named(spec.dtype))
         return results
 
     def _read(self, name: str) -> Array:
-        # LiteRT 2.4 computes an empty tensor, but its Python wrapper refuses to read one.
-        index = self.outputs[name]["index"]
-        details = next(d for d in self._interpreter.get_output_details() if d["index"] == index)
-        if 0 in details["shape"]:
-            return np.empty(details["shape"], details["dtype"])
-        return np.asarray(self._interpreter.get_tensor(index))
+        return read(self._interpreter, self.outputs[name]["index"])
+
+    def order_cautions(self) -> tuple[str, ...]:
+        """An app that binds tensors by position gets them in the file's order."""
+        graph = _root(self.model).Subgraphs(self.contents.entry)
+        sides = (
+            ("inputs", self.input_names, self.inputs, graph.InputsAsNumpy()),
+            ("outputs", self.output_names, self.outputs, graph.OutputsAsNumpy()),
+        )
+        return tuple(
+            caution
+            for what, names, details, indices in sides
+            for caution in order_caution(
+                what,
+                names,
+                sorted(names, key=lambda n: list(indices).index(details[n]["index"])),
+            )
+        )
 
     def _how_it_ran(self) -> list[str]:
         ran = any(op["op_name"] == "DELEGATE" for op in self._interpreter._get_ops_details())
@@ -224,7 +269,25 @@ class LiteRtExecutable(Executable):
         return notes
 
 
-def _quantised(value: Array, details: Mapping[str, Any]) -> Array:
+def read(interpreter: Any, index: int) -> Array:
+    try:
+        return np.asarray(interpreter.get_tensor(index))
+    except ValueError:
+        # LiteRT 2.4 computes an empty tensor, but its Python wrapper refuses to read one.
+        details = next(d for d in interpreter.get_output_details() if d["index"] == index)
+        if 0 not in details["shape"]:
+            raise
+        return np.empty(details["shape"], details["dtype"])
+
+
+def dequantised(value: Array, details: Mapping[str, Any]) -> Array:
+    scale, zero = details["quantization"]
+    if not scale or value.dtype.kind == "f":
+        return value
+    return np.asarray((value.astype(np.float64) - zero) * scale, np.float32)
+
+
+def quantised(value: Array, details: Mapping[str, Any]) -> Array:
     scale, zero = details["quantization"]
     if not scale or value.dtype.kind != "f":
         return value

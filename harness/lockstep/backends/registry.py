@@ -25,6 +25,7 @@ BUILT_IN = {
     "iree_vulkan": "lockstep.backends.iree:Vulkan",
     "tf_xla": "lockstep.backends.xla:Xla",
     "tflite": "lockstep.backends.tflite:TfLite",
+    "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
 }
 
 
@@ -77,11 +78,18 @@ class BackendSpec:
     @property
     def needs_tensorflow(self) -> bool:
         """Whether its worker is forked from a process that has imported TensorFlow."""
-        return not self.python and self.factory in (BUILT_IN["tf_xla"], BUILT_IN["tflite"])
+        converters = (BUILT_IN[name] for name in ("tf_xla", "tflite", "onnxruntime"))
+        return not self.python and self.factory in converters
 
     @property
     def is_shipped_file(self) -> bool:
         return self.factory.startswith("lockstep.backends.shipped:")
+
+    @property
+    def has_layers(self) -> bool:
+        """Whether it runs a `.tflite` or an `.onnx` file, which `--layers` can open."""
+        is_file = self.is_shipped_file and not self.factory.endswith("VmfbFile")
+        return is_file or self.factory in (BUILT_IN["tflite"], BUILT_IN["onnxruntime"])
 
     def with_options(self, **options: Any) -> "BackendSpec":
         """The same backend with these options set. Values are read as lockstep.toml's are."""

@@ -1,17 +1,30 @@
-"""Backends that run a file which was built elsewhere: a `.tflite` or a `.vmfb`."""
+"""Backends that run a file which was built elsewhere: a `.tflite`, an `.onnx` or a `.vmfb`."""
 
+import copy
 import platform
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lockstep.arrays import Spec
-from lockstep.backends import litert
-from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+import numpy as np
+
+from lockstep.arrays import Spec, dtype_name
+from lockstep.backends import litert, onnx_runtime
+from lockstep.backends.interface import (
+    Backend,
+    Executable,
+    Form,
+    Info,
+    Program,
+    StageError,
+    order_caution,
+)
 from lockstep.backends.iree import runtime, vulkan
+from lockstep.backends.layers import questions
 from lockstep.errors import first_line, unknown
-from lockstep.model_source import Source
+from lockstep.model_source import Source, start_of
 from lockstep.outcome import Stage
 
 # The executable formats that a .vmfb names, and the driver for each.
@@ -27,6 +40,16 @@ _DRIVERS = {
 _MACHINES = {"x86_64": "x86_64", "arm_64": "aarch64", "arm_32": "armv7l", "riscv_64": "riscv64"}
 
 
+_OTHER_FILES = {
+    rb"$": "empty. Write it again",
+    rb"....TFL3": "a TFLite model. Name it .tflite",
+    rb"\x08.\x12": "an ONNX model. Name it .onnx",
+    rb"\x89HDF|PK\x03\x04": "a Keras file or an archive. Convert or unpack it first",
+    rb"version https://git-lfs": "only a Git LFS pointer. Run: git lfs pull",
+    rb"\s*<(?:!doctype )?html": "a web page. Download the file that the page links to",
+}
+
+
 def _refuse(summary: str) -> StageError:
     return StageError(Stage.UNAVAILABLE, summary)
 
@@ -34,6 +57,14 @@ def _refuse(summary: str) -> StageError:
 class _Shipped(Backend):
     form: ClassVar[Form] = "signature"
     defaults: ClassVar[Mapping[str, Any]] = {"file": "", "function": "", "vulkan_device": None}
+
+    def unreadable(self, kind: str, error: Exception) -> StageError:
+        start = start_of(file := Path(self.options["file"]))
+        cause = f"{first_line(error).rstrip('.')}. It may be damaged or cut short: copy it again."
+        for pattern, other in _OTHER_FILES.items():
+            if re.match(pattern, start, re.DOTALL | re.IGNORECASE) and kind not in other:
+                cause = f"it is {other}."
+        return _refuse(f"{file} is no whole {kind} model: {cause}")
 
     def entry_point(self, program: Program, known: Sequence[str]) -> str:
         """The one that was asked for, else the one named like the function, else the only one."""
@@ -94,8 +125,7 @@ class TfLiteFile(_Shipped):
         try:
             module.Interpreter(model_content=self._model)
         except (ValueError, RuntimeError) as error:
-            summary = f"{self.options['file']} is no whole TFLite model: {first_line(error)}"
-            raise _refuse(summary) from None
+            raise self.unreadable("TFLite", error) from None
         return Info(f"LiteRT {version}", "CPU (XNNPACK)")
 
     def compile(self, program: Program) -> litert.LiteRtExecutable:
@@ -105,14 +135,95 @@ class TfLiteFile(_Shipped):
         served = program.source or Source("saved_model", "", "")
         file.input_names = _match(program.inputs, served.inputs, list(file.inputs), "inputs")
         file.output_names = _match(program.outputs, served.outputs, list(file.outputs), "outputs")
-        halves = any(spec.dtype == "float16" for spec in (*program.inputs, *program.outputs))
-        file.fixed_notes += (litert.QUANTISED,) * file.contents.is_quantised(not halves)
+        file.scheme = file.contents.scheme(_halves_count(program))
+        file.cautions = file.order_cautions()
+        _check_types(program.inputs, [_litert_spec(n, file.inputs[n]) for n in file.input_names])
         return file
 
     def describe(self, program: Program) -> Mapping[str, Any]:
+        if not program.outputs:
+            return {"functions": self._functions()}
         file = self.compile(program)
         ranges = [file.contents.stated_range(file.inputs[n]["index"]) for n in file.input_names]
-        return {"input_ranges": ranges, "tflite_ops": file.contents.ops}
+        return {"input_ranges": ranges, "tflite_ops": file.contents.ops, **_indices(program, file)}
+
+    def _functions(self) -> dict[str, Any]:
+        found = {}
+        for key in litert.signatures_of(self._model) or [""]:
+            file = litert.LiteRtExecutable(self._model, key or None, ())
+            found[key or "predict"] = [
+                [asdict(_litert_spec(*item)) for item in side.items()]
+                for side in (file.inputs, file.outputs)
+            ]
+        return found
+
+
+def _litert_spec(name: str, details: Mapping[str, Any]) -> Spec:
+    """The converter fixes an open dimension at 1 in places, and an app resizes such an input."""
+    dtype = "float32" if details["quantization"][0] else dtype_name(np.dtype(details["dtype"]))
+    return Spec(name, dtype, tuple(None if n < 0 else int(n) for n in details["shape_signature"]))
+
+
+class OnnxFile(_Shipped):
+    def probe(self) -> Info:
+        version = onnx_runtime.version()
+        onnx_runtime.import_extra("onnx")
+        try:
+            self._file = onnx_runtime.OnnxExecutable(self.options["file"])
+        except StageError as error:
+            if re.search("rotobuf parsing failed|does not have a graph|No graph", error.log):
+                raise self.unreadable("ONNX", ValueError("it cannot be parsed")) from None
+            raise _refuse(f"{version} cannot load {self.options['file']}: {error}") from None
+        return Info(version, "CPU")
+
+    def compile(self, program: Program) -> Executable:
+        file, served = copy.copy(self._file), program.source or Source("saved_model", "", "")
+        file.input_names = _match(program.inputs, served.inputs, file.inputs, "inputs")
+        file.output_names = _match(program.outputs, served.outputs, file.outputs, "outputs")
+        file.scheme = onnx_runtime.scheme_of(file.model, _halves_count(program))
+        file.cautions = (
+            *order_caution("inputs", file.input_names, file.inputs),
+            *order_caution("outputs", file.output_names, file.outputs),
+        )
+        specs = {spec.name: spec for spec in map(_onnx_spec, file.session.get_inputs())}
+        _check_types(program.inputs, [specs[name] for name in file.input_names])
+        return file
+
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        if program.outputs:
+            return _indices(program, self.compile(program))
+        sides = self._file.session.get_inputs(), self._file.session.get_outputs()
+        return {"functions": {"predict": [[asdict(_onnx_spec(v)) for v in s] for s in sides]}}
+
+
+def _onnx_spec(value: Any) -> Spec:
+    dtype = value.type.removeprefix("tensor(").removesuffix(")")
+    shape = tuple(size if isinstance(size, int) else None for size in value.shape)
+    return Spec(value.name, {"float": "float32", "double": "float64"}.get(dtype, dtype), shape)
+
+
+def _indices(program: Program, file: Executable) -> dict[str, Any]:
+    """With a source model, the ranges of indices come from that."""
+    has_no_model = program.source and program.source.is_converted
+    return {"index_ranges": questions.index_ranges(file)} if has_no_model else {}
+
+
+def _halves_count(program: Program) -> bool:
+    return not any(spec.dtype == "float16" for spec in (*program.inputs, *program.outputs))
+
+
+def _check_types(wanted: Sequence[Spec], taken: Sequence[Spec]) -> None:
+    """The first axis may differ, as an app resizes that."""
+    for own, other in zip(wanted, taken, strict=True):
+        sizes = zip((own.shape or ())[1:], (other.shape or ())[1:], strict=False)
+        fits = not own.shape or not other.shape or len(own.shape) == len(other.shape)
+        fits = fits and all(a == b or None in (a, b) for a, b in sizes)
+        is_quantised_index = "int8" in own.dtype and other.dtype == "float32"
+        if not fits or (own.dtype != other.dtype and not is_quantised_index):
+            raise _refuse(
+                f"The file takes {other.name} as {other.type}, and the model takes {own.type}. "
+                "It was made from another model or function, or with another layout."
+            )
 
 
 def _match(

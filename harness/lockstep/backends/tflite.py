@@ -7,17 +7,19 @@ function is converted from the SavedModel that Lockstep writes for it.
 import ctypes
 import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from lockstep.arrays import Array, Spec
 from lockstep.backends import litert
 from lockstep.backends.cache import file_digest
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
 from lockstep.backends.xla import import_tensorflow
-from lockstep.errors import first_line
+from lockstep.errors import LockstepError, first_line, unknown
 from lockstep.model_source import Source, files_of
 from lockstep.outcome import Stage
 
@@ -26,6 +28,10 @@ _SIGNATURE = "serving_default"
 LARGE_FILE_BYTES = 32 << 20
 """From this size, the weights go after the flatbuffer, as they must past 2 GB. The ops are the
 same, and the converter does not copy the whole file several times to add its metadata."""
+
+SCHEMES = "float16", "dynamic", "int8", "int16"
+_CALIBRATED = "int8", "int16"
+INT16_OPS = "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"
 
 _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
@@ -36,14 +42,27 @@ class TfLite(Backend):
         "xnnpack": True,
         "float16_weights": False,
         "flex": False,
+        "quantize": "",
+        "keep_float": [],
     }
 
     def probe(self) -> Info:
+        scheme, kept = self.options["quantize"], self.options["keep_float"]
+        if scheme and scheme not in SCHEMES:
+            raise LockstepError(f"The option quantize: {unknown('scheme', scheme, SCHEMES)}")
+        if kept and (scheme != "int8" or not all(isinstance(name, str) for name in kept)):
+            raise LockstepError('keep_float is a list of tensors\' names, for quantize = "int8".')
         version = litert.import_litert()[1]
         self._tf = import_tensorflow()
         version = f"LiteRT {version}, converter {self._tf.__version__}"
         device = "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU"
-        return Info(version, device, embeds_weights=True, converts_files=True)
+        return Info(
+            version,
+            device,
+            embeds_weights=True,
+            converts_files=True,
+            calibrates=scheme in _CALIBRATED,
+        )
 
     def compile(self, program: Program) -> Executable:
         return _OfFile(self, program) if program.source else self.load(program)
@@ -51,15 +70,40 @@ class TfLite(Backend):
     def describe(self, program: Program) -> Mapping[str, Any]:
         return {"tflite_ops": self.load(program).contents.ops}
 
+    def _converted(
+        self, program: Program, shapes: Sequence[Spec], calibrates_only: bool = False
+    ) -> bytes:
+        source = program.source or _own_source(program)
+
+        def convert() -> bytes:
+            if calibrates_only or not self.options["keep_float"]:
+                return self._convert(source, shapes, program.calibration, calibrates_only)
+            calibrated = self._converted(program, shapes, calibrates_only=True)
+            # This is what QuantizationDebugger does, less its model for debugging.
+            quantise = importlib.import_module("tensorflow.lite.python.convert").mlir_quantize
+            return bytes(quantise(calibrated, denylisted_nodes=self._denylist(calibrated)))
+
+        if not program.source and not calibrates_only:
+            return convert()
+        files = [*files_of(Path(source.path)), *filter(None, [program.calibration])]
+        digests = [file_digest(file, self.context.cache) for file in files]
+        options = {**self.options, "keep_float": None} if calibrates_only else self.options
+        key = "tflite", digests, repr(source), repr(shapes), options, self._versions(source)
+        return self.context.cache.program(key, convert)
+
+    def _denylist(self, calibrated: bytes) -> list[str]:
+        """The tensors that `keep_float` names. Quantising drops parts of a fused tensor's name."""
+        names, found = litert.Contents(calibrated, None).tensor_names, list[str]()
+        for wanted in self.options["keep_float"]:
+            parts = set(wanted.rstrip("0123456789").split(";"))
+            alike = [n for n in names if parts <= set(n.rstrip("0123456789").split(";"))]
+            found += [wanted] if wanted in names else sorted(alike, key=len)[:1]
+        return list(dict.fromkeys(found))
+
     def load(self, program: Program, shapes: Sequence[Spec] = ()) -> litert.LiteRtExecutable:
         """`shapes` are those to convert a model on disk for, if not its own."""
         source = program.source or _own_source(program)
-        if program.source:
-            files = [file_digest(file, self.context.cache) for file in files_of(Path(source.path))]
-            key = "tflite", files, repr(source), repr(shapes), self.options, self._versions(source)
-            model = self.context.cache.program(key, lambda: self._convert(source, shapes))
-        else:
-            model = self._convert(source, ())
+        model = self._converted(program, shapes)
         _release_memory()
         signature = next(iter(litert.signatures_of(model)), None)
         executable = litert.LiteRtExecutable(
@@ -72,23 +116,36 @@ class TfLite(Backend):
         executable.input_names = _required(found, source.inputs, inputs)
         found = litert.match_names(source.outputs, outputs) if signature else outputs
         executable.output_names = _required(found, source.outputs, outputs)
+        executable.scheme = executable.contents.scheme(True) if self.options["quantize"] else ""
+        if self.options["keep_float"]:
+            executable.denylist = self._denylist(self._converted(program, shapes, True))
+        executable.cautions = executable.order_cautions() if program.source else ()
         return executable
 
     def _versions(self, source: Source) -> list[str]:
         keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
         return [self._tf.__version__, self._tf.__git_version__, *keras]
 
-    def _convert(self, source: Source, shapes: Sequence[Spec]) -> bytes:
-        lite = self._tf.lite
+    def _convert(
+        self, source: Source, shapes: Sequence[Spec], samples: Path | None, calibrates_only: bool
+    ) -> bytes:
+        lite, scheme = self._tf.lite, self.options["quantize"]
         try:
             converter = self._converter(source, shapes)
             converter.target_spec.supported_ops = {lite.OpsSet.TFLITE_BUILTINS}
             if self.options["flex"]:
                 converter.target_spec.supported_ops |= {lite.OpsSet.SELECT_TF_OPS}
-            if self.options["float16_weights"]:
+            if scheme or self.options["float16_weights"]:
                 converter.optimizations = [lite.Optimize.DEFAULT]
+            if scheme == "float16" or self.options["float16_weights"]:
                 converter.target_spec.supported_types = [self._tf.float16]
-            if sum(file.stat().st_size for file in files_of(Path(source.path))) > LARGE_FILE_BYTES:
+            if scheme == "int16":
+                converter.target_spec.supported_ops |= {getattr(lite.OpsSet, INT16_OPS)}
+            size = sum(file.stat().st_size for file in files_of(Path(source.path)))
+            if samples:
+                converter.representative_dataset = lambda: _calibration(source, samples)
+                converter._experimental_calibrate_only = calibrates_only
+            elif size > LARGE_FILE_BYTES:
                 converter._experimental_use_buffer_offset = True
             return bytes(converter.convert())
         except Exception as error:  # Its ConverterError is private, and derives from Exception.
@@ -114,6 +171,16 @@ class TfLite(Backend):
         specs = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in pairs}
         functions = [fixed.get_concrete_function(**specs)]
         return tf.lite.TFLiteConverter.from_concrete_functions(functions, loaded)
+
+
+def _calibration(source: Source, file: Path) -> Iterator[Any]:
+    """By name wherever the file has a signature: the converter's order is not the model's."""
+    with np.load(file) as stored:
+        count = len(source.inputs)
+        for start in range(0, len(stored), count):
+            values = [stored[f"arr_{start + n}"] for n in range(count)]
+            is_named = count > 1 and source.kind != "frozen_graph"
+            yield dict(zip(source.inputs, values, strict=True)) if is_named else values
 
 
 def _own_source(program: Program) -> Source:
@@ -177,7 +244,7 @@ class _OfFile(Executable):
                 raise
             self._error = error
 
-    def _for(self, inputs: Sequence[Array]) -> Executable:
+    def current_file(self, inputs: Sequence[Array]) -> Executable:
         shapes = [Spec.of("", value) for value in inputs]
         if (error := self._error) and shapes != self._shapes:
             if self._shapes and self._program.keeps_state:
@@ -194,13 +261,14 @@ class _OfFile(Executable):
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         try:
-            outputs = self._for(inputs).run(inputs)
+            outputs = self.current_file(inputs).run(inputs)
         except StageError as error:
             if self._error or not self._is_open or self._program.keeps_state:
                 raise
             self._error = error
-            outputs = self._for(inputs).run(inputs)
-        self.notes = self._current.notes
+            outputs = self.current_file(inputs).run(inputs)
+        current = self._current
+        self.notes, self.cautions, self.scheme = current.notes, current.cautions, current.scheme
         return outputs
 
     def restart(self) -> None:
@@ -208,4 +276,4 @@ class _OfFile(Executable):
             self._current.restart()
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
-        return self._for(inputs).prepare(inputs)
+        return self.current_file(inputs).prepare(inputs)

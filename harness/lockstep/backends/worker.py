@@ -60,6 +60,7 @@ class _Host:
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
+            "inspect": (self._inspect, Stage.RUN),
             "time": (self._time, Stage.RUN),
         }[request["do"]]
         for key in request.get("forget", ()):
@@ -130,7 +131,14 @@ class _Host:
             elif had != earlier:
                 raise LockstepError("The file's variables were lost with its worker. Run it again.")
         outputs = [np.asarray(value) for value in executable.run(inputs)]
-        return {"notes": executable.notes, "known_limits": executable.known_limits}, outputs
+        facts = ("notes", "known_limits", "cautions", "scheme")
+        return {name: getattr(executable, name) for name in facts}, outputs
+
+    def _inspect(self, request: Message, arrays: list[Array]) -> Reply:
+        count = len(request["sent"])
+        executable, inputs = self._take_inputs(request, arrays[:count])
+        questions = importlib.import_module("lockstep.backends.layers.questions")
+        return questions.answer(executable, inputs, request, arrays[count:])  # type: ignore[no-any-return]
 
     def _time(self, request: Message, arrays: list[Array]) -> Reply:
         """With `moving`, each call also transfers those inputs and its outputs."""
@@ -164,6 +172,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         request["explain"],
         request["source"] and Source.from_json(request["source"]),
         request["keeps_state"],
+        request["calibration"] and Path(request["calibration"]),
     )
 
 

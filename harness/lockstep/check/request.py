@@ -15,7 +15,7 @@ from lockstep.errors import UsageError
 from lockstep.record import folders
 from lockstep.settings import Settings
 
-CANDIDATE = "candidate"
+CANDIDATE, REFERENCE = "candidate", "reference"
 
 LIMITS: dict[str, tuple[type, float, float]] = {
     "seed": (int, 0, 2**63),
@@ -23,9 +23,17 @@ LIMITS: dict[str, tuple[type, float, float]] = {
     "min_snr": (float, -1000, 1000),
     "top_k": (int, 1, 10**9),
     "min_top_k": (float, 0, 1),
+    "min_cosine": (float, -1, 1),
+    "max_kl": (float, 0, 1e9),
+    "min_accuracy": (float, 0, 1),
+    "max_accuracy_drop": (float, 0, 1),
+    "remedy_seconds": (float, 1, 1e6),
 }
 
-_CANDIDATE_CLASSES = {".tflite": "TfLiteFile", ".vmfb": "VmfbFile"}
+_NEED_LABELS = "min_accuracy", "max_accuracy_drop"
+_THRESHOLDS = "min_snr", "top_k", "min_top_k", "min_cosine", "max_kl", *_NEED_LABELS
+
+_CANDIDATE_CLASSES = {".tflite": "TfLiteFile", ".onnx": "OnnxFile", ".vmfb": "VmfbFile"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,15 @@ class CheckRequest:
     min_snr: float | None = None
     top_k: int | None = None
     min_top_k: float | None = None
+    min_cosine: float | None = None
+    max_kl: float | None = None
+    labels: Any = None
+    min_accuracy: float | None = None
+    max_accuracy_drop: float | None = None
+    metrics_on: str | None = None
+    layers: bool = False
+    remedy: str | Path | None = None
+    remedy_seconds: float | None = None
 
     def given(self, *names: str) -> list[str]:
         values = {name: getattr(self, name) for name in names}
@@ -63,7 +80,16 @@ class CheckRequest:
 
     @property
     def thresholds(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.given("min_snr", "top_k", "min_top_k")}
+        return {name: getattr(self, name) for name in self.given(*_THRESHOLDS, "metrics_on")}
+
+    @property
+    def states_quality(self) -> bool:
+        return bool(self.given(*_THRESHOLDS))
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the model is itself a `.tflite` or an `.onnx` file."""
+        return self.is_on_disk and Path(self.model).suffix.lower() in (".tflite", ".onnx")
 
     @property
     def image_options(self) -> ImageOptions:
@@ -89,14 +115,26 @@ class CheckRequest:
         ):
             raise UsageError(f"--{names[0]} is for your own inputs. Name them with --inputs.")
         _ = self.image_options
-        if not self.candidate and (names := [*self.given("candidate_function"), *self.thresholds]):
+        if not self.candidate and (names := self.given("candidate_function", "remedy")):
             raise UsageError(f"--{names[0]} is for a shipped file. Name one with --candidate.")
-        if self.thresholds and self.given("rtol", "atol"):
+        if self.labels is None and (names := self.given(*_NEED_LABELS)):
+            raise UsageError(f"--{names[0]} needs the right answers. Give them with --labels.")
+        if self.labels is not None and self.inputs is None:
+            raise UsageError("--labels is for your own inputs. Name them with --inputs.")
+        if self.remedy_seconds and not self.remedy:
+            raise UsageError("--remedy_seconds is for --remedy. Give that a file to write.")
+        if self.remedy and os.path.lexists(self.remedy):
+            raise UsageError(f"{self.remedy} exists. Delete it, or give --remedy another name.")
+        if self.is_converted and not self.candidate:
+            raise UsageError(
+                f"{self.model} is a converted file. Pass it as --candidate, after the model that "
+                "it was made from. Or compare another file with it, as --candidate."
+            )
+        if (self.states_quality or self.remedy) and self.given("rtol", "atol"):
             raise UsageError("Judge the candidate by a tolerance or by its quality, not by both.")
         if self.write_test:
-            if self.candidate or not self.is_on_disk:
-                what = "a --candidate" if self.candidate else "a model that is not on disk"
-                raise UsageError(f"--write_test cannot include {what}. Leave one of them out.")
+            if not self.is_on_disk:
+                raise UsageError("--write_test needs a model that is on disk. Save it first.")
             for path in filter(Path.exists, (Path(self.write_test), self.inputs_of_test)):
                 raise UsageError(f"{path} exists. Delete it, or give --write_test another name.")
 
@@ -107,6 +145,8 @@ class CheckRequest:
 
     def adjust(self, settings: Settings, other_files: Iterable[Any] = ()) -> Settings:
         """Weights are embedded by default, and nothing is written inside the model's folder."""
+        if self.is_converted:
+            settings = dataclasses.replace(settings, reference_backend=REFERENCE)
         if "iree_weights" not in settings.origins:
             settings = dataclasses.replace(settings, iree_weights="constant")
         if self.is_on_disk:
@@ -116,29 +156,62 @@ class CheckRequest:
             if inside and "artifacts_dir" not in settings.origins:
                 elsewhere = Path(tempfile.gettempdir(), f"lockstep-{os.getuid()}")
                 settings = dataclasses.replace(settings, artifacts_dir=elsewhere)
-            for path in (settings.artifacts_dir, settings.cache_dir, self.write_test, *other_files):
+            for path in (
+                settings.artifacts_dir,
+                settings.cache_dir,
+                self.write_test,
+                self.remedy,
+                *other_files,
+            ):
                 if path and Path(path).resolve().is_relative_to(model):
                     raise UsageError(
                         f"{path} is inside the model's folder, where Lockstep never writes."
                     )
         folders.check_writable(settings.artifacts_dir)
+        if self.remedy and not os.access(Path(self.remedy).absolute().parent, os.W_OK):
+            raise UsageError(
+                f"Cannot write {self.remedy}. Give --remedy a path in a folder that exists."
+            )
         return settings
 
     def backends(self, settings: Settings, named: bool) -> dict[str, BackendSpec]:
         """The reference first. A candidate replaces the selection, unless backends are `named`."""
-        specs = registry.specs_of(settings, None if named or not self.candidate else ())
+        if not self.is_converted:
+            specs = registry.specs_of(settings, None if named or not self.candidate else ())
+        elif named:
+            raise UsageError(f"No backend can compile {self.model}. Leave out --target_backends.")
+        else:
+            specs = {REFERENCE: _file_backend(REFERENCE, Path(self.model), "", settings)}
         if self.candidate:
-            file = Path(self.candidate)
-            if file.suffix.lower() not in _CANDIDATE_CLASSES or not file.is_file():
-                raise UsageError(f"--candidate takes a .tflite or .vmfb file. {file} is none.")
-            factory = f"lockstep.backends.shipped:{_CANDIDATE_CLASSES[file.suffix.lower()]}"
-            # A file that is rebuilt under the same name must get a worker of its own.
-            built = registry.Options({"built": file.stat().st_ctime_ns})
-            spec = BackendSpec(CANDIDATE, factory, shared=built, origin="--candidate")
-            spec = spec.with_options(file=str(file.absolute()), function=self.candidate_function)
-            specs[CANDIDATE] = spec.with_settings(settings)
+            function = self.candidate_function
+            specs[CANDIDATE] = _file_backend(CANDIDATE, Path(self.candidate), function, settings)
+        targets = list(specs.values())[1:]
+        if (
+            self.states_quality
+            and not self.candidate
+            and not any(s.options.get("quantize") for s in targets)
+        ):
+            flag = self.given(*_THRESHOLDS)[0]
+            raise UsageError(f"--{flag} is for a shipped file. Name one with --candidate.")
+        if self.layers and not any(spec.has_layers for spec in targets):
+            raise UsageError(
+                "--layers is for a .tflite or an .onnx file. Name one with --candidate, or select "
+                "the backend tflite or onnxruntime."
+            )
         if len(specs) < 2:
             raise UsageError(
                 f"{next(iter(specs))} is the reference. Select a backend to compare with it."
             )
         return specs
+
+
+def _file_backend(name: str, file: Path, function: str, settings: Settings) -> BackendSpec:
+    if name == REFERENCE and not file.is_file():
+        raise UsageError(f"There is no {file}.")
+    if file.suffix.lower() not in _CANDIDATE_CLASSES or not file.is_file():
+        raise UsageError(f"--candidate takes a .tflite, .onnx or .vmfb file. {file} is none.")
+    factory = f"lockstep.backends.shipped:{_CANDIDATE_CLASSES[file.suffix.lower()]}"
+    # A file that is rebuilt under the same name must get a worker of its own.
+    built = registry.Options({"built": file.stat().st_ctime_ns})
+    spec = BackendSpec(name, factory, shared=built, origin=f"--{name}")
+    return spec.with_options(file=str(file.absolute()), function=function).with_settings(settings)

@@ -4,24 +4,29 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec, frozen
+from lockstep.backends.client import client_for
+from lockstep.backends.interface import Program
+from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, input_files
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, unknown
-from lockstep.model import files, input_roles
+from lockstep.model import converted_files, files, input_roles
 from lockstep.model.graph import Graph
-from lockstep.model.input_roles import Roles
+from lockstep.model.input_roles import Indices, Roles
 from lockstep.model.seeding import seeded
 from lockstep.model.tracing import Binding, Model
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
+from lockstep.settings import Settings
 from lockstep.settings.options import words
 
 
@@ -45,11 +50,15 @@ class Samples:
         return self.items
 
 
-def open_model(request: CheckRequest) -> tuple[Model, Sequence[str]]:
+def open_model(
+    request: CheckRequest, specs: Mapping[str, BackendSpec], settings: Settings
+) -> tuple[Model, Sequence[str]]:
     """The model, and the functions that the user named or else those that it serves."""
     named = words(request.functions)
 
     def load(served_only: bool) -> Model:
+        if request.is_converted:
+            return Model.build("model", lambda: _types_of(specs[REFERENCE], settings), ())
         tensors = {key: words(getattr(request, key)) for key in ("input_names", "output_names")}
         with seeded(0):
             root = files.load_model(
@@ -69,12 +78,31 @@ def open_model(request: CheckRequest) -> tuple[Model, Sequence[str]]:
     return model, named or model.served
 
 
+def _types_of(spec: BackendSpec, settings: Settings) -> Any:
+    """A module with the functions of the converted file that this backend runs."""
+    client, path = client_for(spec), Path(spec.options["file"])
+    if isinstance(failure := client.status(settings.backend_timeout), Failure):
+        raise UsageError(failure.summary)
+    facts = client.describe(Program("", (), ()), settings.backend_timeout)
+    if not facts:
+        raise UsageError(f"Cannot read the inputs and outputs of {path}. Convert it again.")
+    functions = facts["functions"].items()
+    types = {name: [[*map(Spec.from_json, side)] for side in sides] for name, sides in functions}
+    return converted_files.module_with_types(path, types)
+
+
 def _first_call(session: Session, graph: Graph, args: Sequence[Array]) -> Call:
     return Call(graph, tuple(args), session.model.initial, session.model.initial)
 
 
 def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles | None:
     """`None` if TensorFlow cannot run the function op by op on these arguments."""
+    if graph.has_no_ops:
+        ranges = _facts(session, graph, REFERENCE).get("index_ranges", ())
+        tables = ((s.name, own) for s, own in zip(graph.arguments, ranges, strict=False) if own)
+        return Roles(
+            {(name, None): Indices(own[0], own[1], "a table in the file") for name, own in tables}
+        )
     has_integers = any(value.dtype.kind in "iu" for value in args)
     if not has_integers and graph.op_types.isdisjoint(input_roles.INDEXING):
         return Roles()
@@ -85,13 +113,17 @@ def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles 
     return None if isinstance(found, Failure) else found
 
 
+def _facts(session: Session, graph: Graph, backend: str) -> Mapping[str, Any]:
+    unused = (np.zeros(()),) * len(graph.arguments)
+    plan = session.plan(_first_call(session, graph, unused), backend)
+    return {} if isinstance(plan, Failure) else session.describe(backend, plan)
+
+
 def _stated_ranges(session: Session, graph: Graph) -> Ranges:
     """The real values that a quantised candidate can take, for each input."""
     if CANDIDATE not in session.backends:
         return {}
-    unused = (np.zeros(()),) * len(graph.arguments)
-    plan = session.plan(_first_call(session, graph, unused), CANDIDATE)
-    facts = {} if isinstance(plan, Failure) else session.describe(CANDIDATE, plan)
+    facts = _facts(session, graph, CANDIDATE)
     pairs = zip(graph.arguments, facts.get("input_ranges", ()), strict=False)
     return {spec.name: (found[0], found[1]) for spec, found in pairs if found}
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.check.request import CheckRequest
+from lockstep.arrays import Array
+from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.check.samples import Sample
 from lockstep.compare.tolerance import Tolerance
 from lockstep.engine.session import Session
@@ -45,11 +46,42 @@ if __name__ == "__main__":
 '''
 
 
+_WITH_CANDIDATE = '''"""Compares a shipped file with its model, as one `lockstep check` did."""
+
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+import lockstep
+from lockstep import tf_test_utils
+
+HERE = Path(__file__).parent
+
+
+class CandidateTest(tf_test_utils.SavedModelTestCase):
+    def check(self, function, inputs):
+        with np.load(HERE / {inputs!r}) as stored:
+            samples = [tuple(stored[key] for key in keys) for keys in inputs]{labels}
+        result = lockstep.check_model(
+            {arguments},
+            functions=function,
+            inputs=samples,
+        )
+        result.assert_all_close()
+{tests}
+
+if __name__ == "__main__":
+    tf.test.main()
+'''
+
+
 def write_test(
     request: CheckRequest,
     samples: Mapping[str, Sequence[Sample]],
     session: Session,
     tolerance: Tolerance,
+    labels: Sequence[Array],
 ) -> None:
     path, model = Path(request.write_test or ""), str(request.model)
     lists = {key: words(getattr(request, key)) for key in ("tags", "input_names", "output_names")}
@@ -77,6 +109,27 @@ def write_test(
         limits=", ".join(f"{key}={value!r}" for key, value in tolerance.to_json().items()),
         tests="".join(tests),
     )
+    if request.candidate:
+        candidate = os.path.relpath(request.candidate, path.absolute().parent)
+        others = [name for name in list(session.backends)[1:] if name != CANDIDATE]
+        given = {
+            **load_options,
+            "candidate_function": request.candidate_function,
+            "backends": others,
+        }
+        given = {key: value for key, value in given.items() if value}
+        given.update(request.thresholds, **tolerance.to_json())
+        lines = [f"HERE / {relative!r}", f"candidate=HERE / {candidate!r}"]
+        lines += [f"{key}={value!r}" for key, value in given.items()]
+        if labels:
+            arrays["labels"] = np.concatenate(labels)
+            lines.append("labels=labels")
+        text = _WITH_CANDIDATE.format(
+            inputs=request.inputs_of_test.name,
+            labels='\n            labels = stored["labels"]' * bool(labels),
+            arguments=",\n            ".join(lines),
+            tests="".join(tests),
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         np.savez(request.inputs_of_test, allow_pickle=False, **arrays)

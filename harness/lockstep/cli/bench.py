@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", type=Path, help="A model's inputs, as for `lockstep check`.")
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
+    add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file of the model to time.")
+    add("--candidate_function", default="", help="The candidate's entry point or signature.")
     add("--seconds", type=number(float, 0, 3600), default=0.5, help="Time for each (default 0.5).")
     add("--results", "--output", "-o", type=Path, metavar="FILE", help="Save the timings as JSON.")
 
@@ -56,7 +58,16 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     elif arguments.target and "iree_weights" not in settings.origins:
         settings = dataclasses.replace(settings, iree_weights="constant")
     picked = [] if arguments.target else ops.named(arguments.ops)
+    request = None
+    if arguments.target and not is_test:
+        flags = "functions", "inputs", "shape", "range", "candidate", "candidate_function"
+        request = CheckRequest(arguments.target, **{key: getattr(arguments, key) for key in flags})
+    elif arguments.candidate:
+        raise UsageError("--candidate is for a model. Give the model that the file was made from.")
     specs = registry.specs_of(settings)
+    if request and request.candidate:
+        settings = request.adjust(settings)
+        specs = request.backends(settings, named=bool(arguments.target_backends))
     if arguments.results:
         check_writable(arguments.results.absolute().parent)
     load_engine(arguments, specs)
@@ -72,7 +83,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         given = {name: value for name in OPTIONS if (value := getattr(arguments, name))}
         found, problems = workloads_of(Path(arguments.target).absolute(), given, list(specs))
     else:
-        found = list(_of_model(arguments, session) if arguments.target else _of_ops(picked))
+        found = list(_of_model(request, session) if request else _of_ops(picked))
     rows = timing.measure_all(found, session, arguments.seconds, console.progress)
     console.progress.clear()
     result = {
@@ -106,15 +117,13 @@ def _of_ops(picked: Iterable[ops.CorpusOp]) -> Iterable[Workload]:
         yield dataclasses.replace(Workload.of_case(op.benchmark, op.name), excused=excused)
 
 
-def _of_model(arguments: argparse.Namespace, backends: Session) -> Iterable[Workload]:
+def _of_model(request: CheckRequest, backends: Session) -> Iterable[Workload]:
     from lockstep.bench.timing import Workload
     from lockstep.check import samples
     from lockstep.engine.session import Session
     from lockstep.record.call import Call
 
-    given = {name: getattr(arguments, name) for name in ("functions", "inputs", "shape", "range")}
-    request = CheckRequest(arguments.target, **given)
-    model, functions = samples.open_model(request)
+    model, functions = samples.open_model(request, backends.backends, backends.settings)
     session = Session(model, backends.backends.values(), settings=backends.settings)
     planned, left_out = samples.plan_samples(session, functions, request, seed=0, least=1)
     for name, why in left_out.items():

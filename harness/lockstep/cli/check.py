@@ -22,7 +22,11 @@ OPTIONS = (*BACKEND_OPTIONS, "artifacts_dir", "locate", "strict", "audit")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="A SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class.")
+    add(
+        "model",
+        help="A SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class. "
+        "With --candidate, also a float .tflite or .onnx file.",
+    )
     add("--functions", help="The functions to compare, with commas (default: those it serves).")
     add("--tags", help="The tags of a TF1 SavedModel that has several graphs.")
     add("--input_names", help="A frozen graph's inputs (default: its placeholders).")
@@ -51,11 +55,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=float, help="A relative tolerance, in place of the referee.")
     add("--atol", type=float, help="An absolute tolerance, in place of the referee.")
     add("--write_test", type=Path, help="Write this run as a test file.")
-    add("--candidate", type=Path, help="A .tflite or .vmfb file to compare with the model.")
+    add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file to compare with the model.")
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
-    add("--min_snr", type=number(*LIMITS["min_snr"]), help="Least SNR in dB (default 20).")
+    add("--min_snr", type=number(*LIMITS["min_snr"]), help="Least SNR in dB (default: a fair one).")
     add("--top_k", type=number(*LIMITS["top_k"]), help="The k of top-k agreement (default 1).")
     add("--min_top_k", type=number(*LIMITS["min_top_k"]), help="Least top-k agreement (default 0).")
+    for name, meaning in (
+        ("min_cosine", "Least mean cosine similarity of the output's rows, for embeddings."),
+        ("max_kl", "Largest mean KL divergence in nats, for logits or probabilities."),
+        ("min_accuracy", "Least share of --labels that the candidate gets right."),
+        ("max_accuracy_drop", "How far that share may be below the reference's."),
+    ):
+        add(f"--{name}", type=number(*LIMITS[name]), help=meaning)
+    add("--labels", help="A text, CSV, .json or .npy file of class numbers, or `folders`.")
+    add(
+        "--metrics_on",
+        help="The output that top-k, cosine, KL and accuracy are for (default: all).",
+    )
+    add("--layers", action="store_true", help="Give each layer's error, and name those at fault.")
+    add("--remedy", type=Path, metavar="FILE", help="Write a quantised file that is good enough.")
+    add("--remedy_seconds", type=number(*LIMITS["remedy_seconds"]), help="Its time (default 600).")
     add_results_files(parser)
 
 

@@ -51,7 +51,10 @@ def _open(
     session = session_for(
         bundle, [*(named or (not every_backend and bundle.failed) or bundle.outcomes)], settings
     )
-    return Comparison(session, bundle.call, bundle.outcomes, bundle.rules), list(bundle.failed)
+    recorded = Comparison(
+        session, bundle.call, bundle.outcomes, bundle.rules, quality=bundle.quality
+    )
+    return recorded, list(bundle.failed)
 
 
 def _suspects(recorded: Comparison, failed: list[str]) -> list[str]:
@@ -92,7 +95,7 @@ def locate(arguments: argparse.Namespace, settings: Settings) -> int:
             print(f"{found}\n", flush=True)
     if arguments.json:
         print_json(locations=answers)
-    elif not all(answer["why_not"] for answer in answers):
+    elif not all(answer["why_not"] or "layers" in answer for answer in answers):
         print(f"Write a bug report:  lockstep reduce {shlex.quote(str(arguments.bundle))}")
     return _status(answers)
 

@@ -1,8 +1,11 @@
 """How good a quantised model is, where agreeing up to rounding is not the question."""
 
+import dataclasses
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +13,44 @@ from lockstep.arrays import Array, widen
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import compare_top_k
 
+USUAL_SNR = 20.0
+"""The bar where no fair one is known. A file that passes below it gets a warning."""
+
+LEAST_SNR, MOST_SNR = 6.0, 80.0
+"""The limits of a fair bar. Below the first, the error is half as large as the signal."""
+
+_FEW_VALUES = 16
+"""With fewer, the reference's variance can be tiny by chance, so `LEAST_SNR` does not apply."""
+
+SNR, TOP_K, COSINE, KL, ACCURACY = "snr", "top_k", "cosine", "kl", "accuracy"
+
 
 @dataclass(frozen=True)
 class Thresholds:
-    min_snr: float = 20.0
+    """Each of the first fields is the flag of `lockstep check` that has its name."""
+
+    min_snr: float | None = None
     top_k: int = 1
     min_top_k: float = 0.0
+    min_cosine: float | None = None
+    max_kl: float | None = None
+    min_accuracy: float | None = None
+    max_accuracy_drop: float | None = None
+    metrics_on: str | None = None
+    bars: Mapping[str, float] = field(default_factory=dict)
+    """For each output, the fair signal-to-noise ratio. A stated `min_snr` replaces them."""
+    signals: Mapping[str, float] = field(default_factory=dict)
+    """For one sample of many: each output's variance over all of them."""
+
+    def bar(self, path: str) -> float:
+        return self.bars.get(path, USUAL_SNR) if self.min_snr is None else self.min_snr
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    path: str
+    metric: str
+    text: str
 
 
 class Quality:
@@ -27,37 +62,105 @@ class Quality:
 
     def __init__(self, thresholds: Thresholds) -> None:
         self.thresholds = thresholds
+        self.expected: dict[str, float] = {}
+        """For each output, the ratio that honest rounding gives on average."""
         self._sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
-        self._ranks: defaultdict[str, Array] = defaultdict(lambda: np.zeros(2))
+        self._means: defaultdict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(2))
+        """For a metric and an output: the sum over its rows, and their number."""
         self._columns: dict[tuple[str, int], Array] = {}
 
-    def add(self, path: str, expected: Array, actual: Array) -> None:
-        """Takes two arrays of one type, with NaN and infinities in the same places."""
+    def add(
+        self, path: str, expected: Array, actual: Array, labels: Array | None = None
+    ) -> dict[str, float]:
+        """Takes two arrays of one type, with NaN and infinities in the same places.
+
+        Returns how bad this sample is by each metric: the larger, the worse.
+        """
         finite = np.isfinite(expected)
         a, b = widen(expected[finite]), widen(actual[finite])
-        self._sums[path] += [
-            a.size,
-            a.sum().real,
-            np.sum(np.abs(a) ** 2),
-            np.sum(np.abs(a - b) ** 2),
-        ]
-        if expected.size and finite.all():
-            rows = widen(expected).real.reshape(-1, expected.shape[-1] if expected.ndim else 1)
-            sums = np.stack([np.full(rows.shape[1], len(rows)), rows.sum(0), (rows**2).sum(0)])
-            key = path, rows.shape[1]
-            self._columns[key] = self._columns.get(key, 0) + sums
-        if expected.ndim and expected.size and expected.shape[-1] > self.thresholds.top_k:
+        noise = float(np.sum(np.abs(a - b) ** 2))
+        self._sums[path] += [a.size, a.sum().real, np.sum(np.abs(a) ** 2), noise]
+        scores, width = {SNR: noise / max(a.size, 1)}, expected.shape[-1] if expected.ndim else 1
+        if not expected.size:
+            return scores
+        rows, theirs = (widen(side).real.reshape(-1, width) for side in (expected, actual))
+        if finite.all():
+            sums = np.stack([np.full(width, len(rows)), rows.sum(0), (rows**2).sum(0)])
+            self._columns[path, width] = self._columns.get((path, width), 0) + sums
+        if not self.has_metrics(path):
+            return scores
+        values = {}
+        if expected.ndim and width > self.thresholds.top_k:
             ranks = compare_top_k(path, expected, actual, Tolerance(top_k=self.thresholds.top_k))
-            self._ranks[path] += [ranks.total - ranks.differing, ranks.total]
+            values[TOP_K] = 1 - ranks.differing / ranks.total
+        if width > 1:
+            values[COSINE], values[KL] = _cosine(rows, theirs), _divergence(rows, theirs)
+        if labels is not None:
+            values[ACCURACY] = float(np.mean(_classes(theirs, rows) == labels))
+            values["reference"] = float(np.mean(_classes(rows, rows) == labels))
+        for metric, value in values.items():
+            self._means[metric, path] += value * len(rows), len(rows)
+            scores[metric] = value if metric == KL else -value
+        if labels is not None:
+            scores[ACCURACY] -= scores.pop("reference") / 2  # Its own mistakes come first.
+        return scores
+
+    def has_metrics(self, path: str) -> bool:
+        name = self.thresholds.metrics_on
+        return name is None or Tolerance(output=name).covers(path)
+
+    @property
+    def paths(self) -> list[str]:
+        return list(self._sums)
+
+    def signal(self, path: str) -> float:
+        count, total, power, _ = map(float, self._sums[path])
+        variance = power - total**2 / max(count, 1)
+        own = (variance if variance > 1e-12 * power else power) / max(count, 1)
+        return self.thresholds.signals.get(path, own)
+
+    def snr_of(self, path: str) -> float:
+        count, *_, noise = self._sums[path]
+        return decibels(self.signal(path), noise / max(count, 1))
 
     @property
     def snr(self) -> float:
         """In decibels."""
-        return min(map(_decibels, self._sums.values()), default=math.inf)
+        return min(map(self.snr_of, self._sums), default=math.inf)
+
+    @property
+    def weakest(self) -> str:
+        """The output that is nearest to its bar, or furthest below it."""
+        return min(self._sums, key=lambda p: self.snr_of(p) - self.thresholds.bar(p), default="")
+
+    def least_bar(self, path: str) -> float:
+        return LEAST_SNR if self._sums[path][0] >= _FEW_VALUES else -MOST_SNR
+
+    def fair_bar(self, path: str, expected_noise: float) -> float:
+        """The ratio that honest rounding gives, less a margin for chance.
+
+        Rounded weights give each column of an output one error, however many rows there are. So the
+        fewer the columns, the more an honest file's error can exceed what is expected.
+        """
+        width = max((w for own, w in self._columns if own == path), default=1)
+        draws = max(min(self._sums[path][0], 4 * width), 1)
+        margin = 4 + 10 * math.log10(1 + 4.4 / math.sqrt(draws) + 6 / draws)
+        self.expected[path] = min(decibels(self.signal(path), expected_noise), MOST_SNR)
+        bar = decibels(self.signal(path), expected_noise) - margin
+        return round(min(max(bar, self.least_bar(path)), MOST_SNR), 1)
+
+    def worst(self, metric: str) -> tuple[float, str] | None:
+        """A metric's mean on the output where that is worst, and that output."""
+        pairs = self._means.items()
+        means = [(float(total / rows), path) for (m, path), (total, rows) in pairs if m == metric]
+        return (max if metric == KL else min)(means, default=None)
+
+    def mean(self, metric: str) -> float | None:
+        return found[0] if (found := self.worst(metric)) else None
 
     @property
     def top_k_agreement(self) -> float | None:
-        return min((float(same / rows) for same, rows in self._ranks.values()), default=None)
+        return self.mean(TOP_K)
 
     @property
     def error_exceeds_input_effect(self) -> bool:
@@ -68,11 +171,58 @@ class Quality:
             for (path, _), (count, total, power) in self._columns.items()
         )
 
-    @property
-    def passes(self) -> bool:
-        agreement = self.top_k_agreement
-        ranks_pass = agreement is None or agreement >= self.thresholds.min_top_k
-        return self.snr >= self.thresholds.min_snr and ranks_pass
+    def shortfalls(self, scheme: str = "") -> list[Shortfall]:
+        limits, found = self.thresholds, []
+        for path in self._sums:
+            if not (snr := self.snr_of(path)) >= (bar := limits.bar(path)):
+                why = f"--min_snr={bar:g}"
+                if limits.min_snr is None and path in limits.bars:
+                    fair = f"the {bar:g} dB that rounding to {scheme or 'its types'} explains"
+                    why = fair if bar > LEAST_SNR else f"{bar:g} dB, the least for any file"
+                found.append(Shortfall(path, SNR, f"SNR {snr:.1f} dB is below {why}"))
+        drop, own = limits.max_accuracy_drop, self.mean("reference")
+        least = None if drop is None or own is None else own - drop - 1e-12
+        for metric, name, flag, limit in (
+            (TOP_K, f"top-{limits.top_k} agreement", "min_top_k", limits.min_top_k),
+            (COSINE, "cosine similarity", "min_cosine", limits.min_cosine),
+            (KL, "KL divergence", "max_kl", limits.max_kl),
+            (ACCURACY, "accuracy", "min_accuracy", limits.min_accuracy),
+            (ACCURACY, f"against {own or 0:.4g}, accuracy", "max_accuracy_drop", least),
+        ):
+            if limit is not None and (worst := self.worst(metric)):
+                if not (worst[0] <= limit if metric == KL else worst[0] >= limit):
+                    text = f"{name} {worst[0]:.5g} misses --{flag}={getattr(limits, flag):g}"
+                    found.append(Shortfall(worst[1], metric, text))
+        return found
+
+    def for_one_sample(self) -> Thresholds:
+        """The thresholds that the worst sample misses if all of them together do."""
+        limits = self.thresholds
+        misses_labels = any(s.metric == ACCURACY for s in self.shortfalls())
+        ranks: dict[str, Any] = {"top_k": 1, "min_top_k": 1.0} if misses_labels else {}
+        signals = {path: self.signal(path) for path in self._sums}
+        unlabelled = dataclasses.replace(limits, min_accuracy=None, max_accuracy_drop=None)
+        return dataclasses.replace(unlabelled, signals=signals, **ranks)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "snr_db": self.snr if math.isfinite(self.snr) else None,
+            "top_k": self.thresholds.top_k,
+            "top_k_agreement": self.top_k_agreement,
+            "cosine": self.mean(COSINE),
+            "kl": self.mean(KL),
+            "accuracy": self.mean(ACCURACY),
+            "reference_accuracy": self.mean("reference"),
+        }
+
+    def details(self) -> str:
+        """The metrics that `str` leaves out."""
+        cosine, divergence, accuracy = map(self.mean, (COSINE, KL, ACCURACY))
+        parts = [] if cosine is None else [f"cosine similarity {cosine:.5f}"]
+        parts += [] if divergence is None else [f"KL divergence {divergence:.2g}"]
+        if accuracy is not None:
+            parts.append(f"accuracy {accuracy:.1%}, the reference's {self.mean('reference'):.1%}")
+        return ", ".join(parts)
 
     def __str__(self) -> str:
         text = f"SNR {self.snr:.1f} dB"
@@ -81,10 +231,37 @@ class Quality:
         return text
 
 
-def _decibels(sums: Array) -> float:
-    count, total, power, noise = map(float, sums)
+def decibels(signal: float, noise: float) -> float:
     if not noise:
         return math.inf
-    variance = power - total**2 / count
-    signal = variance if variance > 1e-12 * power else power
-    return 10 * math.log10(signal / noise) if signal else -math.inf
+    return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
+
+
+def _cosine(a: Array, b: Array) -> float:
+    """The mean over rows. Two rows of zeros are alike."""
+    a, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in (a, b))
+    sizes = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
+    cosines = np.sum(a * b, 1) / np.where(sizes > 0, sizes, 1)
+    return float(np.where((a == b).all(1), 1, cosines).mean())
+
+
+def _are_probabilities(rows: Array) -> bool:
+    within = bool(rows.min() >= 0 and rows.max() <= 1)
+    return within and (rows.shape[1] == 1 or bool(np.allclose(rows.sum(1), 1, atol=0.02)))
+
+
+def _divergence(a: Array, b: Array) -> float:
+    """The mean over rows, in nats. Rows that are not probabilities are taken for logits."""
+    if _are_probabilities(a):
+        # A quantised softmax gives zero below half a step, which is 1/512 in int8.
+        a, b = np.log(np.maximum(a, 1e-30)), np.log(np.maximum(b, np.clip(a, 1e-30, 1 / 512)))
+    a, b = (np.nan_to_num(side, posinf=1e30, neginf=-1e30) for side in (a, b))
+    p, q = (side - np.logaddexp.reduce(side, 1, keepdims=True) for side in (a, b))
+    return max(float(np.sum(np.exp(p) * (p - q), 1).mean()), 0.0)
+
+
+def _classes(rows: Array, reference: Array) -> Array:
+    """One column is the probability, or the logit, of class 1."""
+    if rows.shape[1] > 1:
+        return np.asarray(rows.argmax(1))
+    return np.asarray(rows[:, 0] > (0.5 if _are_probabilities(reference) else 0))

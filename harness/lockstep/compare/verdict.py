@@ -9,6 +9,8 @@ import numpy as np
 from lockstep import console
 from lockstep.compare.tolerance import Tolerance
 
+WITHIN_QUANTISATION = "within quantisation error"
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -51,7 +53,7 @@ class Finding:
     type: str
     agrees: bool
     problem: str = ""
-    """A difference of shape or dtype, which leaves no values to compare."""
+    """What is wrong, where that is not a matter of single values: its shape, say."""
     wrong_type: str = ""
     """`shape` or `dtype`, with a `problem`."""
     is_constant: bool = False
@@ -69,6 +71,8 @@ class Finding:
     ruling: Ruling | None = None
     sharpness: float = 0.0
     """For an agreement: the smallest relative fault that would have been caught."""
+    by_quality: bool = False
+    """It is a quantised program's output, which its signal-to-noise ratio decides."""
     vacuous: str = ""
     """The warning for a comparison that almost any result would have passed."""
     wrong_bits: dict[int, bytes] | None = field(default=None, compare=False, repr=False)
@@ -93,6 +97,12 @@ class Verdict:
     def by_rounding(self) -> bool:
         """It agrees, and the referee was needed to decide that."""
         return self.agrees and any(f.ruling and f.ruling.rounding for f in self.findings)
+
+    @property
+    def agreement(self) -> str:
+        """What to call it if it agrees."""
+        is_quantised = any(finding.by_quality for finding in self.findings)
+        return WITHIN_QUANTISATION if is_quantised else "agrees"
 
     @property
     def sharpness(self) -> float:
@@ -120,7 +130,7 @@ def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0
     lines = []
     if not wrong:
         rounding = f" (rounding, up to {verdict.max_abs:.1e})" if verdict.by_rounding else ""
-        lines.append(f"{label}agrees{rounding}")
+        lines.append(f"{label}{verdict.agreement}{rounding}")
     for finding in wrong[:FINDINGS_SHOWN]:
         lines.append(f"{label}{finding.path}  {finding.type}   {headline(finding)}")
         lines += _details(finding, backend, reference)

@@ -13,6 +13,7 @@ from lockstep.backends.registry import BUILT_IN
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.verdict import Ruling, verdict_lines
+from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison
@@ -119,6 +120,12 @@ def summarise(location: Location) -> dict[str, Any]:
         "probes": prober.count if prober else 0,
         "programs": prober.programs if prober else 0,
     }
+    if report := location.layers:
+        ops = [
+            {"type": layer.op, "name": layer.name, "source": layer.source, "code": layer.code}
+            for layer in report.at_fault
+        ]
+        return {**facts, "stage": str(Stage.MISMATCH), "ops": ops, **report.to_json()}
     if not (probe and prober and location.trace):
         return facts
     comparison, backend = probe.comparison, location.backend
@@ -147,6 +154,8 @@ def lines(facts: dict[str, Any]) -> list[str]:
     backend, ops = facts["backend"], facts["ops"]
     if facts["why_not"]:
         return [f"{backend}: {facts['why_not']}"]
+    if "layers" in facts:
+        return [f"{backend} ({facts['stage']}), layer by layer", "", *summary_lines(facts)]
     if facts["control_flow"]:
         headline = "the loop or branch itself is at fault: no op inside it fails alone"
     elif len(ops) > 1:

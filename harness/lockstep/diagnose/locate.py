@@ -6,11 +6,14 @@ slice is judged by the referee.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from lockstep.diagnose import layers
+from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.comparison import Comparison
 from lockstep.model import slicing
@@ -41,6 +44,8 @@ class Location:
     unavailable: bool = False
     named_op: tuple[str, str, Site | None] | None = None
     """Where no slice fails: the type, name and source line of the op that the error names."""
+    layers: LayerReport | None = None
+    """For a file that is compared layer by layer, as it cannot be cut into slices."""
 
 
 def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None) -> Location:
@@ -48,7 +53,9 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
     session, call, reference = failed.session, failed.call, failed.reference
     progress(f"running {call.title} again on {backend}")
     for tries in range(1, REPEATS + 1):  # noqa: B007
-        again = replace(session.run(call, [reference, backend]), rules=failed.rules)
+        again = replace(
+            session.run(call, [reference, backend]), rules=failed.rules, quality=failed.quality
+        )
         if failure := again.failures.get(reference):
             op = failure.op and call.graph.describe_op(failure.op)
             where = f" The op is {op}." if op else ""
@@ -71,10 +78,16 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
     if not failure and again.rules and not replace(again, rules=()).stage(backend):
         why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
         return Location(backend, True, why)
-    if session.backends[backend].is_shipped_file:
-        return Location(
-            backend, True, "A shipped file cannot be cut into slices, so no op is named."
-        )
+    if (scheme := again.outcomes[backend].scheme) or session.backends[backend].is_shipped_file:
+        if failure:
+            return Location(backend, True, f"The file fails at {failure.stage}: {failure.summary}")
+        progress(f"comparing the layers of {backend}")
+        findings = again.verdicts[backend].findings
+        bars = [
+            -20 * math.log10(f.sharpness or 1) for f in findings if f.by_quality and not f.agrees
+        ]
+        report = layers.analyse([again], backend, True, max(bars, default=0) if scheme else None)
+        return Location(backend, True, report.why_not, layers=None if report.why_not else report)
     prober = Prober(session, signature, progress)
     try:
         found = _Search(prober, trace_call(call.graph, call.values(reference)), tries > 1).find()

@@ -22,7 +22,7 @@ def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Ses
     own = dataclasses.replace(settings, reference_backend=specs[0].name, config=ConfigFile())
     own = dataclasses.replace(own, audit=settings.audit or bundle.audited)
     session = Session(None, specs, settings=own)
-    session.rules = bundle.rules
+    session.rules, session.quality = bundle.rules, bundle.quality
     return session
 
 

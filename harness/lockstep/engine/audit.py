@@ -25,13 +25,8 @@ from lockstep.engine.evaluation import (
     CannotDecide,
     Evaluation,
 )
-from lockstep.engine.op_judge import (
-    CannotAudit,
-    OpJudge,
-    OpReport,
-    SumProbe,
-    refuse_shipped_file,
-)
+from lockstep.engine.op_judge import OpJudge, OpReport
+from lockstep.engine.sum_probe import CannotAudit, SumProbe, refuse_shipped_file
 from lockstep.model import error_model, float64, slicing
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import OutOfSteps, Tensor

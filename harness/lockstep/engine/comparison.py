@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lockstep.arrays import Array
 from lockstep.compare.picture import picture
+from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import EXACT, LIMITS, Rules, Tolerance, as_tolerances
 from lockstep.compare.verdict import Verdict
 from lockstep.engine import judging, messages
@@ -57,6 +58,8 @@ class Comparison:
     """Those that disagree so far, in a test that ended before it could state a tolerance."""
     audits: bool = False
     """Whether every op is judged too, and not only where the referee needs that."""
+    quality: Mapping[str, Thresholds] = field(default_factory=dict)
+    """For a backend that is judged by its quality, if not by the fair bar for this one call."""
     structure: Any = None
     """The nest that the function returns."""
     status: CallStatus = field(default_factory=CallStatus)
@@ -245,6 +248,7 @@ class Comparison:
             {backend: Stage(stage) for backend, stage in self.failed.items()},
             self.rules,
             self.audits,
+            self.quality,
         )
         bundles.write(path, bundle, message or self.message(path), facts, programs)
         return path
@@ -264,7 +268,7 @@ class Comparison:
                 locations = (answer := self.locate()).by_backend
                 for facts in locations.values():
                     manifest.write_location(folder, facts)
-                sliced = not all(facts["why_not"] for facts in locations.values())
+                sliced = not all(f["why_not"] or "layers" in f for f in locations.values())
                 ending, step = [str(answer), ""], "reduce" if sliced else step
             ending.append(messages.next_command(step, folder))
         stored = {"bundle": str(folder)} if folder else {}

@@ -249,9 +249,7 @@ class Evaluation:
         """For a large model: the same test, with each value's error measured against how much
         TensorFlow's own rounding moves that value."""
         exact, eps = self.run.results[path], precision(actual.dtype).eps
-        if actual.dtype not in (np.float32, np.float64) or not self.is_large(path):
-            return Fit(False)
-        if (shares := self._shares.get(path)) is None:
+        if actual.itemsize < 4 or (shares := self._shares.get(path)) is None:
             return Fit(False)
         typical = max(float(np.median(shares[:: shares.size // 4096 + 1])), eps / 4)
         if not (typical < HARMLESS and shares.max() < 0.01):
@@ -295,14 +293,14 @@ class Evaluation:
         return np.asarray(mask.reshape(actual.size, -1).any(1)) if flat.size > actual.size else mask
 
     def beyond_poorest_kernel(
-        self, path: str, actual: Array, runs: int, factor: float = 2, few: float = 0
+        self, path: str, actual: Array, runs: int, factor: float = 2
     ) -> Array:
         """A flat mask of the values that are further from float64, and from `tf`, than this many
-        times what the poorest kernels did. A mask whose mean is at most `few` may hold too many."""
+        times what the poorest kernels did."""
         if runs > WORST_RUNS[0] and actual.size >= LARGE_OUTPUT and runs not in self._worst:
             # More runs only clear more values, and on a large tensor they are slow.
             mask = self.beyond_poorest_kernel(path, actual, WORST_RUNS[0], factor)
-            if mask.mean() <= few:
+            if not mask.any():
                 return mask
         flat, worst, mask = actual.reshape(-1), self.worst(path, runs), np.empty(actual.size, bool)
         exact, from_tf = (v.reshape(-1) for v in (self.run.results[path], self.tf_results[path]))

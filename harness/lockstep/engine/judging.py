@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import dtype_name
+from lockstep.arrays import dtype_name, is_inexact
 from lockstep.compare.outputs import compare_output
-from lockstep.compare.tolerance import governing
+from lockstep.compare.tolerance import ANY_FINITE, Tolerance, governing
 from lockstep.compare.verdict import Finding, Ruling, Verdict
 from lockstep.console import plural
+from lockstep.engine import quantised
 from lockstep.engine.evaluation import CannotDecide
-from lockstep.engine.op_judge import CannotAudit
 from lockstep.engine.referee import Referee
+from lockstep.engine.sum_probe import CannotAudit
 
 if TYPE_CHECKING:
     from lockstep.engine.comparison import Comparison
@@ -28,6 +29,7 @@ EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
+NO_REFEREE = "with no source model, the float64 referee is absent"
 _ALL_XLA = (
     "it holds an XlaCallModule op, as jax2tf writes. TensorFlow runs that op on XLA, so the "
     "reference is XLA too, and neither the referee nor locate can see inside it"
@@ -57,14 +59,22 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
     expected, actual = comparison.results(reference), comparison.results(backend)
     # Without input values, there are no better ones that a warning could ask for.
     has_inputs = any(value.size for value in comparison.call.args)
+    judges_quality, by_quality = bool(outcome.scheme or backend in comparison.quality), set()
     for path in outputs if outcome.hides_variables else expected:
         value, is_output = expected[path], path in outputs
         limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
+        if judges_quality and limits == Tolerance() and is_inexact(value.dtype):
+            limits = ANY_FINITE
+            by_quality.add(path)
         inquire = functools.partial(referee.rule, backend, path)
         findings.append(
             compare_output(path, value, actual[path], limits, inquire, is_output and has_inputs)
         )
     notes, warnings = _ranked_only(comparison, findings)
+    if pooled := [finding for finding in findings if finding.path in by_quality and finding.agrees]:
+        judged, own_notes, own_warnings = quantised.judge_one_call(comparison, backend, pooled)
+        findings = [next((own for own in judged if own.path == f.path), f) for f in findings]
+        notes, warnings = notes + own_notes, warnings + own_warnings
     warnings += _warnings(comparison, backend, findings)
     if comparison.audits and not comparison.session.backends[backend].is_tf:
         try:
@@ -78,6 +88,7 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
         except (CannotAudit, CannotDecide) as error:
             warnings.append(f"--audit could not judge the ops: {error}")
     agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
+    notes += [NO_REFEREE] * comparison.call.graph.has_no_ops
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
     if not all(finding.agrees for finding in findings):
         notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
@@ -143,6 +154,8 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
         warnings.append(NOTHING_TO_COMPUTE)
     if "XlaCallModule" in comparison.call.graph.op_types:
         warnings.append(_ALL_XLA)
+    if comparison.session.calibrates(backend):
+        warnings += quantised.calibration_warnings(len(comparison.call.calibration) or 1)
     if specs[backend].computes_like(specs[reference]):
         warnings.append(f"{backend} is the reference, {reference}, under another name")
     return warnings

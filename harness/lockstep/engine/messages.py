@@ -29,7 +29,9 @@ def describe(comparison: Comparison, bundle: Path | None) -> str:
     elif not lines and not comparison.verdicts:
         return f"Nothing was compared in {title}: only the reference ran."
     elif not lines:
-        lines = [f"Every backend agrees with {reference} in {title}", ""]
+        words = {verdict.agreement for verdict in comparison.verdicts.values()}
+        relation = "agrees with" if words == {"agrees"} else "passes against"
+        lines = [f"Every backend {relation} {reference} in {title}", ""]
     width = max(map(len, comparison.outcomes))
     for name in (name for name in comparison.targets if name not in missing):
         if name in comparison.verdicts and name not in comparison.expected:
@@ -88,7 +90,7 @@ def overview(comparison: Comparison) -> list[tuple[str, str, str, str]]:
     for name in comparison.outcomes:
         verdict, stage = comparison.verdicts.get(name), comparison.stage(name)
         result = "reference" if name == comparison.reference else "not compared"
-        result = f"FAILS: {stage}" if stage else "agrees" if verdict else result
+        result = f"FAILS: {stage}" if stage else verdict.agreement if verdict else result
         notes = [one_line(comparison, name)] if stage else []
         notes += [*verdict.notes, *verdict.warnings] if verdict else []
         rows.append((name, result, f"{verdict.max_abs:.1e}" if verdict else "", "; ".join(notes)))

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
+from lockstep.arrays import Array, dtype_name, is_inexact, same_bits
 from lockstep.compare import residuals, ties
 from lockstep.compare.precision import precision
 from lockstep.compare.tolerance import Tolerance
@@ -26,17 +25,13 @@ from lockstep.engine.evaluation import (
     FEW_VALUES,
     LARGE_OUTPUT,
     WORST_RUNS,
-    Budget,
     Evaluation,
     Fit,
     special_values_differ,
 )
+from lockstep.engine.sum_probe import SumProbe
 from lockstep.model import error_model, float64, slicing
 from lockstep.model.op_recording import Step
-from lockstep.record.call import Call
-
-if TYPE_CHECKING:
-    from lockstep.engine.session import Session
 
 FUSION_SLACK = 1.25, 3.0
 """How much further than a good kernel's a fused program's error may be: in 16 bits, and in more."""
@@ -46,10 +41,6 @@ DECOMPOSITION_EPS = 32
 
 HARMLESS_EPS = 256
 """A float32 or float64 function may be approximated this coarsely over a whole tensor."""
-
-
-class CannotAudit(Exception):
-    """The backend cannot give the call's intermediates. The text says why."""
 
 
 @dataclass
@@ -66,89 +57,6 @@ class OpReport:
     wrong_zero: str = ""
     """A sign of zero that the op does not leave open. It is a fault only if it changes a result."""
     sharpness: float = 0.0
-
-
-def refuse_shipped_file(session: Session, backend: str) -> None:
-    if session.backends[backend].is_shipped_file:
-        raise CannotAudit("a shipped file runs no other program")
-
-
-class SumProbe:
-    """Tells a sum that adds in a poor order or a narrow type from one that is wrong."""
-
-    def __init__(self, session: Session, backend: str, budget: Budget) -> None:
-        self._session, self._backend, self._budget = session, backend, budget
-        self._exact_sums: dict[str, bool] = {}
-
-    def is_honest_sum(self, evaluation: Evaluation, path: str, step: Step, error: float) -> bool:
-        """Whether a sum's kernel is only imprecise. `error` is its relative error in the call.
-
-        It must be as imprecise on its own as it was in the call, or something else is the cause.
-        """
-        call, exact = evaluation.call, evaluation.run.results[path]
-        refuse_shipped_file(self._session, self._backend)
-        alone = self._session.run(call, [self._backend]).outcomes[self._backend]
-        if alone.failure or alone.outputs[0].shape != exact.shape:
-            raise CannotAudit(f"{step} cannot be run alone")
-        if residuals.measure(alone.outputs[0], exact, lambda _, y: np.ones(1)).relative < error / 3:
-            return False
-        return self.adds_exactly(call, path, step)
-
-    def adds_exactly(self, call: Call, path: str, step: Step) -> bool:
-        """On small whole numbers no order of adding can round, even in 16 bits. So an honest kernel
-        gives exactly the right answer there, and one that drops, scales or narrows does not."""
-        refuse_shipped_file(self._session, self._backend)
-        if (key := call.graph.fingerprint) not in self._exact_sums:
-            terms = _term_count(self._session, call, self._backend, self._budget, path)
-            probe = _with_whole_numbers(call, terms)
-            outcome = self._session.run(probe, [self._backend]).outcomes[self._backend]
-            right = Evaluation(
-                self._session, probe, self._backend, self._budget, rounded=()
-            ).run.results[path]
-            if outcome.failure or outcome.outputs[0].shape != right.shape:
-                raise CannotAudit(f"{step} cannot be run alone")
-            # An average divides, which rounds unless its count is a power of two.
-            is_mean = step.op.type == "Mean"
-            divides = math.frexp(terms)[0] != 0.5 if is_mean else step.op.type.startswith("AvgPool")
-            limits = precision(outcome.outputs[0].dtype)
-            allowed = divides * (2 * limits.eps * np.abs(right) + limits.floor)
-            self._exact_sums[key] = bool(
-                np.all(np.abs(widen(outcome.outputs[0]) - right) <= allowed)
-            )
-        return self._exact_sums[key]
-
-
-def _term_count(session: Session, call: Call, backend: str, budget: Budget, path: str) -> float:
-    """The most terms in any one of a sum's results. For an average it is an upper bound."""
-    ones = [
-        np.ones_like(v) if is_inexact(v.dtype) else v for v in (*call.args, *call.state.values())
-    ]
-    state = dict(zip(call.state, ones[len(call.args) :], strict=True))
-    counting = Call(call.graph, tuple(ones[: len(call.args)]), state, state)
-    counts = Evaluation(session, counting, backend, budget, rounded=()).run.results[path]
-    return max(float(np.abs(counts).max()), max(v.size for v in ones) / counts.size)
-
-
-def _with_whole_numbers(call: Call, terms: float) -> Call:
-    """The same call on whole numbers, so small and sparse that no running total needs rounding."""
-    random, first = np.random.default_rng(0), True
-
-    def fill(value: Array) -> Array:
-        nonlocal first
-        if not is_inexact(value.dtype):
-            return value
-        # A running total wanders about the root of its number of terms from zero.
-        room = 2 / precision(value.dtype).eps / 8 / math.sqrt(terms) if first else 1
-        first = False
-        # Where there is room, the totals get more digits than a narrower type would keep.
-        largest = int(np.clip(room, 1, 127 if value.itemsize > 2 else 1))
-        sizes = random.integers(1, largest + 1, value.shape) * (
-            random.random(value.shape) < room**2
-        )
-        return np.asarray(sizes * (random.integers(0, 2, value.shape) * 2 - 1)).astype(value.dtype)
-
-    args, state = tuple(map(fill, call.args)), {name: fill(v) for name, v in call.state.items()}
-    return Call(call.graph, args, state, state)
 
 
 @dataclass(frozen=True)
@@ -227,19 +135,14 @@ class OpJudge:
         )
         if fit.passes:  # So tf is the side that is far from float64.
             return self.by_default_tolerance(path, actual)
-        if op in ("Softmax", "LogSoftmax") and actual.itemsize > 2:
+        if op in error_model.ABSORBING and actual.dtype.kind == "f" and actual.itemsize > 2:
             lost = error_model.absorbed(op, exact, eps / 2)
             nearer = exact + np.sign(actual - exact) * np.maximum(np.abs(actual - exact) - lost, 0)
             if evaluation.against_good_kernel(path, nearer.astype(actual.dtype), slack=1.25).passes:
                 sharpness = max(fit.sharpness, float(np.linalg.norm(lost) / np.linalg.norm(exact)))
-                cause = residual.rms, f"{self.name} adds in a poor order"
-                return OpReport(imprecise=cause, sharpness=sharpness)
-        # Real data has long runs of one sign, and terms whose last bits are all alike. The errors
-        # of adding those outgrow a random walk's. Such a sum must still pass the experiments below.
-        few = 0.0 if op not in error_model.SUMS else 1.0 if actual.itemsize > 2 else 0.01
-        beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], few=few)
-        if 0 < beyond.mean() <= few:
-            beyond = evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1], factor=8)
+                poor = residual.rms, f"{self.name} {error_model.ABSORBING[op]}"
+                return OpReport(imprecise=poor, sharpness=sharpness)
+        beyond = self._beyond_any_kernel(path, actual)
         if beyond.any():
             if evaluation.reference_is_off(path, right):  # Then float64 is no guide to this op.
                 return self.by_default_tolerance(path, actual)
@@ -283,6 +186,17 @@ class OpJudge:
             return OpReport(imprecise=(residual.rms, f"{self.name} {cause}"), sharpness=sharpness)
         remark = f" No honest kernel is off by {residual.relative:.1e} of the whole result."
         return self._fault(path, actual, evaluation.beyond_good_kernel(path, actual, exact), remark)
+
+    def _beyond_any_kernel(self, path: str, actual: Array) -> Array:
+        """A flat mask of the values that no honest kernel could give."""
+        evaluation = self.evaluation
+        if self.step.op.type in error_model.SUMS:
+            runs = WORST_RUNS[actual.size < LARGE_OUTPUT]
+            if not (beyond := evaluation.beyond_poorest_kernel(path, actual, runs)).any():
+                return beyond
+            split = self.sums.in_parts(evaluation.call, self.step, actual, beyond)
+            actual = actual if split is None else split
+        return evaluation.beyond_poorest_kernel(path, actual, WORST_RUNS[1])
 
     def _zero_signs(self, actual: Array, right: Array) -> OpReport:
         if not zero_signs_differ(actual, right).any():

@@ -1,12 +1,15 @@
 """Prepares a graph for a backend: a `Program`, and how to feed it from a call."""
 
+import dataclasses
 import shutil
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, Spec, same_bits
 from lockstep.backends.client import Ready
@@ -39,6 +42,22 @@ class ProgramPlan:
     """How the function reaches the backend, for users."""
     compile_errors: dict[tuple[BackendSpec, bool], Failure] = field(default_factory=dict)
     """Remembered, so that calling in a loop does not compile in a loop."""
+
+    _calibrated: list[Any] = field(default_factory=list, init=False)
+
+    def calibrated(self, samples: object, inputs: Iterable[Sequence[Array]]) -> "ProgramPlan":
+        """The plan for a backend that calibrates on these inputs. `samples` identifies them."""
+        if not self._calibrated or self._calibrated[0] is not samples:
+            folder = scratch_folder("calibration")
+            program = dataclasses.replace(self.program, calibration=folder / "inputs.npz")
+            weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
+            specs = program.inputs
+            fitting = (x for x in inputs if all(map(Spec.admits, specs, (v.shape for v in x))))
+            values = (v.astype(bytes) if v.dtype == object else v for x in fitting for v in x)
+            np.savez(folder / "inputs.npz", *values)
+            plan = dataclasses.replace(self, program=program, compile_errors={})
+            self._calibrated[:] = samples, plan
+        return self._calibrated[1]  # type: ignore[no-any-return]
 
     def inputs(self, values: Sequence[Array | None]) -> list[Array]:
         return [value for slot in self.slots if (value := values[slot]) is not None]

@@ -25,6 +25,7 @@ from lockstep.compare.verdict import Ruling
 from lockstep.console import plural
 from lockstep.engine.audit import Audit, Auditor
 from lockstep.engine.evaluation import (
+    HARMLESS,
     LARGE_GRAPH,
     WORST_RUNS,
     Budget,
@@ -33,7 +34,8 @@ from lockstep.engine.evaluation import (
     Fit,
     special_values_differ,
 )
-from lockstep.engine.op_judge import CannotAudit, near_audited
+from lockstep.engine.op_judge import near_audited
+from lockstep.engine.sum_probe import CannotAudit
 from lockstep.errors import first_line
 from lockstep.model import error_model, float64, suspects
 from lockstep.outcome import Failure
@@ -102,6 +104,8 @@ class Referee:
     def rule(self, backend: str, path: str) -> Ruling:
         """Never raises: a bug of the referee's own is a ruling that it cannot decide."""
         comparison, reference = self.comparison, self.comparison.reference
+        if self._call.graph.has_no_ops:
+            return Ruling(None, "there is no source model to run in float64")
         expected, actual = (comparison.results(name)[path] for name in (reference, backend))
         raw = compare_values(
             path,
@@ -188,8 +192,14 @@ class _Case:
             return None
         if (fit := evaluation.against_yardstick(path, actual, right)).passes:
             return self._agreement(fit)
-        if (fit := evaluation.against_repeats(path, actual)).passes:
-            return self._agreement(fit)
+        if evaluation.is_large(path):
+            of_tf, own = self._relative_errors()
+            if of_tf < 10 * HARMLESS and (fit := evaluation.against_repeats(path, actual)).passes:
+                return self._agreement(fit)
+            if own > 3 * of_tf > 30 * HARMLESS:
+                return (
+                    None  # In 16 bits tf is a good kernel, so a slow simulation would say no too.
+                )
         fit = evaluation.against_good_kernel(path, actual)
         is_clear = (
             4 * evaluation.deviation(path).typical_share < LEAST_SHARP

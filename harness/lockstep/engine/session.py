@@ -18,6 +18,7 @@ from lockstep.backends.cache import Cache
 from lockstep.backends.client import Client, client_for, start_workers
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import Message
+from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.engine import dumping, tensorflow_worker
 from lockstep.engine.comparison import Comparison, stated_tolerances
@@ -77,6 +78,9 @@ class Session:
             for rule in config.tolerances
         ]
         self.rules = self.canonical([in_file, stated_tolerances(tolerances, rtol=rtol, atol=atol)])
+        self.quality: Mapping[str, Thresholds] = {}
+        self.calibration: dict[Graph, Sequence[tuple[Array, ...]]] = {}
+        """For a function, the arguments that backends which quantise are calibrated on."""
         path = settings.dump_config
         self.dumper = dumping.dumper_for(dump_config.load(path)) if path else None
         if not all(spec.is_tf for spec in self.backends.values()):
@@ -162,6 +166,7 @@ class Session:
             states = {name: {k: value for k, (value, _) in last[name].items()} for name in names}
             writers = {name: [writer for _, writer in last[name].values()] for name in names}
             call = Call(graph, binding.args, states[names[0]], initial, states, writers=writers)
+            call = dataclasses.replace(call, calibration=self.calibration.get(graph, ()))
             if not (graph.written or graph.resources):
                 locked.close()  # A call that changes nothing may overlap with others.
             earlier = {name: self._earlier_calls(call, name) for name in names}
@@ -198,6 +203,10 @@ class Session:
     def converts_files(self, backend: str) -> bool:
         ready = None if self.backends[backend].is_tf else self.client(backend).ready
         return bool(ready and ready.info.converts_files)
+
+    def calibrates(self, backend: str) -> bool:
+        ready = None if self.backends[backend].is_tf else self.client(backend).ready
+        return bool(ready and ready.info.calibrates)
 
     def _why_not_from_file(self, call: Call, backend: str) -> str:
         """For a backend that converts a model's own files: why it cannot for this call."""
@@ -238,7 +247,9 @@ class Session:
                     self.client(name).interrupt()
             raise
         described = {name: self._with_route(name, outcomes[name]) for name in names}
-        return Comparison(self, call, described, self.rules, audits=self.settings.audit)
+        return Comparison(
+            self, call, described, self.rules, audits=self.settings.audit, quality=self.quality
+        )
 
     def dump(self, comparison: Comparison, net_name: str = "") -> list[str]:
         """Writes a call's tensor dump, if dumps are on. Returns a line for each that failed."""
@@ -281,10 +292,20 @@ class Session:
             and call.graph.source
             and not self._why_not_from_file(call, backend)
         ):
-            return plan_for(call.graph, values, call.initial, ready, timeout, from_file=True)
-        plan = failed.get(key) or plan_for(call.graph, values, call.initial, ready, timeout)
+            plan = plan_for(call.graph, values, call.initial, ready, timeout, from_file=True)
+        else:
+            plan = failed.get(key) or plan_for(call.graph, values, call.initial, ready, timeout)
         if isinstance(plan, Failure):
             failed[key] = plan
+        elif ready.info.calibrates:
+            # A program for fixed shapes may fit none of the samples, and then has the call's own.
+            own, shapes = call.args_on(backend), [value.shape for value in call.args]
+            fits = plan.program.source or any(
+                [v.shape for v in x] == shapes for x in call.calibration
+            )
+            samples = call.calibration if call.calibration and fits else None
+            calls = (dataclasses.replace(call, own_args={backend: x}) for x in samples or [own])
+            return plan.calibrated(samples or own, (plan.inputs(c.values(backend)) for c in calls))
         return plan
 
     def made_plan(self, call: Call, backend: str) -> ProgramPlan | None:
@@ -325,14 +346,20 @@ class Session:
         return Outcome(failure=result) if isinstance(result, Failure) else result
 
     def _request(
-        self, request: Message, call: Call, backend: str, plan: ProgramPlan, explain: bool = False
+        self,
+        request: Message,
+        call: Call,
+        backend: str,
+        plan: ProgramPlan,
+        explain: bool = False,
+        more: Sequence[Array] = (),
     ) -> tuple[Message, list[Array]] | Failure:
         client, slots = self.client(backend), call.graph.slots
         inputs = plan.inputs(call.values(backend))
         state = [i for i, slot in enumerate(plan.slots) if slots[slot].kind != "argument"]
         hold = range(len(inputs)) if request["do"] == "time" else state
         answer = plan.compile_errors.get((client.spec, explain)) or client.request(
-            request, plan.program, inputs, hold, self.settings.backend_timeout, explain
+            request, plan.program, inputs, hold, self.settings.backend_timeout, explain, more
         )
         # One plan of a model on disk serves all shapes, and only some of them may be refused.
         is_final = not plan.program.source
@@ -362,6 +389,8 @@ class Session:
             updates,
             notes=(*reply["notes"], *[f"it ran Lockstep's copy of the model: {why}"] * bool(why)),
             known_limits=tuple(reply["known_limits"]),
+            cautions=tuple(reply["cautions"]),
+            scheme=reply["scheme"],
             precomputed=plan.precomputed,
             hides_variables=plan.updates is None,
             route_text=plan.route,
@@ -376,6 +405,18 @@ class Session:
                 failure, summary=f"{failure.summary} (with dynamic shapes)"
             )
         return dataclasses.replace(outcome, failure=failure, route=route)
+
+    def inspect(
+        self, calls: Sequence[Call], backend: str, question: Message, more: Sequence[Array] = ()
+    ) -> tuple[Message, list[Array]] | Failure:
+        """Asks about the file that a backend runs for the first call: see `layers.questions`.
+
+        Without `more`, the question comes with the inputs of each call.
+        """
+        if isinstance(plan := self.plan(calls[0], backend), Failure):
+            return plan
+        more = more or [value for call in calls for value in plan.inputs(call.values(backend))]
+        return self._request({"do": "inspect", **question}, calls[0], backend, plan, more=more)
 
     def time(self, call: Call, backend: str, calls: int, with_transfers: bool) -> Message | Failure:
         """Times a call where it runs. The answer has the mean `seconds` of this many calls.

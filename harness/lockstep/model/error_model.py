@@ -156,11 +156,21 @@ def flushed(op: str, size: Array) -> Array:
     return np.asarray(lost + size * lost.sum(-1, keepdims=True))
 
 
-def absorbed(op: str, result: Array, roundoff: float) -> Array:
-    """What a softmax loses at most, in each result, by adding its terms in order.
+ABSORBING = {
+    "Softmax": "adds in a poor order",
+    "LogSoftmax": "adds in a poor order",
+    "Sigmoid": "keeps few digits of a small result",
+}
 
-    After one large term, each small one is rounded by up to its own size, and all the same way.
+
+def absorbed(op: str, result: Array, roundoff: float) -> Array:
+    """What an op loses at most in each result, by adding small terms to a large one.
+
+    A softmax that adds in order rounds each small term by up to its own size, and all the same way.
+    ONNX Runtime's sigmoid is 0.5 plus a fraction.
     """
+    if op == "Sigmoid":
+        return np.full(result.shape, 3 * roundoff)
     shares = np.exp(result) if op == "LogSoftmax" else result
     lost = np.minimum(shares, roundoff).sum(-1, keepdims=True)
     return np.asarray(lost * (np.ones_like(result) if op == "LogSoftmax" else result))

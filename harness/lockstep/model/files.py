@@ -27,7 +27,7 @@ _CHECKPOINT = "A checkpoint holds only weights. Save the whole model, or build i
 
 _ADVICE = {
     ".py": "Name the class: {}:MyModule",
-    **dict.fromkeys([".tflite", ".vmfb"], "Pass it as --candidate."),
+    **dict.fromkeys([".tflite", ".onnx", ".vmfb"], "Pass it as --candidate."),
     **dict.fromkeys([".ckpt", ".index", ".meta", ".safetensors"], _CHECKPOINT),
     **dict.fromkeys([".gz", ".tar", ".tgz", ".zip"], "Unpack it first."),
 }
@@ -64,9 +64,9 @@ def load_model(
         _refuse_stand_ins(path)
         if is_graph:
             function, frozen = read_frozen_graph(path, input_names, output_names)
-            return _module(Opened(None, {"predict": function}, {"predict": frozen}))
+            return module_of(Opened(None, {"predict": function}, {"predict": frozen}))
         if any((path / name).is_file() for name in _SAVED_MODEL_FILES):
-            return _module(read_saved_model(path, tags, served_only))
+            return module_of(read_saved_model(path, tags, served_only))
         if _is_keras_file(path):
             built, source = keras_models.read_keras(path, allow_code)
             module = keras_module(built)
@@ -93,7 +93,7 @@ def opened_of(module: Any) -> Opened:
     return getattr(module, "__dict__", {}).get(_OPENED) or Opened(module, {})
 
 
-def _module(opened: Opened) -> Any:
+def module_of(opened: Opened) -> Any:
     module = tf.Module()
     module.loaded = opened.owner
     opened.remember_variables()

@@ -296,6 +296,8 @@ class _Evaluator:
                 multiplied = (op.function, op.node.name) in self._multiplied
                 error = error_model.output_error(op.node, floats, result, multiplied)
                 error = error if noise.worst else error * _TYPICAL_SHARE
+                if noise.worst and op.type in error_model.ABSORBING and dtype == tf.float32:
+                    error = error + error_model.absorbed(op.type, result, 2.0**-24) * 2**22
             exact_sum = op.type in error_model.SUMS and not error.any()
             is_narrow = wide_type(dtype) != dtype
             exact_if_representable = is_narrow and (exact_sum or op.type in _EXACT_IF_REPRESENTABLE)

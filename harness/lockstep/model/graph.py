@@ -102,6 +102,11 @@ class Graph:
     def state_names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.slots if slot.kind in ("variable", "constant"))
 
+    @property
+    def has_no_ops(self) -> bool:
+        """It stands for a converted file, and has only that file's types."""
+        return bool(self.source and self.source.is_converted)
+
     def writes(self, slot: Slot) -> bool:
         """An argument may have the same name as a variable, so the name alone does not tell."""
         return slot.kind == "variable" and slot.name in self.written

@@ -13,6 +13,7 @@ from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, to_byte
 from lockstep.backends.interface import Program
 from lockstep.backends.iree import parameters
 from lockstep.backends.registry import BackendSpec, Options
+from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.model import saving
 from lockstep.model.graph import Graph, Site, Slot
@@ -34,6 +35,7 @@ class Bundle:
     failed: Mapping[str, Stage]
     rules: Rules
     audited: bool = False
+    quality: Mapping[str, Thresholds] = dataclasses.field(default_factory=dict)
 
 
 def write(
@@ -97,6 +99,8 @@ def write(
             "versions": versions(),
             "tolerances": [[rule.to_json() for rule in level] for level in bundle.rules],
             "audited": bundle.audited,
+            "quality": {name: asdict(limits) for name, limits in bundle.quality.items()},
+            "calibration": [[store(value) for value in args] for args in call.calibration],
             "backends": backends,
             "args": [store(value) for value in call.args],
             "initial": store_all({name: call.initial[name] for name in graph.state_names}),
@@ -188,12 +192,13 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
         states,
         {name: values(entry["args"]) for name, entry in backends.items()},
         out_of_step=frozenset(name for name, entry in backends.items() if not entry["in_step"]),
+        calibration=[values(indices) for indices in data.get("calibration", ())],
     )
     failed = {name: Stage(stage) for name, stage in data["failed"].items()}
     rules = [[Tolerance.from_json(r, str(folder)) for r in level] for level in data["tolerances"]]
-    return Bundle(
-        data["test"], call, reference, outcomes, specs, failed, rules, bool(data.get("audited"))
-    )
+    quality = {name: Thresholds(**limits) for name, limits in data.get("quality", {}).items()}
+    audited = bool(data.get("audited"))
+    return Bundle(data["test"], call, reference, outcomes, specs, failed, rules, audited, quality)
 
 
 def _is_native(dtype: str) -> bool:

@@ -38,6 +38,8 @@ class Call:
     """For each backend, the call that last wrote each of the graph's variables."""
     out_of_step: frozenset[str] = frozenset()
     """For a call that has no `writers`: the backends for which `in_step` is false."""
+    calibration: Sequence[tuple[Array, ...]] = ()
+    """The arguments that a backend which quantises is calibrated on, if not the call's own."""
 
     @property
     def title(self) -> str:

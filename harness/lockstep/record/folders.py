@@ -35,14 +35,18 @@ def check_writable(artifacts_dir: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def replace_bytes(path: Path, data: bytes) -> None:
     """Whenever this process is killed, the file is either the old one or the new one."""
     partial = path.with_name(f".{path.name[:200]}.{os.getpid()}.partial")
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
-            path.write_text(text, "utf-8", "backslashreplace")
+            path.write_bytes(data)
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, "utf-8", "backslashreplace")
+        partial.write_bytes(data)
         partial.replace(path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Give another path.") from None
@@ -104,6 +108,8 @@ _PACKAGES = (
     "iree-base-compiler",
     "iree-base-runtime",
     "ai-edge-litert",
+    "onnxruntime",
+    "tf2onnx",
 )
 
 

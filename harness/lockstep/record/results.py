@@ -57,6 +57,8 @@ class Cell:
     """What `compare.picture` makes of the first wrong output."""
     location: dict[str, Any] = field(default_factory=dict)
     """What `locate` found."""
+    layers: dict[str, Any] = field(default_factory=dict)
+    """What `lockstep check --layers` found."""
     error: str = ""
     """The backend's own error, or an account of the mismatch, in one line."""
     signature: dict[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from lockstep.record.results import Cell, Results, Status, checkout_root
 from lockstep.report.changes import Changes
 from lockstep.report.tables import gate_table
 
-_SCRIPTS = ("dom.js", "charts.js", "failure.js", "gate.js", "grid.js", "page.js")
+_SCRIPTS = ("dom.js", "charts.js", "layers.js", "failure.js", "gate.js", "grid.js", "page.js")
 
 # These say only where a run writes. Repeating them would overwrite the downloaded files.
 _OUTPUT_FLAGS = ("--artifacts_dir", "--cache_dir", "--results", "--junit_xml", "--write_test")

@@ -45,8 +45,9 @@ function commandRows(cell) {
     const name = cell.bundle.split("/").at(-1);
     const path = typedFolder ? `${typedFolder.replace(/\/+$/, "")}/${name}` : cell.bundle;
     const rest = `${shellPath(path)} --target_backends=${shellWord(cell.backend)}`;
-    if (!cell.location?.ops?.length) commands.push(["Find the op", `lockstep locate ${rest}`]);
-    commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
+    const isFile = cell.layers || cell.location?.layers || cell.backend === "candidate";
+    if (!cell.location?.ops?.length && !cell.layers) commands.push(["Find the op", `lockstep locate ${rest}`]);
+    if (!isFile) commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
     commands.push(["Run the call again", `lockstep replay ${rest}`]);
   }
   if (cell.rerun) commands.push(["Run the test again", cell.rerun]);
@@ -85,6 +86,7 @@ function commandSection(cell) {
 
 function detailOf(cell, close) {
   const { picture, location: found, signature } = cell;
+  const layers = [cell.layers, found].find((facts) => facts?.layers);
   const facts = [cell.file, cell.backend, resultOf(cell), CHANGES[cell.change],
     `${plural(cell.compared ?? 0, "call")} compared`, `${(cell.seconds ?? 0).toFixed(2)} s`];
   const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
@@ -96,7 +98,8 @@ function detailOf(cell, close) {
     el("p", { id: "facts", class: "muted" }, facts.filter(Boolean).join(" · ")),
     ...(cell.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
     cell.error && section("Error", el("pre", { id: "error" }, cell.error)),
-    found?.backend && section("At fault", located(found)),
+    found?.backend && !found.layers && section("At fault", located(found)),
+    layers && section("Error along the network", layerFindings(layers)),
     (cell.bundle || cell.rerun) && commandSection(cell),
     picture && section(`Errors in ${picture.output} ${picture.type}`,
       el("div", { class: "charts" }, histogram(picture), heatMap(picture))),

@@ -1,0 +1,110 @@
+"""Says why a layer is wrong, where a measurement shows that."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lockstep.arrays import Array
+from lockstep.backends.layers.file_graph import FileTensor, Weight
+from lockstep.backends.layers.matching import ReferenceValue, layouts
+
+WEIGHTS, MISSING = "weights that differ from the model's", "a missing op"
+"""The causes that no honest quantisation has."""
+
+_SAMPLED = 1 << 18
+
+
+def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[str]:
+    """`right` is the reference's value of a quantised tensor, and `error` the layer's own."""
+    finite = np.isfinite(right) & np.isfinite(error)
+    right, total = right[finite].astype(float), float(np.sum(error[finite].astype(float) ** 2))
+    if not tensor.step or not total:
+        return []
+    held, span = f"{tensor.low:.3g} to {tensor.high:.3g}", tensor.high - tensor.low
+    clipping = right - np.clip(right, tensor.low, tensor.high)
+    if clipping @ clipping > total / 4:
+        share = np.mean(np.abs(clipping) > tensor.step / 2)
+        return [
+            f"clipping: the file's range is {held}, and {_percent(share)} of the values are "
+            f"outside it. They run from {right.min():.3g} to {right.max():.3g}"
+        ]
+    rounding = right - tensor.rounded(right)
+    if rounding @ rounding < total / 16:
+        return []
+    steps = f"the file's range is {held}, in steps of {tensor.step:.3g}"
+    if span > 4 * (max(right.max(), 0) - min(right.min(), 0)):
+        reach = f"the values only run from {right.min():.3g} to {right.max():.3g}"
+        return [f"a range wasted on outliers: {steps}, but {reach}"]
+    if (share := np.mean(np.abs(right[right != 0]) < 2 * tensor.step)) > 0.1:
+        small = f"{_percent(share)} of the values that are not zero are within two steps of it"
+        return [f"a range wasted on outliers: {steps}, and {small}"]
+    return [f"rounding, which later layers magnify: {steps}"]
+
+
+def weight_causes(
+    weights: Sequence[Weight], references: Sequence[ReferenceValue], relative_error: float
+) -> list[str]:
+    """`references` are the weights that the reference uses in this layer.
+
+    A difference counts only if it is of a size to explain the layer's `relative_error`. A converter
+    may have rewritten the weights in a way that is not tried here.
+    """
+    causes, scales = [], [r.array.reshape(-1) for r in references if r.array.squeeze().ndim <= 1]
+    vectors = sum(r.op in ("input", "weight") and r.array.squeeze().ndim == 1 for r in references)
+    for weight in (weight for weight in weights if weight.value.size > 1):
+        is_folded_bias = weight.value.squeeze().ndim == 1 and vectors > 1
+        alike = [r for r in references if r.array.size == weight.value.size]
+        fits = [(_difference(weight.value, r.array, scales), r.name) for r in alike]
+        if not fits or is_folded_bias:
+            continue
+        difference, name = min(fits)
+        size = float(np.linalg.norm(weight.value.astype(float))) or 1.0
+        rounding = (
+            float(np.linalg.norm(np.broadcast_to(weight.step, weight.value.shape))) / size / 12**0.5
+        )
+        most = 10 * relative_error if weight.value.squeeze().ndim > 1 else np.inf
+        if not max(relative_error / 5, 1e-6) < difference < most:
+            continue
+        if difference > 1.5 * rounding:
+            causes.append(f"{WEIGHTS}: {name} is off by {_percent(difference)}")
+        elif difference > 0.03:
+            causes.append(
+                f"a range wasted on outliers: rounding alone changes the weights {name} by "
+                f"{_percent(difference)}"
+            )
+    return causes
+
+
+def _difference(stored: Array, original: Array, scales: Sequence[Array]) -> float:
+    """The least relative difference, in any layout, with or without a scale folded in."""
+    places = np.arange(stored.size)
+    if stored.size > _SAMPLED:
+        places = np.random.default_rng(0).integers(0, stored.size, _SAMPLED)
+    own, least = stored.flat[places].astype(float), np.inf
+    for folded in _with_scales(original, scales):
+        splits = (
+            folded.reshape(int(np.prod(folded.shape[:n])), -1).T for n in range(1, folded.ndim)
+        )
+        turned = (
+            folded if a is None else folded.transpose(a)
+            for a in layouts(folded.shape, stored.shape)
+        )
+        for laid_out in (*turned, *splits):
+            right = laid_out.flat[places].astype(float)
+            least = min(least, float(np.linalg.norm(own - right) / (np.linalg.norm(right) or 1.0)))
+    return float(least)
+
+
+def _with_scales(original: Array, scales: Sequence[Array]) -> Iterator[Array]:
+    yield original
+    for scale in scales:
+        if scale.size == 1 and scale[0]:
+            yield from (original * scale[0], original / scale[0])
+        elif original.ndim > 1 and scale.size == original.shape[-1]:
+            yield original * scale
+        elif original.ndim > 2 and scale.size == np.prod(original.shape[-2:]):  # Depthwise.
+            yield original * scale.reshape(original.shape[-2:])
+
+
+def _percent(share: float | np.floating) -> str:
+    return f"{100 * share:.{0 if share >= 0.1 else 2}{'f' if share >= 0.1 else 'g'}}%"

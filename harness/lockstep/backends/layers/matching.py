@@ -1,0 +1,239 @@
+"""Finds, for each tensor of a file, the reference's value that it stands for.
+
+A name proposes a match, and so does a likeness of values, in any layout. Either can mislead,
+because converters rename and reorder ops. So each doubtful match is put to a test: the right one is
+the one that, fed to the next layers, makes them right.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.arrays import Array
+from lockstep.backends.layers.file_graph import FileGraph, Key
+
+EXACT_DB = 200.0
+"""The signal-to-noise ratio that is reported where there is no error at all."""
+
+_CERTAIN_DB, _ALIKE_DB, _CLEARLY_BETTER_DB = 90.0, 6.0, 6.0
+_SAMPLED, _ALTERNATIVES = 2048, 3
+
+
+@dataclass(frozen=True)
+class ReferenceValue:
+    """One value of the reference's run. They are listed in execution order."""
+
+    name: str
+    op: str
+    parents: Sequence[int]
+    is_weight: bool
+    """No argument changes it."""
+    array: Array
+
+
+@dataclass(frozen=True)
+class Match:
+    index: int
+    axes: tuple[int, ...] | None = None
+    """How to transpose the reference's value. It is then reshaped."""
+
+    def laid_out(self, references: Sequence[ReferenceValue], like: Array) -> Array:
+        array = references[self.index].array
+        array = array if self.axes is None else array.transpose(self.axes)
+        return np.asarray(array.reshape(like.shape), like.dtype, "C")
+
+
+def powers(expected: Array, actual: Array) -> Array:
+    """The signal's variance and the mean squared error. NaN on one side is an infinite error."""
+    a, b = (np.asarray(side, float).reshape(-1) for side in (expected, actual))
+    finite = np.isfinite(a)
+    if not finite.all():
+        a, b = a[finite], b[finite]
+    if not a.size:
+        return np.zeros(2)
+    variance, power, noise = a.var(), a @ a / a.size, np.mean((a - b) ** 2)
+    signal = variance if variance > 1e-12 * power else power
+    return np.array([signal, noise if np.isfinite(noise) else np.inf])
+
+
+def decibels(signal: float, noise: float) -> float:
+    if not noise or not signal or noise == math.inf:
+        return -EXACT_DB if noise else EXACT_DB
+    return float(np.clip(10 * (math.log10(signal) - math.log10(noise)), -EXACT_DB, EXACT_DB))
+
+
+def plain_name(name: str) -> str:
+    """Without the calls that it is inside, its output's number, or what tf2onnx appends."""
+    name = re.sub(r"(?:^|(?<=/))(?:Stateful)?PartitionedCall(?:_\d+)?/", "", name)
+    return re.sub(r"(?:__\d+)?(?::\d+)?$", "", name)
+
+
+def layouts(shape: Sequence[int], wanted: Sequence[int]) -> Iterator[tuple[int, ...] | None]:
+    """No transpose, and then each other that gives the wanted shape, axes of size 1 aside."""
+    yield None
+    long, ones = ([n for n, size in enumerate(shape) if (size > 1) == b] for b in (True, False))
+    sizes = [size for size in wanted if size > 1]
+    for axes in itertools.permutations(long) if len(long) == len(sizes) <= 5 else ():
+        if list(axes) != long and [shape[axis] for axis in axes] == sizes:
+            yield (*axes, *ones)
+
+
+class Matcher:
+    """`given` are the file's inputs, and `outputs` the reference's index for each output."""
+
+    def __init__(
+        self,
+        file: FileGraph,
+        references: Sequence[ReferenceValue],
+        given: dict[Key, Array],
+        outputs: Sequence[int],
+    ) -> None:
+        self._file, self._references, self._given = file, references, given
+        self._outputs = dict(zip(file.outputs, outputs, strict=True))
+        self.matches: dict[Key, Match] = {}
+        self.known = dict(given)
+        """The right value of each input and each matched tensor, as the file lays it out."""
+        self._options: dict[Key, list[Match]] = {}
+        self._by_size: defaultdict[int, list[int]] = defaultdict(list)
+        self._by_name: defaultdict[str, list[int]] = defaultdict(list)
+        self._sampled: dict[Match, Array] = {}
+        for index, value in enumerate(references):
+            if not value.is_weight and value.array.dtype.kind == "f" and value.array.size:
+                self._by_size[value.array.size].append(index)
+                for name in self._spellings(value.name.partition(";")[0]):
+                    self._by_name[name].append(index)
+
+    def match(self) -> None:
+        values = self._propose()
+        # Backwards, so that blame that moves to an earlier tensor can move on from there.
+        keys = (key for key in reversed(self._file.producers) if key not in self._outputs)
+        changed = [self._test(key, values[key]) for key in keys if values[key].dtype.kind == "f"]
+        if any(changed):
+            self._propose()  # Tensors after a wrong match could not be recognised.
+
+    def _propose(self) -> dict[Key, Array]:
+        values = dict(self._given)
+        for op in self._file.ops:
+            for key, value in self._file.results(op, values).items():
+                if key in self._outputs:
+                    if self._references[self._outputs[key]].array.size == value.size:
+                        self._choose(key, Match(self._outputs[key]), value)
+                elif (
+                    key not in self._options and key not in self.matches and value.dtype.kind == "f"
+                ):
+                    if options := self._candidates(key, value):
+                        self._options[key] = options
+                        self._choose(key, options[0], value)
+                values[key] = self.known.get(key, value)
+        return values
+
+    def _choose(self, key: Key, match: Match | None, like: Array) -> None:
+        if match:
+            self.matches[key], self.known[key] = match, match.laid_out(self._references, like)
+        elif self.matches.pop(key, None):
+            del self.known[key]
+
+    @staticmethod
+    def _spellings(name: str) -> list[str]:
+        """A converter may have traced the model under another name of its own."""
+        name = plain_name(name)
+        return [name, *([f"*/{name.partition('/')[2]}"] if name.count("/") > 1 else [])]
+
+    def _named(self, name: str) -> set[int]:
+        """TFLite joins the names of fused ops with `;`, and adds digits to make one unique."""
+        found: set[int] = set()
+        for part in name.split(";"):
+            stems = (
+                part[: len(part) - cut]
+                for cut in range(len(part) - len(part.rstrip("0123456789")) + 1)
+            )
+            names = (own for stem in stems for own in self._spellings(stem))
+            found.update(next((self._by_name[own] for own in names if own in self._by_name), ()))
+        return found
+
+    def _candidates(self, key: Key, value: Array) -> list[Match]:
+        """The last op in its name comes first. Without one, the likest value does."""
+        places = np.arange(value.size)
+        if value.size > _SAMPLED:
+            places = np.random.default_rng(0).integers(0, value.size, _SAMPLED)
+        own, scores = np.nan_to_num(value.reshape(-1)[places].astype(float)), {}
+        for index in self._by_size.get(value.size, ()):
+            array = self._references[index].array
+            for match in (Match(index, axes) for axes in layouts(array.shape, value.shape)):
+                if match not in self._sampled:
+                    laid_out = array if match.axes is None else array.transpose(match.axes)
+                    self._sampled[match] = np.nan_to_num(laid_out.flat[places].astype(float))
+                error = self._sampled[match] - own
+                scores[match] = float(error @ error) / error.size
+        named = self._named(self._file.tensors[key].name)
+        latest = max(
+            (self.matches[k].index for k in self._file.producers[key].inputs if k in self.matches),
+            default=0,
+        )
+        ranked = sorted(scores, key=lambda m: (scores[m], m.index not in named, m.index < latest))
+        by_name = {m.index: m for m in reversed(ranked) if m.index in named}
+        # A few values can be alike by chance.
+        least = _ALIKE_DB if value.size >= 16 else 30.0
+        alike = [m for m in ranked[:1] if decibels(*powers(self._sampled[m], own)) > least]
+        options = [by_name[index] for index in sorted(by_name, reverse=True)[:_ALTERNATIVES]]
+        return list(dict.fromkeys(options + alike))
+
+    def local_snr(self, key: Key) -> float:
+        try:
+            value = self._file.compute(key, self.known)
+        except (RuntimeError, ValueError):  # A wrong match gave it inputs that it refuses.
+            return -EXACT_DB
+        right = self.known[key]
+        return decibels(*powers(right, value)) if value.shape == right.shape else -EXACT_DB
+
+    def _next_matched(self, key: Key) -> list[Key]:
+        found, pending = dict[Key, None](), [key]
+        for name in pending:
+            for output in (o for op in self._file.consumers[name] for o in op.outputs):
+                if output in self.matches:
+                    found[output] = None
+                elif output not in pending:
+                    pending.append(output)
+        return list(found)[:_ALTERNATIVES]
+
+    def _values_before(self, following: Sequence[Key], like: Array) -> list[Match]:
+        """The unmatched values of this size that the reference computes on its way to these.
+
+        A tensor may be too wrong to be recognised, or the file may lack an op after it. The fault
+        then lies here, and not in the next layer.
+        """
+        taken = {match.index for match in self.matches.values()}
+        found = [self.matches[name].index for name in following]
+        for index in found:
+            parents = self._references[index].parents
+            found += [parent for parent in parents if parent not in taken and parent not in found]
+        alike = set(found[len(following) :]) & set(self._by_size[like.size])
+        return [
+            Match(index, axes)
+            for index in sorted(alike)[-3 * _ALTERNATIVES :]
+            for axes in layouts(self._references[index].array.shape, like.shape)
+        ]
+
+    def _test(self, key: Key, like: Array) -> bool:
+        """Takes another match, or none, if that makes the next layers clearly better."""
+        first, following = self.matches.get(key), self._next_matched(key)
+        if all(self.local_snr(name) >= _CERTAIN_DB for name in following):
+            return False
+        options = *self._options.get(key, ()), *self._values_before(following, like), None
+        scores: dict[Match | None, list[float]] = {}
+        for option in dict.fromkeys(options):
+            self._choose(key, option, like)
+            scores[option] = [min(self.local_snr(name), 2 * _CERTAIN_DB) for name in following]
+        gains = {m: np.subtract(own, scores[first]) for m, own in scores.items()}
+        # A quantised layer's range can hide a wrong input, so no other layer may get much worse.
+        better = [m for m, g in gains.items() if g.max() > _CLEARLY_BETTER_DB > -g.min()]
+        best = max(better, key=lambda m: round(gains[m].max() - 3 * (m is None)), default=first)
+        self._choose(key, best, like)
+        return best != first

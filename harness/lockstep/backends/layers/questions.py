@@ -1,0 +1,79 @@
+"""The questions that a session can ask about a file, and the worker's answers."""
+
+import importlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from lockstep.arrays import Array
+from lockstep.backends.interface import Executable, StageError
+from lockstep.backends.layers import measuring, scheme_noise
+from lockstep.backends.layers.file_graph import FileGraph, Key
+from lockstep.backends.layers.matching import ReferenceValue
+from lockstep.backends.litert import LiteRtExecutable
+from lockstep.backends.wire import Message
+from lockstep.outcome import Stage
+
+_READERS = {"tflite": ("litert_ops", "LiteRtGraph"), "onnx": ("onnx_ops", "OnnxGraph")}
+
+
+def graph_of(executable: Executable) -> FileGraph:
+    if executable.file_format not in _READERS:
+        raise StageError(Stage.RUN, "Only a .tflite or an .onnx file can be opened layer by layer.")
+    module, name = _READERS[executable.file_format]
+    reader = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return reader(executable)  # type: ignore[no-any-return]
+
+
+def answer(
+    executable: Executable, inputs: Sequence[Array], request: Message, arrays: Sequence[Array]
+) -> tuple[Message, Sequence[Array]]:
+    executable, question = executable.current_file(inputs), request["question"]
+    if question == "contents" and isinstance(executable, LiteRtExecutable):
+        facts = {"int8_share": executable.contents.int8_share, "denylist": executable.denylist}
+        return facts, [np.frombuffer(executable.model, np.uint8)]
+    file = graph_of(executable)
+    if question == "noise":
+        samples = [arrays[n : n + len(inputs)] for n in range(0, len(arrays), len(inputs) or 1)]
+        noise = scheme_noise.expected_noise(file, samples or [inputs], request["waste"])
+        return {"noise": noise}, ()
+    if question == "values":
+        return _values(file, inputs)
+    pairs = zip(request["values"], arrays, strict=True)
+    references = [ReferenceValue(**facts, array=array) for facts, array in pairs]
+    return measuring.measure_layers(file, inputs, references, request["outputs"]), ()
+
+
+def _values(file: FileGraph, inputs: Sequence[Array]) -> tuple[Message, list[Array]]:
+    """For a file that is the reference: its own values, in the form of `ReferenceValue`."""
+    values, facts, arrays = file.run_all(inputs), list[Message](), list[Array]()
+    places: dict[Key, int] = {}
+
+    def add(name: str, op: str, parents: list[int], is_weight: bool, array: Array) -> int:
+        facts.append({"name": name, "op": op, "parents": parents, "is_weight": is_weight})
+        arrays.append(array)
+        return len(facts) - 1
+
+    for key in file.inputs:
+        places[key] = add(file.tensors[key].name, "input", [], False, values[key])
+    for op in file.ops:
+        parents = [places[key] for key in op.inputs]
+        parents += [add(w.name, "weight", [], True, w.value) for w in file.weights_of(op)]
+        for key in op.outputs:
+            places[key] = add(file.tensors[key].name, op.type, parents, False, values[key])
+    return {"values": facts, "outputs": [places[key] for key in file.outputs]}, arrays
+
+
+def index_ranges(executable: Executable) -> list[tuple[int, int] | None]:
+    """For each input that goes straight to a table's lookup: its first and last index."""
+    file = graph_of(executable)
+
+    def rows(key: Key) -> list[int]:
+        found = []
+        for op in file.consumers[key]:
+            if op.type.upper() in ("CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"):
+                found += rows(op.outputs[0])
+            found += filter(None, [file.table_rows(op)])
+        return found
+
+    return [(0, min(found) - 1) if (found := rows(key)) else None for key in file.inputs]

@@ -1,0 +1,180 @@
+"""ONNX Runtime on the CPU, running what tf2onnx makes of a function, or any `.onnx` file."""
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lockstep.arrays import Array, Spec
+from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.xla import import_tensorflow
+from lockstep.errors import first_line
+from lockstep.outcome import Stage
+
+_INSTALL = "It needs Lockstep's onnxruntime extra. Run: pip install onnxruntime tf2onnx"
+
+_NO_NUMPY_TYPE = "bfloat16", "complex64", "complex128"
+"""ONNX Runtime's Python API cannot pass these."""
+
+
+def import_extra(name: str) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    try:
+        module = importlib.import_module(name)
+    except ImportError as error:
+        raise StageError(Stage.UNAVAILABLE, f"{name} does not load ({error}). {_INSTALL}") from None
+    if name == "onnxruntime":
+        module.disable_telemetry_events()
+    return module
+
+
+def version() -> str:
+    return f"ONNX Runtime {import_extra('onnxruntime').__version__}"
+
+
+def open_session(model: bytes | str, optimise: bool = True, threads: int = 0) -> Any:
+    """`model` is a file's contents, or its path if it keeps weights in other files."""
+    runtime = import_extra("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    # By default its idle threads wait in a busy loop.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not optimise:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return runtime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+    except Exception as error:  # Its errors have no common base of their own.
+        raise _refusal(Stage.COMPILE, error) from None
+
+
+def parse(model: bytes | str) -> Any:
+    onnx = import_extra("onnx")
+    return onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
+
+
+def scheme_of(model: bytes | str, halves_count: bool) -> str:
+    """How a file is quantised, if it is. `halves_count` is off for a model that is float16."""
+    graph = parse(model).graph
+    ops = {node.op_type for node in graph.node}
+    if any(op.startswith("DynamicQuantize") for op in ops):
+        return "dynamic range"
+    if any("Quantize" in op or op.startswith("QLinear") for op in ops):
+        return "int8"
+    half = import_extra("onnx").TensorProto.FLOAT16
+    return "float16 weights" * any(halves_count and t.data_type == half for t in graph.initializer)
+
+
+def _refusal(stage: Stage, error: Exception) -> StageError:
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"/onnxruntime_src/\S+ .*?\) (?:const )?(?:\[with .*?\] )?", "", text)
+    op = re.search(r"(?:with name '|Name:'|In Node, \(\"|[Nn]ode \()([^'\")]+)", text)
+    if lacking := re.search(r"No Op registered for (\w+)", text):
+        text = f"tf2onnx has no conversion for {lacking[1]}."
+    elif lacking := re.search(r"Could not find an implementation for (\w+)", text):
+        text = f"ONNX Runtime has no CPU kernel for {lacking[1]} in this type."
+    elif lacking := re.search(r"Type '?tensor\((\w+)\)'? .*of operator \((\w+)\)", text):
+        text = f"ONNX does not define {lacking[2]} for {lacking[1]}, yet tf2onnx wrote it."
+    return StageError(stage, first_line(text, 400), str(error), op=op and op[1])
+
+
+class OnnxExecutable(Executable):
+    """Set `input_names` and `output_names` before a run."""
+
+    file_format = "onnx"
+
+    def __init__(self, model: bytes | str, optimise: bool = True) -> None:
+        self.model, self.optimise, self.session = model, optimise, open_session(model, optimise)
+        self.inputs = [value.name for value in self.session.get_inputs()]
+        self.outputs = [value.name for value in self.session.get_outputs()]
+        self.input_names: Sequence[str] = ()
+        self.output_names: Sequence[str] = ()
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
+        pairs = zip(self.input_names, inputs, strict=True)
+        feeds = {name: _for_runtime(value) for name, value in pairs if name in self.inputs}
+        return lambda: self.session.run(list(self.output_names), feeds)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return [np.asarray(value) for value in self.prepare(inputs)()]
+        except Exception as error:
+            raise _refusal(Stage.RUN, error) from None
+
+
+def _for_runtime(value: Array) -> Array:
+    """It takes strings as text, and would otherwise take the `repr` of each."""
+    return np.vectorize(bytes.decode, "O")(value) if value.dtype == object else value
+
+
+class OnnxRuntime(Backend):
+    form: ClassVar[Form] = "saved_model"
+    defaults: ClassVar[Mapping[str, Any]] = {"opset": 18, "graph_optimizations": True}
+
+    def probe(self) -> Info:
+        runtime = version()
+        self._tf, self._tf2onnx = import_tensorflow(), import_extra("tf2onnx")
+        return Info(f"{runtime}, tf2onnx {self._tf2onnx.__version__}", "CPU", embeds_weights=True)
+
+    def compile(self, program: Program) -> Executable:
+        for spec in (*program.inputs, *program.outputs):
+            if spec.dtype in _NO_NUMPY_TYPE:
+                summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
+                raise StageError(Stage.COMPILE, summary)
+        executable = OnnxExecutable(self._convert(program), self.options["graph_optimizations"])
+        executable.input_names = _numbered("input", program.inputs)
+        executable.output_names = _numbered("output", program.outputs)
+        return executable
+
+    def _convert(self, program: Program) -> bytes:
+        tf = self._tf
+        loaded = tf.saved_model.load(str(program.saved_model))
+        graph = loaded.call.concrete_functions[0].graph.as_graph_def()
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        if any(re.match("Assign.*VariableOp|Resource(?!Gather)", node.op) for node in nodes):
+            # tf2onnx would freeze each variable at its saved value, without a word.
+            summary = "ONNX has no variables, and this function updates one or uses an updated one."
+            raise StageError(Stage.COMPILE, summary)
+        pairs = zip(_numbered("input", program.inputs), program.inputs, strict=True)
+        signature = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in pairs]
+        function = tf.function(lambda *inputs: loaded.call(*inputs), autograph=False)
+        errors = _Errors()
+        logging.getLogger("tf2onnx").addHandler(errors)
+        try:
+            model, _ = self._tf2onnx.convert.from_function(
+                function, signature, self.options["opset"]
+            )
+            data = bytes(model.SerializeToString())
+        except Exception as error:
+            errors.first = errors.first or f"{type(error).__name__}: {first_line(error)}"
+        finally:
+            logging.getLogger("tf2onnx").removeHandler(errors)
+        if errors.first:
+            raise StageError(Stage.COMPILE, f"tf2onnx fails. {errors.first}", op=errors.op)
+        return data
+
+
+def _numbered(stem: str, specs: Sequence[Spec]) -> list[str]:
+    return [f"{stem}_{number}" for number in range(len(specs))]
+
+
+class _Errors(logging.Handler):
+    """For an op that it cannot convert, tf2onnx only logs an error, and writes a broken file."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.first, self.op = "", ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if self.first:
+            return
+        if found := re.match(r"Tensorflow op \[(.+): (\w+)\] is not supported", text):
+            self.op, self.first = found[1], f"It has no conversion for {found[2]}."
+        elif found := re.match(r"Failed to convert node '(.+?)'", text):
+            cause = record.exc_info and record.exc_info[1]
+            self.op, self.first = found[1], first_line(cause or text)

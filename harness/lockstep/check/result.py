@@ -1,0 +1,265 @@
+"""The result of `lockstep check`: a table of function by backend, as text, JSON and results."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep import console
+from lockstep.check.generation import Choice
+from lockstep.check.remedy import Remedy
+from lockstep.compare.quality import Quality
+from lockstep.compare.verdict import WITHIN_QUANTISATION
+from lockstep.diagnose import layers
+from lockstep.engine import messages
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
+from lockstep.errors import BackendError, MismatchError, VerdictError
+from lockstep.outcome import Stage
+from lockstep.record.results import ERROR, Cell, Status
+from lockstep.run_state import run_state
+
+
+@dataclass
+class Tally:
+    """One function on one backend, over all its samples."""
+
+    stage: Stage | None = None
+    """Of the first failure."""
+    compared: int = 0
+    max_error: float = 0.0
+    misplaced: bool = False
+    by_rounding: bool = False
+    quality: Quality | None = None
+    notes: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+    cautions: Sequence[str] = ()
+    """Warnings about the inputs or the file. The comparison holds, so --strict ignores them."""
+    scheme: str = ""
+    by_quality: bool = False
+    worst_samples: Sequence[Mapping[str, Any]] = ()
+    layers: Mapping[str, Any] = field(default_factory=dict)
+    """What `--layers` found, as JSON."""
+    remedy: Remedy | None = None
+    route: str = ""
+    sharpness: dict[str, float] = field(default_factory=dict)
+    remark: str = ""
+    """The referee's first note. Later samples would repeat it with other figures."""
+    message: str = ""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """What a results file keeps of the failure."""
+
+    def add(self, comparison: Comparison, backend: str) -> None:
+        verdict = comparison.verdicts[backend]
+        self.compared += 1
+        self.max_error = max(self.max_error, verdict.max_abs)
+        self.misplaced |= any(finding.misplaced for finding in verdict.findings)
+        self.by_rounding |= verdict.by_rounding
+        self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
+        self.warnings.update(dict.fromkeys(verdict.warnings))
+        verdict.add_sharpness(self.sharpness)
+        rulings = (f.ruling for f in verdict.findings if f.agrees and f.ruling)
+        if not self.remark:
+            self.remark = next((note for ruling in rulings for note in ruling.notes), "")
+            self.notes.update(dict.fromkeys([self.remark] * bool(self.remark)))
+        outcome = comparison.outcomes[backend]
+        self.scheme, self.cautions = outcome.scheme, outcome.cautions
+
+    def to_json(self) -> dict[str, Any]:
+        facts = {
+            "verdict": self.stage or "agrees",
+            "calls_compared": self.compared,
+            "max_error": self.max_error,
+            "sharpness": self.sharpness,
+            "notes": list(self.notes),
+            "warnings": [*self.warnings, *self.cautions],
+            "route": self.route,
+            "bundle": self.fields.get("bundle"),
+        }
+        if quality := self.quality:
+            facts.update(quality.to_json(), scheme=self.scheme, worst_samples=self.worst_samples)
+            facts["min_snr_db"] = (
+                quality.thresholds.bar(quality.weakest) if self.by_quality else None
+            )
+        return {
+            **facts,
+            **self.layers,
+            **({"remedy": self.remedy.to_json()} if self.remedy else {}),
+        }
+
+    def quality_lines(self, label: str) -> list[str]:
+        details = self.quality and self.quality.details()
+        lines = [f"Quality: {label}: {details}."] if details else []
+        if len(self.worst_samples) > 1:
+            worst = (
+                f"{row['name']} ({', '.join(_figure(*item) for item in list(row.items())[1:])})"
+                for row in self.worst_samples
+            )
+            lines.append(f"Worst samples: {label}: {'; '.join(worst)}.")
+        return lines
+
+    def __str__(self) -> str:
+        text = "agrees" + " (rounding)" * self.by_rounding
+        text = WITHIN_QUANTISATION if self.by_quality and self.scheme else text
+        text = f"FAILS: {self.stage}" if self.stage else text
+        if self.misplaced:
+            text += ", NaN or inf differs"
+        elif self.compared:
+            text += f", error {self.max_error:.1e}"
+        return f"{text}, {self.quality}" if self.quality else text
+
+
+def _figure(name: str, value: float) -> str:
+    return f"{value:.1f} dB" if name == "snr_db" else f"{name} {value:g}"
+
+
+@dataclass(repr=False)
+class CheckResult:
+    """What `check_model` returns. Printing it gives the text of `lockstep check`."""
+
+    session: Session
+    seed: int | None
+    """Of the generated inputs."""
+    left_out: dict[str, str]
+    """The functions that were not checked, and why."""
+    table: dict[str, dict[str, Tally]] = field(default_factory=dict)
+    messages: list[str] = field(default_factory=list)
+    inputs: dict[str, Mapping[str, Choice | str]] = field(default_factory=dict)
+    """For each function and each of its inputs, how the values were made."""
+    guesses: list[str] = field(default_factory=list)
+
+    @property
+    def _tallies(self) -> list[tuple[str, str, Tally]]:
+        return [(f, name, tally) for f, row in self.table.items() for name, tally in row.items()]
+
+    @property
+    def failed(self) -> dict[str, str]:
+        """For each backend that failed, the stage of its first failure."""
+        return {name: str(t.stage) for _, name, t in reversed(self._tallies) if t.stage}
+
+    @property
+    def agrees(self) -> bool:
+        unproven = self.left_out or any(tally.warnings for *_, tally in self._tallies)
+        return not self.failed and not (self.session.settings.strict and unproven)
+
+    @property
+    def _layers(self) -> Mapping[str, Any]:
+        """Of the first file that failed, or else of the first."""
+        found = [tally for *_, tally in self._tallies if tally.layers]
+        return min(found, key=lambda tally: not tally.stage).layers if found else {}
+
+    @property
+    def layers(self) -> list[dict[str, Any]]:
+        """With `layers=True`: each layer's figures, in execution order."""
+        return list(self._layers.get("layers", ()))
+
+    @property
+    def at_fault(self) -> list[str]:
+        """With `layers=True`: the names of the layers at fault, worst first."""
+        return list(self._layers.get("at_fault", ()))
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def assert_all_close(self) -> None:
+        __tracebackhide__ = True
+        if not self.agrees:
+            stages = set(self.failed.values())
+            kind = (
+                BackendError
+                if stages - {Stage.MISMATCH}
+                else MismatchError
+                if stages
+                else VerdictError
+            )
+            raise run_state.raising(kind(str(self).strip()))
+        for function, text in {(f, w): 0 for f, _, tally in self._tallies for w in tally.warnings}:
+            warnings.warn(f"{function} proves little: {text}.", stacklevel=2)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `lockstep check --json` prints."""
+        return {
+            "format_version": 1,
+            "passed": self.agrees,
+            "reference": self.session.reference,
+            "seed": self.seed,
+            "functions": {
+                f: {b: t.to_json() for b, t in row.items()} for f, row in self.table.items()
+            },
+            "inputs": {
+                function: {name: _choice_json(choice) for name, choice in own.items()}
+                for function, own in self.inputs.items()
+            },
+            **self._layers,
+            **next(({"remedy": t.remedy.to_json()} for *_, t in self._tallies if t.remedy), {}),
+            "left_out": self.left_out,
+            "messages": self.messages,
+        }
+
+    def to_cells(self, file: str, command: str) -> list[Cell]:
+        strict, cells = self.session.settings.strict, []
+        for function, name, tally in self._tallies:
+            failed = tally.stage or (strict and tally.warnings)
+            fields: dict[str, Any] = {
+                "message": tally.message or "\n".join([str(tally), *tally.warnings]),
+                "stage": str(tally.stage or ERROR) if failed else "",
+                "compared": tally.compared,
+                "warnings": list(tally.warnings),
+                "sharpness": tally.sharpness,
+                **tally.fields,
+                "layers": dict(tally.layers),
+            }
+            status = Status.FAILED if failed else Status.PASSED
+            cells.append(Cell(file, function, name, status, rerun=command, **fields))
+        status, targets = Status.FAILED if strict else Status.SKIPPED, [*self.session.backends][1:]
+        pairs = self.left_out.items()
+        return cells + [Cell(file, f, n, status, message=why) for f, why in pairs for n in targets]
+
+    def _rows(self) -> list[list[str]]:
+        header = ["function", *next(iter(self.table.values()))]
+        return [header, *([name, *map(str, row.values())] for name, row in self.table.items())]
+
+    def _findings(self) -> list[str]:
+        parts = []
+        for function, name, tally in self._tallies:
+            if facts := dict(tally.layers):
+                table = [*layers.table_lines(facts), ""] if facts["layers"] else []
+                lines = f"Layers of {function} on {name}", "", *table, *layers.summary_lines(facts)
+                parts.append("\n".join(lines))
+            parts += [str(tally.remedy)] if tally.remedy else []
+        return parts
+
+    def _remarks(self) -> list[str]:
+        tallies = self._tallies
+        lines = [line for f, name, t in tallies for line in t.quality_lines(f"{f} on {name}")]
+        lines += [f"Route: {name}: {t.route}." for _, name, t in tallies if t.route]
+        lines += [f"Note: {name}: {note}." for _, name, t in tallies for note in t.notes]
+        lines += [f"Warning: {f}: {w}." for f, _, t in tallies for w in (*t.warnings, *t.cautions)]
+        lines += [f"Not checked: {name}. {why}" for name, why in self.left_out.items()]
+        return list(dict.fromkeys(lines))
+
+    def __repr__(self) -> str:
+        chosen = [
+            f"Input {name} of {function}: {choice}."
+            for function, own in self.inputs.items()
+            for name, choice in own.items()
+        ]
+        chosen += self.guesses
+        parts = (
+            "\n".join(chosen),
+            *self.messages,
+            *self._findings(),
+            "\n".join(console.table(self._rows()) + self._remarks()),
+        )
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        details = "\n\n".join(
+            [*self.messages, *self._findings(), "\n".join(self._remarks())]
+        ).strip()
+        return messages.as_html(f"Against {self.session.reference}", self._rows(), details)
+
+
+def _choice_json(choice: Choice | str) -> dict[str, Any]:
+    ends = {} if isinstance(choice, str) else {"low": choice.low, "high": choice.high}
+    return {**ends, "text": str(choice)}

@@ -1,0 +1,106 @@
+"""Judges a quantised program by its quality, against a bar from its own scheme's rounding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lockstep.compare.quality import USUAL_SNR, Quality, Thresholds
+from lockstep.compare.verdict import Finding
+from lockstep.console import plural
+from lockstep.outcome import Failure
+from lockstep.record.call import Call
+
+if TYPE_CHECKING:
+    from lockstep.engine.comparison import Comparison
+    from lockstep.engine.session import Session
+
+CALIBRATION_SAMPLES = 100
+"""The fewest that TensorFlow's guide recommends."""
+
+HONEST_WASTE, WASTE_ON_GENERATED = 4.0, 8.0
+"""Calibration on other inputs may give a range this many times what these inputs need."""
+
+
+def set_fair_bars(
+    quality: Quality, session: Session, backend: str, calls: Sequence[Call], generated: bool = False
+) -> list[str]:
+    """Sets the bar of each output from some of the `calls` that it pooled. Returns any notes."""
+    if quality.thresholds.min_snr is not None or not calls:
+        return []
+    bars = {path: quality.least_bar(path) for path in quality.paths}
+    if all(quality.snr_of(path) >= bar for path, bar in bars.items()):
+        calls = [call for call in calls if call.graph is calls[0].graph]
+        waste = WASTE_ON_GENERATED if generated else HONEST_WASTE
+        answer = session.inspect(calls, backend, {"question": "noise", "waste": waste})
+        if isinstance(answer, Failure):
+            why = answer.summary.rstrip(".")
+            return [f"its bar is {USUAL_SNR:g} dB, as no fair one could be worked out ({why})"]
+        noise = dict(zip(calls[0].graph.outputs, answer[0]["noise"], strict=False))
+        bars = {path: quality.fair_bar(path, noise[path]) for path in bars if path in noise}
+    quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
+    return []
+
+
+def summary(quality: Quality, scheme: str) -> str:
+    path = quality.weakest
+    kind = f"The file is quantised ({scheme}). " if scheme else ""
+    needs = f"It needs an SNR of {quality.thresholds.bar(path):g} dB in {path}"
+    return f"{kind}{needs}, and has {quality.snr_of(path):.1f}"
+
+
+def sharpness(quality: Quality, path: str) -> float:
+    """The error, as a share of the signal, that would just fail."""
+    return float(f"{min(10 ** (-quality.thresholds.bar(path) / 20), 1.0):.2g}")
+
+
+def is_poor(quality: Quality) -> bool:
+    return quality.thresholds.min_snr is None and quality.snr < USUAL_SNR
+
+
+def warnings_of(quality: Quality) -> list[str]:
+    found = ["the error is larger than the effect that the inputs have"]
+    found = found * quality.error_exceeds_input_effect
+    if is_poor(quality) and not quality.shortfalls():
+        found.append(
+            f"quantisation itself leaves this model only {quality.snr:.1f} dB. If that is enough, "
+            "say so with --min_snr"
+        )
+    return found
+
+
+def calibration_warnings(count: int) -> list[str]:
+    if count >= CALIBRATION_SAMPLES:
+        return []
+    return [
+        f"it was calibrated on only {plural(count, 'sample')}, so its ranges fit those alone. "
+        f"Calibration needs {CALIBRATION_SAMPLES} or more"
+    ]
+
+
+def judge_one_call(
+    comparison: Comparison, backend: str, findings: Sequence[Finding]
+) -> tuple[list[Finding], list[str], list[str]]:
+    """Takes the findings of float outputs whose types agree. Returns them judged by quality, and
+    then notes and warnings."""
+    thresholds, scheme = comparison.quality.get(backend), comparison.outcomes[backend].scheme
+    quality = Quality(thresholds or Thresholds())
+    expected, actual = map(comparison.results, (comparison.reference, backend))
+    for finding in findings:
+        quality.add(finding.path, expected[finding.path], actual[finding.path])
+    calls = [] if thresholds else [comparison.call]
+    notes = set_fair_bars(quality, comparison.session, backend, calls)
+    problems = {s.path: s.text for s in reversed(quality.shortfalls(scheme))}
+    judged = [
+        dataclasses.replace(
+            finding,
+            agrees=finding.path not in problems,
+            problem=problems.get(finding.path, ""),
+            by_quality=True,
+            wrong_bits=None,
+            sharpness=sharpness(quality, finding.path),
+        )
+        for finding in findings
+    ]
+    return judged, notes + [summary(quality, scheme)] * (not problems), warnings_of(quality)
