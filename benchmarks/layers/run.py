@@ -103,8 +103,12 @@ def converted(model, kind, calibration):
 
 def layer_of(name, layers):
     """The last Keras layer in a tensor's or an op's name. Keras 3 adds a number to each."""
+    if fused := re.fullmatch(r"tfl.unidirectional_sequence_lstm(\d?)", name):
+        return [layer.name for layer in layers if hasattr(layer, "cell")][int(fused[1] or 0)]
+    if name.startswith("StatefulPartitionedCall"):
+        return layers[-1].name
     parts = {re.sub(r"_\d+$", "", part) for part in re.split("[/;]", name)}
-    return next((layer for layer in reversed(layers) if layer in parts), None)
+    return next((layer.name for layer in reversed(layers) if layer.name in parts), None)
 
 
 def with_range(calibrated, layers, layer, factor):
@@ -112,7 +116,7 @@ def with_range(calibrated, layers, layer, factor):
     model = flatbuffer_utils.convert_bytearray_to_object(calibrated)
     graph = model.subgraphs[0]
     made = [graph.tensors[op.outputs[0]] for op in graph.operators]
-    own = [t for t in made if layer_of(t.name.decode(), layers) == layer] or made[-1:]
+    own = [t for t in made if layer_of(t.name.decode(), layers) == layer]
     ranges = own[-1].quantization
     alike = [t.quantization for t in made if t.quantization and t.quantization.max is not None]
     # A reshape after it has the same range, and the converter would take that one.
@@ -131,7 +135,7 @@ def debuggers_answer(calibrated, inputs, layers):
     debugger.layer_statistics_dump(table := io.StringIO())
     rows = list(csv.DictReader(io.StringIO(table.getvalue())))
     worst = max(rows, key=lambda row: float(row["mean_squared_error"]) / float(row["scale"]) ** 2)
-    return layer_of(worst["tensor_name"], layers) or layers[-1]
+    return layer_of(worst["tensor_name"], layers)
 
 
 def places(model, kind, count, draw):
@@ -149,7 +153,7 @@ def places(model, kind, count, draw):
 
 def measure(label, constructor, kind, options, folder):
     model = networks.build(constructor, options.seed)
-    layers = [layer.name for layer in model.layers]
+    layers = model.layers
     calibration, inputs = networks.samples(model, 100, 1), networks.samples(model, 16, 2)
     draw = random.Random(f"{label} {kind} {options.seed}")
     faults = [] if kind in ONLY_HONEST else places(model, kind, options.faults, draw)
@@ -196,7 +200,8 @@ def report(rows):
     for name, own in groups.items():
         counts = (sum(bool(row[key]) for row in own) for key in ("fails", "right", "causes"))
         theirs = sum(is_one_op(row.get("debugger"), row["layer"]) for row in own)
-        print("", name, len(own), *counts, theirs if name == "int8" else "", "", sep=" | ")
+        cells = name, len(own), *counts, theirs if name == "int8" else ""
+        print("|", " | ".join(map(str, cells)), "|")
     print(f"\n{sum(row['fails'] for row in honest)} of {len(honest)} honest files fail.")
     for row in [r for r in honest if r["fails"]] + [r for r in planted if not r["right"]]:
         print("Wrong:", row)

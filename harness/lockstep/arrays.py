@@ -46,6 +46,11 @@ def widen(array: Array) -> Array:
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
 
 
+def dot(a: Array, b: Array) -> float:
+    """Of two real vectors. `a @ b` would wake BLAS's threads, which then wait in a busy loop."""
+    return float(np.einsum("i,i", a, b))
+
+
 def frozen(array: Array) -> Array:
     """Marks an array read-only. State is shared by identity, so nobody may write to it."""
     array.flags.writeable = False

@@ -82,3 +82,19 @@ def test_the_heat_map_has_the_tensors_axes(show, shape, labels, blocks):
     page = show(judged_picture(np.zeros(shape, np.int32), np.ones(shape, np.int32)))
     assert labels <= set(page.locator("#heat-map .axes text").all_text_contents())
     assert page.locator("#heat-map rect").count() == blocks
+
+
+def test_the_error_is_drawn_along_the_network(open_report, save):
+    def layer(name, own, *causes):
+        figures = {"snr_db": min(own, 30.0), "local_snr_db": own, "effect_db": own}
+        return {"name": name, "op": "ADD", "source": None, "causes": causes, **figures}
+
+    layers = [layer("a", 200.0), layer("<b>bad</b>", -3.0, "clipping"), layer("c", 40.0)]
+    facts = {"layers": layers, "at_fault_places": [1], "unmatched": 2, "layer_remarks": []}
+    cell = Cell("m", "f", "candidate", Status.FAILED, "mismatch", layers=facts)
+    page = open_report(save("results.json", [cell]))
+    page.get_by_role("button", name="failed: mismatch").click()
+    heights = [float(dot.get_attribute("cy")) for dot in page.locator("#layer-chart circle").all()]
+    assert page.locator("#layer-chart .wrong").count() == 1 and heights[-1] == max(heights)
+    assert "<b>bad</b> (ADD)" in page.inner_text(".layer-at-fault")
+    assert "2 tensors could not be matched" in page.inner_text("#layers")

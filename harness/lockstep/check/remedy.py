@@ -13,6 +13,7 @@ from typing import Any
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.backends import registry
+from lockstep.backends.layers.matching import plain_name
 from lockstep.backends.tflite import INT16_OPS
 from lockstep.check.request import CANDIDATE
 from lockstep.compare.quality import USUAL_SNR, Quality, Thresholds
@@ -71,15 +72,18 @@ class Attempt:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(layer.name for layer in self.kept))
+        tensors = self.denylist or [name for layer in self.kept for name in layer.keep_float]
+        return list(dict.fromkeys(plain_name(name.partition(";")[0]) for name in tensors))
 
     def __str__(self) -> str:
         kept = f", with {plural(len(self.names), 'layer')} in float" * bool(self.kept)
         return _DESCRIPTIONS[self.scheme] + kept
 
     def figures(self) -> str:
-        size = f"{len(self.file) / 1e6:.3g} MB, {self.int8_share:.0%} of the weights in int8"
-        return self.problem or f"{self.quality}; {size}"
+        count = len(self.file)
+        size = f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+        share = f"{self.int8_share:.0%} of the weights in int8"
+        return self.problem or f"{self.quality}; {size}, {share}"
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -117,7 +121,7 @@ class Remedy:
     def __str__(self) -> str:
         chosen, late = self.chosen, " It ran out of --remedy_seconds." * self.out_of_time
         lines = [f"Remedy: {chosen}." if chosen else f"No remedy has the quality asked for.{late}"]
-        lines += [f"    {name}" for name in (chosen.names if chosen else ())]
+        lines += [f"    {name}" for name in (chosen.names if chosen else ())][:20]
         lines.append(f"  Before:  {self.before.figures()}")
         lines += [f"  After:   {chosen.figures()}"] if chosen else []
         best = {a.scheme: a for a in sorted(self.attempts, key=lambda attempt: attempt.snr)}

@@ -13,6 +13,7 @@ from lockstep.compare.verdict import WITHIN_QUANTISATION
 from lockstep.diagnose import layers
 from lockstep.engine import messages
 from lockstep.engine.comparison import Comparison
+from lockstep.engine.judging import NO_REFEREE
 from lockstep.engine.session import Session
 from lockstep.errors import BackendError, MismatchError, VerdictError
 from lockstep.outcome import Stage
@@ -56,6 +57,7 @@ class Tally:
         self.misplaced |= any(finding.misplaced for finding in verdict.findings)
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
+        self.notes.update({NO_REFEREE: None} if comparison.call.graph.has_no_ops else {})
         self.warnings.update(dict.fromkeys(verdict.warnings))
         verdict.add_sharpness(self.sharpness)
         rulings = (f.ruling for f in verdict.findings if f.agrees and f.ruling)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.arrays import Array, widen
+from lockstep.arrays import Array, dot, widen
 from lockstep.compare.precision import Scale, chunks, precision
 
 Unit = Callable[[slice, Array], Array]
@@ -62,7 +62,7 @@ def measure(actual: Array, base: Array, unit: Unit) -> Residual:
             e, y = errors(actual, base, part)
             units = unit(part, y)
             z, signal, e, y = e / units, y / units, e / size, y / size
-            sums += [z @ z, signal @ signal, e @ e, e @ y, y @ y, z @ signal]
+            sums += [*map(dot, (z, signal, e, e, y, z), (z, signal, e, y, y, signal))]
             z = np.abs(z)
             if z[at := int(z.argmax())] > largest:
                 largest, index = float(z[at]), part.start + at

@@ -1,5 +1,6 @@
 """Names the layers of a `.tflite` or an `.onnx` file that are at fault."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,8 @@ class Layer:
     earlier_ops: int
     """The unmatched ops before it, whose errors count as its own."""
     keep_float: list[str]
+    first_op: str = ""
+    """The first of the model's ops that it does the work of."""
     causes: list[str] = field(default_factory=list)
     sums: Array = field(default_factory=lambda: np.zeros(3))
     """The signal, the error that has built up, and its own error."""
@@ -54,6 +57,7 @@ class Layer:
             "local_snr_db": round(self.local_snr, 1),
             "effect_db": round(decibels(1, self.effect), 1) if self.effects else None,
             "earlier_ops": self.earlier_ops,
+            "first_op": self.first_op,
             "causes": self.causes,
         }
 
@@ -125,6 +129,7 @@ def analyse(
                 row["ops"] - 1,
                 row["keep_float"],
             )
+            own.first_op = plain_name(facts["values"][row["first"]]["name"])
             # Later samples count only where they confirm the first one's match.
             if not totals:
                 layers[row["key"], row["reference"]] = own
@@ -164,8 +169,8 @@ def _at_fault(layers: Sequence[Layer], error: float, bar: float | None) -> list[
     wrong.sort(key=lambda layer: (-layer.effect, layer.local_snr))
     if not wrong or not wrong[0].effect:
         return []
-    # Such an error is enough to fail a quantised file, or to spoil any.
-    enough = 10 ** (-max(bar, USUAL_SNR) / 10) if bar is not None else wrong[0].effect / 1000
+    # One such error is enough to fail a quantised file, and two to spoil any.
+    enough = 10 ** (-max(bar, USUAL_SNR + 3) / 10) if bar is not None else wrong[0].effect / 1000
     least = min(enough, error / 4, wrong[0].effect if wrong[0].effect > error / 16 else np.inf)
     return [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / 1e4)]
 
@@ -173,10 +178,10 @@ def _at_fault(layers: Sequence[Layer], error: float, bar: float | None) -> list[
 def _remarks(
     report: LayerReport, accelerator: str, error: float, apart: float, plain: float
 ) -> list[str]:
-    """The errors are the whole file's, its ops' run apart, and theirs on plain kernels."""
+    """The errors are the whole file's, its ops' run apart, and the file's on plain kernels."""
     if 10 * plain < error:
         how = ", and only when the ops run together" * (10 * apart < error)
-        without = f"Op by op and without that, the SNR is {decibels(1, plain):.1f} dB."
+        without = f"Without that, the SNR is {decibels(1, plain):.1f} dB."
         return [f"The fault shows only with {accelerator}{how}. {without}"]
     if not report.at_fault:
         return ["No single layer is at fault: the error is spread over many."]
@@ -199,9 +204,12 @@ def table_lines(facts: dict[str, Any]) -> list[str]:
 
 
 def summary_lines(facts: dict[str, Any]) -> list[str]:
-    layers, places, lines = facts["layers"], facts["at_fault_places"], []
-    for place in places[:FAULTS_SHOWN]:
-        layer = layers[place]
+    """Layers whose names differ only in their numbers, and that fail alike, are shown once."""
+    layers, lines, alike = facts["layers"], [], dict[object, list[Any]]()
+    for layer in map(layers.__getitem__, facts["at_fault_places"]):
+        kinds = (cause.partition(":")[0] for cause in layer["causes"][:1])
+        alike.setdefault((re.sub(r"\d+", "", layer["name"]), layer["op"], *kinds), []).append(layer)
+    for layer, *others in list(alike.values())[:FAULTS_SHOWN]:
         where = f" at {layer['source']}" if layer["source"] else ""
         before = f", with {console.plural(layer['earlier_ops'], 'unmatched op')} before it"
         lines.append(
@@ -212,10 +220,13 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
             f"      Its own SNR is {layer['local_snr_db']} dB. That alone leaves the output "
             f"{layer['effect_db']} dB."
         )
+        if not layer["first_op"].startswith(layer["name"].rpartition("/")[0]):
+            lines.append(f"      It does the work of the model's ops from {layer['first_op']} on.")
         lines += [f"      Cause: {cause}." for cause in layer["causes"]]
+        lines += [f"      Likewise {other['name']} ({other['effect_db']} dB)" for other in others]
     lines = ["  At fault, worst first:", *lines] if lines else []
-    if rest := places[FAULTS_SHOWN:]:
-        lines.append(f"    and {len(rest)} more, which --layers marks with *")
+    if rest := sum(map(len, list(alike.values())[FAULTS_SHOWN:])):
+        lines.append(f"    and {rest} more, which --layers marks with *")
     if layers:
         total = len(layers) + facts["unmatched"]
         lines.append(f"  {facts['unmatched']} of the file's {total} tensors could not be matched.")

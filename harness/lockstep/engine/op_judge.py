@@ -10,6 +10,7 @@ import numpy as np
 
 from lockstep.arrays import Array, dtype_name, is_inexact, same_bits
 from lockstep.compare import residuals, ties
+from lockstep.compare.outputs import LEAST_SHARP
 from lockstep.compare.precision import precision
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import (
@@ -237,6 +238,18 @@ class OpJudge:
         )
 
 
+def _has_same_error(actual: Array, audited: Array, exact: Array) -> Fit:
+    """Whether most of a result's error is the audited one's, which honest kernels made.
+
+    A narrow sum can be off by percents, too much for a yardstick, and is so however it is fused.
+    """
+    unit = residuals.own_size(exact, actual.dtype)
+    own, theirs = residuals.measure(actual, audited, unit), residuals.measure(audited, exact, unit)
+    is_near = own.rms <= theirs.rms / 2 and own.largest <= theirs.largest
+    passes = is_near and own.relative <= theirs.relative / 2 < LEAST_SHARP
+    return Fit(passes, max(theirs.relative / 2, precision(actual.dtype).eps / 2), own)
+
+
 def near_audited(
     evaluation: Evaluation, path: str, actual: Array, audited: Array
 ) -> tuple[Fit, Array]:
@@ -257,6 +270,8 @@ def near_audited(
         ).any():
             return Fit(False), special
         like_audited = evaluation.against_yardstick(path, actual, audited, 1.6)
+        if not like_audited.passes:
+            like_audited = _has_same_error(actual, audited, exact)
         if like_audited.passes and evaluation.is_large(path):  # The others need a simulation.
             return like_audited, wrong
         fits = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, is_inexact, widen
+from lockstep.arrays import Array, dot, is_inexact, widen
 from lockstep.compare import ties
 from lockstep.compare.precision import chunks
 from lockstep.compare.residuals import components, errors
@@ -99,7 +99,7 @@ def typical_errors(
                 for part in chunks(moved.size):
                     e, y = errors(moved, floats[path], part)
                     squares[path][part] += e * e / count
-                    along, power = along + e @ y, power + y @ y
+                    along, power = along + dot(e, y), power + dot(y, y)
                 slopes[path] += (along / power) ** 2 / count if 0 < power < math.inf else 0
     deviations = {path: np.sqrt(total, out=total) for path, total in squares.items()}
     return deviations, {path: math.sqrt(total) for path, total in slopes.items()}

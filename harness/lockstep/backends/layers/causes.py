@@ -1,10 +1,11 @@
 """Says why a layer is wrong, where a measurement shows that."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, dot
 from lockstep.backends.layers.file_graph import FileTensor, Weight
 from lockstep.backends.layers.matching import ReferenceValue, layouts
 
@@ -22,14 +23,13 @@ def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[str]:
         return []
     held, span = f"{tensor.low:.3g} to {tensor.high:.3g}", tensor.high - tensor.low
     clipping = right - np.clip(right, tensor.low, tensor.high)
-    if clipping @ clipping > total / 4:
-        share = np.mean(np.abs(clipping) > tensor.step / 2)
+    if dot(clipping, clipping) > total / 4 and (share := np.mean(np.abs(clipping) > tensor.step)):
         return [
             f"clipping: the file's range is {held}, and {_percent(share)} of the values are "
             f"outside it. They run from {right.min():.3g} to {right.max():.3g}"
         ]
     rounding = right - tensor.rounded(right)
-    if rounding @ rounding < total / 16:
+    if dot(rounding, rounding) < total / 16:
         return []
     steps = f"the file's range is {held}, in steps of {tensor.step:.3g}"
     if span > 4 * (max(right.max(), 0) - min(right.min(), 0)):
@@ -58,10 +58,8 @@ def weight_causes(
         if not fits or is_folded_bias:
             continue
         difference, name = min(fits)
-        size = float(np.linalg.norm(weight.value.astype(float))) or 1.0
-        rounding = (
-            float(np.linalg.norm(np.broadcast_to(weight.step, weight.value.shape))) / size / 12**0.5
-        )
+        size = _size(weight.value) or 1.0
+        rounding = _size(weight.step) / size / 12**0.5
         most = 10 * relative_error if weight.value.squeeze().ndim > 1 else np.inf
         if not max(relative_error / 5, 1e-6) < difference < most:
             continue
@@ -91,7 +89,7 @@ def _difference(stored: Array, original: Array, scales: Sequence[Array]) -> floa
         )
         for laid_out in (*turned, *splits):
             right = laid_out.flat[places].astype(float)
-            least = min(least, float(np.linalg.norm(own - right) / (np.linalg.norm(right) or 1.0)))
+            least = min(least, _size(own - right) / (_size(right) or 1.0))
     return float(least)
 
 
@@ -104,6 +102,12 @@ def _with_scales(original: Array, scales: Sequence[Array]) -> Iterator[Array]:
             yield original * scale
         elif original.ndim > 2 and scale.size == np.prod(original.shape[-2:]):  # Depthwise.
             yield original * scale.reshape(original.shape[-2:])
+
+
+def _size(values: Array) -> float:
+    """The root mean square."""
+    flat = values.reshape(-1)[:: values.size // _SAMPLED | 1].astype(float)
+    return math.sqrt(dot(flat, flat) / flat.size)
 
 
 def _percent(share: float | np.floating) -> str:

@@ -76,6 +76,10 @@ class FileGraph(abc.ABC):
         """The same ops on the runtime's own kernels."""
 
     @abc.abstractmethod
+    def run_plain(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """The whole file's outputs, on the runtime's own kernels."""
+
+    @abc.abstractmethod
     def in_float(self) -> FileGraph:
         """The same ops and weights, with no tensor between them quantised."""
 

@@ -93,7 +93,7 @@ class LiteRtGraph(FileGraph):
     def __init__(self, executable: litert.LiteRtExecutable) -> None:
         self._file = file = _File(executable.model, executable.contents.entry)
         self._mode: Mode = "as it is" if executable.xnnpack else "plain"
-        self._seed = 0
+        self._executable, self._seed = executable, 0
         self._corrected: Collection[Key] = ()
         self._loaded: dict[Any, Any] = {}
         self.inputs = [int(executable.inputs[n]["index"]) for n in executable.input_names]
@@ -131,6 +131,12 @@ class LiteRtGraph(FileGraph):
 
     def plain(self) -> FileGraph:
         return self._in_mode("plain")
+
+    def run_plain(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        whole = copy.copy(self._executable)
+        whole.xnnpack = False
+        whole.restart()
+        return whole.run(inputs)
 
     def in_float(self) -> FileGraph:
         return self._in_mode("float")
@@ -188,7 +194,7 @@ class LiteRtGraph(FileGraph):
         return not has_state and any(self.tensors[key].step for key in op.outputs)
 
     def run_op(self, op: FileOp, inputs: Sequence[Array]) -> Sequence[Array]:
-        if op.type == "READ_VARIABLE":
+        if op.type == "READ_VARIABLE" or (op.type in _CONVERSIONS and self._mode == "float"):
             return inputs
         key = op, *(value.shape for value in inputs)
         if key not in self._loaded:

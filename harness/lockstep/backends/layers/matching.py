@@ -16,14 +16,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, dot
 from lockstep.backends.layers.file_graph import FileGraph, Key
 
 EXACT_DB = 200.0
 """The signal-to-noise ratio that is reported where there is no error at all."""
 
 _CERTAIN_DB, _ALIKE_DB, _CLEARLY_BETTER_DB = 90.0, 6.0, 6.0
-_SAMPLED, _ALTERNATIVES = 2048, 3
+_SAMPLED, _ALTERNATIVES = 512, 3
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,15 @@ def powers(expected: Array, actual: Array) -> Array:
     """The signal's variance and the mean squared error. NaN on one side is an infinite error."""
     a, b = (np.asarray(side, float).reshape(-1) for side in (expected, actual))
     finite = np.isfinite(a)
+    lacks_nan = False
     if not finite.all():
+        lacks_nan = not np.isnan(b[np.isnan(a)]).all()
         a, b = a[finite], b[finite]
     if not a.size:
-        return np.zeros(2)
-    variance, power, noise = a.var(), a @ a / a.size, np.mean((a - b) ** 2)
+        return np.array([0, np.inf if lacks_nan else 0])
+    variance, power, noise = (dot(x, x) / a.size for x in (a - a.mean(), a, a - b))
     signal = variance if variance > 1e-12 * power else power
-    return np.array([signal, noise if np.isfinite(noise) else np.inf])
+    return np.array([signal, noise if np.isfinite(noise) and not lacks_nan else np.inf])
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -103,7 +105,7 @@ class Matcher:
         self._options: dict[Key, list[Match]] = {}
         self._by_size: defaultdict[int, list[int]] = defaultdict(list)
         self._by_name: defaultdict[str, list[int]] = defaultdict(list)
-        self._sampled: dict[Match, Array] = {}
+        self._samples: dict[tuple[int, ...], tuple[list[Match], Array, Array]] = {}
         for index, value in enumerate(references):
             if not value.is_weight and value.array.dtype.kind == "f" and value.array.size:
                 self._by_size[value.array.size].append(index)
@@ -158,20 +160,26 @@ class Matcher:
             found.update(next((self._by_name[own] for own in names if own in self._by_name), ()))
         return found
 
+    def _sampled(self, shape: tuple[int, ...]) -> tuple[list[Match], Array, Array]:
+        """Every match that a tensor of this shape can have, some places, and their values there."""
+        if shape not in self._samples:
+            size, matches, rows = math.prod(shape), [], []
+            random = np.random.default_rng(0)
+            places = random.integers(0, size, _SAMPLED) if size > _SAMPLED else np.arange(size)
+            for index in self._by_size[size]:
+                array = self._references[index].array
+                for axes in layouts(array.shape, shape):
+                    matches.append(Match(index, axes))
+                    rows.append((array if axes is None else array.transpose(axes)).flat[places])
+            table = np.nan_to_num(np.array(rows, float).reshape(len(rows), len(places)))
+            self._samples[shape] = matches, places, table
+        return self._samples[shape]
+
     def _candidates(self, key: Key, value: Array) -> list[Match]:
         """The last op in its name comes first. Without one, the likest value does."""
-        places = np.arange(value.size)
-        if value.size > _SAMPLED:
-            places = np.random.default_rng(0).integers(0, value.size, _SAMPLED)
-        own, scores = np.nan_to_num(value.reshape(-1)[places].astype(float)), {}
-        for index in self._by_size.get(value.size, ()):
-            array = self._references[index].array
-            for match in (Match(index, axes) for axes in layouts(array.shape, value.shape)):
-                if match not in self._sampled:
-                    laid_out = array if match.axes is None else array.transpose(match.axes)
-                    self._sampled[match] = np.nan_to_num(laid_out.flat[places].astype(float))
-                error = self._sampled[match] - own
-                scores[match] = float(error @ error) / error.size
+        matches, places, table = self._sampled(value.shape)
+        own = np.nan_to_num(value.reshape(-1)[places].astype(float))
+        scores = dict(zip(matches, np.square(table - own).sum(1).tolist(), strict=True))
         named = self._named(self._file.tensors[key].name)
         latest = max(
             (self.matches[k].index for k in self._file.producers[key].inputs if k in self.matches),
@@ -181,7 +189,7 @@ class Matcher:
         by_name = {m.index: m for m in reversed(ranked) if m.index in named}
         # A few values can be alike by chance.
         least = _ALIKE_DB if value.size >= 16 else 30.0
-        alike = [m for m in ranked[:1] if decibels(*powers(self._sampled[m], own)) > least]
+        alike = [m for m in ranked[:1] if decibels(*powers(table[matches.index(m)], own)) > least]
         options = [by_name[index] for index in sorted(by_name, reverse=True)[:_ALTERNATIVES]]
         return list(dict.fromkeys(options + alike))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array
+from lockstep.backends.interface import StageError
 from lockstep.backends.layers import causes
 from lockstep.backends.layers.file_graph import FileGraph, Key
 from lockstep.backends.layers.matching import Match, Matcher, ReferenceValue, plain_name, powers
@@ -14,7 +15,7 @@ from lockstep.backends.layers.matching import Match, Matcher, ReferenceValue, pl
 EFFECT_SECONDS = 30.0
 """Each layer's effect takes a run of the rest of the file. The likeliest layers go first."""
 
-_EXPLAINED = 12
+_EXPLAINED = 40
 """How many layers, those of the largest effect, get their causes looked for."""
 
 _NEGLIGIBLE = 1e-11
@@ -45,6 +46,7 @@ class _Measurer:
         matcher = Matcher(file, references, dict(zip(file.inputs, inputs, strict=True)), outputs)
         matcher.match()
         self._matches, self._known = matcher.matches, matcher.known
+        self._taken = {match.index for match in self._matches.values()}
         self._rounded = {key: file.tensors[key].rounded(v) for key, v in self._known.items()}
 
     def measure(self) -> dict[str, Any]:
@@ -62,11 +64,20 @@ class _Measurer:
                 "reference": self._matches[key].index,
                 "op": file.producers[key].type,
                 "ops": len(file.ops_for(key, self._known)),
+                "first": min(n for n in self._reference_steps(key) if self._is_own(n, key)),
                 "signal": signal,
                 "noise": noise,
-                "local_noise": powers(right, right + errors[key])[1],
+                "local_noise": _mean_square(errors[key]),
             }
         self._add_effects(rows, errors)
+        apart = self._output_noise(built_up)
+        try:
+            plain = self._output_noise(
+                dict(zip(file.outputs, file.run_plain(self._inputs), strict=True))
+            )
+        except StageError:  # Only the accelerator has a kernel for some op.
+            plain = [np.inf] * len(apart)
+        self._blames_accelerator = 10 * sum(plain) < sum(apart)
         size = {
             key: _ratio(row) * (not row.get("effects")) + self._share(row)
             for key, row in rows.items()
@@ -76,13 +87,12 @@ class _Measurer:
         for key in keys:
             rows[key]["keep_float"] = self._to_keep_float(key)
         floats = [key for key in file.producers if built_up[key].dtype.kind == "f"]
-        plain = file.plain().run_all(self._inputs)
         return {
             "layers": list(rows.values()),
             "unmatched": [file.tensors[key].name for key in floats if key not in rows],
             "accelerator": file.accelerator,
-            "op_by_op": self._output_noise(built_up),
-            "plain": self._output_noise(plain),
+            "op_by_op": apart,
+            "plain": plain,
         }
 
     def _share(self, row: dict[str, Any]) -> float:
@@ -100,11 +110,12 @@ class _Measurer:
     def _own_error(self, key: Key, file: FileGraph) -> Array:
         """A layer rounds its inputs as the layers before it did. That error is theirs."""
         known, ops = self._known, file.ops_for(key, self._known)
-        error = np.subtract(file.compute(key, known), known[key], dtype=float)
+        error = np.subtract(value := file.compute(key, known), known[key], dtype=float)
         if any(file.tensors[k].step for op in ops for k in op.inputs if k in self._matches):
             theirs = self._exact.compute(key, self._rounded), self._exact.compute(key, known)
             error -= np.nan_to_num(np.subtract(*theirs, dtype=float), posinf=0, neginf=0)
-        return np.where(np.isfinite(known[key]), error, 0)
+        lacks_nan = np.isnan(known[key]) & ~np.isnan(value)
+        return np.where(np.isfinite(known[key]), error, np.where(lacks_nan, np.inf, 0))
 
     def _add_effects(self, rows: dict[Key, dict[str, Any]], errors: dict[Key, Array]) -> None:
         """How far each layer's own error moves the outputs, with every other layer in float."""
@@ -120,7 +131,9 @@ class _Measurer:
                 continue
             # After an earlier fault, the file's own value is no sound place to start from.
             start = base[key] if np.isfinite(base[key]).all() else self._known[key]
-            changed = {key: np.asarray(start + errors[key], start.dtype)}
+            # A variance, say, must not become negative.
+            least = min(start.min(initial=0), (self._known[key] + errors[key]).min(initial=0))
+            changed = {key: np.asarray(np.maximum(start + errors[key], least), start.dtype)}
             try:
                 for op in exact.ops if errors[key].any() else ():
                     if not changed.keys().isdisjoint(op.inputs):
@@ -132,14 +145,22 @@ class _Measurer:
 
     def _causes(self, key: Key, error: Array, ratio: float) -> list[str]:
         file, right = self._file, self._known[key]
-        plain = powers(right, right + self._own_error(key, file.plain()))
-        if 100 * plain[1] < powers(right, right + error)[1]:
-            return [f"it is wrong only with {file.accelerator}"]
+        if self._blames_accelerator:
+            if 10 * _mean_square(self._own_error(key, file.plain())) < _mean_square(error):
+                return [f"it is wrong only with {file.accelerator}"]
         if missing := self._missing_op(key, right + error, ratio):
             return [missing]
         ops = file.ops_for(key, self._known)
         weights = [weight for op in ops for weight in file.weights_of(op)]
         found = causes.range_causes(file.tensors[key], right, error)
+        for earlier in (op.outputs[0] for op in ops[:-1] if not found):
+            value, tensor = self._exact.compute(earlier, self._known), file.tensors[earlier]
+            if (
+                tensor.step
+                and 100 * powers(value, tensor.rounded(value))[1] > powers(value, value)[0]
+            ):
+                texts = causes.range_causes(tensor, value, tensor.rounded(value) - value)
+                found += [f"{text} (in {tensor.name}, before it)" for text in texts]
         used = (self._references[index] for index in self._reference_steps(key))
         differing = causes.weight_causes(weights, [v for v in used if v.is_weight], ratio**0.5)
         is_wrong = any(text.startswith(causes.WEIGHTS) for text in differing)
@@ -157,12 +178,18 @@ class _Measurer:
                     return f"{causes.MISSING}: it gives {given}, with no {last.op} after it"
         return ""
 
+    def _is_own(self, index: int, key: Key) -> bool:
+        is_others = index in self._taken or not self._references[index].parents
+        return index == self._matches[key].index or not (
+            is_others or self._references[index].is_weight
+        )
+
     def _reference_steps(self, key: Key) -> list[int]:
         """What the reference computes, and uses, since the matched values before this one."""
         start = self._matches[key].index
-        matched, found = {match.index for match in self._matches.values()}, [start]
+        found = [start]
         for index in found:
-            if index == start or index not in matched:
+            if index == start or index not in self._taken:
                 found += [n for n in self._references[index].parents if n not in found]
         return found
 
@@ -177,6 +204,10 @@ class _Measurer:
         made = [op.outputs[0] for op in file.ops_for(key, self._known)]
         names = (file.tensors[n].name for n in (*made, *found) if file.tensors[n].step)
         return list(dict.fromkeys(names)) if file.tensors[key].step else []
+
+
+def _mean_square(error: Array) -> float:
+    return float(powers(np.zeros(error.shape), error)[1])
 
 
 def _noise(right: Array | None, value: Array | None) -> float:

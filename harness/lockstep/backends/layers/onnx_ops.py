@@ -36,7 +36,7 @@ class OnnxGraph(FileGraph):
     accelerator = "ONNX Runtime's graph optimisations"
 
     def __init__(self, executable: onnx_runtime.OnnxExecutable) -> None:
-        self._onnx = onnx_runtime.import_extra("onnx")
+        self._executable, self._onnx = executable, onnx_runtime.import_extra("onnx")
         self._model = onnx_runtime.parse(executable.model)
         self._optimise, self._seed = executable.optimise, -1
         self._sessions: dict[Any, Any] = {}
@@ -63,6 +63,11 @@ class OnnxGraph(FileGraph):
 
     def plain(self) -> FileGraph:
         return self._changed(False, -1)
+
+    def run_plain(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        whole = copy.copy(self._executable)
+        whole.session = onnx_runtime.open_session(whole.model, optimise=False)
+        return whole.run(inputs)
 
     def in_float(self) -> FileGraph:
         """A quantised file has ops of its own that round its tensors. They stay."""

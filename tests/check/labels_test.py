@@ -1,0 +1,46 @@
+import pytest
+
+from lockstep.check.labels import Labels
+from lockstep.errors import UsageError
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2\n0\n",
+        "label\r\n2\r\n0",
+        "2.000000000000000000e+00\n0.000000000000000000e+00\n",
+        "file,class\nb.png,0\na b.png,2\n",
+        'cats/a b.png;2\n"b";0\n\n',
+        "a b.png 2\n# a comment\nb.png 0\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_labels_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+    labels = Labels(tmp_path / "labels.csv", None)
+    assert [labels.take(name, 1, 3)[0] for name in ("in/cats/a b.png", "in/b.png")] == [2, 0]
+    labels.check_all_used()
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("", "holds no label"),
+        ("1\ncat\n", "line 2"),
+        ("a.png,1\na.png,2\n", "labels a.png 2 times"),
+        ("b.png,1\n", "no label for a.png"),
+        ("3\n", "count from 0"),
+    ],
+)
+def test_unclear_labels_are_refused(tmp_path, text, message):
+    (tmp_path / "labels.txt").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        Labels(tmp_path / "labels.txt", None).take("a.png", 1, 3)
+
+
+@pytest.mark.parametrize("names, wanted", [(["dog", "cat"], 1), (["10", "7"], 10)])
+def test_folders_are_classes(tmp_path, names, wanted):
+    for name in names:
+        (tmp_path / name).mkdir()
+    assert Labels("folders", tmp_path).take(f"{tmp_path}/{names[0]}/a.png", 1, 20) == [wanted]
