@@ -12,6 +12,7 @@ from lockstep.errors import UsageError
         "2.000000000000000000e+00\n0.000000000000000000e+00\n",
         "file,class\nb.png,0\na b.png,2\n",
         'cats/a b.png;2\n"b";0\n\n',
+        "Label,notes,File Name\n0,,b.png\n0.2e1,dark,a b.png\n",
         "a b.png 2\n# a comment\nb.png 0\n",
     ],
 )

@@ -17,7 +17,16 @@ from lockstep.textfile import read_json, read_text
 FOLDERS = "folders"
 MAX_BYTES = 256 << 20
 
-_WHOLE = re.compile(r"\+?([0-9]{1,9})(?:\.0+(?:e\+?00?)?)?")
+_NUMBER = re.compile(r"\+?[0-9]{1,9}(?:\.[0-9]*)?(?:[eE][-+]?0?[0-9])?")
+_COLUMNS = (
+    "(?:file|image|img|sample)?.?(?:name|path|id)?",
+    "(?:label|class|target|y).?(?:id|index)?",
+)
+"""The headers of the two columns that are read."""
+
+
+def _is_whole(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text)) and float(text).is_integer()
 
 
 class Labels:
@@ -49,7 +58,7 @@ class Labels:
         names = sorted(p.name for p in inside if p.is_dir() and not p.name.startswith((".", "__")))
         if not names:
             raise UsageError("--labels=folders needs --inputs with a folder for each class in it.")
-        is_numbered = all(map(_WHOLE.fullmatch, names))
+        is_numbered = all(map(_is_whole, names))
         return {name: int(float(name)) if is_numbered else n for n, name in enumerate(names)}
 
     def _numbers(self, given: Any) -> Array:
@@ -58,7 +67,7 @@ class Labels:
         except ValueError:
             values = np.concatenate([self._numbers(part) for part in given])
         if values.dtype.kind not in "biuf" or not np.all(
-            (values == np.rint(values)) & (values >= 0)
+            (values == np.rint(values)) & (values >= 0) & (values < 2**31)
         ):
             raise UsageError(f"{self._origin} must hold the numbers of classes: 0, 1, 2 and so on.")
         return values.reshape(-1).astype(np.int64)
@@ -110,22 +119,31 @@ def _read(path: Path) -> Any:
         except Exception as error:  # A damaged file can raise anything.
             raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
     lines = [(n, text.strip()) for n, text in enumerate(read_text(path, MAX_BYTES).split("\n"), 1)]
-    rows = [(n, _cells(t)) for n, t in lines if t.strip(",;\t") and not re.match('#|"?sep=', t)]
-    if rows and not _WHOLE.fullmatch(rows[0][1][-1]) and not re.search(r"\d", rows[0][1][-1]):
-        rows.pop(0)  # A header.
+    rows = [
+        (n, _cells(t))
+        for n, t in lines
+        if t.strip(",;\t") and not re.match('#(?![A-Z/])|"?sep=', t)
+    ]
+    if rows and not any(map(_NUMBER.fullmatch, rows[0][1])):
+        header = [cell.lower() for cell in rows.pop(0)[1]]
+        name, label = (
+            [n for n, h in enumerate(header) if h and re.fullmatch(p, h)] for p in _COLUMNS
+        )
+        if len(label) == 1 and len(name) <= 1 and (name or len(header) > 2):
+            rows = [(n, ["".join(cells[c : c + 1]) for c in name + label]) for n, cells in rows]
     if not rows:
         raise UsageError(f"{path} holds no label.")
     for number, cells in rows:
-        if len(cells) != len(rows[0][1]) or len(cells) > 2 or not _WHOLE.fullmatch(cells[-1]):
+        if len(cells) != len(rows[0][1]) or len(cells) > 2 or not _is_whole(cells[-1]):
             raise UsageError(
                 f"{path}, line {number}: give every line as a class's number, like 3, or every "
                 "line as a file's name and that number, like cat.jpg,3."
             )
     if len(rows[0][1]) == 1:
         return [int(float(cells[0])) for _, cells in rows]
-    name, count = Counter(cells[0] for _, cells in rows).most_common(1)[0]
+    repeated, count = Counter(cells[0] for _, cells in rows).most_common(1)[0]
     if count > 1:
-        raise UsageError(f"{path} labels {name} {count} times. Keep one of those lines.")
+        raise UsageError(f"{path} labels {repeated} {count} times. Keep one of those lines.")
     return {cells[0]: int(float(cells[1])) for _, cells in rows}
 
 

@@ -51,7 +51,8 @@ class OpReport:
     fault: str = ""
     """The op, its source line, and how it is wrong."""
     imprecise: tuple[float, str] | None = None
-    """For an honest kernel that is poorer than a good one: by what factor, and the cause."""
+    """For an honest kernel that is poorer than a good one: its error in a good kernel's, times
+    its type's eps, and the cause."""
     ties: int = 0
     choice: str = ""
     """Something that the op leaves open, and that the backend chose differently."""
@@ -141,7 +142,7 @@ class OpJudge:
             nearer = exact + np.sign(actual - exact) * np.maximum(np.abs(actual - exact) - lost, 0)
             if evaluation.against_good_kernel(path, nearer.astype(actual.dtype), slack=1.25).passes:
                 sharpness = max(fit.sharpness, float(np.linalg.norm(lost) / np.linalg.norm(exact)))
-                poor = residual.rms, f"{self.name} {error_model.ABSORBING[op]}"
+                poor = residual.rms * eps, f"{self.name} {error_model.ABSORBING[op]}"
                 return OpReport(imprecise=poor, sharpness=sharpness)
         beyond = self._beyond_any_kernel(path, actual)
         if beyond.any():
@@ -184,7 +185,9 @@ class OpJudge:
                 honest, sharpness = honest or residual.rms <= 4, 4 / max(residual.signal, 4)
             cause = "is a coarser approximation"
         if honest:
-            return OpReport(imprecise=(residual.rms, f"{self.name} {cause}"), sharpness=sharpness)
+            return OpReport(
+                imprecise=(residual.rms * eps, f"{self.name} {cause}"), sharpness=sharpness
+            )
         remark = f" No honest kernel is off by {residual.relative:.1e} of the whole result."
         return self._fault(path, actual, evaluation.beyond_good_kernel(path, actual, exact), remark)
 
