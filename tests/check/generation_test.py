@@ -37,7 +37,7 @@ def test_ids_cover_their_table_and_masks_look_like_masks(tmp_path, check_json):
     assert code == 1
     assert [inputs[name]["high"] for name in ("ids", "token_type_ids")] == [ROWS - 1, 1]
     code, result = check_json(*flags, "--range=ids=0,999")
-    (warning,) = result["functions"]["encode"]["candidate"]["warnings"]
+    *_, warning = result["functions"]["encode"]["candidate"]["warnings"]
     assert code == 0 and "ids leaves most of" in warning
     code, result = check_json(
         flags[0], "--target_backends=tf_xla", f"--write_test={tmp_path}/a_test.py"

@@ -21,7 +21,7 @@ SPEC = [tf.TensorSpec([1, 8, 8, 3], name="x")]
 
 
 class Net(tf.Module):
-    def __init__(self, scale=1.0, activation=tf.nn.relu):
+    def __init__(self, scale=1.0, activation=tf.nn.relu, dead=()):
         random = np.random.default_rng(0)
 
         def weights(*shape):
@@ -30,7 +30,10 @@ class Net(tf.Module):
             )
 
         self.kernel, self.bias = tf.Variable(weights(3, 3, 3, 48)), tf.Variable(weights(1, 48)[0])
-        self.middle, self.last = tf.Variable(weights(48, 64) * scale), tf.Variable(weights(64, 20))
+        self.middle, self.last = (
+            tf.Variable(weights(48, 64) * scale * ~np.isin(np.arange(64), dead)),
+            tf.Variable(weights(64, 20)),
+        )
         self.activation = activation
 
     @tf.function(input_signature=SPEC, autograph=False)
@@ -289,3 +292,32 @@ def test_from_a_bad_int8_file_to_a_good_one(root, tmp_path, python):
         tmp_path / "classifier", candidate=tmp_path / "good.tflite", inputs=inputs, min_snr=20
     )
     assert result.agrees
+
+
+@pytest.mark.parametrize("kind", ["float", "int8"])
+def test_a_unit_that_is_always_zero_is_named(file, kind):
+    assert check(file(kind, dead=(5,))).at_fault[0] == "middle/Relu"
+
+
+def test_an_honest_int8_file_passes_on_generated_inputs(file):
+    path = file("int8")
+    assert all(lockstep.check_model(Net(), candidate=path, seed=seed).agrees for seed in range(3))
+
+
+def test_a_few_values_are_no_reason_to_pass_and_an_unmeasured_threshold_is_an_error(tmp_path):
+    def regressor(seed):
+        module, w = tf.Module(), np.random.default_rng(seed).standard_normal([8, 1], np.float32)
+        module.f = tf.function(lambda x: x @ w + 1000, [tf.TensorSpec([1, 8])], autograph=False)
+        return module
+
+    other = regressor(1)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [other.f.get_concrete_function()], other
+    )
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([x[0, 0, :, :1].T.copy()] for x in samples(50))
+    (path := tmp_path / "m.tflite").write_bytes(converter.convert())
+    assert lockstep.check_model(regressor(0), candidate=path, seed=0).failed
+    assert not lockstep.check_model(regressor(0), candidate=path, samples=1, strict=True).agrees
+    with pytest.raises(lockstep.UsageError, match="--min_top_k needs a float output"):
+        lockstep.check_model(other, candidate=path, min_top_k=1)

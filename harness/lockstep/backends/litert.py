@@ -70,11 +70,15 @@ class Contents:
         self._names = {code: name for name, code in vars(schema().BuiltinOperator).items()}
         self.ops: list[str] = []
         self._tensors: list[Any] = []
+        self._computed: list[Any] = []
+        """The ops' results, less those that may only be rows of a quantised table."""
         reached = [self.entry]
         for graph in map(root.Subgraphs, reached):
             self._tensors += map(graph.Tensors, range(graph.TensorsLength()))
             for op in map(graph.Operators, range(graph.OperatorsLength())):
                 self.ops.append(self._name_of(op))
+                if self.ops[-1] not in ("GATHER", "EMBEDDING_LOOKUP", "RESHAPE"):
+                    self._computed += map(graph.Tensors, map(op.Outputs, range(op.OutputsLength())))
                 reached += [n for n in self._called(op, self.ops[-1]) if n not in reached]
 
     def _name_of(self, op: Any) -> str:
@@ -98,7 +102,7 @@ class Contents:
         """How it is quantised, if it is. `halves_count` is off for a model that is float16."""
         types = schema().TensorType
         quantised = [tensor for tensor in self._tensors if _scale_of(tensor)]
-        computed = {tensor.Type() for tensor in quantised if not self._size_of(tensor)}
+        computed = {tensor.Type() for tensor in self._computed if _scale_of(tensor)}
         if computed:
             return "int16 activations" if computed == {types.INT16} else "int8"
         if quantised:
@@ -159,7 +163,8 @@ def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[str] | None
         return None
     stems = [_key(name.partition("[")[0]) for name in wanted]
     numbered = ([f"{stem}_{n}" for n in range(len(names))] for stem in ("output", "input", "args"))
-    for keys in ([*map(_key, wanted)], stems, *numbered):
+    traced = ["identity", *(f"identity_{n}" for n in range(1, len(names)))]  # A function's results.
+    for keys in ([*map(_key, wanted)], stems, *numbered, traced):
         if set(keys) == set(by_key):
             return [by_key[key] for key in keys]
     return list(names) if len(names) == 1 else None

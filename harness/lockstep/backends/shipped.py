@@ -145,7 +145,12 @@ class TfLiteFile(_Shipped):
             return {"functions": self._functions()}
         file = self.compile(program)
         ranges = [file.contents.stated_range(file.inputs[n]["index"]) for n in file.input_names]
-        return {"input_ranges": ranges, "tflite_ops": file.contents.ops, **_indices(program, file)}
+        return {
+            "input_ranges": ranges,
+            "scheme": file.scheme,
+            "tflite_ops": file.contents.ops,
+            **_indices(program, file),
+        }
 
     def _functions(self) -> dict[str, Any]:
         found = {}
@@ -191,7 +196,8 @@ class OnnxFile(_Shipped):
 
     def describe(self, program: Program) -> Mapping[str, Any]:
         if program.outputs:
-            return _indices(program, self.compile(program))
+            file = self.compile(program)
+            return {"scheme": file.scheme, **_indices(program, file)}
         sides = self._file.session.get_inputs(), self._file.session.get_outputs()
         return {"functions": {"predict": [[asdict(_onnx_spec(v)) for v in s] for s in sides]}}
 
@@ -237,5 +243,6 @@ def _match(
         return found
     raise _refuse(
         f"The file's {what} ({', '.join(names)}) cannot be matched by name with the model's "
-        f"({', '.join(own)}). Name the function that it was converted from with --functions."
+        f"({', '.join(own)}). Name the function that it was converted from with --functions, or "
+        "convert it again with the model's names."
     )

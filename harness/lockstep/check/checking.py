@@ -34,6 +34,10 @@ KEPT_BYTES = 512 << 20
 
 SLIGHT_DB = 1.0
 
+_LATE = (
+    "No layer is named. The first call passes, and only it can be run layer by layer. Look at how "
+    "the file updates its variables."
+)
 _GENERATED = (
     "it was calibrated on generated inputs, whose ranges are not those of real ones. Pass --inputs"
 )
@@ -119,7 +123,8 @@ class _FunctionCheck:
             if (size := size + sum(value.nbytes for value in sample.binding.args)) > KEPT_BYTES:
                 break
         for graph in {sample.binding.graph for sample in first}:
-            session.calibration[graph] = [s.binding.args for s in first if s.binding.graph is graph]
+            own = [sample.binding.args for sample in first if sample.binding.graph is graph]
+            session.calibration[graph] = quantised.for_calibration(own)
         return itertools.chain(first, samples)
 
     def run(self, samples: Samples) -> None:
@@ -190,15 +195,15 @@ class _FunctionCheck:
             self._file(comparison, sample.label)
 
     def _judge_quality(self, name: str, tally: Tally) -> None:
-        if not (pool := self._pools.get(name)) or not pool.quality.paths:
+        if not (pool := self._pools.get(name)):
             return
         quality, session = pool.quality, self._session
         pool.check_measured(is_whole=not self._request.samples)
-        if not tally.by_quality:
+        if not tally.by_quality or not quality.paths:
             return
         if tally.scheme:
             self._progress(f"{self._function}: working out a fair bar for {name}")
-            calls = [comparison.call for comparison, _ in self._first[:FOR_BARS]]
+            calls = pool.for_bars([comparison for comparison, _ in self._first[:FOR_BARS]])
             generated = self._result.seed is not None
             notes = quantised.set_fair_bars(quality, session, name, calls, generated)
             self._drop_margin_if_wrong(pool)
@@ -212,6 +217,10 @@ class _FunctionCheck:
                 "",
             ]
             lines += [f"  {name}   {shortfall.path}: {shortfall.text}" for shortfall in missed]
+            if self._result.seed is not None and tally.scheme:
+                lines.append(
+                    "  The inputs were generated. Confirm this on real ones, with --inputs."
+                )
             label, worst = pool.worst_samples()[0]
             if worst.failed:
                 self._progress(f"{self._function}: writing a bundle")
@@ -243,16 +252,24 @@ class _FunctionCheck:
             samples = [self._failing[name]]
         elif name in self._pools and self._pools[name].quality.paths:
             samples = [comparison for _, comparison in self._pools[name].worst_samples()]
+        is_late = False
         if samples[0].call.graph.written:  # The file's ops are run from its first variables.
-            samples = [self._first[0][0]]
+            samples = [first := self._first[0][0]]
+            limits = (
+                {name: tally.quality.for_one_sample()} if tally.quality and tally.by_quality else {}
+            )
+            alone = dataclasses.replace(first, quality=limits, rules=()) if limits else first
+            is_late = bool(tally.stage) and not alone.stage(name)
         quality = tally.quality if tally.scheme else None
         bar = quality.thresholds.bar(quality.weakest) if quality else 0.0 if tally.scheme else None
-        tally.layers = layers.analyse(samples, name, bool(tally.stage), bar).to_json()
+        report = layers.analyse(samples, name, bool(tally.stage) and not is_late, bar)
+        report.remarks += [_LATE] * is_late
+        tally.layers = report.to_json()
 
     def _find_remedy(self, tally: Tally) -> None:
         request, quality = self._request, tally.quality
         found: remedy.Remedy | str = (
-            "No remedy was looked for: the candidate gives no sound result."
+            "No remedy was looked for: the candidate's failure is not one of quality."
         )
         if tally.compared and not tally.scheme:
             found = "No remedy was looked for: the candidate is not quantised."
@@ -272,6 +289,13 @@ class _FunctionCheck:
         for name, failure in comparison.failures.items():
             if failure.stage is Stage.UNAVAILABLE:
                 raise UsageError(f"{name} is unavailable: {failure.summary}")
+            if (
+                name == comparison.reference
+                and failure.stage is Stage.RUN
+                and self._request.is_converted
+            ):
+                fix = "Set --range, --shape or --inputs."
+                raise UsageError(f"The reference rejects {sample.label}. {failure.summary}\n{fix}")
             if name == comparison.reference and failure.error:
                 where = f"{sample.label} in {comparison.call.title}"
                 raise UsageError(f"TensorFlow rejects {where}. {failure.summary}")

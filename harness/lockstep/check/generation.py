@@ -120,6 +120,8 @@ class Choice:
     """Whole numbers are spread evenly over the range, and not drawn independently."""
     columns: Mapping[int, "Choice"] = field(default_factory=dict)
     """The places on the last axis that are drawn in another way."""
+    is_bell: bool = False
+    """The ends are the extremes of centred data. Even draws would overdrive every later layer."""
 
     def __str__(self) -> str:
         numbers = (str(n) if isinstance(n, int) else f"{n:.6g}" for n in (self.low, self.high))
@@ -157,7 +159,10 @@ def _choose(
     if (rank and re.search("mask(?!ed)", spec.name.lower())) or (rank > 1 and acts_as_mask):
         return Choice(0, 1, _MASK)
     if inexact and spec.name in stated:
-        return Choice(*stated[spec.name], ", the range that the candidate is quantised for")
+        low, high = stated[spec.name]
+        is_bell = low < -high / 4 and high > -low / 4
+        why = ", the range that the candidate is quantised for" + ", mostly its middle" * is_bell
+        return Choice(low, high, why, is_bell=is_bell)
     low, high = (-1.0, 1.0) if inexact else (0, min(limit - 1, most))
     return Choice(low, high, columns={n: own for n, own in columns.items() if n is not None})
 
@@ -192,6 +197,9 @@ def _values(
         if count >= 4 and sample in (0, turns - 1):
             values[-bool(sample)] = high if sample else low
         return random.permutation(values).reshape(shape).astype(dtype)
+    if choice.is_bell:
+        values = random.normal((low + high) / 2, (high - low) / 7, shape)
+        return np.asarray(np.clip(values, low, high)).astype(dtype)
     if is_inexact(dtype):
         imaginary = 1j * random.uniform(low, high, shape) if dtype.kind == "c" else 0
         return np.asarray(random.uniform(low, high, shape) + imaginary).astype(dtype)

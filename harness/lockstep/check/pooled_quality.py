@@ -3,12 +3,14 @@
 import dataclasses
 import heapq
 from collections import defaultdict
+from collections.abc import Sequence
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.check.labels import Labels
-from lockstep.compare.quality import ACCURACY, COSINE, KL, SNR, Quality, Thresholds, decibels
+from lockstep.compare.quality import ACCURACY, COSINE, KL, SNR, TOP_K, Quality, Thresholds, decibels
 from lockstep.engine.comparison import Comparison
 from lockstep.errors import UsageError, unknown
+from lockstep.record.call import Call
 
 WORST_KEPT, WORST_LISTED = 8, 5
 
@@ -28,6 +30,8 @@ class PooledQuality:
         measured = [path for path in paths if self.quality.has_metrics(path)]
         if (name := self.quality.thresholds.metrics_on) and not measured:
             raise UsageError(f"--metrics_on: {unknown('float output', name, paths)}")
+        if self.labels and not paths:
+            raise UsageError("--labels needs a float output, with a score for each class.")
         if self.labels and len(measured) != 1:
             raise UsageError(
                 f"--labels is for one float output. Name it with --metrics_on: {', '.join(paths)}."
@@ -53,6 +57,18 @@ class PooledQuality:
             is_stated = getattr(self.quality.thresholds, flag) is not None
             if is_stated and self.quality.mean(metric) is None:
                 raise UsageError(f"--{flag} needs a float output whose last axis is longer than 1.")
+        limits = self.quality.thresholds
+        if limits.min_top_k and self.quality.mean(TOP_K) is None:
+            raise UsageError(
+                f"--min_top_k needs a float output whose last axis is longer than {limits.top_k}."
+            )
+
+    def for_bars(self, first: Sequence[Comparison]) -> dict[Call, float]:
+        """The first samples and the worst, each with how many samples it stands for."""
+        worst = [own.call for *_, own in self._ranked()[2][:4]]
+        usual = [own.call for own in first if own.call not in worst]
+        share = (self._count - len(worst)) / max(len(usual), 1)
+        return {**dict.fromkeys(usual, share), **dict.fromkeys(worst, 1.0)}
 
     def _ranked(self) -> tuple[str, str, list[tuple[float, int, str, Comparison]]]:
         """By the first metric that falls short, or else by the noise."""

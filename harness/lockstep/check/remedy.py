@@ -22,6 +22,7 @@ from lockstep.console import plural
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import Layer
 from lockstep.engine.comparison import Comparison
+from lockstep.engine.quantised import for_calibration
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError
 from lockstep.model_source import Source
@@ -126,7 +127,7 @@ class Remedy:
         lines += [f"  After:   {chosen.figures()}"] if chosen else []
         best = {a.scheme: a for a in sorted(self.attempts, key=lambda attempt: attempt.snr)}
         others = (a for a in best.values() if not chosen or a.scheme != chosen.scheme)
-        lines += [f"  Not enough:  {attempt}: {attempt.figures()}" for attempt in others]
+        lines += [f"  Also tried:  {attempt}: {attempt.figures()}" for attempt in others]
         calibrated, judged = self.counts
         lines.append(
             f"  Judged on {plural(judged, 'sample')}, and calibrated on {calibrated} others."
@@ -146,7 +147,7 @@ class _Search:
         seconds: float,
         progress: Callable[..., None],
     ) -> None:
-        self._calibration = [comparison.call.args for comparison, _ in samples[::2]]
+        self.calibration = for_calibration([own.call.args for own, _ in samples[::2]])
         self.judged, self._thresholds, self._progress = samples[1::2], thresholds, progress
         self._start, self._seconds = time.monotonic(), seconds
         self.attempts: list[Attempt] = []
@@ -158,7 +159,7 @@ class _Search:
         """Fills in the attempt. Returns its comparisons, the worst first."""
         quality, scored = Quality(self._thresholds), []
         for number, (first, labels) in enumerate(self.judged):
-            call = dataclasses.replace(first.call, calibration=self._calibration)
+            call = dataclasses.replace(first.call, calibration=self.calibration)
             outcome = first.outcomes.get(backend) or session.run(call, [backend]).outcomes[backend]
             outcomes = {first.reference: first.outcomes[first.reference], backend: outcome}
             comparison = Comparison(session, call, outcomes, [[ANY_FINITE]])
@@ -273,7 +274,7 @@ def find_remedy(
     code = _code(graph.source, chosen, path) if chosen else ""
     if chosen:
         replace_bytes(path, chosen.file)
-    counts = len(samples) - len(search.judged), len(search.judged)
+    counts = len(search.calibration), len(search.judged)
     return Remedy(before, search.attempts, chosen, path, code, counts, not search.has_time())
 
 

@@ -17,6 +17,7 @@ from lockstep.check import generation, input_files
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
 from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
+from lockstep.compare.quality import FEW_VALUES
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, unknown
 from lockstep.model import converted_files, files, input_roles
@@ -192,10 +193,14 @@ def plan_samples(
     """
     model = session.model
     shapes, ranges = generation.parse_shapes(request.shape), generation.parse_ranges(request.range)
+    signed = [name for name in functions if model.fixed_signature(name) is not None]
+    if least > 1 and request.inputs is None and CANDIDATE in session.backends:
+        graphs = (model.signature_binding(name).graph for name in signed)
+        is_quantised = any(_facts(session, graph, CANDIDATE).get("scheme") for graph in graphs)
+        least = FEW_VALUES if is_quantised else least
     count = request.samples or max([least, *map(len, shapes.values())])
     recipe = Recipe(seed, count, shapes, ranges, request.edge_values)
     dataset = None if request.inputs is None else Dataset(request, len(functions) > 1)
-    signed = [name for name in functions if model.fixed_signature(name) is not None]
     known = [[s.name for s in model.signature_binding(name).graph.arguments] for name in signed]
     for flag, table in (("--shape", shapes), ("--range", ranges)):
         for key in table:

@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--samples",
         type=number(*LIMITS["samples"]),
-        help="How many samples to generate (default 2), or to take from --inputs (default: all).",
+        help="How many samples to generate (default 2, or 16 for a quantised file), "
+        "or to take from --inputs (default: all).",
     )
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")

@@ -19,8 +19,8 @@ USUAL_SNR = 20.0
 LEAST_SNR, MOST_SNR = 6.0, 80.0
 """The limits of a fair bar. Below the first, the error is half as large as the signal."""
 
-_FEW_VALUES = 16
-"""With fewer, the reference's variance can be tiny by chance, so `LEAST_SNR` does not apply."""
+FEW_VALUES = 16
+"""An output with fewer, over all samples, has no variance to speak of."""
 
 SNR, TOP_K, COSINE, KL, ACCURACY = "snr", "top_k", "cosine", "kl", "accuracy"
 
@@ -133,8 +133,8 @@ class Quality:
         """The output that is nearest to its bar, or furthest below it."""
         return min(self._sums, key=lambda p: self.snr_of(p) - self.thresholds.bar(p), default="")
 
-    def least_bar(self, path: str) -> float:
-        return LEAST_SNR if self._sums[path][0] >= _FEW_VALUES else -MOST_SNR
+    def count(self, path: str) -> int:
+        return int(self._sums[path][0])
 
     def fair_bar(self, path: str, expected_noise: float) -> float:
         """The ratio that honest rounding gives, less a margin for chance.
@@ -147,7 +147,7 @@ class Quality:
         margin = 4 + 10 * math.log10(1 + 4.4 / math.sqrt(draws) + 6 / draws)
         self.expected[path] = min(decibels(self.signal(path), expected_noise), MOST_SNR)
         bar = decibels(self.signal(path), expected_noise) - margin
-        return round(min(max(bar, self.least_bar(path)), MOST_SNR), 1)
+        return round(min(max(bar, LEAST_SNR), MOST_SNR), 1)
 
     def worst(self, metric: str) -> tuple[float, str] | None:
         """A metric's mean on the output where that is worst, and that output."""

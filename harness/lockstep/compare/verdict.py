@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lockstep import console
-from lockstep.compare.tolerance import Tolerance
+from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 
 WITHIN_QUANTISATION = "within quantisation error"
 
@@ -165,7 +165,11 @@ def _details(finding: Finding, backend: str, reference: str) -> list[str]:
 
 
 def _what_would_pass(finding: Finding) -> str:
-    given = f"Given {finding.tolerance}. " if str(finding.tolerance) else ""
+    given = (
+        f"Given {finding.tolerance}. "
+        if str(finding.tolerance) and finding.tolerance != ANY_FINITE
+        else ""
+    )
     if finding.tolerance.signed_zeros and not finding.max_abs and not finding.misplaced:
         return "They differ only in the sign of zero, which assert_all_close() ignores."
     if (finding.tolerance.atol or 0) < 0:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lockstep.compare.quality import USUAL_SNR, Quality, Thresholds
+from lockstep.arrays import Array
+from lockstep.compare.quality import FEW_VALUES, LEAST_SNR, USUAL_SNR, Quality, Thresholds
 from lockstep.compare.verdict import Finding
 from lockstep.console import plural
 from lockstep.outcome import Failure
@@ -19,26 +21,38 @@ if TYPE_CHECKING:
 CALIBRATION_SAMPLES = 100
 """The fewest that TensorFlow's guide recommends."""
 
-HONEST_WASTE, WASTE_ON_GENERATED = 4.0, 8.0
-"""Calibration on other inputs may give a range this many times what these inputs need."""
+_STATE_FACTOR = 4.0
+"""The noise is predicted for one call. Variables carry it on, to about this many times as much."""
 
 
 def set_fair_bars(
-    quality: Quality, session: Session, backend: str, calls: Sequence[Call], generated: bool = False
+    quality: Quality,
+    session: Session,
+    backend: str,
+    calls: Mapping[Call, float],
+    generated: bool = False,
 ) -> list[str]:
-    """Sets the bar of each output from some of the `calls` that it pooled. Returns any notes."""
+    """Sets the bar of each output from some of the calls that it pooled. Returns any notes.
+
+    Each call comes with how many samples it stands for.
+    """
     if quality.thresholds.min_snr is not None or not calls:
         return []
-    bars = {path: quality.least_bar(path) for path in quality.paths}
+    bars = dict.fromkeys(quality.paths, LEAST_SNR)
     if all(quality.snr_of(path) >= bar for path, bar in bars.items()):
-        calls = [call for call in calls if call.graph is calls[0].graph]
-        waste = WASTE_ON_GENERATED if generated else HONEST_WASTE
-        answer = session.inspect(calls, backend, {"question": "noise", "waste": waste})
+        graph = next(iter(calls)).graph
+        alike = {call: weight for call, weight in calls.items() if call.graph is graph}
+        question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
+        answer = session.inspect(list(alike), backend, question)
         if isinstance(answer, Failure):
             why = answer.summary.rstrip(".")
             return [f"its bar is {USUAL_SNR:g} dB, as no fair one could be worked out ({why})"]
-        noise = dict(zip(calls[0].graph.outputs, answer[0]["noise"], strict=False))
-        bars = {path: quality.fair_bar(path, noise[path]) for path in bars if path in noise}
+        for path, (signal, noise) in zip(graph.outputs, answer[0]["powers"], strict=False):
+            if path in bars and graph.written:
+                noise *= _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
+            if path in bars:
+                bars[path] = quality.fair_bar(path, noise)
+        bars = {path: bar for path, bar in bars.items() if path in graph.outputs}
     quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
     return []
 
@@ -62,12 +76,25 @@ def is_poor(quality: Quality) -> bool:
 def warnings_of(quality: Quality) -> list[str]:
     found = ["the error is larger than the effect that the inputs have"]
     found = found * quality.error_exceeds_input_effect
+    for path in (path for path in quality.paths if 0 < quality.count(path) < FEW_VALUES):
+        values = plural(quality.count(path), "value")
+        found.append(f"{path} has only {values} in all, which say little of its SNR. Add samples")
     if is_poor(quality) and not quality.shortfalls():
         found.append(
             f"quantisation itself leaves this model only {quality.snr:.1f} dB. If that is enough, "
             "say so with --min_snr"
         )
     return found
+
+
+def for_calibration(samples: Sequence[tuple[Array, ...]]) -> list[tuple[Array, ...]]:
+    """TensorFlow 2.22's calibrator resizes one input at a time, and fails while they do not fit
+    each other. So several inputs must keep their shapes, and the most common ones are taken."""
+    shapes = [tuple(value.shape for value in args) for args in samples]
+    ((common, _),) = Counter(shapes).most_common(1)
+    return [
+        args for args, own in zip(samples, shapes, strict=True) if own == common or len(own) < 2
+    ]
 
 
 def calibration_warnings(count: int) -> list[str]:
@@ -89,7 +116,7 @@ def judge_one_call(
     expected, actual = map(comparison.results, (comparison.reference, backend))
     for finding in findings:
         quality.add(finding.path, expected[finding.path], actual[finding.path])
-    calls = [] if thresholds else [comparison.call]
+    calls = {} if thresholds else {comparison.call: 1.0}
     notes = set_fair_bars(quality, comparison.session, backend, calls)
     problems = {s.path: s.text for s in reversed(quality.shortfalls(scheme))}
     judged = [

@@ -45,9 +45,10 @@ class _File:
 
     def bytes_of(self, tensor: Any) -> Array | None:
         buffer = self.model.buffers[tensor.buffer]
+        data: Array | None = buffer.data
         if buffer.offset > 1:  # Large files keep their weights after the flatbuffer.
-            return np.asarray(np.frombuffer(self.data, np.uint8, buffer.size, buffer.offset))
-        return np.asarray(buffer.data) if buffer.data is not None and len(buffer.data) else None
+            data = np.frombuffer(self.data, np.uint8, buffer.size, buffer.offset)
+        return data if data is not None and len(data) else None
 
     def stored(self, tensor: Any) -> Array | None:
         """A constant's values, unless they are strings, sparse or packed into less than a byte."""

@@ -236,12 +236,16 @@ class Matcher:
             return False
         options = *self._options.get(key, ()), *self._values_before(following, like), None
         scores: dict[Match | None, list[float]] = {}
-        for option in dict.fromkeys(options):
+        own = {}
+        for option in dict.fromkeys([first, *options]):
             self._choose(key, option, like)
+            own[option] = self.local_snr(key) if option else EXACT_DB
             scores[option] = [min(self.local_snr(name), 2 * _CERTAIN_DB) for name in following]
         gains = {m: np.subtract(own, scores[first]) for m, own in scores.items()}
         # A quantised layer's range can hide a wrong input, so no other layer may get much worse.
         better = [m for m, g in gains.items() if g.max() > _CLEARLY_BETTER_DB > -g.min()]
+        if first:  # A match may move a fault here from the next layers, but may not make one up.
+            better = [m for m in better if own[m] > min(own[first], *scores[first]) - 15]
         best = max(better, key=lambda m: round(gains[m].max() - 3 * (m is None)), default=first)
         self._choose(key, best, like)
         return best != first

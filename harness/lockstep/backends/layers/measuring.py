@@ -133,7 +133,10 @@ class _Measurer:
             start = base[key] if np.isfinite(base[key]).all() else self._known[key]
             # A variance, say, must not become negative.
             least = min(start.min(initial=0), (self._known[key] + errors[key]).min(initial=0))
-            changed = {key: np.asarray(np.maximum(start + errors[key], least), start.dtype)}
+            # The file's value may hold the error already, and then only taking it out shows.
+            ways = (np.maximum(start + sign * errors[key], least) for sign in (1, -1))
+            moved = max(ways, key=lambda way: float(np.nansum(np.abs(way - start))))
+            changed = {key: np.asarray(moved, start.dtype)}
             try:
                 for op in exact.ops if errors[key].any() else ():
                     if not changed.keys().isdisjoint(op.inputs):

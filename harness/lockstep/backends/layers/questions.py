@@ -14,6 +14,8 @@ from lockstep.backends.litert import LiteRtExecutable
 from lockstep.backends.wire import Message
 from lockstep.outcome import Stage
 
+_KEEP_INDICES = "CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"
+
 _READERS = {"tflite": ("litert_ops", "LiteRtGraph"), "onnx": ("onnx_ops", "OnnxGraph")}
 
 
@@ -35,8 +37,11 @@ def answer(
     file = graph_of(executable)
     if question == "noise":
         samples = [arrays[n : n + len(inputs)] for n in range(0, len(arrays), len(inputs) or 1)]
-        noise = scheme_noise.expected_noise(file, samples or [inputs], request["waste"])
-        return {"noise": noise}, ()
+        shares = request["weights"] if samples else [1.0]
+        found = scheme_noise.expected_powers(
+            file, samples or [inputs], shares, request["generated"]
+        )
+        return {"powers": found}, ()
     if question == "values":
         return _values(file, inputs)
     pairs = zip(request["values"], arrays, strict=True)
@@ -68,11 +73,13 @@ def index_ranges(executable: Executable) -> list[tuple[int, int] | None]:
     """For each input that goes straight to a table's lookup: its first and last index."""
     file = graph_of(executable)
 
-    def rows(key: Key) -> list[int]:
-        found = []
-        for op in file.consumers[key]:
-            if op.type.upper() in ("CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"):
-                found += rows(op.outputs[0])
+    def rows(key: Key, depth: int = 6) -> list[int]:
+        found: list[int] = []
+        for op in file.consumers[key] if depth else ():
+            # Keras 3 adds the table's length to a negative index.
+            wraps = op.type.upper() in ("ADD", "SELECT", "SELECT_V2", "WHERE") and op.inputs[1:]
+            if wraps or op.type.upper() in _KEEP_INDICES:
+                found += rows(op.outputs[0], depth - 1)
             found += filter(None, [file.table_rows(op)])
         return found
 
