@@ -116,7 +116,7 @@ def with_range(calibrated, layers, layer, factor):
     model = flatbuffer_utils.convert_bytearray_to_object(calibrated)
     graph = model.subgraphs[0]
     made = [graph.tensors[op.outputs[0]] for op in graph.operators]
-    own = [t for t in made if layer_of(t.name.decode(), layers) == layer]
+    own = [t for t in made if is_one_op(layer_of(t.name.decode(), layers), layer)]
     ranges = own[-1].quantization
     alike = [t.quantization for t in made if t.quantization and t.quantization.max is not None]
     # A reshape after it has the same range, and the converter would take that one.

@@ -10,7 +10,7 @@ import numpy as np
 from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.layers import causes
-from lockstep.backends.layers.matching import decibels, plain_name, powers
+from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, powers
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import USUAL_SNR
 from lockstep.engine.comparison import Comparison
@@ -193,7 +193,7 @@ def table_lines(facts: dict[str, Any]) -> list[str]:
     rows = [("#", "layer", "op", "built up", "own", "effect")]
     for place, layer in enumerate(facts["layers"]):
         figures = (layer[key] for key in ("snr_db", "local_snr_db", "effect_db"))
-        shown = ("" if n is None else "exact" if n >= 200 else f"{n:.1f}" for n in figures)
+        shown = ("" if n is None else "exact" if n >= EXACT_DB else f"{n:.1f}" for n in figures)
         mark = " *" * (place in facts["at_fault_places"])
         rows.append((f"{place + 1}{mark}", layer["name"], layer["op"], *shown))  # type: ignore[arg-type]
     return [
@@ -216,10 +216,10 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
             f"    {layer['name']} ({layer['op']}{before * bool(layer['earlier_ops'])}){where}"
         )
         lines += [f"        {layer['code']}"] if layer["code"] else []
-        lines.append(
-            f"      Its own SNR is {layer['local_snr_db']} dB. That alone leaves the output "
-            f"{layer['effect_db']} dB."
-        )
+        effect = layer["effect_db"]
+        effect = "NaN or infinite" if effect == -EXACT_DB else f"{effect} dB"
+        own = f"Its own SNR is {layer['local_snr_db']} dB."
+        lines.append(f"      {own} That alone leaves the output {effect}.")
         if not layer["first_op"].startswith(layer["name"].rpartition("/")[0]):
             lines.append(f"      It does the work of the model's ops from {layer['first_op']} on.")
         lines += [f"      Cause: {cause}." for cause in layer["causes"]]

@@ -45,7 +45,7 @@ class _File:
 
     def bytes_of(self, tensor: Any) -> Array | None:
         buffer = self.model.buffers[tensor.buffer]
-        data: Array | None = buffer.data
+        data = None if buffer.data is None else np.asarray(buffer.data)
         if buffer.offset > 1:  # Large files keep their weights after the flatbuffer.
             data = np.frombuffer(self.data, np.uint8, buffer.size, buffer.offset)
         return data if data is not None and len(data) else None
@@ -55,7 +55,7 @@ class _File:
         data, kind = self.bytes_of(tensor), self.types[tensor.type]
         if data is None or tensor.sparsity or kind not in np.sctypeDict:
             return None
-        return data.view(kind).reshape(() if tensor.shape is None else tensor.shape)
+        return np.asarray(data.view(kind)).reshape(_listed(tensor.shape))
 
     def scale_of(self, tensor: Any) -> tuple[Array, Array] | None:
         """The scale and the zero point, which broadcast to the tensor."""

@@ -190,7 +190,13 @@ class Matcher:
         # A few values can be alike by chance.
         least = _ALIKE_DB if value.size >= 16 else 30.0
         alike = [m for m in ranked[:1] if decibels(*powers(table[matches.index(m)], own)) > least]
-        options = [by_name[index] for index in sorted(by_name, reverse=True)[:_ALTERNATIVES]]
+        options = []
+        for index in sorted(by_name, reverse=True)[:_ALTERNATIVES]:
+            best, shape = by_name[index], self._references[index].array.squeeze().shape
+            # For a tensor that is far off, some transpose always fits best by chance.
+            is_clear = decibels(*powers(table[matches.index(best)], own)) > least
+            is_clear = is_clear and 2 * scores[best] < scores[Match(index)]
+            options += [Match(index)] * (shape == value.squeeze().shape and not is_clear) + [best]
         return list(dict.fromkeys(options + alike))
 
     def local_snr(self, key: Key) -> float:

@@ -15,6 +15,7 @@ from lockstep.backends.wire import Message
 from lockstep.outcome import Stage
 
 _KEEP_INDICES = "CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"
+_WRAP_INDICES = "ADD", "MUL", "SELECT", "SELECT_V2", "WHERE"
 
 _READERS = {"tflite": ("litert_ops", "LiteRtGraph"), "onnx": ("onnx_ops", "OnnxGraph")}
 
@@ -77,7 +78,7 @@ def index_ranges(executable: Executable) -> list[tuple[int, int] | None]:
         found: list[int] = []
         for op in file.consumers[key] if depth else ():
             # Keras 3 adds the table's length to a negative index.
-            wraps = op.type.upper() in ("ADD", "SELECT", "SELECT_V2", "WHERE") and op.inputs[1:]
+            wraps = op.type.upper() in _WRAP_INDICES and op.inputs[1:]
             if wraps or op.type.upper() in _KEEP_INDICES:
                 found += rows(op.outputs[0], depth - 1)
             found += filter(None, [file.table_rows(op)])

@@ -1,6 +1,10 @@
 // The error of each layer of a file, in execution order. diagnose/layers.py makes the data.
 const EXACT_DB = 200;
-const decibels = (value) => (value === null ? "" : value >= EXACT_DB ? "exact" : `${value.toFixed(1)} dB`);
+function decibels(value) {
+  if (value === null) return "";
+  if (Math.abs(value) >= EXACT_DB) return value > 0 ? "exact" : "NaN or infinite";
+  return `${value.toFixed(1)} dB`;
+}
 
 function layerChart({ layers, at_fault_places: atFault }) {
   const figures = layers.flatMap((layer) => [layer.snr_db, layer.local_snr_db]);
