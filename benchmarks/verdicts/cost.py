@@ -1,6 +1,6 @@
 """Measures what the referee costs: time on whisper-tiny's encoder, and memory on large outputs.
 
-pip install huggingface_hub safetensors && python benchmarks/verdicts/cost.py
+pip install -e ".[models]" && python benchmarks/verdicts/cost.py
 """
 
 import subprocess
@@ -62,19 +62,28 @@ def whisper_encoder():
 
 
 def measure_time():
+    """Seed 7 of NumPy's generator, and real speech, each have a few very sensitive rows."""
+    sys.path.append(str(Path(__file__).parents[2] / "e2e" / "models"))
+    import pretrained
+
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(whisper_encoder(), f"{folder}/model")
-        seconds = []
-        for number, flags in enumerate([["--rtol=0.01", "--atol=0.05"], []]):
-            command = [sys.executable, "-m", "lockstep", "check", "model", *flags]
-            command += ["--target_backends=iree_llvmcpu,tflite", f"--cache_dir=cache{number}"]
-            start = time.monotonic()
-            subprocess.run(command, cwd=folder, check=True)
-            seconds.append(time.monotonic() - start)
-    stated, refereed = seconds
-    print(
-        f"{refereed:.0f} s against {stated:.0f} s with a tolerance: {refereed / stated:.2f} times"
-    )
+        Path(folder, "hard").mkdir()
+        np.save(f"{folder}/hard/speech.npy", pretrained.speech().transpose(0, 2, 1))
+        np.save(f"{folder}/hard/7.npy", np.random.default_rng(7).uniform(-1, 1, [1, 3000, 80]))
+        for inputs in ("--seed=0", "--seed=1", "--seed=2", "--inputs=hard"):
+            seconds = []
+            for flags in (["--rtol=0.01", "--atol=0.05"], []):
+                command = [sys.executable, "-m", "lockstep", "check", "model", inputs, *flags]
+                command += ["--target_backends=iree_llvmcpu,tflite"]
+                command += [f"--cache_dir={tempfile.mkdtemp(dir=folder)}"]
+                start = time.monotonic()
+                subprocess.run(command, cwd=folder, check=True, capture_output=True)
+                seconds.append(time.monotonic() - start)
+            stated, refereed = seconds
+            print(
+                f"{inputs}: {refereed:.1f} s against {stated:.1f} s: {refereed / stated:.2f} times"
+            )
 
 
 def resident():

@@ -96,6 +96,8 @@ def _difference(stored: Array, original: Array, scales: Sequence[Array]) -> floa
 def _with_scales(original: Array, scales: Sequence[Array]) -> Iterator[Array]:
     yield original
     for scale in scales:
+        if original.ndim == 2 and scale.size == len(original):  # From a norm before it.
+            yield original * scale[:, None]
         if scale.size == 1 and scale[0]:
             yield from (original * scale[0], original / scale[0])
         elif original.ndim > 1 and scale.size == original.shape[-1]:

@@ -23,6 +23,9 @@ EXACT_DB = 200.0
 """The signal-to-noise ratio that is reported where there is no error at all."""
 
 _CERTAIN_DB, _ALIKE_DB, _CLEARLY_BETTER_DB = 90.0, 6.0, 6.0
+_ROUNDING_DB = 110.0
+"""Above this, float32 results differ only by chance."""
+
 _SAMPLED, _ALTERNATIVES = 512, 3
 
 
@@ -238,7 +241,9 @@ class Matcher:
     def _test(self, key: Key, like: Array) -> bool:
         """Takes another match, or none, if that makes the next layers clearly better."""
         first, following = self.matches.get(key), self._next_matched(key)
-        if all(self.local_snr(name) >= _CERTAIN_DB for name in following):
+        if not following or all(
+            self.local_snr(name) >= _CERTAIN_DB for name in (*following, *[key] * bool(first))
+        ):
             return False
         options = *self._options.get(key, ()), *self._values_before(following, like), None
         scores: dict[Match | None, list[float]] = {}
@@ -246,12 +251,17 @@ class Matcher:
         for option in dict.fromkeys([first, *options]):
             self._choose(key, option, like)
             own[option] = self.local_snr(key) if option else EXACT_DB
-            scores[option] = [min(self.local_snr(name), 2 * _CERTAIN_DB) for name in following]
+            scores[option] = [min(self.local_snr(name), _ROUNDING_DB) for name in following]
         gains = {m: np.subtract(own, scores[first]) for m, own in scores.items()}
         # A quantised layer's range can hide a wrong input, so no other layer may get much worse.
         better = [m for m, g in gains.items() if g.max() > _CLEARLY_BETTER_DB > -g.min()]
         if first:  # A match may move a fault here from the next layers, but may not make one up.
             better = [m for m in better if own[m] > min(own[first], *scores[first]) - 15]
         best = max(better, key=lambda m: round(gains[m].max() - 3 * (m is None)), default=first)
+        if first and best == first:
+            # The next layers may not care: a norm gives the same for its own result. Then the
+            # match that makes this layer right is the one.
+            equal = (m for m, g in gains.items() if m and g.min() > -1 and own[m] > own[first] + 10)
+            best = max(equal, key=own.__getitem__, default=first)
         self._choose(key, best, like)
         return best != first
