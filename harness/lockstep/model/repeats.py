@@ -30,15 +30,9 @@ def rounding_shares(
     first = {path: value for path, value in first.items() if _is_wide_float(value) and value.size}
     sums = {path: np.zeros((2, value.size), np.float32) for path, value in first.items()}
     sizes = {path: own_size(value, value.dtype) for path, value in first.items()}
-    arguments = (v for s, v in zip(graph.slots, values, strict=True) if s.kind == "argument")
-    nudges_weights = not any(v is not None and _is_wide_float(v) and v.size > 1 for v in arguments)
     for _ in range(REPEATS):
         pairs = zip(graph.slots, values, strict=True)
-        given = [
-            (slot, _nudged(value, random) if nudges_weights or slot.kind == "argument" else value)
-            for slot, value in pairs
-            if value is not None
-        ]
+        given = [(slot, _nudged(value, random)) for slot, value in pairs if value is not None]
         outputs, updates = runner.run(
             [value for slot, value in given if slot.kind == "argument"],
             {slot.name: value for slot, value in given if slot.kind != "argument"},

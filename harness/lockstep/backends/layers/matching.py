@@ -26,6 +26,7 @@ _CERTAIN_DB, _ALIKE_DB, _CLEARLY_BETTER_DB = 90.0, 6.0, 6.0
 _ROUNDING_DB = 110.0
 """Above this, float32 results differ only by chance."""
 
+_SAME_DB = 60.0
 _SAMPLED, _ALTERNATIVES = 512, 3
 
 
@@ -115,8 +116,10 @@ class Matcher:
                 for name in self._spellings(value.name.partition(";")[0]):
                     self._by_name[name].append(index)
 
-    def match(self) -> None:
+    def match(self, built_up: dict[Key, Array]) -> None:
+        """`built_up` are the tensors when the file runs from its inputs."""
         values = self._propose()
+        self._drop_steps_within_ops(built_up)
         # Backwards, so that blame that moves to an earlier tensor can move on from there.
         keys = (key for key in reversed(self._file.producers) if key not in self._outputs)
         changed = [self._test(key, values[key]) for key in keys if values[key].dtype.kind == "f"]
@@ -138,6 +141,18 @@ class Matcher:
                         self._choose(key, options[0], value)
                 values[key] = self.known.get(key, value)
         return values
+
+    def _drop_steps_within_ops(self, built_up: dict[Key, Array]) -> None:
+        """A converter may split one op into many, and name each after it. Only the last of them
+        has its result, so an earlier one that holds other numbers is no match."""
+        last: dict[int, Array] = {}
+        for key in (key for key in reversed(self._file.producers) if key in self.matches):
+            own = np.sort(built_up[key], None)
+            later = last.setdefault(self.matches[key].index, own)
+            is_same = later.shape == own.shape and decibels(*powers(later, own)) > _SAME_DB
+            if not is_same and key not in self._outputs:
+                self._choose(key, None, own)
+                self._options[key] = []
 
     def _choose(self, key: Key, match: Match | None, like: Array) -> None:
         if match:

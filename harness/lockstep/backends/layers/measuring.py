@@ -44,13 +44,14 @@ class _Measurer:
         self._file, self._inputs, self._references = file, inputs, references
         self._exact = file.in_float()
         matcher = Matcher(file, references, dict(zip(file.inputs, inputs, strict=True)), outputs)
-        matcher.match()
+        self._built_up = file.run_all(inputs)
+        matcher.match(self._built_up)
         self._matches, self._known = matcher.matches, matcher.known
         self._taken = {match.index for match in self._matches.values()}
         self._rounded = {key: file.tensors[key].rounded(v) for key, v in self._known.items()}
 
     def measure(self) -> dict[str, Any]:
-        file, built_up = self._file, self._file.run_all(self._inputs)
+        file, built_up = self._file, self._built_up
         keys = [key for key in file.producers if key in self._matches]
         keys = [key for key in keys if built_up[key].shape == self._known[key].shape]
         errors = {key: self._own_error(key, file) for key in keys}
