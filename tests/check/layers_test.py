@@ -321,3 +321,23 @@ def test_a_few_values_are_no_reason_to_pass_and_an_unmeasured_threshold_is_an_er
     assert not lockstep.check_model(regressor(0), candidate=path, samples=1, strict=True).agrees
     with pytest.raises(lockstep.UsageError, match="--min_top_k needs a float output"):
         lockstep.check_model(other, candidate=path, min_top_k=1)
+
+
+def test_several_inputs_of_mixed_shapes_can_be_calibrated(tmp_path):
+    module, specs = Net(), [tf.TensorSpec([None, 32], name=name) for name in "ab"]
+    module.f = tf.function(lambda a, b: tf.concat([a, b], 1) @ module.last, specs, autograph=False)
+    tf.saved_model.save(module, str(tmp_path / "m"), module.f)
+    random = np.random.default_rng(0)
+    inputs = [tuple(random.uniform(-1, 1, [2, rows, 32])) for rows in (8, 8, 8, 1)]
+    assert lockstep.check_model(tmp_path / "m", functions="f", backends=["small"], inputs=inputs)
+
+
+def test_a_reference_file_gives_the_range_of_its_indices(tmp_path):
+    table, path = tf.keras.layers.Embedding(50, 4), tmp_path / "m.onnx"
+    table.build(None)
+    function = tf.function(lambda ids: table(ids), autograph=False)
+    tf2onnx.convert.from_function(
+        function, [tf.TensorSpec([1, 6], tf.int32)], output_path=str(path)
+    )
+    result = lockstep.check_model(path, candidate=path)
+    assert result.agrees and "0 to 49" in str(result)
