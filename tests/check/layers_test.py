@@ -278,9 +278,9 @@ def test_from_a_bad_int8_file_to_a_good_one(root, tmp_path, python):
         codes.append(done.returncode)
         printed += done.stdout
         # The figures depend a little on the CPU.
-        own = re.sub(r"[-\d.e+]*\d| +", "", done.stdout)
+        own = re.sub(r"[-\d.e+]*\d|exact| +", "", done.stdout)
         for line in shown.splitlines():
-            assert re.sub(r"[-\d.e+]*\d| +", "", line.partition("...")[0]) in own, line
+            assert re.sub(r"[-\d.e+]*\d|exact| +", "", line.partition("...")[0]) in own, line
     assert codes == [0, 1, 0]
 
     lines = textwrap.dedent(printed.partition("These lines make it:\n\n")[2].partition("\n\n")[0])

@@ -38,6 +38,8 @@ class Layer:
     keep_float: list[str]
     first_op: str = ""
     """The first of the model's ops that it does the work of."""
+    range_from: Any = None
+    """The key of the next layer, if this one has been given that one's range."""
     causes: list[str] = field(default_factory=list)
     sums: Array = field(default_factory=lambda: np.zeros(3))
     """The signal, the error that has built up, and its own error."""
@@ -130,6 +132,7 @@ def analyse(
                 row["keep_float"],
             )
             own.first_op = plain_name(facts["values"][row["first"]]["name"])
+            own.range_from = row["range_from"]
             # Later samples count only where they confirm the first one's match.
             if not totals:
                 layers[row["key"], row["reference"]] = own
@@ -151,6 +154,7 @@ def analyse(
     report.layers = list(layers.values())
     if fails:
         report.at_fault = _at_fault(report.layers, error, bar)
+        _add_range_sources(report.at_fault, {key: layer for (key, _), layer in layers.items()})
         report.remarks = _remarks(report, accelerator, error, apart, plain)
     for layer in report.layers:
         layer.causes = layer.causes if layer in report.at_fault else []
@@ -173,6 +177,17 @@ def _at_fault(layers: Sequence[Layer], error: float, bar: float | None) -> list[
     enough = 10 ** (-max(bar, USUAL_SNR + 3) / 10) if bar is not None else wrong[0].effect / 1000
     least = min(enough, error / 4, wrong[0].effect if wrong[0].effect > error / 16 else np.inf)
     return [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / 1e4)]
+
+
+def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:
+    """The converter gives an addition's range to its inputs. So a mask spoils the layer before."""
+    for layer in list(at_fault):
+        if (source := by_key.get(layer.range_from)) and source not in at_fault:
+            source.causes = [
+                "a range wasted on outliers: its own values need a wide range, and the converter "
+                f"gives the same one to {layer.name}"
+            ]
+            at_fault.insert(at_fault.index(layer) + 1, source)
 
 
 def _remarks(
@@ -218,12 +233,13 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
         lines += [f"        {layer['code']}"] if layer["code"] else []
         effect = layer["effect_db"]
         effect = "NaN or infinite" if effect == -EXACT_DB else f"{effect} dB"
-        own = f"Its own SNR is {layer['local_snr_db']} dB."
-        lines.append(f"      {own} That alone leaves the output {effect}.")
+        if layer["effect_db"] not in (None, EXACT_DB):
+            own = f"Its own SNR is {layer['local_snr_db']} dB."
+            lines.append(f"      {own} That alone leaves the output {effect}.")
         if not layer["first_op"].startswith(layer["name"].rpartition("/")[0]):
             lines.append(f"      It does the work of the model's ops from {layer['first_op']} on.")
         lines += [f"      Cause: {cause}." for cause in layer["causes"]]
-        lines += [f"      Likewise {other['name']} ({other['effect_db']} dB)" for other in others]
+        lines += [f"      Likewise {other['name']}" for other in others]
     lines = ["  At fault, worst first:", *lines] if lines else []
     if rest := sum(map(len, list(alike.values())[FAULTS_SHOWN:])):
         lines.append(f"    and {rest} more, which --layers marks with *")

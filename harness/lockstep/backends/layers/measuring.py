@@ -87,6 +87,7 @@ class _Measurer:
             rows[key]["causes"] = self._causes(key, errors[key], _ratio(rows[key]))
         for key in keys:
             rows[key]["keep_float"] = self._to_keep_float(key)
+            rows[key]["range_from"] = self._range_source(key)
         floats = [key for key in file.producers if built_up[key].dtype.kind == "f"]
         return {
             "layers": list(rows.values()),
@@ -196,6 +197,18 @@ class _Measurer:
             if index == start or index not in self._taken:
                 found += [n for n in self._references[index].parents if n not in found]
         return found
+
+    def _range_source(self, key: Key) -> Key | None:
+        """The next tensor, if this one has its range and only that one's values need it."""
+        file, own = self._file, self._file.tensors[key]
+
+        def fills(name: Key) -> bool:
+            return name in self._known and 4 * np.ptp(self._known[name]) > own.high - own.low
+
+        if not own.step or not self._known[key].size or fills(key):
+            return None
+        later = (op.outputs[0] for op in file.consumers[key])
+        return next((k for k in later if file.tensors[k].step == own.step and fills(k)), None)
 
     def _to_keep_float(self, key: Key) -> list[str]:
         """A tensor stays in float only if the ops that make it and that use it all do."""
