@@ -120,11 +120,24 @@ class Matcher:
         """`built_up` are the tensors when the file runs from its inputs."""
         values = self._propose()
         self._drop_steps_within_ops(built_up)
+        # A misleading name goes first, or the layers after it would be tested on wrong inputs.
+        renamed = [key for key, options in self._options.items() if self._has_better(key, options)]
+        changed = [self._test(key, values[key]) for key in renamed]
         # Backwards, so that blame that moves to an earlier tensor can move on from there.
         keys = (key for key in reversed(self._file.producers) if key not in self._outputs)
-        changed = [self._test(key, values[key]) for key in keys if values[key].dtype.kind == "f"]
+        changed += [self._test(key, values[key]) for key in keys if values[key].dtype.kind == "f"]
         if any(changed):
             self._propose()  # Tensors after a wrong match could not be recognised.
+
+    def _has_better(self, key: Key, options: Sequence[Match]) -> bool:
+        """Whether the likest value, which comes last, fits far better than the named one."""
+        if len(options) < 2 or key not in self.matches:
+            return False
+        value = self._file.compute(key, self.known)
+        named, likest = (
+            powers(options[n].laid_out(self._references, value), value) for n in (0, -1)
+        )
+        return bool(4 * likest[1] < named[1])
 
     def _propose(self) -> dict[Key, Array]:
         values = dict(self._given)
