@@ -63,13 +63,19 @@ class _Progress:
                     self._log(f"  {now - start:.0f} s: {doing}")
 
     def __call__(
-        self, text: str, done: int = 0, total: int | None = None, in_logs: bool = True
+        self,
+        text: str,
+        done: int = 0,
+        total: int | None = None,
+        in_logs: bool = True,
+        reminds: bool = True,
     ) -> None:
+        """With `reminds`, a log that then stays silent gets a line on what is going on."""
         if not (self.stream or sys.stderr).isatty() or os.environ.get("TERM") == "dumb":
             if in_logs:
                 self._latest = text, time.monotonic()
                 self._log(text)
-            if in_logs and not self._reminder:
+            if in_logs and reminds and not self._reminder:
                 stop = threading.Event()
                 thread = threading.Thread(None, self._remind, "lockstep", [stop], daemon=True)
                 thread.start()

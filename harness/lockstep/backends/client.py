@@ -11,12 +11,13 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Form, Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
-from lockstep.backends.registry import BackendSpec
+from lockstep.backends.registry import BackendSpec, built_in_among
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line
 from lockstep.outcome import Failure, Signature, Stage
@@ -178,6 +179,9 @@ class _Loaded:
 class Ready:
     form: Form
     info: Info
+    variations: Sequence[Mapping[str, Any]] = ()
+    built_in: str = ""
+    """The built-in backend that it is, or that its class derives from."""
 
 
 class Client(Connection):
@@ -224,7 +228,8 @@ class Client(Connection):
             try:
                 if not (failure := self._start_failure):
                     greeting = self._greet(timeout)
-                    self.ready = Ready(greeting["form"], Info(**greeting["info"]))
+                    info, base = Info(**greeting["info"]), built_in_among(greeting["classes"])
+                    self.ready = Ready(greeting["form"], info, greeting["variations"], base)
                     return self.ready
             except WorkerFailed as failed:
                 failure = self._explain_start(failed.failure)

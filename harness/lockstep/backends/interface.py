@@ -212,6 +212,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def compile(self, program: Program) -> Executable: ...
 
+    def variations(self) -> Sequence[Mapping[str, Any]]:
+        """Other values of its options that should give the same results. Called after `probe`.
+
+        `lockstep fuzz` takes turns with them, and `lockstep bisect --flags` tries each.
+        """
+        return ()
+
     def describe(self, program: Program) -> Mapping[str, Any]:
         """How this program is built and run, as JSON, for bundles and bug reports."""
         return {}

@@ -120,6 +120,9 @@ class OnnxRuntime(Backend):
         self._tf, self._tf2onnx = import_tensorflow(), import_extra("tf2onnx")
         return Info(f"{runtime}, tf2onnx {self._tf2onnx.__version__}", "CPU", embeds_weights=True)
 
+    def variations(self) -> Sequence[Mapping[str, Any]]:
+        return [{"graph_optimizations": not self.options["graph_optimizations"]}]
+
     def compile(self, program: Program) -> Executable:
         for spec in (*program.inputs, *program.outputs):
             if spec.dtype in _NO_NUMPY_TYPE:

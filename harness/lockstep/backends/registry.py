@@ -115,6 +115,13 @@ class BackendSpec:
         return {**own, "shared": dict(self.shared), **cache}
 
 
+def built_in_among(classes: Iterable[str]) -> str:
+    """The name of the first of these classes that is a built-in backend, or nothing."""
+    names = {factory: name for name, factory in BUILT_IN.items()}
+    public = (cls.replace(".iree.targets:", ".iree:") for cls in classes)
+    return next((names[cls] for cls in public if cls in names), "")
+
+
 @functools.cache
 def _plugins() -> Mapping[str, str]:
     found = importlib.metadata.entry_points(group=ENTRY_POINTS)

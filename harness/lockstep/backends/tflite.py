@@ -64,6 +64,9 @@ class TfLite(Backend):
             calibrates=scheme in _CALIBRATED,
         )
 
+    def variations(self) -> Sequence[Mapping[str, Any]]:
+        return [{"xnnpack": not self.options["xnnpack"]}]
+
     def compile(self, program: Program) -> Executable:
         return _OfFile(self, program) if program.source else self.load(program)
 

@@ -1,6 +1,7 @@
 """The protocol between a test process and a worker: a JSON header, then raw arrays."""
 
 import json
+import select
 import socket
 import struct
 import time
@@ -40,6 +41,12 @@ class Channel:
         for data in [memoryview(_LENGTH.pack(len(header)) + header), *(b.data for b in buffers)]:
             self._arm()
             self.connection.sendall(data)
+
+    def is_readable(self, seconds: float) -> bool:
+        """Waits this long for a message to start, or for the peer to go."""
+        watcher = select.poll()
+        watcher.register(self.connection, select.POLLIN)
+        return bool(watcher.poll(min(seconds, 1e6) * 1000))
 
     def receive(self) -> tuple[Message, list[Array]]:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size).tobytes())

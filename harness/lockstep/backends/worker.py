@@ -102,7 +102,13 @@ class _Host:
         context = Context(cache, Path(request["scratch"]))
         self.backend = cls({**shared, **request["options"]}, context)
         info = asdict(self.backend.probe())
-        return {"form": cls.form, "info": info, "spins": self.backend.spins_when_idle}, ()
+        return {
+            "form": cls.form,
+            "info": info,
+            "spins": self.backend.spins_when_idle,
+            "variations": [dict(options) for options in self.backend.variations()],
+            "classes": [f"{base.__module__}:{base.__name__}" for base in cls.__mro__],
+        }, ()
 
     def _compile(self, request: Message, arrays: list[Array]) -> Reply:
         self._weights.update(zip(request["sent"], arrays, strict=True))

@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import lockstep
-from lockstep.cli import backends, bench, cache, check, debugging, dump, gate, ops, report, test
+from lockstep.cli import (
+    backends,
+    bench,
+    cache,
+    check,
+    debugging,
+    dump,
+    fuzz,
+    gate,
+    ops,
+    report,
+    test,
+)
 from lockstep.cli.arguments import BACKEND_OPTIONS
 from lockstep.console import progress
 from lockstep.errors import UsageError
@@ -36,6 +48,7 @@ _COMMANDS = {
     "reduce": _on_bundle(debugging.reduce, debugging.add_reduce_arguments),
     "bench": _of(bench),
     "gate": _of(gate),
+    "fuzz": _of(fuzz),
     "ops": _of(ops),
     "dump": _of(dump),
     "cache": _of(cache),

@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_named, frozen
-from lockstep.corpus.ops import Case, CorpusOp
+from lockstep.corpus.ops import FIXED_TYPES, Case, CorpusOp
 from lockstep.model.tracing import Model
 
-_RANGE = (-4, 4)
-_FIXED_TYPES = {"i": "int32", "c": "bool"}
+RANGE = (-4, 4)
 
 # Each input runs through these at its own pace, so that every pair of them meets.
 _CROSSED = {
@@ -28,22 +27,21 @@ _SINGLE = {"one_nan": math.nan, "one_inf": math.inf}
 def inputs_of(case: Case) -> tuple[Array, ...]:
     op = case.op
     random = np.random.default_rng(zlib.crc32(f"{op.name} {case.shape}".encode()))
-    shapes = op.shapes[case.shape] * (len(op.inputs) if len(op.shapes[case.shape]) == 1 else 1)
     values = []
-    for position, (name, shape) in enumerate(zip(op.inputs, shapes, strict=True)):
-        dtype = dtype_named(_FIXED_TYPES.get(name, case.dtype))
-        flat = _draw(random, op.ranges.get(name, _RANGE), math.prod(shape), dtype)
-        if case.edge and name not in _FIXED_TYPES:
+    for position, (name, shape) in enumerate(op.input_shapes(case.shape).items()):
+        dtype = dtype_named(FIXED_TYPES.get(name, case.dtype))
+        flat = draw(random, op.ranges.get(name, RANGE), math.prod(shape), dtype)
+        if case.edge and name not in FIXED_TYPES:
             flat = _with_edges(flat, case.edge, position)
         values.append(frozen(flat.reshape(shape)))
     return tuple(values)
 
 
-def _draw(random: np.random.Generator, rule: object, size: int, dtype: np.dtype) -> Array:
+def draw(random: np.random.Generator, rule: object, size: int, dtype: np.dtype) -> Array:
     if rule == "permutation":
         return random.permutation(size).astype(dtype)
     if rule == "sorted":
-        return np.sort(_draw(random, (0, 4), size, dtype))
+        return np.sort(draw(random, (0, 4), size, dtype))
     assert isinstance(rule, list | tuple)
     low, high = rule
     if dtype.kind == "b":
@@ -75,7 +73,8 @@ def _with_edges(flat: Array, edge: str, position: int) -> Array:
 FUNCTION = "call"
 
 
-def _grad(function: Callable[..., Any], *inputs: Any) -> list[Any]:
+def grad(function: Callable[..., Any], *inputs: Any) -> list[Any]:
+    """The gradient of `sum(function(*inputs) ** 2)` for each input."""
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         loss = tf.reduce_sum(tf.square(function(*inputs)))
@@ -88,7 +87,7 @@ def model_of(op: CorpusOp) -> Model:
         # The text is this package's own, from ops.toml.
         code = compile(f"lambda {', '.join(op.inputs)}: {op.call}", f"<{op.name}>", "eval")
         module = tf.Module()
-        function = eval(code, {"tf": tf, "grad": _grad})
+        function = eval(code, {"tf": tf, "grad": grad})
         setattr(module, FUNCTION, tf.function(function, autograph=False))
         return module
 

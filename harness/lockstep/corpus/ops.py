@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from lockstep.errors import UsageError, unknown
 from lockstep.settings.options import words
 
 INPUTS = "xyzic"
+INPUT_NAME = re.compile(rf"(?<![\w.\"'])[{INPUTS}]\b(?![=\"'])")
+FIXED_TYPES = {"i": "int32", "c": "bool"}
 BENCH = "bench"
 """The name of the shape that is timed."""
 
@@ -32,7 +34,7 @@ class CorpusOp:
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(n for n in INPUTS if re.search(rf"(?<![\w.\"]){n}\b(?![=\"])", self.call))
+        return tuple(name for name in INPUTS if name in INPUT_NAME.findall(self.call))
 
     @functools.cached_property
     def cases(self) -> tuple["Case", ...]:
@@ -47,6 +49,11 @@ class CorpusOp:
                 dtypes = [dtype for dtype in self.dtypes[:1] if dtype == "float32"]
             found += [Case(self, dtype, first, edge) for dtype in dtypes]
         return tuple(found)
+
+    def input_shapes(self, name: str) -> dict[str, list[int]]:
+        """For each input, its shape in the case of this name. A single shape serves for all."""
+        shapes = self.shapes[name]
+        return dict(zip(self.inputs, shapes * len(self.inputs), strict=False))
 
     @property
     def benchmark(self) -> "Case | None":
@@ -81,8 +88,14 @@ def read_data(name: str) -> dict[str, Any]:
 
 @functools.cache
 def all_ops() -> Mapping[str, CorpusOp]:
-    data, ops = read_data("ops.toml"), {}
-    for family in data["family"]:
+    data = read_data("ops.toml")
+    return ops_of(data["family"], data)
+
+
+def ops_of(families: Iterable[Mapping[str, Any]], data: Mapping[str, Any]) -> dict[str, CorpusOp]:
+    """`data` is all of ops.toml, whose named shapes a family may use."""
+    ops = {}
+    for family in families:
         for name, own in family["ops"].items():
             facts = {**family, **({"call": own} if isinstance(own, str) else own)}
             shapes = facts["shapes"]

@@ -46,8 +46,8 @@ def write(folder: Path, location: Location, prove: bool) -> str:
     ready = None if spec.is_tf else session.client(name).ready
     known = {**versions(), **session.versions}
     with folders.writing(folder) as partial:
-        write_test(partial, probe, name, bool(ready and ready.info.embeds_weights))
-        _write_config(partial, spec)
+        embeds_weights = bool(ready and ready.info.embeds_weights)
+        write_test(partial, probe, _write_config(partial, spec), embeds_weights)
         commands = ["python reduced_test.py    # needs TensorFlow and Lockstep"]
         plan = explanation.stablehlo_plan(probe)
         facts = session.describe(name, plan) if plan else {}
@@ -81,12 +81,13 @@ def _block(text: str) -> str:
     return f"{fence}\n{text}\n{fence}"
 
 
-def _write_config(folder: Path, spec: BackendSpec) -> None:
-    """The backend's settings, so that the test runs as the failure did."""
+def _write_config(folder: Path, spec: BackendSpec) -> str:
+    """The backend's settings, so that the test runs as the failure did. Returns its name there."""
     tables = {"": {key: value for key, value in spec.shared.items() if value}}
-    if not spec.is_tf and spec.name not in registry.BUILT_IN:
+    name = f"{spec.name}_variant" if spec.name in registry.BUILT_IN and spec.options else spec.name
+    if not spec.is_tf and name not in registry.BUILT_IN:
         own = {"class": spec.factory, "python": spec.python, **spec.options}
-        tables[f"[backends.{spec.name}]\n"] = {k: v for k, v in own.items() if v is not None}
+        tables[f"[backends.{name}]\n"] = {k: v for k, v in own.items() if v is not None}
     text = "\n".join(
         header
         + "".join(
@@ -95,6 +96,7 @@ def _write_config(folder: Path, spec: BackendSpec) -> None:
         for header, table in tables.items()
     )
     (folder / "lockstep.toml").write_text(text, "utf-8")
+    return name
 
 
 _THRESHOLDS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
@@ -272,7 +274,7 @@ class _Writer:
             if node.op == "Const":
                 call = f"tf.constant({self.array(tf.make_ndarray(op.attrs['value']))})"
             else:
-                call = f"tf.raw_ops.{node.op}({_arguments(op, inputs)})"
+                call = raw_op_call(op, inputs)
             single = len(op.output_types) == 1 and not op.returns_list
             body.append(f"        {result} = {call if single else f'tf.nest.flatten({call})'}")
             for output, start in op.output_starts.items():
@@ -285,7 +287,7 @@ class _Writer:
         return "\n".join([*lines, f"        return {results}"])
 
 
-def _arguments(op: Op, inputs: list[str]) -> str:
+def raw_op_call(op: Op, inputs: Sequence[str], named: bool = True) -> str:
     """`tf.raw_ops` takes an op's inputs in order, then the attributes that they do not imply."""
     parameters = list(inspect.signature(getattr(tf.raw_ops, op.type)).parameters)
     remaining, given = iter(inputs), {}
@@ -295,7 +297,6 @@ def _arguments(op: Op, inputs: list[str]) -> str:
     for parameter in parameters[len(given) :]:
         if parameter in op.attrs:
             given[parameter] = repr(op.attrs[parameter])
-    return ", ".join(
-        f"{parameter}={source}"
-        for parameter, source in {**given, "name": repr(op.node.name)}.items()
-    )
+    if named:
+        given["name"] = repr(op.node.name)
+    return f"tf.raw_ops.{op.type}({', '.join(f'{key}={text}' for key, text in given.items())})"

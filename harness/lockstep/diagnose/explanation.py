@@ -1,5 +1,6 @@
 """Says whose bug a located slice is, and puts `locate`'s answer into JSON and into words."""
 
+import enum
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,18 @@ from lockstep.model.stablehlo import run_on_xla
 from lockstep.outcome import Failure, Stage
 
 VALUES_SHOWN = 8
+
+
+class Owner(enum.StrEnum):
+    """Whose bug a failure is."""
+
+    BACKEND = "backend"
+    EXPORT = "export"
+    """TensorFlow's lowering to StableHLO, which `tf_xla` shares."""
+    REFERENCE = "reference"
+    DRIVER = "driver"
+    NOBODY = "nobody"
+    UNCLEAR = "unclear"
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,41 +74,47 @@ def _alike(first: Sequence[Array], second: Sequence[Array]) -> bool:
     return all(compare_output("", a, b, Tolerance(), lambda: Ruling(None)).agrees for a, b in pairs)
 
 
-def whose_bug(probe: Probe) -> str:
+def whose_bug(probe: Probe) -> tuple[Owner, str]:
+    """The owner, and a sentence that says how that is known."""
     comparison, backend = probe.comparison, probe.signature.backend
     session, call, reference = comparison.session, comparison.call, comparison.reference
     own, verdict = comparison.outcomes[backend], comparison.verdicts.get(backend)
+    if backend == reference:
+        return Owner.REFERENCE, f"The reference's: {reference} runs the same ops one at a time."
     if probe.signature.stage is Stage.IMPORT:
-        return "TensorFlow's export refuses it, before the backend sees anything."
+        return Owner.EXPORT, "TensorFlow's export refuses it, before the backend sees anything."
     if own.failure and not session.backends[backend].is_tf and not session.made_plan(call, backend):
-        return "TensorFlow's: its export fails, before the backend sees anything."
+        return Owner.EXPORT, "TensorFlow's: its export fails, before the backend sees anything."
     if "XlaCallModule" in call.graph.op_types:
-        return "Unclear: this op holds a whole program, which the reference too runs on XLA."
+        why = "this op holds a whole program, which the reference too runs on XLA"
+        return Owner.UNCLEAR, f"Unclear: {why}."
     if verdict and Referee(comparison).likely_causes:
-        return "Probably nobody's: backends are free to differ here."
+        return Owner.NOBODY, "Probably nobody's: backends are free to differ here."
     wrong = [finding for finding in verdict.findings if not finding.agrees] if verdict else []
     if any(finding.ruling and finding.ruling.reference_is_off for finding in wrong):
-        return f"The reference's: {backend} matches float64, and {reference} does not."
+        why = f"{backend} matches float64, and {reference} does not"
+        return Owner.REFERENCE, f"The reference's: {why}."
     if verdict and own.known_limits:
-        return f"Perhaps the driver's. {' '.join(own.known_limits)}"
+        return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
+    why = f"{reference} gives the right answer from the same ops"
     if session.backends[backend].factory == BUILT_IN["tf_xla"]:
-        return f"XLA's, and so {backend}'s: {reference} gives the right answer from the same ops."
+        return Owner.BACKEND, f"XLA's, and so {backend}'s: {why}."
     if not (plan := stablehlo_plan(probe)):
-        return f"{backend}'s: {reference} gives the right answer from the same ops."
+        return Owner.BACKEND, f"{backend}'s: {why}."
     program, inputs = plan.program, plan.inputs(call.values(backend))
     results = session.in_tensorflow(
         run_on_xla, call, backend, program.stablehlo, inputs, program.outputs
     )
     if isinstance(results, Failure):
-        return "Unclear: XLA cannot run the same StableHLO either."
+        return Owner.UNCLEAR, "Unclear: XLA cannot run the same StableHLO either."
     if _alike(results, comparison.outcomes[reference].outputs):
-        return f"{backend}'s: XLA gives the right answer from the same StableHLO."
+        return Owner.BACKEND, f"{backend}'s: XLA gives the right answer from the same StableHLO."
     if not own.failure and _alike(results, own.outputs):
-        return (
+        return Owner.EXPORT, (
             f"TensorFlow's lowering, not {backend}'s: XLA gives the same wrong answer from the "
             "same StableHLO."
         )
-    return "Unclear: XLA gives a third answer from the same StableHLO."
+    return Owner.UNCLEAR, "Unclear: XLA gives a third answer from the same StableHLO."
 
 
 def show(array: Array) -> str:
@@ -130,6 +149,7 @@ def summarise(location: Location) -> dict[str, Any]:
         return facts
     comparison, backend = probe.comparison, location.backend
     outcomes, failure = comparison.outcomes, comparison.failures.get(backend)
+    owner, whose = whose_bug(probe)
     return {
         **facts,
         "stage": str(probe.signature.stage),
@@ -145,7 +165,8 @@ def summarise(location: Location) -> dict[str, Any]:
         "details": [f"  {failure.stage}: {failure.summary}"]
         if failure
         else verdict_lines(backend, comparison.reference, comparison.verdicts[backend]),
-        "whose_bug": whose_bug(probe),
+        "owner": str(owner),
+        "whose_bug": whose,
         "flaky": location.flaky,
     }
 

@@ -61,7 +61,7 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
             where = f" The op is {op}." if op else ""
             why = f"The reference itself fails: {failure.summary.rstrip('.')}.{where}"
             return Location(backend, True, why)
-        if signature := again.signature(backend):
+        if again.signature(backend):
             break
     else:
         why = f"The failure no longer reproduces: {REPEATS} runs agree with {reference}."
@@ -88,9 +88,22 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         ]
         report = layers.analyse([again], backend, True, max(bars, default=0) if scheme else None)
         return Location(backend, True, report.why_not, layers=None if report.why_not else report)
-    prober = Prober(session, signature, progress)
+    return search(again, backend, progress, tries)
+
+
+def search(
+    again: Comparison, backend: str, progress: Progress = lambda _: None, tries: int = 1
+) -> Location:
+    """Narrows down a failure that has just been seen, on try number `tries`.
+
+    The backend may be the reference, if TensorFlow is known to run the call op by op.
+    """
+    call, signature, failure = again.call, again.signature(backend), again.failures.get(backend)
+    assert signature
+    prober = Prober(again.session, signature, progress)
     try:
-        found = _Search(prober, trace_call(call.graph, call.values(reference)), tries > 1).find()
+        trace = trace_call(call.graph, call.values(again.reference))
+        found = _Search(prober, trace, tries > 1).find()
     except OutOfSteps:
         return Location(backend, True, "The call runs too many ops to trace.")
     if not found:

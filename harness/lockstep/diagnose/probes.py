@@ -51,7 +51,7 @@ class Prober:
         comparison = replace(
             session.run(call, [session.reference, self.signature.backend]), rules=(), audits=False
         )
-        usable = session.reference not in comparison.failures
+        usable = session.reference not in comparison.failures.keys() - {self.signature.backend}
         found = comparison.signature(self.signature.backend) if usable else None
         self.count += 1
         result = found.stage if found else "no failure"

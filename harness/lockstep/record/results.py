@@ -112,6 +112,8 @@ class Results:
     """Each one's version and device."""
     left_out: list[dict[str, str]] = field(default_factory=list)
     gate: dict[str, Any] = field(default_factory=dict)
+    campaign: dict[str, Any] = field(default_factory=dict)
+    """For `lockstep fuzz`, whose cells are findings: its `headline`, and a `table` of programs."""
     cells: dict[Key, Cell] = field(default_factory=dict)
     _encoded: dict[Key, str] = field(default_factory=dict, repr=False, compare=False)
 

@@ -13,10 +13,10 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import lockstep
 from lockstep.backends.process import scratch_folder
@@ -53,15 +53,16 @@ def _needs(job: Job) -> set[str]:
     return {*job.backends, job.reference} - {"tf"}
 
 
-class _Run:
-    def __init__(self, client: Any, jobs: Sequence[Job], artifacts_dir: Path) -> None:
+class Run:
+    """A run's connection to the cluster, and the files that its tasks need."""
+
+    def __init__(self, client: Any, files: Sequence[Path], artifacts_dir: Path) -> None:
         self.client, self._artifacts_dir = client, artifacts_dir
         self.id = uuid.uuid4().hex
         facts = {"id": self.id, "folder": os.getcwd(), "artifacts": str(artifacts_dir)}
-        self._facts = json.dumps({**facts, "version": lockstep.__version__})
-        files = pack(files_for(jobs, artifacts_dir), Path("/"))
+        self.facts = json.dumps({**facts, "version": lockstep.__version__})
         # A task, not scattered data, so that Dask can make it again when its worker is lost.
-        self._files = client.submit(bytes, files, key=f"lockstep-files-{self.id}")
+        self.files = client.submit(bytes, pack(files, Path("/")), key=f"lockstep-files-{self.id}")
 
     def offers(self) -> list[set[str]]:
         """The backends of each worker."""
@@ -73,9 +74,9 @@ class _Run:
     def submit(self, job: Job) -> Any:
         return self.client.submit(
             run_remotely,
-            self._facts,
+            self.facts,
             json.dumps(asdict(job)),
-            self._files,
+            self.files,
             key=f"lockstep-job-{uuid.uuid4().hex}",
             resources=dict.fromkeys(_needs(job), 1),
         )
@@ -102,10 +103,18 @@ def run_on_cluster(
     progress: Callable[[str], None],
 ) -> Generator[JobResult, None, None]:
     """Results come as the jobs finish. A job waits `patience` seconds for a worker to exist."""
+    folders = {Path(job.file).parent for job in jobs}
+    with shipping(address, files_for(folders, artifacts_dir / "failures"), artifacts_dir) as run:
+        yield from _drive(run, list(jobs), patience, progress)
+
+
+@contextlib.contextmanager
+def shipping(address: str, files: Sequence[Path], artifacts_dir: Path) -> Iterator[Run]:
+    """Connects, and afterwards has the workers drop the run's files and processes."""
     with _connect(address) as client, warnings.catch_warnings(action="ignore"):
-        run = _Run(client, jobs, artifacts_dir)
+        run = Run(client, files, artifacts_dir)
         try:
-            yield from _drive(run, list(jobs), patience, progress)
+            yield run
         except (OSError, RuntimeError, AttributeError) as error:
             if client.status == "running" and not isinstance(error, OSError):
                 raise
@@ -116,7 +125,7 @@ def run_on_cluster(
 
 
 def _drive(
-    run: _Run, waiting: list[Job], patience: float, progress: Callable[[str], None]
+    run: Run, waiting: list[Job], patience: float, progress: Callable[[str], None]
 ) -> Iterator[JobResult]:
     running: dict[Any, Job] = {}
     stranded: dict[frozenset[str], float] = {}
@@ -175,15 +184,32 @@ IDLE_SECONDS = 60
 may have been killed."""
 
 
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_Runner = TypeVar("_Runner", bound=_Closable)
+
+
 @dataclass
-class _Site:
+class Site:
+    """What a worker keeps for one run."""
+
     root: Path
-    launcher: Launcher
+    folder: Path
+    """The copy of the folder that the run was started in."""
     users: int = 0
     timer: threading.Timer | None = None
+    own_runner: Any = None
+
+    def runner(self, make: Callable[[], _Runner]) -> _Runner:
+        """What starts the run's processes here. It is made once, and closed with the site."""
+        with _lock:
+            self.own_runner = self.own_runner or make()
+        return self.own_runner  # type: ignore[no-any-return]
 
 
-_sites: dict[str, _Site] = {}
+_sites: dict[str, Site] = {}
 _lock = threading.Lock()
 
 
@@ -191,31 +217,35 @@ def release(run: str) -> None:
     with _lock:
         site = _sites.pop(run, None)
     if site:
-        site.launcher.close()
+        if site.own_runner:
+            site.own_runner.close()
         shutil.rmtree(site.root, ignore_errors=True)
 
 
-def _enter(run: Mapping[str, str], files: bytes) -> _Site:
+@contextlib.contextmanager
+def site_of(run_text: str, files: bytes) -> Iterator[Site]:
+    run = json.loads(run_text)
+    if run["version"] != lockstep.__version__:
+        raise RuntimeError(f"it has Lockstep {lockstep.__version__}, not {run['version']}")
     with _lock:
         if run["id"] not in _sites:
             root = scratch_folder("run")
             unpack(files, root)
             (folder := root / run["folder"].lstrip("/")).mkdir(parents=True, exist_ok=True)
-            _sites[run["id"]] = _Site(root, Launcher(folder))
+            _sites[run["id"]] = Site(root, folder)
         site = _sites[run["id"]]
         site.users += 1
         if site.timer:
             site.timer.cancel()
-        return site
-
-
-def _leave(run: str, site: _Site) -> None:
-    with _lock:
-        site.users -= 1
-        if not site.users:
-            site.timer = threading.Timer(IDLE_SECONDS, release, [run])
-            site.timer.daemon = True
-            site.timer.start()
+    try:
+        yield site
+    finally:
+        with _lock:
+            site.users -= 1
+            if not site.users:
+                site.timer = threading.Timer(IDLE_SECONDS, release, [run["id"]])
+                site.timer.daemon = True
+                site.timer.start()
 
 
 def run_remotely(run_text: str, job_text: str, files: bytes) -> tuple[str, bytes]:
@@ -227,13 +257,12 @@ def run_remotely(run_text: str, job_text: str, files: bytes) -> tuple[str, bytes
     import distributed
 
     run, job = json.loads(run_text), Job.from_json(json.loads(job_text))
-    if run["version"] != lockstep.__version__:
-        raise RuntimeError(f"it has Lockstep {lockstep.__version__}, not {run['version']}")
-    site, artifacts = _enter(run, files), scratch_folder("artifacts")
-    try:
+    with site_of(run_text, files) as site, contextlib.ExitStack() as stack:
+        artifacts = scratch_folder("artifacts")
+        stack.callback(shutil.rmtree, artifacts, ignore_errors=True)
         flags: dict[str, Any] = {**job.flags, "artifacts_dir": str(artifacts)}
         here = dataclasses.replace(job, file=f"{site.root}{job.file}", flags=flags)
-        result = run_job(here, site.launcher)
+        result = run_job(here, site.runner(lambda: Launcher(site.folder)))
         result.worker = str(distributed.get_worker().name)
 
         def at_home(text: str) -> str:
@@ -245,18 +274,15 @@ def run_remotely(run_text: str, job_text: str, files: bytes) -> tuple[str, bytes
                 file.write_text(at_home(file.read_text("utf-8")), "utf-8")
         bundles = pack(filter(Path.is_file, artifacts.rglob("*")), artifacts)
         return at_home(json.dumps(asdict(result))), bundles
-    finally:
-        shutil.rmtree(artifacts, ignore_errors=True)
-        _leave(run["id"], site)
 
 
 MAX_SHIPPED_BYTES = 512 << 20
 
 
-def files_for(jobs: Sequence[Job], artifacts_dir: Path) -> list[Path]:
-    """All that lies in or under each test's lockstep.toml's folder, or else its own folder."""
+def files_for(folders: Iterable[Path], left_out: Path) -> list[Path]:
+    """All that lies in or under each of these folders, and the folder of its lockstep.toml."""
     roots, files = set(), set()
-    for folder in {Path(job.file).parent for job in jobs}:
+    for folder in folders:
         config = config_file.find(folder)
         roots |= {folder, config.path.parent if config.path else folder}
         classes = ((v.factory or "").rpartition(":")[0] for v in config.variants.values())
@@ -264,7 +290,7 @@ def files_for(jobs: Sequence[Job], artifacts_dir: Path) -> list[Path]:
     size = 0
     for root in roots:
         for file in source_files(root):
-            if file not in files and not file.is_relative_to(artifacts_dir / "failures"):
+            if file not in files and not file.is_relative_to(left_out):
                 files.add(file)
                 if (size := size + file.stat().st_size) > MAX_SHIPPED_BYTES:
                     raise UsageError(

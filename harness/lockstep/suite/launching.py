@@ -26,7 +26,7 @@ _PRELOAD = "lockstep.testing.preload"
 _PRIVATE_NETWORK = "lockstep.suite.private_network"
 # IREE's workers come from a server without TensorFlow, whose LLVM may clash with a driver's. They
 # load IREE for themselves, since it may be rebuilt during --watch.
-_PRELOAD_FOR_WORKERS = "lockstep.backends.worker", "lockstep.backends.iree", "ml_dtypes"
+PRELOAD_FOR_WORKERS = "lockstep.backends.worker", "lockstep.backends.iree", "ml_dtypes"
 _TARGET = "lockstep.testing.job:main"
 # Each job is sharded, filtered and reported here. absl must not do it a second time.
 _BAZELS = (
@@ -121,7 +121,7 @@ class Launcher:
             if not (servers and all(server.alive for server in servers)):
                 _close(servers)
                 first = [_PRIVATE_NETWORK] * job.private_network
-                preloads = [first] if job.fresh else [[*first, _PRELOAD], _PRELOAD_FOR_WORKERS]
+                preloads = [first] if job.fresh else [[*first, _PRELOAD], PRELOAD_FOR_WORKERS]
                 environment = self._environment(job)
                 servers = [forkserver.Server(own, environment, self._folder) for own in preloads]
             self._servers[key] = servers

@@ -66,6 +66,17 @@ class IreeBackend(Backend):
             version, name, self.options["iree_weights"] == "constant", self.options["iree_shapes"]
         )
 
+    def variations(self) -> Sequence[Mapping[str, Any]]:
+        own = list(self.options["iree_compile_flags"])
+        other = "constant" if self.options["iree_weights"] == "argument" else "argument"
+        if any(_flag_name(flag) == "iree-opt-level" for flag in own):
+            return [{"iree_weights": other}]
+        return [
+            {"iree_compile_flags": [*own, "--iree-opt-level=O3"]},
+            {"iree_compile_flags": [*own, "--iree-opt-level=O2"], "iree_weights": other},
+            {"iree_weights": other},
+        ]
+
     def user_flags(self) -> list[str]:
         return _expand(self.options["iree_compile_flags"])
 

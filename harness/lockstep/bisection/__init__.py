@@ -1,0 +1,1 @@
+"""`lockstep bisect`: the release, commit or option that brought a failure."""

@@ -1,0 +1,1 @@
+"""`lockstep fuzz`: random programs, and the distinct failures that they show."""

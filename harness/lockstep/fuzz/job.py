@@ -1,0 +1,191 @@
+"""A job's process: it generates programs, runs them, and triages their failures.
+
+TensorFlow runs here, so the process may die at any time. `jobs.JobPool` starts another.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import shutil
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from lockstep import settings as settings_module
+from lockstep.arrays import Array
+from lockstep.backends import process, registry
+from lockstep.backends.registry import Options
+from lockstep.backends.wire import Channel, Message
+from lockstep.engine.session import Session
+from lockstep.errors import UsageError, first_line
+from lockstep.fuzz import generator, mutation
+from lockstep.fuzz.findings import Finding
+from lockstep.fuzz.generator import Builder
+from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL
+from lockstep.fuzz.programs import Program
+from lockstep.fuzz.steering import Experience, pair_feature
+from lockstep.fuzz.triage import Triage
+from lockstep.model.op_recording import Step
+from lockstep.model.runtime import keep_off_gpus, register_kernels
+from lockstep.outcome import Stage
+from lockstep.record import bundle as bundles
+from lockstep.record import manifest
+from lockstep.suite.dask_cluster import pack
+
+register_kernels()  # The fork server imports this module, and so does that once for all jobs.
+
+
+def serve(setup: dict[str, Any], channel_number: int, trial_file: int, *servers: int) -> None:
+    process.use_servers(*(socket.socket(fileno=server) for server in servers))
+    os.chdir(setup["folder"])
+    settings_module.start_here()
+    keep_off_gpus()
+    job, channel = _Job(setup, trial_file), Channel(socket.socket(fileno=channel_number))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            task = channel.receive()[0]
+            try:
+                answer = job.perform(task)
+            except UsageError as error:
+                answer = {"usage_error": str(error)}, []
+            except Exception:
+                answer = {"bug": traceback.format_exc()}, []
+            channel.send(*answer)
+
+
+class _Job:
+    def __init__(self, setup: dict[str, Any], trial_file: int) -> None:
+        self._setup, self._trial_file = setup, trial_file
+        self._sessions: dict[tuple[str, Options], Session] = {}
+
+    @functools.cached_property
+    def _settings(self) -> settings_module.Settings:
+        return settings_module.resolve(self._setup["flags"])
+
+    @functools.cached_property
+    def _sources(self) -> list[list[Step]]:
+        found = (bundles.read(Path(p), manifest.read(Path(p))) for p in self._setup["sources"])
+        steps = []
+        for bundle in found:
+            if failure := bundle.outcomes[bundle.reference].failure:
+                raise UsageError(
+                    f"{bundle.call.title} cannot be changed, as the reference fails on it: "
+                    f"{failure.summary}"
+                )
+            steps.append(mutation.steps_of(bundle.call, bundle.reference))
+        return steps
+
+    def _session(self, backend: str, options: Options) -> Session:
+        if (backend, options) not in self._sessions:
+            spec = registry.spec_of(backend, self._settings).with_options(**options)
+            self._sessions[backend, options] = Session(None, [spec], settings=self._settings)
+        return self._sessions[backend, options]
+
+    def perform(self, task: Message) -> tuple[Message, list[Array]]:
+        """The answer, and an archive of the bundles that it names."""
+        backend, index, started = task["backend"], task["index"], time.monotonic()
+        plain = self._session(backend, Options())
+        for name in plain.backends:
+            if problem := plain.problem_starting(name):
+                raise UsageError(f"{name} cannot start: {problem.summary}")
+        ready = plain.client(backend).ready
+        assert ready
+        if "experience" not in task:
+            return {"built_in": ready.built_in, "version": plain.versions[backend]}, []
+        random = Random(f"{task['seed']} {backend} {index}")
+        options = random.choice([{}, *ready.variations])
+        experience = Experience.from_json(task["experience"])
+        builder = Builder(random, experience, self._note_trial, task["fatal"])
+        if self._sources:
+            program = mutation.mutate(builder, random.choice(self._sources))
+        else:
+            program = generator.generate(builder, index)
+        self._note_trial(0)
+        run = _Run(task, plain, process.scratch_folder("findings"))
+        run.answer["source"] = program.source
+        run.answer["seconds"] = {"generating": time.monotonic() - started}
+        try:
+            for fatal in builder.fatal_programs:
+                run.triage_crash_of_tensorflow(fatal)
+            run.judge(program, self._session(backend, Options(options)), experience)
+            files = [path for path in run.folder.rglob("*") if path.is_file()]
+            for file in (
+                f for f in files if f.suffix in (".json", ".toml") and self._setup["root"]
+            ):
+                file.write_text(file.read_text("utf-8").replace(self._setup["root"], ""), "utf-8")
+            return run.answer, [np.frombuffer(pack(files, run.folder), np.uint8)] * bool(files)
+        finally:
+            shutil.rmtree(run.folder, ignore_errors=True)
+
+    def _note_trial(self, number: int) -> None:
+        os.pwrite(self._trial_file, TRIAL.pack(number), 0)
+
+
+class _Run:
+    """One program on one backend."""
+
+    def __init__(self, task: Message, plain: Session, folder: Path) -> None:
+        self._task, self._plain, self.folder = task, plain, folder
+        self.answer: Message = {"result": INVALID, "agreed": [], "blamed": [], "findings": []}
+
+    def _is_wanted(self, finding: Finding) -> bool:
+        if (held := self._task["held"].get(finding.key)) is None:
+            return bool(self._task["has_room"])
+        return bool(self._task["has_room"]) and finding.rank < tuple(held)
+
+    def _triage(self, program: Program) -> Triage:
+        folder = self.folder / str(len(self.answer["findings"]))
+        return Triage(program, self._task["index"], self._plain, self._is_wanted, folder)
+
+    def _keep(self, finding: Finding | None, blamed: Sequence[str]) -> None:
+        self.answer["findings"] += [dataclasses.asdict(finding)] if finding else []
+        self.answer["blamed"] += blamed
+
+    def triage_crash_of_tensorflow(self, program: Program) -> None:
+        self.answer["blamed"] += program.statements[0].features
+        with contextlib.suppress(UsageError):
+            reference = self._plain.reference
+            comparison = self._plain.run(program.trace(), [reference])
+            if comparison.stage(reference) in (Stage.CRASH, Stage.TIMEOUT):
+                self._keep(self._triage(program).of(comparison, reference, can_trace=False)[0], [])
+
+    @contextlib.contextmanager
+    def _timing(self, step: str) -> Any:
+        started = time.monotonic()
+        yield
+        self.answer["seconds"][step] = time.monotonic() - started
+
+    def judge(self, program: Program, session: Session, experience: Experience) -> None:
+        backend, answer = self._task["backend"], self.answer
+        ops = [op for statement in program.statements for op in statement.ops]
+        answer["ops"] = len(ops)
+        try:
+            with self._timing("tracing"):
+                call = program.trace()
+        except UsageError as error:
+            answer["why"] = first_line(error)
+            return
+        with self._timing("running"):
+            comparison = session.run(call)
+        with self._timing("judging"):
+            failed = comparison.failed
+        if not failed and comparison.verdicts:
+            together = {pair_feature(a, b, False) for a in {*ops} for b in {*ops}}
+            own = {feature for statement in program.statements for feature in statement.features}
+            answer.update(result=AGREED, agreed=sorted(own | (together & experience.counts.keys())))
+            return
+        at_fault = session.reference if session.reference in failed else backend
+        if (failure := comparison.failures.get(at_fault)) and failure.stage is Stage.UNAVAILABLE:
+            raise UsageError(f"{at_fault} is unavailable: {failure.summary}")
+        if at_fault == backend:
+            is_refusal = failed[backend] in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)
+            answer["result"] = REFUSED if is_refusal else FAILED
+        with self._timing("triage"):
+            self._keep(*self._triage(program).of(comparison, at_fault))

@@ -1,0 +1,104 @@
+"""What a campaign has learned about one backend, and how that steers the next programs.
+
+Each statement of a program has features: its op, the op with its type, the op with an empty input,
+the op after another, and so on. A program that agrees counts for all its features. A failure counts
+against those of the statements at fault. So a backend that refuses `erf` in float16 is soon offered
+no more of that, and still gets `erf` in float32 and other ops in float16.
+"""
+
+from __future__ import annotations
+
+import base64
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep.corpus import known
+from lockstep.corpus.ops import all_cases
+
+_TRIED_BITS = 1 << 19
+"""Pairs of ops are remembered as the bits of their hashes, so memory stays flat."""
+
+_CREDIT = {"op": 3.0, "type": 4.0, "op type": 0.05, "op shape": 0.2, "shape": 4.0, "pair": 0.05}
+"""For each kind of feature, the successes that it starts with. A broad one takes longer to lose."""
+
+
+def features_of(op: str, dtypes: Iterable[str], shapes: Sequence[Sequence[int]]) -> list[str]:
+    """Of an op with inputs of these types and shapes."""
+    traits = ["empty"] * any(0 in shape for shape in shapes)
+    traits += ["scalar"] * any(not shape for shape in shapes[:1])
+    traits += ["many axes"] * any(len(shape) > 4 for shape in shapes)
+    typed = [
+        f for dtype in dict.fromkeys(dtypes) for f in (f"type:{dtype}", f"op type:{op} {dtype}")
+    ]
+    return [f"op:{op}", *typed, *(f for t in traits for f in (f"shape:{t}", f"op shape:{op} {t}"))]
+
+
+def pair_feature(first: str, second: str, feeds: bool) -> str:
+    """Of two ops in one program. With `feeds`, the second takes the first's result."""
+    return f"pair:{first}>{second}" if feeds else "pair:" + "&".join(sorted([first, second]))
+
+
+def _bit(feature: str) -> int:
+    return zlib.crc32(feature.encode()) % _TRIED_BITS
+
+
+@dataclass
+class Experience:
+    counts: dict[str, list[int]] = field(default_factory=dict)
+    """For a feature: how often it was in a program that agreed, and how often it was at fault."""
+    tried: bytearray = field(default_factory=lambda: bytearray(_TRIED_BITS // 8))
+
+    @classmethod
+    def from_corpus(cls, backend: str) -> Experience:
+        """What the corpus's known failures say about a built-in backend."""
+        experience = cls()
+        for case in all_cases() if backend in known.BACKENDS else ():
+            failing = known.by_case().get(case.name, {})
+            if not case.edge and "tf" not in failing:
+                shapes = list(case.op.input_shapes(case.shape).values())
+                own = features_of(case.op.name, [case.dtype], shapes)
+                entry = failing.get(backend)
+                experience.learn(*(([], own) if entry else (own, [])))
+        return experience
+
+    def learn(self, agreed: Iterable[str], blamed: Iterable[str]) -> None:
+        for feature in agreed:
+            if feature.startswith("pair:"):
+                self.tried[_bit(feature) // 8] |= 1 << _bit(feature) % 8
+            if feature in self.counts or not feature.startswith("pair:"):
+                self.counts.setdefault(feature, [0, 0])[0] += 1
+        for feature in blamed:
+            self.counts.setdefault(feature, [0, 0])[1] += 1
+
+    def has_tried(self, feature: str) -> bool:
+        return bool(self.tried[_bit(feature) // 8] >> _bit(feature) % 8 & 1)
+
+    def chance(self, features: Iterable[str]) -> float:
+        """How likely a statement with these features is to be kept. It is never quite zero."""
+        lowest = 1.0
+        for feature in features:
+            agreed, blamed = self.counts.get(feature, (0, 0))
+            if blamed:
+                credit = agreed + _CREDIT[feature.partition(":")[0]]
+                lowest = min(lowest, credit / (credit + blamed * min(blamed + 1, 12)))
+        return lowest
+
+    def copy(self) -> Experience:
+        return Experience({name: own[:] for name, own in self.counts.items()}, self.tried[:])
+
+    def to_json(self, blamed_only: bool = False) -> dict[str, Any]:
+        """Only the features that were ever at fault change what is generated."""
+        counts = {name: own for name, own in self.counts.items() if own[1] or not blamed_only}
+        return {"counts": counts, "tried": base64.b64encode(self.tried).decode()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Experience:
+        counts = {name: [int(a), int(b)] for name, (a, b) in data["counts"].items()}
+        tried = bytearray(base64.b64decode(data["tried"]))
+        if len(tried) != _TRIED_BITS // 8 or any(
+            n.partition(":")[0] not in _CREDIT for n in counts
+        ):
+            raise ValueError("what it learned is cut short or changed")
+        return cls(counts, tried)

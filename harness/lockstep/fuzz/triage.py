@@ -1,0 +1,170 @@
+"""Turns one failure into a finding: locates it, names its group, and reduces it to a bundle."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lockstep.arrays import dtype_name
+from lockstep.backends.registry import BUILT_IN
+from lockstep.diagnose import bug_report, explanation
+from lockstep.diagnose.explanation import Owner
+from lockstep.diagnose.locate import Location, search
+from lockstep.diagnose.probes import Prober, smaller_probes
+from lockstep.engine import messages
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
+from lockstep.fuzz import findings
+from lockstep.fuzz.catalogue import kind_of
+from lockstep.fuzz.findings import UNSUPPORTED, Finding
+from lockstep.fuzz.programs import FILE_NAME, Program, Statement
+from lockstep.fuzz.steering import pair_feature
+from lockstep.outcome import Stage
+from lockstep.record import manifest
+
+SHRINK_SECONDS = 10.0
+"""For the shapes and values of one finding. `lockstep reduce` can go on from there."""
+
+SLOW_FACTOR = 3
+"""A hang is a finding only if its reduced program also passes this many times the timeout."""
+
+
+@dataclass(frozen=True)
+class Triage:
+    program: Program
+    index: int
+    plain: Session
+    """Has the backend with its own options, where the failure may have come from a variation."""
+    is_wanted: Callable[[Finding], bool]
+    """Whether a finding is new, or smaller than the one that the campaign has."""
+    folder: Path
+    """Where its bundle goes."""
+
+    def of(
+        self, failed: Comparison, backend: str, can_trace: bool = True
+    ) -> tuple[Finding | None, list[str]]:
+        """The finding, unless nobody is at fault, and the features to blame."""
+        signature, failure = failed.signature(backend), failed.failures.get(backend)
+        assert signature
+        is_refusal = findings.kind_of(signature.stage) == UNSUPPORTED
+        named = failure and failure.op and is_refusal and backend != failed.reference
+        if named and (statement := self.program.statement_of(str(failure and failure.op))):
+            # The error's own words make the group, so only its first failure has to be located.
+            finding = self._finding(failed, backend, None, [], Owner.BACKEND)
+            if self.is_wanted(finding):
+                self._write(finding, failed, search(failed, backend))
+            return finding, _blamed([statement])
+        if not can_trace:
+            ops = sorted(failed.call.graph.op_types - {"Const", "Identity", "NoOp"})
+            finding = self._finding(failed, backend, None, ops, Owner.REFERENCE)
+            if self.is_wanted(finding):
+                self._write(finding, failed, Location(backend, True, "TensorFlow itself crashes."))
+            return finding, _blamed(self.program.statements)
+        location = search(failed, backend)
+        if not (probe := location.probe):
+            finding = self._finding(failed, backend, None, [], Owner.UNCLEAR)
+            if self.is_wanted(finding):
+                self._write(finding, failed, location)
+            return finding, []
+        found = (self.program.statement_of(step.name) for step in probe.piece.steps)
+        blamed = _blamed(list({id(s): s for s in found if s}.values()))
+        owner = explanation.whose_bug(probe)[0]
+        if owner is Owner.NOBODY or (signature.stage is Stage.TIMEOUT and _is_only_slow(location)):
+            return None, blamed
+        ops = [step.op.type for step in probe.piece.steps]
+        finding = self._finding(probe.comparison, backend, location, ops, owner)
+        if self.is_wanted(finding):
+            self._write(finding, failed, location)
+        return finding, blamed
+
+    def _finding(
+        self,
+        failed: Comparison,
+        backend: str,
+        location: Location | None,
+        ops: list[str],
+        owner: Owner,
+    ) -> Finding:
+        session, signature = failed.session, failed.signature(backend)
+        assert signature
+        spec = session.backends[backend]
+        compiler = backend
+        if owner is Owner.REFERENCE:
+            compiler = failed.reference
+        elif owner is Owner.EXPORT or signature.stage is Stage.IMPORT or backend == "tf_xla":
+            compiler = "xla"
+        elif backend in BUILT_IN and spec.factory.startswith("lockstep.backends.iree:"):
+            compiler = "iree"
+        key = findings.key_of(compiler, signature, ops, _inputs_kind(location) if location else "")
+        return Finding(key, backend, str(signature.stage), self.index, ops)
+
+    def _write(self, finding: Finding, failed: Comparison, location: Location) -> None:
+        """Fills in the finding's details, and writes its bundle."""
+        backend = finding.backend
+        location = _shrunk(self._with_plain_options(location))
+        reduced = location.probe.comparison if location.probe else failed
+        facts = explanation.summarise(location)
+        finding.ops = [op["type"] for op in facts["ops"]] or finding.ops
+        own, plain = (s.backends[backend].options for s in (reduced.session, self.plain))
+        finding.options = {key: value for key, value in own.items() if plain.get(key) != value}
+        finding.error = messages.one_line(reduced, backend)
+        message = "\n".join(explanation.lines(facts)) if location.probe else reduced.message()
+        finding.cell = {**reduced.cell_fields(backend), "message": message, "location": facts}
+        reduced.save(self.folder, f"fuzz.{finding.name}", message)
+        (self.folder / FILE_NAME).write_text(self.program.source, "utf-8")
+        manifest.write_location(self.folder, facts)
+        if location.probe:
+            bug_report.write(self.folder / bug_report.FOLDER, location, prove=True)
+
+    def _with_plain_options(self, location: Location) -> Location:
+        """The same slice on the backend's own options, if it fails there too."""
+        probe = location.probe
+        if probe and probe.comparison.session is not self.plain:
+            prober = Prober(self.plain, probe.signature, lambda _: None)
+            if again := prober.failing(probe.piece, exactly=probe.signature):
+                return dataclasses.replace(location, probe=again, prober=prober)
+        return location
+
+
+def _shrunk(location: Location) -> Location:
+    """Each try of a hang would cost the whole timeout, and a refusal seldom depends on sizes."""
+    trace, probe, prober = location.trace, location.probe, location.prober
+    if trace and probe and prober and probe.signature.stage in (Stage.MISMATCH, Stage.CRASH):
+        for smaller in smaller_probes(trace, probe, prober, time.monotonic() + SHRINK_SECONDS):
+            location = dataclasses.replace(location, probe=smaller)
+    return location
+
+
+def _is_only_slow(location: Location) -> bool:
+    assert location.probe
+    comparison = location.probe.comparison
+    settings = comparison.session.settings
+    patient = dataclasses.replace(settings, backend_timeout=SLOW_FACTOR * settings.backend_timeout)
+    session = Session(None, comparison.session.backends.values(), settings=patient)
+    return session.run(comparison.call).stage(location.backend) is not Stage.TIMEOUT
+
+
+def _inputs_kind(location: Location) -> str:
+    """`empty`, or else the kind of number that the slice's first input is."""
+    assert location.probe
+    arrays = [
+        value.array
+        for step in location.probe.piece.steps
+        for value in (*step.inputs, *step.results)
+        if not value.opaque
+    ]
+    if any(not array.size and array.shape != (0,) for array in arrays):
+        return "empty"
+    return kind_of(dtype_name(arrays[0].dtype)) if arrays else ""
+
+
+def _blamed(statements: Sequence[Statement]) -> list[str]:
+    """Statements that fail only together are each fine, so only their pairs are to blame."""
+    if len(statements) == 1:
+        return list(statements[0].features)
+    pairs = [(a, b) for n, b in enumerate(statements) for a in statements[:n]]
+    fed = [(a, b) for a, b in pairs if not a.results.keys().isdisjoint(b.reads)]
+    return list(
+        dict.fromkeys(pair_feature(a.ops[-1], b.ops[-1], bool(fed)) for a, b in fed or pairs)
+    )
