@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from lockstep.bench import sides
+from lockstep.bench import environments
 
 PLUGIN = """
 import time
@@ -128,7 +128,7 @@ def test_a_pip_side_that_cannot_be_installed(cli, tmp_path):
     ],
 )
 def test_requirements_are_split(typed, expected):
-    assert sides.split(typed) == expected
+    assert environments.split(typed) == expected
 
 
 def bench(cli, *arguments):

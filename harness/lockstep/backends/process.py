@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -130,6 +131,21 @@ def _fork_worker(
 def scratch_folder(prefix: str) -> Path:
     """A new folder, which is removed when this process ends in any way."""
     return Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=_janitor().scratch))
+
+
+@contextlib.contextmanager
+def watched_group(group: int) -> Iterator[None]:
+    """Kills a process group at the end of the block, or when this process ends in any way."""
+    with _helpers.lock:
+        (janitor := _janitor()).groups.add(group)
+        janitor.update()
+    try:
+        yield
+    finally:
+        with _helpers.lock, contextlib.suppress(OSError):
+            janitor.groups.discard(group)
+            janitor.update()
+            os.killpg(group, signal.SIGKILL)
 
 
 class WorkerProcess:

@@ -24,11 +24,11 @@ _INCLUDERS = frozenset(
 _INCLUDE = re.compile(r"""^[ \t]*(?:#[ \t]*)?(?:include|import)[ \t]*(["<])([^">\n]+)[">]""", re.M)
 
 
-def _git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str) -> str:
     try:
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
     except OSError:
-        raise UsageError("git is not installed. Name the files with --changed_files.") from None
+        raise UsageError("git is not installed. Install it, and put it on PATH.") from None
     if done.returncode:
         raise UsageError(
             f"git {arguments[0]} failed in {folder}: {first_line(os.fsdecode(done.stderr))}"
@@ -38,26 +38,26 @@ def _git(folder: Path, *arguments: str) -> str:
 
 def root_of(folder: Path) -> Path:
     with contextlib.suppress(UsageError):
-        return Path(_git(folder, "rev-parse", "--show-toplevel").rstrip("\n"))
+        return Path(git(folder, "rev-parse", "--show-toplevel").rstrip("\n"))
     return folder
 
 
 def changed_since(root: Path, ref: str) -> list[str]:
     """What differs from the point where HEAD left `ref`, uncommitted and new files included."""
     try:
-        base = _git(root, "merge-base", "--end-of-options", ref, "HEAD").strip()
+        base = git(root, "merge-base", "--end-of-options", ref, "HEAD").strip()
     except UsageError as error:
         raise UsageError(f"--changed_since={ref}: {error} Fetch it, with its history.") from None
     top = root_of(root)
-    listed = _git(top, "diff", "--name-only", "--no-renames", "-z", base)
-    listed += _git(top, "ls-files", "--others", "--exclude-standard", "-z")
+    listed = git(top, "diff", "--name-only", "--no-renames", "-z", base)
+    listed += git(top, "ls-files", "--others", "--exclude-standard", "-z")
     names = [name for name in listed.split("\0") if name and ".lockstep/" not in name]
     return [os.path.relpath(top / name, root) for name in names]
 
 
 def _listed(root: Path) -> list[str]:
     with contextlib.suppress(UsageError):
-        if names := _git(root, "ls-files", "--cached", "--others", "--exclude-standard", "-z"):
+        if names := git(root, "ls-files", "--cached", "--others", "--exclude-standard", "-z"):
             return names.split("\0")[:-1]
     return [str(path.relative_to(root)) for path in source_files(root)]
 

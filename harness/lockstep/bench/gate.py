@@ -58,6 +58,8 @@ class Gate:
     """The most that a first attempt measures one benchmark for."""
     progress: Callable[..., None]
     results: Results
+    files: bool = True
+    """Whether a new failure leaves a bundle."""
     proved: bool = False
     """Whether the candidate has given any right value."""
     benchmarks: list[Benchmark] = field(default_factory=list)
@@ -99,7 +101,7 @@ class Gate:
             again = workload.check(self.session, explain=[CANDIDATE])
             comparison = again if again.stage(CANDIDATE) is stage else comparison
         filed = comparison.excusing(comparison.failed.keys() & {BASELINE}).file(
-            f"gate.{workload.name}"
+            f"gate.{workload.name}", self.files
         )
         return {**filed.cells[CANDIDATE], "message": filed.text}
 

@@ -3,7 +3,7 @@
 import argparse
 
 from lockstep.backends.cache import Cache
-from lockstep.bench import sides
+from lockstep.bench import environments
 from lockstep.cli.arguments import print_json
 from lockstep.settings import Settings
 
@@ -21,7 +21,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     clearing = arguments.clear or arguments.action == "clear"
     if clearing:
         cache.clear()
-        sides.trim(settings.cache_dir, kept=0)
+        for name in (environments.FOLDER, environments.RELEASES):
+            environments.trim(settings.cache_dir / name, kept=0)
     programs, size = cache.usage()
     if arguments.json:
         facts = {"path": str(cache.root), "programs": programs, "bytes": size, "limit": cache.limit}

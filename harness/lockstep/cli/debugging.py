@@ -33,7 +33,7 @@ def add_reduce_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "It reduces the first backend that failed. --target_backends picks another."
 
 
-def _open(
+def open_bundle(
     arguments: argparse.Namespace, settings: Settings, every_backend: bool
 ) -> tuple[Comparison, list[str]]:
     """The bundle's comparison on a new session, and the backends that had failed.
@@ -66,7 +66,7 @@ def _suspects(recorded: Comparison, failed: list[str]) -> list[str]:
 
 def replay(arguments: argparse.Namespace, settings: Settings) -> int:
     """Run a bundle's call again, on the same or other backends, or with another compiler."""
-    recorded, failed = _open(arguments, settings, every_backend=True)
+    recorded, failed = open_bundle(arguments, settings, every_backend=True)
     progress(f"running {recorded.call.title}")
     again = recorded.session.run(recorded.call)
     stages, text = {name: again.stage(name) for name in again.outcomes}, again.message()
@@ -82,7 +82,7 @@ def replay(arguments: argparse.Namespace, settings: Settings) -> int:
 
 def locate(arguments: argparse.Namespace, settings: Settings) -> int:
     """Name the TensorFlow op, and the source line, at fault in a bundle."""
-    recorded, failed = _open(arguments, settings, every_backend=False)
+    recorded, failed = open_bundle(arguments, settings, every_backend=False)
     from lockstep.diagnose.explanation import explain_failures
 
     answers = []
@@ -114,7 +114,7 @@ def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
         arguments.time_budget, Path(), "--time_budget"
     )
     deadline = time.monotonic() + budget
-    recorded, failed = _open(arguments, settings, every_backend=False)
+    recorded, failed = open_bundle(arguments, settings, every_backend=False)
     from lockstep.diagnose import bug_report, explanation
     from lockstep.diagnose.locate import locate
     from lockstep.diagnose.probes import smaller_probes

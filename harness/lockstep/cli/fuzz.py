@@ -131,7 +131,8 @@ def _run(
     def show(backend: str, index: int, answer: dict[str, Any], first: Sequence[Finding]) -> None:
         said = [f"{f.kind} on {f.backend}: {summary.ops_text(f)}" for f in first]
         if arguments.verbose:
-            title = f"# Program {index} of {backend}: {answer.get('result', 'lost')} {answer.get('why', '')}"
+            result = answer.get("result", jobs.LOST)
+            title = f"# Program {index} of {backend}: {result} {answer.get('why', '')}"
             said.insert(0, f"{title.rstrip()}\n{answer.get('source', answer.get('bug'))}")
         if said:
             console.progress.clear()

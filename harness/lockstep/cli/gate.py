@@ -164,8 +164,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     for benchmark in gate.benchmarks:
         if benchmark.op.benchmark and not benchmark.attempts:
             picks.warnings.append(f"{benchmark.op.name} was not timed. {benchmark.note}")
+    base = sides.base_backend(typed, arguments.backend, settings)
     picked = {"picked": picks.lines(with_warnings=False), "warnings": picks.warnings}
-    outputs.results.gate = facts = {**typed, **picked, **_facts(gate)}
+    outputs.results.gate = facts = {**typed, "backend": base, **picked, **_facts(gate)}
     outputs.save(complete=True)
     status = gate.status or (0 if outputs.written else 2)
     if arguments.json:

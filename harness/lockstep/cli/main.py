@@ -12,6 +12,7 @@ import lockstep
 from lockstep.cli import (
     backends,
     bench,
+    bisect,
     cache,
     check,
     debugging,
@@ -46,6 +47,7 @@ _COMMANDS = {
     "replay": _on_bundle(debugging.replay),
     "locate": _on_bundle(debugging.locate),
     "reduce": _on_bundle(debugging.reduce, debugging.add_reduce_arguments),
+    "bisect": _of(bisect),
     "bench": _of(bench),
     "gate": _of(gate),
     "fuzz": _of(fuzz),

@@ -23,13 +23,14 @@ from lockstep.diagnose import explanation
 from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
 from lockstep.engine.plans import ProgramPlan
-from lockstep.errors import first_line
+from lockstep.errors import UsageError, first_line
 from lockstep.model import saving
 from lockstep.model.graph import MAIN
 from lockstep.model.interpreter import Op
 from lockstep.outcome import Stage
-from lockstep.record import folders
+from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
+from lockstep.textfile import read_text
 
 FOLDER = "reduced"
 
@@ -70,9 +71,41 @@ def write(folder: Path, location: Location, prove: bool) -> str:
             proof,
             "## Versions",
             _block("\n".join(f"{key}: {value}" for key, value in known.items())),
+            _bisections(folder.parent, name),
         ]
         (partial / "report.md").write_text("\n\n".join(filter(None, report)) + "\n", "utf-8")
     return proof
+
+
+def add_bisection(bundle: Path, mode: str, facts: dict[str, Any]) -> str:
+    """Puts an answer of `bisect` into the bundle and its report. Returns the report's path, or
+    nothing if the bundle cannot be written to. A later `reduce` keeps the answer."""
+    report, backend = bundle / FOLDER / "report.md", facts["backend"]
+    with contextlib.suppress(UsageError):
+        manifest.write_bisection(bundle, mode, facts)
+        if report.exists():
+            text = read_text(report).partition(_bisection_heading(backend))[0].rstrip()
+        else:
+            message = bundle / "message.txt"
+            told = _block(read_text(message).strip()) if message.exists() else ""
+            text = (
+                f"# {backend}\n\n{told}\n\n`lockstep reduce` adds the smallest program that fails."
+            )
+        folders.replace_text(report, f"{text}\n\n{_bisections(bundle, backend)}\n")
+        return str(report)
+    return ""
+
+
+def _bisection_heading(backend: str) -> str:
+    return f"## Bisection on {backend}\n"
+
+
+def _bisections(bundle: Path, backend: str) -> str:
+    answers = manifest.read_bisections(bundle, backend).items()
+    parts = [
+        f"`lockstep bisect --{mode}`\n\n" + _block("\n".join(a["text"])) for mode, a in answers
+    ]
+    return f"{_bisection_heading(backend)}\n" + "\n\n".join(parts) if parts else ""
 
 
 def _block(text: str) -> str:

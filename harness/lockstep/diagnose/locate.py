@@ -5,10 +5,11 @@ right inputs in its slice, and so gives right outputs. Rounding is never a failu
 slice is judged by the referee.
 """
 
+import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -92,18 +93,24 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
 
 
 def search(
-    again: Comparison, backend: str, progress: Progress = lambda _: None, tries: int = 1
+    again: Comparison,
+    backend: str,
+    progress: Progress = lambda _: None,
+    tries: int = 1,
+    suspects: Callable[[Trace], Iterable[Sequence[Step]]] = lambda _: (),
 ) -> Location:
     """Narrows down a failure that has just been seen, on try number `tries`.
 
-    The backend may be the reference, if TensorFlow is known to run the call op by op.
+    The backend may be the reference, if TensorFlow is known to run the call op by op. `suspects`
+    gives groups of steps to try first. The search then keeps to the first group that fails.
     """
     call, signature, failure = again.call, again.signature(backend), again.failures.get(backend)
     assert signature
     prober = Prober(again.session, signature, progress)
     try:
         trace = trace_call(call.graph, call.values(again.reference))
-        found = _Search(prober, trace, tries > 1).find()
+        whole = _Search(prober, trace, tries > 1)
+        found = next(filter(None, map(whole.find_among, suspects(trace))), None) or whole.find()
     except OutOfSteps:
         return Location(backend, True, "The call runs too many ops to trace.")
     if not found:
@@ -170,6 +177,12 @@ class _Search:
     def _fails(self, steps: Sequence[Step]) -> bool:
         return self._try(steps) is not None
 
+    def find_among(self, steps: Sequence[Step]) -> tuple[Trace, Probe] | None:
+        part = copy.copy(self)
+        part._steps = slicing.closure(step for step in steps if step.cuttable)
+        is_smaller = 0 < len(part._steps) < len(self._steps)
+        return part.find() if is_smaller and self._fails(part._steps) else None
+
     def find(self) -> tuple[Trace, Probe] | None:
         steps = self._from_first_wrong_value() or self._from_cuts()
         if not steps:
@@ -207,7 +220,7 @@ class _Search:
         """A smallest failing slice that ends at this step."""
         if self._fails([last]):
             return [last]
-        feeding = _ancestors(last)
+        feeding = ancestors(last)
         for near in (feeding[:4], feeding):
             if near and self._fails([last, *near]):
                 return shrink([last], near, self._fails)
@@ -221,7 +234,7 @@ class _Search:
         return None
 
 
-def _ancestors(step: Step) -> list[Step]:
+def ancestors(step: Step) -> list[Step]:
     """The steps that feed this one, nearest first."""
     found: dict[Step, None] = {}
     queue = deque([step])
@@ -237,7 +250,7 @@ Item = TypeVar("Item")
 Fails = Callable[[Sequence[Item]], bool]
 
 
-def _boundary(passing: int, failing: int, fails_at: Callable[[int], bool]) -> int:
+def boundary(passing: int, failing: int, fails_at: Callable[[int], bool]) -> int:
     """A count that fails while the one below it passes.
 
     Failure need not be monotonic: bisection still ends at such a pair, if not at the first.
@@ -250,7 +263,7 @@ def _boundary(passing: int, failing: int, fails_at: Callable[[int], bool]) -> in
 
 def last_of_failing_prefix(items: Sequence[Item], fails: Fails[Item]) -> int:
     """The index of an item whose addition makes a prefix fail. All the items together must."""
-    return _boundary(0, len(items), lambda count: fails(items[:count])) - 1
+    return boundary(0, len(items), lambda count: fails(items[:count])) - 1
 
 
 def shrink(kept: Sequence[Item], others: Sequence[Item], fails: Fails[Item]) -> list[Item]:
@@ -269,7 +282,7 @@ def shrink(kept: Sequence[Item], others: Sequence[Item], fails: Fails[Item]) -> 
         low, high = 0, 1
         while high < len(others) and not fails_with(high):
             low, high = high, min(2 * high, len(others))
-        count = _boundary(low, high, fails_with)
+        count = boundary(low, high, fails_with)
         kept.append(others[count - 1])
         others = others[: count - 1]
     return kept

@@ -5,6 +5,7 @@ It reads `ops.toml` and `fuzzing.toml`, and needs no TensorFlow.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,13 @@ class FuzzOp:
     op: CorpusOp
     forms: tuple[str, ...]
     """f-strings that give other calls of it."""
+
+    @functools.cached_property
+    def weight(self) -> float:
+        """How often it is drawn. The long expressions of some groups are slow to compile."""
+        if self.op.name in _additions()["common"].split():
+            return 7.0
+        return 0.5 if self.op.group in ("FFT", "image", "gradients", "control flow") else 1.0
 
     @functools.cached_property
     def examples(self) -> list[dict[str, Shape]]:
@@ -236,8 +244,15 @@ def fuzz_ops() -> Mapping[str, FuzzOp]:
 
 
 @functools.cache
-def ops_taking(dtype: str) -> Sequence[FuzzOp]:
-    return [op for op in fuzz_ops().values() if op.inputs_for(dtype)]
+def _ops_taking(dtype: str) -> tuple[Sequence[FuzzOp], Sequence[float]]:
+    ops = [op for op in fuzz_ops().values() if op.inputs_for(dtype)]
+    return ops, list(itertools.accumulate(op.weight for op in ops))
+
+
+def draw_ops(random: Random, dtype: str, count: int) -> list[FuzzOp]:
+    """At most this many different ops that take the type."""
+    ops, weights = _ops_taking(dtype)
+    return list(dict.fromkeys(random.choices(ops, cum_weights=weights, k=count)))
 
 
 @functools.cache

@@ -15,15 +15,18 @@ from lockstep.record.folders import safe_name
 WRONG, CRASH, HANG, UNSUPPORTED = KINDS = "wrong result", "crash", "hang", "unsupported"
 """In the order in which they are listed."""
 
+FLAKY = "flaky"
+"""The trait of a failure that comes and goes. Its ops say little, so all such are one finding."""
+
 
 def kind_of(stage: Stage) -> str:
     return {Stage.MISMATCH: WRONG, Stage.CRASH: CRASH, Stage.TIMEOUT: HANG}.get(stage, UNSUPPORTED)
 
 
-def key_of(compiler: str, signature: Signature, ops: Sequence[str], inputs: str) -> str:
+def key_of(compiler: str, signature: Signature, ops: Sequence[str], trait: str) -> str:
     """Equal for failures that are taken to be one bug.
 
-    `compiler` is shared by backends that share their code, and `inputs` is the kind of values that
+    `compiler` is shared by backends that share their code, and `trait` is the kind of values that
     the failure needs. A crash's stack, or a refusal's words, says more than the ops that reach it.
     """
     if signature.compiler_pass:
@@ -31,7 +34,7 @@ def key_of(compiler: str, signature: Signature, ops: Sequence[str], inputs: str)
     elif kind_of(signature.stage) == UNSUPPORTED:
         parts = [signature.kind, "+".join(sorted({*ops}))]
     else:
-        parts = [inputs, "+".join(sorted({*ops}))]
+        parts = [trait, "+".join(sorted({*ops}))]
     return " | ".join([compiler, str(signature.stage), *filter(None, parts)])
 
 

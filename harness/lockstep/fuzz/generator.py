@@ -35,6 +35,9 @@ from lockstep.model.runtime import to_array, to_tensor
 
 MIN_OPS, MAX_OPS = 2, 50
 
+MEAN_RISK = 0.15
+"""About the share of programs that may be refused for an op which is new to the backend."""
+
 _PARAMETER = "t"
 """The name of the value that a loop's body, a branch or a differentiated function takes."""
 
@@ -97,6 +100,8 @@ class Builder:
         to end the process. They are not run, and become `fatal_programs` instead."""
         self.random, self._experience = random, experience
         self._on_trial, self._fatal, self._trials = on_trial, fatal, 0
+        pairs = (f.removeprefix("pair:") for f in experience.counts if "&" in f)
+        self._paired = {op for pair in pairs for op in pair.split("&")}
         self.fatal_programs: list[Program] = []
         self.most_values, self.largest = MAX_VALUES, values.LARGEST
         self.dtype = self._new_dtype()
@@ -107,6 +112,11 @@ class Builder:
         self._statements: list[Statement] = []
         self._values: list[Value] = []
         self._unused: list[Value] = []
+        self._risk_left = random.expovariate(1 / MEAN_RISK)
+        self._constants: set[str] = set()
+        """The values that a compiler can work out without running anything."""
+        self._ops_in_pairs: dict[str, None] = {}
+        """The ops so far that have been at fault together with some other."""
 
     @property
     def size(self) -> int:
@@ -179,8 +189,12 @@ class Builder:
 
     def attempt(self, expression: str, ops: Sequence[str], features: Sequence[str]) -> Trial | None:
         """Runs an expression, unless the steering or TensorFlow refuses it."""
-        earlier = dict.fromkeys(op for statement in self._statements for op in statement.ops)
-        if not self._keeps([*features, *(pair_feature(a, b, False) for a in earlier for b in ops)]):
+        features = [*features, *self._experience.first_uses(features)]
+        # One refusal wastes a whole program, so each has only a few ops that may be refused.
+        if self._experience.risk(features) > self._risk_left:
+            return None
+        together = (pair_feature(a, b, False) for a in self._ops_in_pairs for b in ops)
+        if not self._keeps([*features, *together]):
             return None
         self._trials += 1
         if self._trials in self._fatal:
@@ -212,9 +226,16 @@ class Builder:
         first = sum(len(statement.results) for statement in self._statements)
         results = [Value(f"v{first + n}", a, trial.ops[-1]) for n, a in enumerate(trial.results)]
         shapes = {value.text: value.shape for value in results}
-        self._statements.append(
-            statement := Statement(trial.expression, shapes, trial.ops, trial.features)
+        reads = VALUE_NAME.findall(trial.expression)
+        is_constant = all(
+            name[0] in (CONSTANT, VARIABLE) or name in self._constants for name in reads
         )
+        self._constants.update(shapes if is_constant else ())
+        proves = not is_constant and all(value.array.size for value in results)
+        statement = Statement(trial.expression, shapes, trial.ops, trial.features, proves)
+        self._statements.append(statement)
+        self._risk_left = max(0, self._risk_left - self._experience.risk(trial.features))
+        self._ops_in_pairs.update((op, None) for op in trial.ops if op in self._paired)
         self._tensors.update((value.text, to_tensor(value.array)) for value in results)
         self._unused = [*(v for v in self._unused if v.text not in statement.reads), *results]
         known = {value.text for value in self._values}
@@ -228,8 +249,10 @@ class Builder:
         names = [
             n for n in op.inputs_for(value.dtype) if values.is_within(value.array, rules.get(n))
         ]
-        name = names and (names[0] if random.random() < 0.7 else random.choice(names))
-        if not name or (shapes := op.shapes_around(random, name, value.shape)) is None:
+        if not names:
+            return None
+        name = names[0] if random.random() < 0.7 else random.choice(names)
+        if (shapes := op.shapes_around(random, name, value.shape)) is None:
             return None
         if max(map(math.prod, shapes.values())) > self.most_values:
             return None
@@ -250,22 +273,32 @@ class Builder:
         typed = [v.dtype for n, v in operands.items() if n not in FIXED_TYPES] or op.op.dtypes[:1]
         features = features_of(op.op.name, typed, [v.shape for v in operands.values()])
         features += [pair_feature(v.op, op.op.name, True) for v in operands.values() if v.op]
+        if op.is_elementwise and len({v.shape for v in operands.values()}) > 1:
+            features.append(f"op shape:{op.op.name} broadcast")
+        # A cast's type is in its call.
+        features += [
+            f"op type:{op.op.name} to {d}" for d in DTYPES if f"tf.{d})" in call and op.forms
+        ]
         text = INPUT_NAME.sub(lambda found: operands[found[0]].text, call)
         return self.attempt(text, [op.op.name], features) if name in used else None
 
     def _candidates(self, value: Value) -> list[FuzzOp]:
         """A few ops that may follow this value: first those that have never followed its op."""
-        fitting = catalogue.ops_taking(value.dtype)
-        drawn = self.random.sample(fitting, min(len(fitting), 60))
-        tried = self._experience.has_tried
+        drawn, tried = self._draw(value.dtype, 40), self._experience.has_tried
         new = [op for op in drawn if not tried(pair_feature(value.op, op.op.name, True))]
-        return [*new[: 5 * bool(value.op)], *drawn[-3:]]
+        return [*new[: 5 * bool(value.op)], *drawn[:3]]
+
+    def _draw(self, dtype: str, count: int) -> list[FuzzOp]:
+        """Ops that the backend refuses in this type are mostly left out here, which saves time."""
+        drawn, chance = catalogue.draw_ops(self.random, dtype, count), self._experience.chance
+        kept = [op for op in drawn if chance(features_of(op.op.name, [dtype], [])) > 0.02]
+        return kept if kept and self.random.random() < 0.9 else drawn
 
     def _add_op(self, value: Value | None, room: int) -> None:
         if value is None:
             self.dtype = self.dtype if self.random.random() < 0.85 else self._new_dtype()
-            self._apply(self.random.choice(catalogue.ops_taking(self.dtype)), None, room)
-        elif room > 1 and self.random.random() < 0.12:
+            self._apply(self._draw(self.dtype, 4)[0], None, room)
+        elif room > 1 and self.random.random() < 0.25:
             self._apply(self._candidates(value)[0], value, room)
         elif trial := next(
             filter(None, (self.try_op(op, value) for op in self._candidates(value))), None
@@ -316,8 +349,7 @@ class Builder:
 
     def similar(self, value: Value) -> Trial | None:
         """One op whose result has this value's type and shape, and that takes any values."""
-        ops = [op for op in catalogue.ops_taking(value.dtype) if not op.op.ranges]
-        for op in self.random.sample(ops, min(len(ops), 10)):
+        for op in (op for op in self._draw(value.dtype, 14) if not op.op.ranges):
             trial = self.try_op(op, value)
             if trial and [(a.dtype, a.shape) for a in trial.results] == [
                 (value.array.dtype, value.shape)

@@ -6,12 +6,13 @@ TensorFlow runs here, so the process may die at any time. `jobs.JobPool` starts 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import shutil
 import socket
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -23,6 +24,7 @@ from lockstep.arrays import Array
 from lockstep.backends import process, registry
 from lockstep.backends.registry import Options
 from lockstep.backends.wire import Channel, Message
+from lockstep.engine import messages
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, first_line
 from lockstep.fuzz import generator, mutation
@@ -154,10 +156,10 @@ class _Run:
             reference = self._plain.reference
             comparison = self._plain.run(program.trace(), [reference])
             if comparison.stage(reference) in (Stage.CRASH, Stage.TIMEOUT):
-                self._keep(self._triage(program).of(comparison, reference, can_trace=False)[0], [])
+                self._keep(self._triage(program).of_crash_in_tensorflow(comparison), [])
 
     @contextlib.contextmanager
-    def _timing(self, step: str) -> Any:
+    def _timing(self, step: str) -> Iterator[None]:
         started = time.monotonic()
         yield
         self.answer["seconds"][step] = time.monotonic() - started
@@ -177,15 +179,18 @@ class _Run:
         with self._timing("judging"):
             failed = comparison.failed
         if not failed and comparison.verdicts:
-            together = {pair_feature(a, b, False) for a in {*ops} for b in {*ops}}
-            own = {feature for statement in program.statements for feature in statement.features}
-            answer.update(result=AGREED, agreed=sorted(own | (together & experience.counts.keys())))
+            together = {pair_feature(a, b, False) for a, b in itertools.combinations({*ops}, 2)}
+            own = [
+                feature for s in program.statements if s.proves_support for feature in s.features
+            ]
+            answer.update(result=AGREED, agreed=own + sorted(together & experience.counts.keys()))
             return
         at_fault = session.reference if session.reference in failed else backend
         if (failure := comparison.failures.get(at_fault)) and failure.stage is Stage.UNAVAILABLE:
             raise UsageError(f"{at_fault} is unavailable: {failure.summary}")
+        answer["why"] = messages.one_line(comparison, at_fault)
         if at_fault == backend:
             is_refusal = failed[backend] in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)
             answer["result"] = REFUSED if is_refusal else FAILED
         with self._timing("triage"):
-            self._keep(*self._triage(program).of(comparison, at_fault))
+            self._keep(*self._triage(program).of(comparison, at_fault, experience))

@@ -47,8 +47,9 @@ class _Process:
     def __init__(self, servers: Sequence[forkserver.Server], setup: Message) -> None:
         self.programs = 0
         self._files = contextlib.ExitStack()
-        self._log = self._files.enter_context(tempfile.TemporaryFile("a+b"))
-        self._trial = self._files.enter_context(tempfile.TemporaryFile())
+        self._log, self._trial = map(
+            self._files.enter_context, map(tempfile.TemporaryFile, ("a+b", "w+b"))
+        )
         ours, theirs = socket.socketpair()
         self.channel = Channel(self._files.enter_context(ours))
         with theirs:
@@ -88,7 +89,8 @@ class _Process:
 
 def _environment() -> dict[str, str]:
     # oneDNN's kernels take other types and shapes on each CPU, which would change the programs.
-    return {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", **os.environ}
+    own = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    return {**own, "MESA_SHADER_CACHE_DISABLE": "true", **os.environ}
 
 
 class JobPool:

@@ -109,7 +109,7 @@ def _type(array: Array) -> object:
 
 
 def _input_for(builder: Builder, value: op_recording.Value) -> Value:
-    """Floats are shuffled or scaled down at times. Integers are often shapes or indices, and stay."""
+    """Floats may be shuffled or scaled down. Integers are often shapes or indices, and stay."""
     array, random = value.array, builder.random
     if not is_inexact(array.dtype):
         return builder.new_input(array, CONSTANT if value.origin == "literal" else ARGUMENT)

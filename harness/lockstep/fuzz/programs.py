@@ -35,6 +35,8 @@ class Statement:
     """The corpus's names for the ops in it."""
     features: tuple[str, ...]
     """See `steering`."""
+    proves_support: bool = True
+    """False if a compiler can fold it away, and so accept it with no kernel for its op."""
 
     @property
     def reads(self) -> list[str]:

@@ -18,10 +18,13 @@ from lockstep.corpus import known
 from lockstep.corpus.ops import all_cases
 
 _TRIED_BITS = 1 << 19
-"""Pairs of ops are remembered as the bits of their hashes, so memory stays flat."""
+"""The features that have agreed are remembered as bits, by their hashes, so memory stays flat."""
 
-_CREDIT = {"op": 3.0, "type": 4.0, "op type": 0.05, "op shape": 0.2, "shape": 4.0, "pair": 0.05}
+_CREDIT = {"op": 0.3, "op type": 0.004, "op shape": 0.05, "pair": 0.02, "type": 4.0, "shape": 4.0}
 """For each kind of feature, the successes that it starts with. A broad one takes longer to lose."""
+
+_FIRST_USE = "first use"
+"""The kind of feature that counts how often an op is refused when it first gets some type."""
 
 
 def features_of(op: str, dtypes: Iterable[str], shapes: Sequence[Sequence[int]]) -> list[str]:
@@ -53,24 +56,35 @@ class Experience:
     @classmethod
     def from_corpus(cls, backend: str) -> Experience:
         """What the corpus's known failures say about a built-in backend."""
-        experience = cls()
+        experience, seen = cls(), set()
         for case in all_cases() if backend in known.BACKENDS else ():
             failing = known.by_case().get(case.name, {})
-            if not case.edge and "tf" not in failing:
-                shapes = list(case.op.input_shapes(case.shape).values())
+            shapes = list(case.op.input_shapes(case.shape).values())
+            is_folded = backend not in failing and any(0 in shape for shape in shapes)
+            if not (case.edge or is_folded or "tf" in failing):
                 own = features_of(case.op.name, [case.dtype], shapes)
-                entry = failing.get(backend)
-                experience.learn(*(([], own) if entry else (own, [])))
+                own += [f"{_FIRST_USE}:{case.dtype}"] * ((case.op, case.dtype) not in seen)
+                seen.add((case.op, case.dtype))
+                experience.learn(*(([], own) if backend in failing else (own, [])))
         return experience
 
     def learn(self, agreed: Iterable[str], blamed: Iterable[str]) -> None:
         for feature in agreed:
-            if feature.startswith("pair:"):
-                self.tried[_bit(feature) // 8] |= 1 << _bit(feature) % 8
+            self.tried[_bit(feature) // 8] |= 1 << _bit(feature) % 8
             if feature in self.counts or not feature.startswith("pair:"):
                 self.counts.setdefault(feature, [0, 0])[0] += 1
         for feature in blamed:
             self.counts.setdefault(feature, [0, 0])[1] += 1
+
+    def first_uses(self, features: Iterable[str]) -> list[str]:
+        """One more feature for each op that has not yet agreed in its type."""
+        untried = (f for f in features if f.startswith("op type:") and not self.has_tried(f))
+        return [f"{_FIRST_USE}:{feature.rpartition(' ')[2]}" for feature in untried]
+
+    def risk(self, features: Iterable[str]) -> float:
+        """About how likely the backend is to refuse an op among these that is new to it."""
+        counts = (self.counts.get(f, (0, 0)) for f in features if f.startswith(_FIRST_USE))
+        return sum((blamed + 0.3) / (agreed + blamed + 2) for agreed, blamed in counts)
 
     def has_tried(self, feature: str) -> bool:
         return bool(self.tried[_bit(feature) // 8] >> _bit(feature) % 8 & 1)
@@ -80,7 +94,7 @@ class Experience:
         lowest = 1.0
         for feature in features:
             agreed, blamed = self.counts.get(feature, (0, 0))
-            if blamed:
+            if blamed and not feature.startswith(_FIRST_USE):
                 credit = agreed + _CREDIT[feature.partition(":")[0]]
                 lowest = min(lowest, credit / (credit + blamed * min(blamed + 1, 12)))
         return lowest
@@ -89,8 +103,12 @@ class Experience:
         return Experience({name: own[:] for name, own in self.counts.items()}, self.tried[:])
 
     def to_json(self, blamed_only: bool = False) -> dict[str, Any]:
-        """Only the features that were ever at fault change what is generated."""
-        counts = {name: own for name, own in self.counts.items() if own[1] or not blamed_only}
+        """A job needs no counts for the features that were never at fault."""
+        counts = {
+            name: own
+            for name, own in self.counts.items()
+            if own[1] or not blamed_only or name.startswith(_FIRST_USE)
+        }
         return {"counts": counts, "tried": base64.b64encode(self.tried).decode()}
 
     @classmethod
@@ -98,7 +116,7 @@ class Experience:
         counts = {name: [int(a), int(b)] for name, (a, b) in data["counts"].items()}
         tried = bytearray(base64.b64decode(data["tried"]))
         if len(tried) != _TRIED_BITS // 8 or any(
-            n.partition(":")[0] not in _CREDIT for n in counts
+            n.partition(":")[0] not in (*_CREDIT, _FIRST_USE) for n in counts
         ):
             raise ValueError("what it learned is cut short or changed")
         return cls(counts, tried)

@@ -1,8 +1,9 @@
 """Turns one failure into a finding: locates it, names its group, and reduces it to a bundle."""
 
 import dataclasses
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lockstep.arrays import dtype_name
 from lockstep.backends.registry import BUILT_IN
 from lockstep.diagnose import bug_report, explanation
 from lockstep.diagnose.explanation import Owner
-from lockstep.diagnose.locate import Location, search
+from lockstep.diagnose.locate import REPEATS, Location, ancestors, search
 from lockstep.diagnose.probes import Prober, smaller_probes
 from lockstep.engine import messages
 from lockstep.engine.comparison import Comparison
@@ -19,12 +20,16 @@ from lockstep.fuzz import findings
 from lockstep.fuzz.catalogue import kind_of
 from lockstep.fuzz.findings import UNSUPPORTED, Finding
 from lockstep.fuzz.programs import FILE_NAME, Program, Statement
-from lockstep.fuzz.steering import pair_feature
+from lockstep.fuzz.steering import Experience, pair_feature
+from lockstep.model.op_recording import Step, Trace
 from lockstep.outcome import Stage
 from lockstep.record import manifest
 
-SHRINK_SECONDS = 10.0
+SHRINK_SECONDS = 6.0
 """For the shapes and values of one finding. `lockstep reduce` can go on from there."""
+
+_REFUSAL_WEIGHT = 3
+"""How many times a refusal counts against its features. A wrong result counts twice."""
 
 SLOW_FACTOR = 3
 """A hang is a finding only if its reduced program also passes this many times the timeout."""
@@ -42,49 +47,97 @@ class Triage:
     """Where its bundle goes."""
 
     def of(
-        self, failed: Comparison, backend: str, can_trace: bool = True
+        self, failed: Comparison, backend: str, experience: Experience
     ) -> tuple[Finding | None, list[str]]:
         """The finding, unless nobody is at fault, and the features to blame."""
-        signature, failure = failed.signature(backend), failed.failures.get(backend)
-        assert signature
-        is_refusal = findings.kind_of(signature.stage) == UNSUPPORTED
-        named = failure and failure.op and is_refusal and backend != failed.reference
-        if named and (statement := self.program.statement_of(str(failure and failure.op))):
+        stage, failure = failed.stage(backend), failed.failures.get(backend)
+        assert stage
+        named = self.program.statement_of(failure.op) if failure and failure.op else None
+        # A hang is not run again here, as each try costs the whole timeout.
+        reruns = range(
+            REPEATS * (stage in (Stage.MISMATCH, Stage.RUN) or _crashed_running(failed, backend))
+        )
+        is_flaky = any(failed.session.run(failed.call).stage(backend) is not stage for _ in reruns)
+
+        @functools.cache
+        def located() -> Location:
+            suspects = functools.partial(self._suspects, failed, backend, named, experience)
+            return search(failed, backend, tries=1 + is_flaky, suspects=suspects)
+
+        if named and findings.kind_of(stage) == UNSUPPORTED and backend != failed.reference:
             # The error's own words make the group, so only its first failure has to be located.
-            finding = self._finding(failed, backend, None, [], Owner.BACKEND)
-            if self.is_wanted(finding):
-                self._write(finding, failed, search(failed, backend))
-            return finding, _blamed([statement])
-        if not can_trace:
-            ops = sorted(failed.call.graph.op_types - {"Const", "Identity", "NoOp"})
-            finding = self._finding(failed, backend, None, ops, Owner.REFERENCE)
-            if self.is_wanted(finding):
-                self._write(finding, failed, Location(backend, True, "TensorFlow itself crashes."))
-            return finding, _blamed(self.program.statements)
-        location = search(failed, backend)
-        if not (probe := location.probe):
-            finding = self._finding(failed, backend, None, [], Owner.UNCLEAR)
-            if self.is_wanted(finding):
-                self._write(finding, failed, location)
-            return finding, []
+            return self._of_whole(failed, backend, located), _blamed([named]) * _REFUSAL_WEIGHT
+        if is_flaky or located().flaky:
+            return self._of_whole(failed, backend, located, findings.FLAKY), []
+        if not (probe := located().probe):
+            return self._of_whole(failed, backend, located), []
         found = (self.program.statement_of(step.name) for step in probe.piece.steps)
         blamed = _blamed(list({id(s): s for s in found if s}.values()))
+        blamed *= _REFUSAL_WEIGHT if findings.kind_of(stage) == UNSUPPORTED else 2
         owner = explanation.whose_bug(probe)[0]
-        if owner is Owner.NOBODY or (signature.stage is Stage.TIMEOUT and _is_only_slow(location)):
+        if owner is Owner.NOBODY or (stage is Stage.TIMEOUT and _is_only_slow(located())):
             return None, blamed
         ops = [step.op.type for step in probe.piece.steps]
-        finding = self._finding(probe.comparison, backend, location, ops, owner)
+        finding = self._finding(probe.comparison, backend, ops, owner, _inputs_kind(located()))
         if self.is_wanted(finding):
-            self._write(finding, failed, location)
+            self._write(finding, failed, located())
         return finding, blamed
 
-    def _finding(
+    def of_crash_in_tensorflow(self, failed: Comparison) -> Finding:
+        """For one statement that ends the process. It cannot be traced, so it stays whole."""
+        ops = sorted(failed.call.graph.op_types - {"Const", "Identity", "NoOp"})
+        finding = self._finding(failed, failed.reference, ops, Owner.REFERENCE, "")
+        if self.is_wanted(finding):
+            self._write(
+                finding, failed, Location(finding.backend, True, "TensorFlow itself crashes.")
+            )
+        return finding
+
+    def _of_whole(
+        self, failed: Comparison, backend: str, located: Callable[[], Location], trait: str = ""
+    ) -> Finding:
+        """For a failure whose group does not depend on its ops."""
+        finding = self._finding(failed, backend, [], Owner.BACKEND, trait)
+        if self.is_wanted(finding):
+            self._write(finding, failed, located())
+        return finding
+
+    def _suspects(
         self,
         failed: Comparison,
         backend: str,
-        location: Location | None,
-        ops: list[str],
-        owner: Owner,
+        named: Statement | None,
+        experience: Experience,
+        trace: Trace,
+    ) -> Iterator[Sequence[Step]]:
+        """The statement that the error names, and those that the steering trusts least.
+
+        For a wrong result: the fewest steps that compute one wrong output.
+        """
+        if verdict := failed.verdicts.get(backend):
+            wrong = (trace.named.get(f.path) for f in verdict.findings if not f.agrees)
+            lasts = [value.producer for value in wrong if value and value.producer]
+            yield min(([last, *ancestors(last)] for last in lasts), key=len, default=[])
+            return
+
+        def doubt(statement: Statement) -> float:
+            return 1 - experience.chance(statement.features) + experience.risk(statement.features)
+
+        doubted = [s for s in self.program.statements if doubt(s) > 0.1]
+        near = [
+            s
+            for s in self.program.statements
+            if named and not s.results.keys().isdisjoint(named.reads)
+        ]
+        for group in ([named], [named, *near]) if named else (sorted(doubted, key=doubt)[-3:],):
+            yield [
+                step
+                for step in trace.steps
+                if any(self.program.statement_of(step.name) is s for s in group)
+            ]
+
+    def _finding(
+        self, failed: Comparison, backend: str, ops: list[str], owner: Owner, trait: str
     ) -> Finding:
         session, signature = failed.session, failed.signature(backend)
         assert signature
@@ -96,7 +149,7 @@ class Triage:
             compiler = "xla"
         elif backend in BUILT_IN and spec.factory.startswith("lockstep.backends.iree:"):
             compiler = "iree"
-        key = findings.key_of(compiler, signature, ops, _inputs_kind(location) if location else "")
+        key = findings.key_of(compiler, signature, ops, trait)
         return Finding(key, backend, str(signature.stage), self.index, ops)
 
     def _write(self, finding: Finding, failed: Comparison, location: Location) -> None:
@@ -125,6 +178,11 @@ class Triage:
             if again := prober.failing(probe.piece, exactly=probe.signature):
                 return dataclasses.replace(location, probe=again, prober=prober)
         return location
+
+
+def _crashed_running(failed: Comparison, backend: str) -> bool:
+    signature = failed.signature(backend)
+    return bool(signature and signature.stage is Stage.CRASH and not signature.compiler_pass)
 
 
 def _shrunk(location: Location) -> Location:

@@ -142,6 +142,10 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         error = error + 8 * size.max(-1, keepdims=True)
     if op in _FLUSHING and node.attr["T"].type == _FLOAT16:
         error = error + flushed(op, size) * 2.0**11
+    if op.startswith("FakeQuant"):
+        # A step is counted from the range's lower end, so even zero may come back rounded.
+        ends = [np.abs(x).max() for x in inputs[1:]] or [node.attr["min"].f, node.attr["max"].f]
+        error = error + 8 * max(map(abs, ends))
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])

@@ -14,6 +14,7 @@ from lockstep.model.runtime import to_array
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial", "StatefulUniform", "StatefulStandardNormal")
 _MAX_STEPS = 100_000
 _SHIFTS = ("LeftShift", "RightShift")
+_FAKE_QUANT = "FakeQuantWithMinMaxArgs"
 _OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
 
 
@@ -36,7 +37,7 @@ def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tu
             found.setdefault(op.type, (op.function, op.node.name, op.type, what))
         return op.execute(inputs)
 
-    if not graph.resources and graph.op_types & {"Cast", *_SHIFTS, *_OVERWRITES}:
+    if not graph.resources and graph.op_types & {"Cast", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}:
         with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
             GraphInterpreter(graph).run(values, watch, _MAX_STEPS)
     return list(found.values())
@@ -63,6 +64,8 @@ def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
         target, whole = op.output_types[0], np.trunc(widen(to_array(inputs[0])))
         if not ((whole >= float(target.min)) & (whole < float(target.max + 1))).all():
             return f"casts NaN or an out-of-range value to {target.name}"
+    elif op.type == _FAKE_QUANT and _zero_point_is_a_tie(op):
+        return "has its zero point halfway between two steps"
     elif op.type in _SHIFTS:
         amounts = to_array(inputs[1])
         if ((amounts < 0) | (amounts >= 8 * amounts.itemsize)).any():
@@ -72,3 +75,10 @@ def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
         if len(np.unique(rows, axis=0)) < len(rows):
             return "writes to one index twice"
     return None
+
+
+def _zero_point_is_a_tie(op: Op) -> bool:
+    """Rounding then decides which end of the range loses a step."""
+    low, high = op.attrs["min"], op.attrs["max"]
+    steps = 2 ** op.attrs["num_bits"] - 1 - op.attrs["narrow_range"]
+    return bool(low < 0 < high and abs(-low / (high - low) * steps % 1 - 0.5) < 1e-4)

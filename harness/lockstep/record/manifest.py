@@ -97,6 +97,25 @@ def read_location(folder: Path, backend: str) -> dict[str, Any]:
     return {}
 
 
+def write_bisection(folder: Path, mode: str, facts: dict[str, Any]) -> None:
+    """Keeps one of `bisect`'s answers, beside those of its other modes."""
+    answers = {**read_bisections(folder, facts["backend"]), mode: facts}
+    text = json.dumps({"format_version": FORMAT_VERSION, "answers": answers}, indent=1)
+    folders.replace_text(_location_path(folder, facts["backend"]).with_name("bisected.json"), text)
+
+
+def read_bisections(folder: Path, backend: str) -> dict[str, Any]:
+    """For each mode that has been run, its answer, whose `text` is a list of lines."""
+    with contextlib.suppress(
+        UsageError, ValueError, LookupError, TypeError, AttributeError, RecursionError
+    ):
+        answers = json.loads(read_text(_location_path(folder, backend).with_name("bisected.json")))
+        return {
+            mode: {**a, "text": [*map(str, a["text"])]} for mode, a in answers["answers"].items()
+        }
+    return {}
+
+
 def _location_path(folder: Path, backend: str) -> Path:
     return folder / folders.safe_name(backend) / "located.json"
 

@@ -107,6 +107,8 @@ def _cell(cell: Cell, paths: _Paths) -> dict[str, Any]:
         spellings = rf"{re.escape(cell.bundle)}|(?<![^\s'])[^\s']*failures/{re.escape(found.name)}"
         message = shown.join(re.split(spellings, cell.message))
         data.update(bundle=shown, location=location, message=message)
+        if answers := manifest.read_bisections(found, cell.backend).values():
+            data["bisected"] = "\n\n".join("\n".join(answer["text"]) for answer in answers)
     return data
 
 

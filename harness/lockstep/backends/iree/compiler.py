@@ -42,6 +42,9 @@ def installed(tool: str) -> Path | None:
 
 
 class Compiler:
+    pauses_worker = False
+    """Whether to stop this process while the compiler runs, as it has threads in a busy loop."""
+
     def __init__(self, wanted: str | None, context: Context) -> None:
         found = shutil.which(wanted) if wanted else installed("iree-compile")
         if not found:
@@ -103,7 +106,8 @@ class Compiler:
         with (folder / INPUT).open("w") as file:
             program.write_stablehlo(file)
         output = folder / "module.vmfb"
-        code, log = _run([self.path, folder / INPUT, *flags, "-o", output])
+        command: list[str | Path] = [self.path, folder / INPUT, *flags, "-o", output]
+        code, log = _run(command, paused=self.pauses_worker)
         if code == 0 and output.exists():
             binary = output.read_bytes()
             shutil.rmtree(folder)
@@ -115,8 +119,8 @@ class Compiler:
         log = log.replace(f"{folder}{os.sep}", "")
         refusal = _first_error(log) or f"iree-compile {describe_exit(code)}.", ""
         summary, signal = _crash(code) or refusal
-        command = [str(self.path), INPUT, *flags, "-o", output.name]
-        (folder / "compile.sh").write_text(f"#!/bin/sh\n{shlex.join(command)}\n")
+        again = shlex.join([str(self.path), INPUT, *flags, "-o", output.name])
+        (folder / "compile.sh").write_text(f"#!/bin/sh\n{again}\n")
         raise StageError(
             Stage.CRASH if signal else Stage.COMPILE,
             summary,
@@ -150,11 +154,17 @@ class Compiler:
         return None
 
 
-def _run(command: Sequence[str | Path], folder: Path | None = None) -> tuple[int, str]:
-    done = subprocess.run(
-        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
-    )
-    return done.returncode, done.stdout.decode(errors="replace")
+_WHILE_PAUSED = 'kill -STOP $PPID; "$@"; code=$?; kill -CONT $PPID; exit $code'
+
+
+def _run(
+    command: Sequence[str | Path], folder: Path | None = None, paused: bool = False
+) -> tuple[int, str]:
+    shell = ["/bin/sh", "-c", _WHILE_PAUSED, "lockstep"] * paused
+    with tempfile.TemporaryFile() as log:  # A paused process could not empty a pipe.
+        code = subprocess.call([*shell, *command], cwd=folder, stdout=log, stderr=log)
+        log.seek(0)
+        return code, log.read().decode(errors="replace")
 
 
 def _crash(code: int) -> tuple[str, str] | None:

@@ -60,7 +60,7 @@ class IreeBackend(Backend):
         given = self.options["device"]
         uri, name = (given, given) if given else self.find_device()
         self.device = runtime.Device(uri)
-        self.spins_when_idle = self.device.spins_when_idle
+        self.spins_when_idle = self.compiler.pauses_worker = self.device.spins_when_idle
         version = f"compiler {self.compiler.version}, runtime {runtime.version()}"
         return Info(
             version, name, self.options["iree_weights"] == "constant", self.options["iree_shapes"]

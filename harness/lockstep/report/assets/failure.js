@@ -48,6 +48,9 @@ function commandRows(cell) {
     const isFile = cell.layers || cell.location?.layers || cell.backend === "candidate";
     if (!cell.location?.ops?.length && !cell.layers) commands.push(["Find the op", `lockstep locate ${rest}`]);
     if (!isFile) commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
+    if (!cell.bisected && /^(iree_|tflite)/.test(cell.backend)) {
+      commands.push(["Find the first bad release", `lockstep bisect ${rest} --releases`]);
+    }
     commands.push(["Run the call again", `lockstep replay ${rest}`]);
   }
   if (cell.rerun) commands.push(["Run the test again", cell.rerun]);
@@ -99,6 +102,7 @@ function detailOf(cell, close) {
     ...(cell.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
     cell.error && section("Error", el("pre", { id: "error" }, cell.error)),
     found?.backend && !found.layers && section("At fault", located(found)),
+    cell.bisected && section("What brought it", el("pre", { id: "bisected" }, cell.bisected)),
     layers && section("Error along the network", layerFindings(layers)),
     (cell.bundle || cell.rerun) && commandSection(cell),
     picture && section(`Errors in ${picture.output} ${picture.type}`,

@@ -19,7 +19,9 @@ for (const cell of data.cells) {
   rows.at(-1).cells.push(cell);
 }
 
-const GROUPS = ["Tests that failed", "Tests that are incomplete", "Other tests"];
+const GROUPS = data.campaign.table
+  ? ["New findings", "", "Known findings"]
+  : ["Tests that failed", "Tests that are incomplete", "Other tests"];
 function groupOf(cells) {
   if (cells.some((cell) => cell.status === "failed")) return 0;
   return cells.some((cell) => cell.status === "incomplete") ? 1 : 2;

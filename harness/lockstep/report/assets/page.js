@@ -111,13 +111,15 @@ function card(backend) {
 }
 
 function drawHeader() {
-  const outcome = data.gate.headline ?? (countsOf(data.cells).map(countText).join(", ") || "no test ran");
+  const outcome = data.gate.headline ?? data.campaign.headline
+    ?? (countsOf(data.cells).map(countText).join(", ") || "no test ran");
   document.title = `Lockstep${data.complete ? "" : " (did not finish)"}: ${outcome}`;
   $("headline").textContent = document.title;
   const isBad = !data.complete || data.gate.exit_status || groupOf(data.cells) < GROUPS.length - 1;
   $("headline").className = isBad ? "bad" : "";
   $("units").textContent = `${plural(data.cells.length, "result")} from ${plural(rows.length, "test")} and `
     + `${plural(backends.length, "backend")}. A result is one test on one backend.`;
+  if (data.campaign.table) drawCampaign(data.campaign);
   $("about").append(data.command, data.started && " · ", el("time", {}, data.started));
   $("unfinished").hidden = data.complete;
   $("totals").append(...backends.map(card));
@@ -125,6 +127,13 @@ function drawHeader() {
   $("left-out").hidden = !data.left_out.length;
   $("left-out").firstChild.textContent = `Left out (${number(data.left_out.length)})`;
   $("left-out").append(table(null, data.left_out.map((item) => [item.name, item.backend, item.reason])));
+}
+
+function drawCampaign({ table: [header, ...programs] }) {
+  $("units").textContent = "Each row is one finding, under the ops that are left of it. "
+    + "A new one is shown as failed, and a known one as expected to fail.";
+  $("campaign").hidden = false;
+  fill($("campaign"), {}, [el("h2", {}, "Programs"), table(header, programs)]);
 }
 
 function drawChanges(changes) {

@@ -1,0 +1,223 @@
+"""Searches the published releases of IREE or LiteRT for the ones that have a fault."""
+
+import contextlib
+import functools
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from lockstep.backends.registry import BackendSpec
+from lockstep.bench import environments
+from lockstep.bisection.trials import Answer, Test, Trial, table_of
+from lockstep.errors import UsageError, first_line
+from lockstep.settings import Settings
+
+_MEGABYTES_EACH = 400
+"""About the size of a release of IREE. As many are kept as `cache_megabytes` has room for."""
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    package: str
+    companion: str = ""
+    """A package that must be of the same release, or else the last one before it."""
+
+
+IREE = Project("IREE", "iree-base-compiler", "iree-base-runtime")
+LITERT = Project("LiteRT", "ai-edge-litert")
+
+
+def project_of(spec: BackendSpec, built_in: str) -> Project:
+    if built_in.startswith("iree_") or spec.factory.endswith(":VmfbFile"):
+        return IREE
+    if built_in == "tflite" or spec.factory.endswith(":TfLiteFile"):
+        return LITERT
+    raise UsageError(
+        f"--releases searches IREE's and LiteRT's releases, and {spec.name} is neither. For a "
+        "backend of your own, use --commits."
+    )
+
+
+def release_in(version_text: str) -> str:
+    """The release that a backend's own account of its version names, or nothing."""
+    found = re.search(r"(?:compiler|LiteRT|runtime) (\d+\.\d+\.\d+)", version_text)
+    return found[1] if found else ""
+
+
+@functools.cache
+def published(package: str) -> list[str]:
+    """Oldest first, from the index that pip is set up to use."""
+    headline = f"Cannot list the releases of {package}. Check that pip can reach its index."
+    said = environments.run_tool([*_pip(), "index", "versions", package], headline)
+    listed = re.search(r"^Available versions: (.+)", said, re.MULTILINE)
+    with contextlib.suppress(InvalidVersion):
+        if listed:
+            return sorted(listed[1].strip().split(", "), key=Version)
+    raise UsageError(f"{headline} It said: {first_line(said)}")
+
+
+def _pip() -> list[str]:
+    return [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+
+
+@contextlib.contextmanager
+def installed(
+    spec: BackendSpec,
+    project: Project,
+    release: str,
+    settings: Settings,
+    progress: Callable[[str], None],
+) -> Iterator[BackendSpec]:
+    """The backend with that release in front of this Python's packages.
+
+    So it keeps this TensorFlow, whose converter `tflite` needs, and installs in seconds.
+    """
+    wanted = [f"{project.package}=={release}"]
+    if project.companion:
+        older = [v for v in published(project.companion) if Version(v) <= Version(release)]
+        wanted += [f"{project.companion}=={version}" for version in older[-1:]]
+
+    def build(folder: Path) -> None:
+        progress(f"installing {project.name} {release}")
+        flags = "--no-deps", "--no-compile", "--only-binary=:all:", f"--target={folder / 'lib'}"
+        environments.run_tool([*_pip(), "install", *flags, *wanted], f"Cannot install {wanted[0]}.")
+        (folder / "bin").mkdir()
+        script = (
+            f'PYTHONPATH={shlex.quote(str(folder / "lib"))} exec {shlex.quote(sys.executable)} "$@"'
+        )
+        (folder / "bin" / "python").write_text(f"#!/bin/sh\n{script}\n")
+        (folder / "bin" / "python").chmod(0o755)
+
+    kept = max(2, int(settings.cache_megabytes // _MEGABYTES_EACH))
+    root, name = (
+        settings.cache_dir / environments.RELEASES,
+        environments.identity(wanted, sys.executable),
+    )
+    with environments.held(root / str(name), build, kept) as python:
+        yield environments.with_python(spec, python, f"{project.name} {release}")
+
+
+@dataclass
+class Search:
+    """Asks about as few releases as it can. Its answers rest only on releases that it ran."""
+
+    releases: Sequence[str]
+    try_release: Callable[[str], Trial]
+    trials: dict[int, Trial] = field(default_factory=dict)
+
+    def _answer(self, at: int) -> Answer:
+        if at not in self.trials:
+            self.trials[at] = self.try_release(self.releases[at])
+        return self.trials[at].answer
+
+    def _first_usable(self, order: Sequence[int]) -> int | None:
+        return next((at for at in order if self._answer(at) is not Answer.SKIPPED), None)
+
+    def _look_back(self, start: int, wanted: Answer) -> int | None:
+        """An earlier release with this answer. Steps double, and the oldest usable one is tried."""
+        step = 1
+        while start - step > 0:
+            if self._answer(start - step) is wanted:
+                return start - step
+            step *= 2
+        oldest = self._first_usable(range(start))
+        return oldest if oldest is not None and self._answer(oldest) is wanted else None
+
+    def _narrow(self, low: int, high: int) -> tuple[int, int]:
+        """Two releases with different answers, and only skipped ones between them."""
+        while True:
+            middle = (low + high) / 2
+            between = sorted(
+                range(low + 1, high), key=lambda at: (at not in self.trials, abs(at - middle))
+            )
+            if (at := self._first_usable(between)) is None:
+                return low, high
+            low, high = (at, high) if self._answer(at) is self._answer(low) else (low, at)
+
+    def run(self, seen_in: str, good: str = "") -> dict[str, Any]:
+        """`seen_in` is the release that showed the fault, and `good` one that is known not to."""
+        count, names = len(self.releases), self.releases
+        start = names.index(seen_in) if seen_in in names else count - 1
+        facts: dict[str, Any] = dict.fromkeys(["last_good", "first_bad", "fixed_in", "oldest_bad"])
+        anchor = self._first_usable([*range(start, count), *range(start - 1, -1, -1)])
+        newest = self._first_usable(range(count - 1, -1, -1))
+        if anchor is None or newest is None:
+            return self._finish(facts, "unknown")
+        bad = next((at for at in (anchor, newest) if self._answer(at) is Answer.BAD), None)
+        if bad is None and (bad := self._look_back(anchor, Answer.BAD)) is None:
+            return self._finish(facts, "never failed")
+        if self._answer(newest) is Answer.GOOD:
+            facts["fixed_in"] = names[self._narrow(bad, newest)[1]]
+        known = names.index(good) if good in names[:bad] else None
+        if known is None or self._answer(known) is not Answer.GOOD:
+            known = self._look_back(bad, Answer.GOOD)
+        if known is None:
+            oldest = min(at for at, trial in self.trials.items() if trial.answer is Answer.BAD)
+            facts["oldest_bad"] = names[oldest]
+        else:
+            facts["last_good"], facts["first_bad"] = (names[at] for at in self._narrow(known, bad))
+        status = (
+            "fixed" if facts["fixed_in"] else "always failed" if known is None else "regression"
+        )
+        return self._finish(facts, status)
+
+    def _finish(self, facts: dict[str, Any], status: str) -> dict[str, Any]:
+        tried = [trial.to_json(self.releases[at]) for at, trial in sorted(self.trials.items())]
+        skipped = [entry["name"] for entry in tried if entry["answer"] == Answer.SKIPPED]
+        return {"status": status, **facts, "skipped": skipped, "tried": tried}
+
+
+def search(
+    spec: BackendSpec,
+    project: Project,
+    test: Test,
+    seen_in: str,
+    settings: Settings,
+    progress: Callable[[str], None],
+    good: str = "",
+) -> dict[str, Any]:
+    def try_release(release: str) -> Trial:
+        with contextlib.ExitStack() as stack:
+            try:
+                own = stack.enter_context(installed(spec, project, release, settings, progress))
+            except UsageError as error:
+                return Trial(Answer.SKIPPED, " ".join(str(error).split())[:400])
+            trial = test(own)
+        progress(f"{project.name} {release}: {trial.answer}")
+        return trial
+
+    facts = Search(published(project.package), try_release).run(seen_in, good)
+    return {"project": project.name, **facts, "text": _lines(project.name, facts)}
+
+
+def _lines(project: str, facts: dict[str, Any]) -> list[str]:
+    names = [entry["name"] for entry in facts["tried"]]
+    text = []
+    if facts["first_bad"]:
+        text.append(
+            f"First bad release: {project} {facts['first_bad']}. "
+            f"Last good release: {facts['last_good']}."
+        )
+        if unsure := names[names.index(facts["last_good"]) + 1 : names.index(facts["first_bad"])]:
+            text.append(
+                f"It may have come in {' or '.join(unsure)} instead, which had to be skipped."
+            )
+    elif facts["oldest_bad"]:
+        which = "that can run it" if names[0] != facts["oldest_bad"] else "that is published"
+        text.append(
+            f"It always failed. {project} {facts['oldest_bad']} has the fault, and is the oldest "
+            f"release {which}."
+        )
+    elif facts["status"] == "unknown":
+        text.append(f"Cannot tell: no release of {project} can run it.")
+    else:
+        text.append(f"No release of {project} that was tried has this fault.")
+    text += [f"It was fixed in {project} {facts['fixed_in']}."] * bool(facts["fixed_in"])
+    return [*text, "", *table_of(facts["tried"])]

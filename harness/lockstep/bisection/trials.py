@@ -1,0 +1,147 @@
+"""The question that every bisection asks: does this build of the backend have the fault?"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep import console
+from lockstep.backends.registry import BackendSpec
+from lockstep.bench.gate import Gate
+from lockstep.bench.sides import BASELINE, CANDIDATE
+from lockstep.bench.statistics import Speed
+from lockstep.bench.timing import Workload
+from lockstep.corpus.ops import CorpusOp, all_ops
+from lockstep.engine import messages
+from lockstep.engine.comparison import Comparison
+from lockstep.engine.session import Session
+from lockstep.errors import UsageError, first_line
+from lockstep.outcome import Signature, Stage
+from lockstep.record.results import Results
+from lockstep.report.tables import change
+from lockstep.settings import Settings
+
+REPEATS = 3
+"""A build is good only if it agrees this many times, as damaged memory does not always show."""
+
+
+class Answer(enum.StrEnum):
+    GOOD = "good"
+    BAD = "bad"
+    SKIPPED = "skipped"
+    """It gives no evidence: it cannot start, or it fails in another way."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    answer: Answer
+    why: str = ""
+    signature: Signature | None = None
+
+    def to_json(self, name: str) -> dict[str, Any]:
+        return {"name": name, "answer": str(self.answer), "why": self.why}
+
+
+Test = Callable[[BackendSpec], Trial]
+
+
+@dataclass(frozen=True)
+class RecordedFailure:
+    """A bundle's call, and how one backend failed it."""
+
+    recorded: Comparison
+    backend: str
+    stage: Stage
+
+    @property
+    def spec(self) -> BackendSpec:
+        return self.recorded.session.backends[self.backend]
+
+    def session_with(self, spec: BackendSpec) -> Session:
+        own = self.recorded.session
+        session = Session(None, [own.backends[own.reference], spec], settings=own.settings)
+        session.rules, session.quality = own.rules, own.quality
+        return session
+
+    def test(self, spec: BackendSpec, checks_itself: bool = False) -> Trial:
+        """Runs it in a new worker. With `checks_itself`, a build must first add two tensors right,
+        so that one which Lockstep cannot drive is not taken for one that has the fault."""
+        session = self.session_with(spec)
+        try:
+            if checks_itself and (problem := _fails_to_add(session, spec.name)):
+                return Trial(Answer.SKIPPED, problem)
+            for _ in range(REPEATS):
+                comparison = session.run(self.recorded.call)
+                if failure := comparison.failures.get(comparison.reference):
+                    raise UsageError(
+                        f"The reference, {comparison.reference}, gives no result for this call, so "
+                        f"there is nothing to compare with: {failure.summary}"
+                    )
+                if signature := comparison.signature(spec.name):
+                    why = f"{signature.stage}: {messages.one_line(comparison, spec.name)}"
+                    return Trial(
+                        Answer.BAD if self._is_same(signature) else Answer.SKIPPED, why, signature
+                    )
+            return Trial(Answer.GOOD)
+        finally:
+            session.client(spec.name).stop()
+
+    def _is_same(self, signature: Signature) -> bool:
+        """Frames and passes get new names between releases, so only a refusal's words count."""
+        failure = self.recorded.failures.get(self.backend)
+        if signature.stage is not self.stage or not failure:
+            return signature.stage is self.stage
+        is_refusal = self.stage in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)
+        return (
+            not is_refusal or signature.kind == Signature.of_error(self.stage, failure.summary).kind
+        )
+
+
+def _fails_to_add(session: Session, backend: str) -> str:
+    if problem := session.problem_starting(backend):
+        return f"it cannot start: {problem.summary}"
+    if session.backends[backend].is_shipped_file:
+        return ""
+    comparison = dataclasses.replace(
+        Workload.of_case(all_ops()["add"].cases[0]).check(session), rules=()
+    )
+    if stage := comparison.stage(backend):
+        return f"it cannot even add two tensors ({stage}: {messages.one_line(comparison, backend)})"
+    return ""
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """One of a gate's benchmarks. A build is bad if the gate would call it slower."""
+
+    op: CorpusOp
+    baseline: BackendSpec
+    threshold: float
+    settings: Settings
+
+    def test(self, spec: BackendSpec) -> Trial:
+        sides = {BASELINE: self.baseline, CANDIDATE: spec}
+        specs = [dataclasses.replace(own, name=side) for side, own in sides.items()]
+        session = Session(None, specs, settings=self.settings)
+        try:
+            for side in sides:
+                if problem := session.problem_starting(side):
+                    return Trial(Answer.SKIPPED, f"the {side} cannot start: {problem.summary}")
+            gate = Gate(session, self.threshold, 3, 2.0, lambda *_: None, Results(""), files=False)
+            gate.run({self.op: []})
+        finally:
+            for side in sides:
+                session.client(side).stop()
+        (benchmark,) = gate.benchmarks
+        row = benchmark.to_json()
+        why = f"{change(row['ratio'])} against the baseline" if "ratio" in row else benchmark.note
+        answers: dict[str, Answer] = {Speed.OK: Answer.GOOD, Speed.SLOWER: Answer.BAD}
+        answer = answers.get(benchmark.verdict, Answer.SKIPPED)
+        return Trial(answer, f"{benchmark.verdict}: {why}")
+
+
+def table_of(tried: Sequence[Mapping[str, Any]]) -> list[str]:
+    return console.table(
+        [(t["name"], t["answer"], t["why"] and first_line(t["why"], 200)) for t in tried], indent=2
+    )
