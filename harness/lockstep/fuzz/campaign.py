@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 FILE_NAME, JOURNAL, FINDINGS, SOURCES = "campaign.json", "journal.jsonl", "findings", "sources"
 
 _JOURNAL_LINES = 200
-_MAX_LOSSES_KEPT = 20
+_MAX_KEPT = 20
 
 
 def learned_from(index: int) -> int:
@@ -196,13 +196,17 @@ class Campaign:
         stream.counts.update({entry["result"]: 1, "ops": entry["ops"]})
         stream.seconds.update(entry["seconds"])
         self.seconds = entry["total_seconds"]
-        if entry["loss"] and len(self.losses) < _MAX_LOSSES_KEPT:
+        if entry["loss"] and len(self.losses) < _MAX_KEPT:
             self.losses.append(f"Program {entry['index']} of {backend}: {entry['loss']}")
         for finding in (Finding(**data) for data in entry["findings"]):
             held = self.findings.setdefault(finding.key, finding)
             held.seen[backend] = held.seen.get(backend, 0) + 1
-            if finding.bundle:
-                self.findings[finding.key] = dataclasses.replace(finding, seen=held.seen)
+            kept = dataclasses.replace(finding, seen=held.seen) if finding.bundle else held
+            others = (ops for ops in (*held.other_ops, held.ops, finding.ops) if ops != kept.ops)
+            kept.other_ops = [[*ops] for ops in dict.fromkeys(map(tuple, others)) if ops][
+                :_MAX_KEPT
+            ]
+            self.findings[finding.key] = kept
 
     def start_clock(self) -> None:
         self._clock = time.monotonic()

@@ -15,8 +15,32 @@ from lockstep.record.folders import safe_name
 WRONG, CRASH, HANG, UNSUPPORTED = KINDS = "wrong result", "crash", "hang", "unsupported"
 """In the order in which they are listed."""
 
-FLAKY = "flaky"
-"""The trait of a failure that comes and goes. Its ops say little, so all such are one finding."""
+FLAKY, NARROW = "flaky", "narrow integers between ops"
+"""Traits that say more than a failure's ops do. One comes and goes, as a race does. The other needs
+8-bit or 16-bit integers to pass from op to op, as when they are kept in wider registers."""
+
+_ALIKE = (
+    "MatMul BatchMatMulV2 BatchMatMulV3 Einsum",
+    "Max Min",
+    "Maximum Minimum",
+    "ArgMax ArgMin",
+    "Less LessEqual Greater GreaterEqual",
+    "Equal NotEqual",
+    "Pad PadV2",
+    "SelectV2 Select",
+    "Split SplitV",
+    "While StatelessWhile",
+    "If StatelessIf",
+    "Case StatelessCase",
+    "MaxPool MaxPool3D",
+    "AvgPool AvgPool3D",
+    "RFFT RFFT2D",
+    "TensorScatterMax TensorScatterMin",
+    "UnsortedSegmentMax UnsortedSegmentMin",
+    "AssignAddVariableOp AssignSubVariableOp",
+)
+_FAMILIES = {op: family.split()[0] for family in _ALIKE for op in family.split()}
+"""Ops that backends implement with the same code count as the first of their family."""
 
 
 def kind_of(stage: Stage) -> str:
@@ -29,12 +53,14 @@ def key_of(compiler: str, signature: Signature, ops: Sequence[str], trait: str) 
     `compiler` is shared by backends that share their code, and `trait` is the kind of values that
     the failure needs. A crash's stack, or a refusal's words, says more than the ops that reach it.
     """
+    kept = [op for op in ops if op != "StopGradient" and not op.startswith("TensorList")] or ops
+    families = "+".join(sorted({_FAMILIES.get(op, op) for op in kept}))
     if signature.compiler_pass:
-        parts = [signature.signal, signature.compiler_pass, *signature.frames[:1]]
+        parts = [signature.signal, *signature.frames[:1], signature.compiler_pass]
     elif kind_of(signature.stage) == UNSUPPORTED:
-        parts = [signature.kind, "+".join(sorted({*ops}))]
+        parts = [signature.kind, families]
     else:
-        parts = [trait, "+".join(sorted({*ops}))]
+        parts = [trait] if trait in (FLAKY, NARROW) else [trait, families]
     return " | ".join([compiler, str(signature.stage), *filter(None, parts)])
 
 
@@ -57,6 +83,8 @@ class Finding:
     """Its folder, inside the campaign's. Empty if there was no room for it."""
     seen: dict[str, int] = field(default_factory=dict)
     """How many programs showed it, on each backend."""
+    other_ops: list[list[str]] = field(default_factory=list)
+    """The ops of the first few other failures that were put with it."""
 
     @property
     def kind(self) -> str:

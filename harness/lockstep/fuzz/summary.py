@@ -38,7 +38,19 @@ def to_json(campaign: Campaign) -> dict[str, Any]:
 
 def _facts(campaign: Campaign, finding: Finding) -> dict[str, Any]:
     location = finding.cell.get("location", {})
-    own = "name", "key", "backend", "stage", "kind", "ops", "error", "options", "seen", "known_as"
+    own = (
+        "name",
+        "key",
+        "backend",
+        "stage",
+        "kind",
+        "ops",
+        "error",
+        "options",
+        "seen",
+        "other_ops",
+        "known_as",
+    )
     return {
         **{name: getattr(finding, name) for name in own},
         "bundle": finding.bundle and str(campaign.folder / finding.bundle),
@@ -82,7 +94,7 @@ def lines(campaign: Campaign) -> list[str]:
         for finding in new[: len(new) - len(refusals[_REFUSALS_SHOWN:])]
     ]
     text = [
-        *console.table([["new finding", "backend", "ops", "seen", "bundle"], *rows]),
+        *console.table([["new finding", "backend", "ops", "seen", "other_ops", "bundle"], *rows]),
         "",
     ] * bool(rows)
     if more := len(refusals[_REFUSALS_SHOWN:]):
@@ -104,6 +116,8 @@ def write_page(campaign: Campaign, command: str, complete: bool) -> None:
         is_new, cell = campaign.is_new(finding), {"stage": finding.stage, **finding.cell}
         about = [f"Seen in {plural(n, 'program')} on {name}." for name, n in finding.seen.items()]
         about += [f"It needs the options {finding.options}."] * bool(finding.options)
+        others = "; ".join(", ".join(ops) for ops in finding.other_ops)
+        about += [f"It also showed with: {others}."] * bool(others)
         about += [] if is_new else [f"Known: {finding.known_as or 'the baseline has it.'}"]
         cell["message"] = f"{' '.join(about)}\n\n{cell.get('message', '')}".strip()
         cell["bundle"] = finding.bundle and str(campaign.folder.absolute() / finding.bundle)

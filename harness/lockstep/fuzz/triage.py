@@ -12,7 +12,7 @@ from lockstep.backends.registry import BUILT_IN
 from lockstep.diagnose import bug_report, explanation
 from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import REPEATS, Location, ancestors, search
-from lockstep.diagnose.probes import Prober, smaller_probes
+from lockstep.diagnose.probes import Probe, Prober, smaller_probes
 from lockstep.engine import messages
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
@@ -78,7 +78,7 @@ class Triage:
         if owner is Owner.NOBODY or (stage is Stage.TIMEOUT and _is_only_slow(located())):
             return None, blamed
         ops = [step.op.type for step in probe.piece.steps]
-        finding = self._finding(probe.comparison, backend, ops, owner, _inputs_kind(located()))
+        finding = self._finding(probe.comparison, backend, ops, owner, _trait(probe))
         if self.is_wanted(finding):
             self._write(finding, failed, located())
         return finding, blamed
@@ -203,18 +203,22 @@ def _is_only_slow(location: Location) -> bool:
     return session.run(comparison.call).stage(location.backend) is not Stage.TIMEOUT
 
 
-def _inputs_kind(location: Location) -> str:
-    """`empty`, or else the kind of number that the slice's first input is."""
-    assert location.probe
-    arrays = [
-        value.array
-        for step in location.probe.piece.steps
-        for value in (*step.inputs, *step.results)
-        if not value.opaque
+def _trait(probe: Probe) -> str:
+    """`empty`, `NARROW`, or else the kind of number that the slice's ops first get."""
+    steps = probe.piece.steps
+    values = [
+        value for step in steps for value in (*step.inputs, *step.results) if not value.opaque
     ]
-    if any(not array.size and array.shape != (0,) for array in arrays):
+    data = [value.array for value in values if value.origin != "literal" or value.array.ndim > 1]
+    if any(not array.size for array in data):
         return "empty"
-    return kind_of(dtype_name(arrays[0].dtype)) if arrays else ""
+    passed = (
+        v.array for step in steps for v in step.inputs if v.producer in steps and not v.opaque
+    )
+    is_narrow = any(array.dtype.kind in "iu" and array.itemsize < 4 for array in passed)
+    if is_narrow and probe.signature.kind == "value":
+        return findings.NARROW
+    return kind_of(dtype_name(data[0].dtype)) if data else ""
 
 
 def _blamed(statements: Sequence[Statement]) -> list[str]:
