@@ -103,6 +103,17 @@ REAL_BUGS = [
 ]
 
 
+def test_a_bug_of_the_graph_optimiser_is_the_references(locate):
+    """It moves the Neg past the Max, and then reads the wrong output of the Split."""
+
+    def function(x):
+        first, second = tf.split(x, 2)
+        return first, tf.reduce_max(-second, [0])
+
+    found = locate(function, [np.int32([[1], [2], [3], [4]])], "iree_interpreter")
+    assert (found["types"], found["owner"]) == (["Split", "Neg", "Max"], "reference")
+
+
 @pytest.mark.parametrize(
     "function, args, backend, types, whose", REAL_BUGS, ids=[row[3][-1] for row in REAL_BUGS]
 )
@@ -292,3 +303,9 @@ def test_a_script_that_does_not_show_the_fault_is_not_kept(fail, cli):
     folder = fail(lambda x: x * 2, [f32([13, 1])], "scales")
     assert "There is no reproduce.sh" in cli("reduce", folder)[1]
     assert "reproduce.sh" not in {path.name for path in (folder / "reduced").iterdir()}
+
+
+def test_the_script_for_tflite_needs_no_lockstep(fail, cli):
+    folder = fail(lambda x: tf.math.is_inf(x), [f32([np.inf])], "tflite")
+    assert "reproduce.py was run, and shows the fault" in cli("reduce", folder)[1]
+    assert "lockstep" not in (folder / "reduced" / "reproduce.py").read_text().lower()

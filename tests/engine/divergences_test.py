@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from lockstep.model.suspects import undefined_behaviour
+from lockstep.model.tracing import Model
+from lockstep.record.call import Call
 from lockstep.tf_test_utils import expect_failure
 
 f32, i32, NAN, INF = np.float32, np.int32, np.nan, np.inf
@@ -126,3 +129,30 @@ def test_a_likely_cause_is_named(run_body, function, cause):
     text = run_body(module_of(function), lambda m, _: m.all.f(f32([1, 2])), [XLA]).text
     assert "Disagreements" in text
     assert cause in text
+
+
+def fake_quant(x):
+    return tf.quantization.fake_quant_with_min_max_args(x, -6, 6)
+
+
+@pytest.mark.parametrize(
+    "function, undefined, defined",
+    [
+        (lambda x: tf.raw_ops.SqrtGrad(y=x, dy=x), f32([0]), f32([1])),
+        (lambda x: tf.bitwise.left_shift(x, x), np.int8([8]), np.int8([7])),
+        (lambda i: tf.tensor_scatter_nd_update([0, 0], i, [1, 2]), [[1], [1]], [[1], [0]]),
+        (lambda i: tf.math.in_top_k(i, [[1.0, 2.0]], 1), [2], [1]),
+        (fake_quant, f32([1]), None),
+    ],
+    ids=["root at zero", "shift", "one index twice", "no such class", "zero point"],
+)
+def test_undefined_behaviour_is_told_from_defined(function, undefined, defined):
+    def deeds(value):
+        module = module_of(function)()
+        binding = Model.of(module).bind("f", [np.asarray(value)], {})
+        return undefined_behaviour(
+            binding.graph, Call(binding.graph, binding.args, {}, {}).values("tf")
+        )
+
+    assert len(deeds(undefined)) == 1
+    assert defined is None or not deeds(defined)

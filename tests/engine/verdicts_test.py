@@ -126,6 +126,10 @@ def pixels(*shape):
 
 
 RIGHT = {
+    "sum with a literal": (
+        lambda x: tf.constant(F16([[-1.149, -3.43, 3.91], [2.299, 3.57, 2.24]])) @ x,
+        [F16([[2], [2], [2]])],
+    ),
     "centred sum": (lambda x: tf.reduce_sum(x - tf.reduce_mean(x)), [normal(F32, 50_000, mean=3)]),
     "pixels": (lambda x: tf.cast(tf.image.resize(x, (50, 50)), tf.uint8), [pixels(1, 64, 64, 3)]),
     "argmax": (
@@ -149,6 +153,18 @@ RIGHT = {
 @pytest.mark.parametrize("function, args", RIGHT.values(), ids=RIGHT)
 def test_a_correct_program_agrees(function, args):
     assert lockstep.compare_backends(function, *args, backends=[CPU]).assert_all_close()
+
+
+def test_fused_ops_may_decide_as_float64_does():
+    """ONNX Runtime keeps this softmax in float32, where it is just under 1."""
+
+    def function(x):
+        y = tf.nn.relu6(tf.nn.softmax(x))
+        whole = tf.floor(tf.abs(y))
+        return whole, tf.broadcast_to((whole < y)[None], [2, 1, 2])
+
+    result = lockstep.compare_backends(function, F16([[27, 13]]), backends=["onnxruntime"])
+    assert result.agrees, result
 
 
 def test_a_decomposition_may_choose_other_signs_but_no_other_vectors():

@@ -6,6 +6,7 @@ import gc
 import json
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from lockstep import console
@@ -65,3 +66,8 @@ def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec])
 def print_json(**fields: Any) -> None:
     console.progress.clear()
     print(json.dumps({"format_version": 1, **fields}, indent=2))
+
+
+def typed_path(text: str) -> Path:
+    """A shell leaves the `~` of `--out=~/x` as it is."""
+    return Path(text).expanduser()

@@ -9,7 +9,7 @@ from lockstep.backends import registry
 from lockstep.bench import sides
 from lockstep.bench.sides import BASELINE, CANDIDATE
 from lockstep.bench.statistics import Speed
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json, typed_path
 from lockstep.cli.debugging import open_bundle
 from lockstep.console import progress
 from lockstep.corpus import ops
@@ -27,7 +27,11 @@ _STATUSES = {"regression": 1, "always failed": 1, "fails": 1, "unknown": 3}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("bundle", type=Path, help="A bundle, or the results file of a gate that found a slowdown.")
+    add(
+        "bundle",
+        type=typed_path,
+        help="A bundle, or the results file of a gate that found a slowdown.",
+    )
     mode = parser.add_mutually_exclusive_group(required=True).add_argument
     mode("--releases", action="store_true", help="Search the published releases of IREE or LiteRT.")
     mode("--commits", metavar="GOOD..BAD", help="Search these commits with git bisect.")
@@ -35,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--build_command", help="For --commits: the shell command that builds a checkout.")
     add(
         "--source_dir",
-        type=Path,
+        type=typed_path,
         default=Path(),
         help="For --commits: the repository (default: here).",
     )

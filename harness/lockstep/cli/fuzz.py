@@ -15,7 +15,7 @@ from lockstep import console
 from lockstep.backends import registry
 from lockstep.backends.cache import Cache, file_digest
 from lockstep.check.request import CheckRequest
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json, typed_path
 from lockstep.errors import UsageError
 from lockstep.fuzz import campaign as campaigns
 from lockstep.fuzz import jobs, loop, summary
@@ -40,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         nargs="?",
-        type=Path,
+        type=typed_path,
         help="A model or a bundle to change, in place of new programs.",
     )
     add(
         "--out",
-        type=Path,
+        type=typed_path,
         help="The campaign's folder (default .lockstep/fuzz-SEED). One there goes on.",
     )
     add("--seed", type=number(int, 0, 2**63), help="It decides the programs (default 0).")
@@ -57,14 +57,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--programs", type=number(int, 1, 1e12), help="Stop once the campaign has this many.")
     add("--jobs", "-j", type=number(int, 1, 1024), help="Programs at a time (default: one a core).")
     add("--scheduler", help="The address of a Dask scheduler to run the programs on.")
-    add("--baseline", type=Path, help="An earlier campaign's folder. Its findings are not new.")
+    add(
+        "--baseline",
+        type=typed_path,
+        help="An earlier campaign's folder. Its findings are not new.",
+    )
     add(
         "--megabytes",
         type=number(float, 0.001, 1e9),
         default=1024,
         help="The most that bundles may take (default 1024).",
     )
-    add("--inputs", type=Path, help="A model's inputs, as for `lockstep check`.")
+    add("--inputs", type=typed_path, help="A model's inputs, as for `lockstep check`.")
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     parser.epilog = "It exits 1 if it has a new finding. With --verbose it prints each program."

@@ -1,32 +1,31 @@
-"""Writes `reduced/`: a report, a Lockstep test and an IREE script that each show one fault."""
+"""Writes `reduced/`: a report, a Lockstep test, and a script for the backend's own tools."""
 
 import contextlib
-import inspect
 import json
 import os
 import re
 import shlex
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_name, to_bytes
 from lockstep.backends import registry
 from lockstep.backends.iree import parameters, runtime
+from lockstep.backends.onnx_runtime import OnnxRuntime
 from lockstep.backends.registry import BackendSpec
-from lockstep.diagnose import explanation
+from lockstep.backends.tflite import TfLite
+from lockstep.diagnose import explanation, reduced_code
+from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
+from lockstep.diagnose.reduced_code import ReducedCode
 from lockstep.engine.plans import ProgramPlan
 from lockstep.errors import UsageError, first_line
-from lockstep.model import saving
-from lockstep.model.graph import MAIN
-from lockstep.model.interpreter import Op
 from lockstep.outcome import Stage
 from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
@@ -36,32 +35,26 @@ FOLDER = "reduced"
 
 
 def write(folder: Path, location: Location, prove: bool) -> str:
-    """With `prove`, the IREE script is run, and kept only if it shows the fault.
-
-    Returns a line on how that went, or nothing.
-    """
+    """With `prove`, the script for the backend's own tools is run, and kept only if it shows the
+    fault. Returns a line on how that went, or nothing."""
     probe, name = location.probe, location.backend
     assert probe
     session, proof = probe.comparison.session, ""
     spec = session.backends[name]
     ready = None if spec.is_tf else session.client(name).ready
-    known = {**versions(), **session.versions}
+    known, summary = {**versions(), **session.versions}, explanation.summarise(location)
     with folders.writing(folder) as partial:
-        embeds_weights = bool(ready and ready.info.embeds_weights)
-        write_test(partial, probe, _write_config(partial, spec), embeds_weights)
+        code = ReducedCode(partial, probe, bool(ready and ready.info.embeds_weights))
+        code.write_test(_write_config(partial, spec))
         commands = ["python reduced_test.py    # needs TensorFlow and Lockstep"]
-        plan = explanation.stablehlo_plan(probe)
-        facts = session.describe(name, plan) if plan else {}
-        if plan and "iree_flags" in facts:
-            _write_script(partial, probe, plan, facts)
-            problem = _run_script(partial, probe, facts) if prove else ""
-            if problem:
-                (partial / _SCRIPT_NAME).unlink()
-                proof = f"There is no {_SCRIPT_NAME}: {problem}"
+        if script := _write_own_script(partial, probe, code, Owner(summary["owner"])):
+            if problem := _run_script(partial, probe, script) if prove else "":
+                (partial / script.name).unlink()
+                proof = f"There is no {script.name}: {problem}"
             else:
-                commands.insert(0, f"sh {_SCRIPT_NAME}           # needs only IREE")
-                proof = f"{_SCRIPT_NAME} was run, and shows the fault." * prove
-        summary = explanation.summarise(location)
+                typed = f"{'sh' if script.name == _SCRIPT_NAME else 'python'} {script.name}"
+                commands.insert(0, f"{typed:26}# needs only {script.tools}")
+                proof = f"{script.name} was run, and shows the fault." * prove
         ops = ", ".join(op["type"] for op in summary["ops"])
         report = [
             f"# {name}: {summary['stage']} in {ops}",
@@ -134,6 +127,11 @@ def _write_config(folder: Path, spec: BackendSpec) -> str:
 
 _THRESHOLDS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 
+_DEFAULTS = {"tflite": TfLite.defaults, "onnxruntime": OnnxRuntime.defaults}
+
+_START_SECONDS = 60
+"""A script has this long on top of the backend's timeout, as it may import TensorFlow."""
+
 _SCRIPT_NAME = "reproduce.sh"
 _SCRIPT = """#!/bin/sh
 # Fails for as long as the fault is there. It needs only IREE: iree-compile and iree-run-module on
@@ -145,6 +143,42 @@ cd "$(dirname "$0")"
 "${{IREE_RUN_MODULE:-iree-run-module}}" --module=reduced.vmfb --function=main \\
   {arguments}
 """
+
+
+@dataclass(frozen=True)
+class _Script:
+    name: str
+    tools: str
+    interpreter: str
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def _write_own_script(
+    folder: Path, probe: Probe, code: ReducedCode, owner: Owner
+) -> _Script | None:
+    """Writes the script that shows the fault without Lockstep, if the backend can have one."""
+    session, name = probe.comparison.session, probe.signature.backend
+    spec, plan = session.backends[name], explanation.stablehlo_plan(probe)
+    is_tensorflows = owner is Owner.REFERENCE and session.backends[session.reference].is_tf
+    if plan and not is_tensorflows and "iree_flags" in (facts := session.describe(name, plan)):
+        _write_script(folder, probe, plan, facts)
+        paths = {
+            "IREE_COMPILE": facts["iree_compiler"],
+            "IREE_RUN_MODULE": facts["iree_run_module"],
+        }
+        return _Script(_SCRIPT_NAME, "IREE", "sh", paths)
+    built_in = "tf" if is_tensorflows else registry.built_in_among([spec.factory])
+    if built_in not in reduced_code.TOOLS:
+        return None
+    code.write_script(built_in, {**_DEFAULTS.get(built_in, {}), **spec.options}, _threshold(probe))
+    python = spec.python or sys.executable
+    return _Script(reduced_code.SCRIPT_NAME, reduced_code.TOOLS[built_in], python)
+
+
+def _threshold(probe: Probe) -> float:
+    """Half of the error separates it from rounding at any scale. It is 0 if no number differs."""
+    verdict = probe.comparison.verdicts.get(probe.signature.backend)
+    return max(f.max_abs for f in verdict.findings if not f.agrees) / 2 if verdict else 0.0
 
 
 def _buffer(folder: Path, name: str, value: Array) -> str:
@@ -172,13 +206,12 @@ def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[
         parameters.write_archive(runtime.api(), weights, folder / "weights.irpa")
         arguments.append(f"--parameters={parameters.SCOPE}=weights.irpa")
     arguments += [f"--input={_buffer(folder, f'input_{i}.bin', v)}" for i, v in enumerate(inputs)]
-    if verdict := comparison.verdicts.get(backend):
+    if backend in comparison.verdicts:
         for index, value in enumerate(expected):
             arguments.append(f"--expected_output={_buffer(folder, f'expected_{index}.bin', value)}")
-        # Half of the error separates it from rounding at any scale, unlike the tool's defaults.
         kinds = sorted({_THRESHOLDS[v.dtype.name] for v in expected if v.dtype.name in _THRESHOLDS})
-        if error := max(f.max_abs for f in verdict.findings if not f.agrees):
-            arguments += [f"--expected_{kind}_threshold={error / 2:.3g}" for kind in kinds]
+        if threshold := _threshold(probe):
+            arguments += [f"--expected_{kind}_threshold={threshold:.3g}" for kind in kinds]
             arguments += ["--expected_rtol=0"] * bool(kinds)
     script = folder / _SCRIPT_NAME
     script.write_text(
@@ -187,149 +220,34 @@ def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[
     script.chmod(0o755)
 
 
-def _run_script(folder: Path, probe: Probe, facts: Mapping[str, Any]) -> str:
+def _run_script(folder: Path, probe: Probe, script: _Script) -> str:
     """Why the script does not show the fault, or nothing if it does."""
     stage, timeout = probe.signature.stage, probe.comparison.session.settings.backend_timeout
-    tools = {"IREE_COMPILE": facts["iree_compiler"], "IREE_RUN_MODULE": facts["iree_run_module"]}
+    is_python, tools = script.name != _SCRIPT_NAME, f"{script.tools} alone"
     with subprocess.Popen(
-        ["sh", folder / _SCRIPT_NAME],
-        env={**os.environ, **tools},
+        [script.interpreter, folder / script.name],
+        env={**os.environ, **script.environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
-    ) as script:
+    ) as process:
         try:
-            output = script.communicate(timeout=timeout)[0].decode(errors="replace")
+            printed = process.communicate(timeout=timeout + _START_SECONDS * is_python)[0]
         except subprocess.TimeoutExpired:
-            return "" if stage is Stage.TIMEOUT else "IREE's own tools hang on it instead."
+            return "" if stage is Stage.TIMEOUT else f"with {tools}, it hangs instead."
         finally:
             with contextlib.suppress(OSError):
-                os.killpg(script.pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGKILL)
             (folder / "reduced.vmfb").unlink(missing_ok=True)
-    if not script.returncode:
-        return "the fault does not show with IREE's own tools alone."
-    if script.returncode == 127 or (stage is Stage.MISMATCH) != ("[FAILED]" in output):
-        return f"IREE's own tools fail in another way: {first_line(output)}"
-    return ""
+    if not (code := process.returncode):
+        return f"the fault does not show with {tools}."
+    output = printed.decode(errors="replace")
+    is_same = code != 127 and (stage is Stage.MISMATCH) == ("[FAILED]" in output)
+    if is_same and not (is_python and (stage is Stage.CRASH) != (code < 0)):
+        return ""
+    last_words = output.strip().rpartition("\n")[2] if is_python else output
+    return f"with {tools}, it fails in another way: {first_line(last_words)}"
 
 
 def _listed(words: Sequence[str]) -> str:
     return " \\\n  ".join(map(shlex.quote, words))
-
-
-MAX_INLINE_VALUES = 64
-
-_TEMPLATE = '''"""A reduced failure. Run it with: python reduced_test.py"""
-
-from pathlib import Path
-
-import numpy as np
-import tensorflow as tf
-from numpy import inf, nan
-
-from lockstep import tf_test_utils
-
-HERE = Path(__file__).parent
-
-
-{module}
-
-
-@tf_test_utils.compile_modules(backends={backends!r}, reduced=Reduced)
-class ReducedTest(tf_test_utils.SavedModelTestCase):
-    def test_reduced(self):
-{inputs}        self.modules.reduced.all.f({names}).assert_all_close()
-
-
-if __name__ == "__main__":
-    tf.test.main()
-'''
-
-_LOADED = """class Reduced(tf.Module):
-    def __init__(self):
-        self.saved = tf.saved_model.load(str(HERE / "saved_model"))
-
-    @tf.function
-    def f(self, *inputs):
-        return self.saved.call(*inputs)"""
-
-
-def write_test(folder: Path, probe: Probe, backend: str, embeds_weights: bool) -> None:
-    """Plain ops are written as code. Loops, branches and variables go in a SavedModel."""
-    graph = probe.piece.graph
-    values = probe.comparison.call.values(backend)
-    kinds = ("argument",) if embeds_weights else ("argument", "constant")
-    fed = [index for index, slot in enumerate(graph.slots) if slot.kind in kinds]
-    writer = _Writer(folder)
-    sources = {i: writer.array(v) for i, v in enumerate(values) if v is not None and i in fed}
-    if len(graph.functions) > 1 or graph.written or len(fed) < len(values):
-        saving.save(graph, values, fed, graph.written, folder / "saved_model")
-        module = _LOADED
-    else:
-        module = writer.module(graph.main)
-    text = _TEMPLATE.format(
-        module=module,
-        backends=[backend],
-        inputs="".join(f"        x{index} = {source}\n" for index, source in sources.items()),
-        names=", ".join(f"x{index}" for index in sources),
-    )
-    (folder / "reduced_test.py").write_text(text, "utf-8")
-
-
-class _Writer:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._files = folder, 0
-
-    def array(self, value: Array) -> str:
-        dtype = f"tf.{dtype_name(value.dtype)}.as_numpy_dtype"
-        if value.dtype.kind in "fiub":
-            dtype = f"np.{value.dtype.name}"
-        if value.dtype.kind == "O" or (
-            value.size <= MAX_INLINE_VALUES and value.dtype.kind in "fiub"
-        ):
-            shape = "" if value.size else f".reshape({value.shape})"
-            return f"np.array({value.tolist()!r}, {dtype}){shape}"
-        self._files += 1
-        name = f"values_{self._files}.npy"
-        np.save(self._folder / name, to_bytes(value))
-        return f'np.load(HERE / "{name}").view({dtype}).reshape({value.shape})'
-
-    def module(self, function: Any) -> str:
-        names = {arg.name: f"x{index}" for index, arg in enumerate(function.signature.input_arg)}
-        header = f"    def f({', '.join(['self', *names.values()])}):"
-        body: list[str] = []
-        for node in function.node_def:
-            op, inputs = Op.of(MAIN, node), [names[name] for name in node.input]
-            if node.op == "Identity":
-                names[f"{node.name}:output:0"] = inputs[0]
-                continue
-            result = f"t{len(body)}"
-            if node.op == "Const":
-                call = f"tf.constant({self.array(tf.make_ndarray(op.attrs['value']))})"
-            else:
-                call = raw_op_call(op, inputs)
-            single = len(op.output_types) == 1 and not op.returns_list
-            body.append(f"        {result} = {call if single else f'tf.nest.flatten({call})'}")
-            for output, start in op.output_starts.items():
-                for index in range(start, len(op.output_types)):
-                    names[f"{node.name}:{output}:{index - start}"] = (
-                        result if single else f"{result}[{index}]"
-                    )
-        results = ", ".join(names[function.ret[arg.name]] for arg in function.signature.output_arg)
-        lines = ["class Reduced(tf.Module):", "    @tf.function", header, *body]
-        return "\n".join([*lines, f"        return {results}"])
-
-
-def raw_op_call(op: Op, inputs: Sequence[str], named: bool = True) -> str:
-    """`tf.raw_ops` takes an op's inputs in order, then the attributes that they do not imply."""
-    parameters = list(inspect.signature(getattr(tf.raw_ops, op.type)).parameters)
-    remaining, given = iter(inputs), {}
-    for parameter, count in zip(parameters, op.input_groups, strict=False):
-        group = [next(remaining) for _ in range(1 if count is None else count)]
-        given[parameter] = group[0] if count is None else f"[{', '.join(group)}]"
-    for parameter in parameters[len(given) :]:
-        if parameter in op.attrs:
-            given[parameter] = repr(op.attrs[parameter])
-    if named:
-        given["name"] = repr(op.node.name)
-    return f"tf.raw_ops.{op.type}({', '.join(f'{key}={text}' for key, text in given.items())})"

@@ -21,7 +21,7 @@ from lockstep.engine.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
 from lockstep.model.graph import Site
-from lockstep.model.op_recording import CONTROL_FLOW
+from lockstep.model.op_recording import CONTROL_FLOW, trace_call
 from lockstep.model.stablehlo import run_on_xla
 from lockstep.outcome import Failure, Stage
 
@@ -74,6 +74,14 @@ def _alike(first: Sequence[Array], second: Sequence[Array]) -> bool:
     return all(compare_output("", a, b, Tolerance(), lambda: Ruling(None)).agrees for a, b in pairs)
 
 
+def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str]) -> bool:
+    call, reference = comparison.call, comparison.reference
+    if not comparison.session.backends[reference].is_tf:
+        return False
+    single, own = trace_call(call.graph, call.values(reference)).named, comparison.results(backend)
+    return all(p in single and p in own and _alike([single[p].array], [own[p]]) for p in paths)
+
+
 def whose_bug(probe: Probe) -> tuple[Owner, str]:
     """The owner, and a sentence that says how that is known."""
     comparison, backend = probe.comparison, probe.signature.backend
@@ -94,6 +102,11 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
     if any(finding.ruling and finding.ruling.reference_is_off for finding in wrong):
         why = f"{backend} matches float64, and {reference} does not"
         return Owner.REFERENCE, f"The reference's: {why}."
+    if wrong and _agrees_op_by_op(comparison, backend, [finding.path for finding in wrong]):
+        return Owner.REFERENCE, (
+            f"The reference's: TensorFlow gives {backend}'s answer when it runs these ops one at a "
+            "time, so its graph optimiser is at fault."
+        )
     if verdict and own.known_limits:
         return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
     why = f"{reference} gives the right answer from the same ops"

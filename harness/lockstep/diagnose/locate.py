@@ -187,13 +187,22 @@ class _Search:
         steps = self._from_first_wrong_value() or self._from_cuts()
         if not steps:
             return None
-        steps = next(([step] for step in steps if len(steps) > 1 and self._fails([step])), steps)
-        probe = self._try(steps)
+        probe = self._try(self._without_spares(steps))
         assert probe
         for step in probe.piece.steps:
             if step.op.kind in CONTROL_FLOW and (inside := self._inside(step)):
                 return inside
         return self._trace, probe
+
+    def _without_spares(self, steps: list[Step]) -> list[Step]:
+        """The search starts from the step whose value is wrong, but even that step may be spare:
+        a fault that damages memory can spoil any value."""
+        singles = ([step] for step in steps)
+        others = ([other for other in steps if other is not step] for step in steps)
+        fewer = (
+            next(filter(self._fails, itertools.chain(singles, others)), None) if steps[1:] else None
+        )
+        return self._without_spares(fewer) if fewer else steps
 
     def _from_first_wrong_value(self) -> list[Step] | None:
         """One program that returns every intermediate usually shows where things first go wrong."""

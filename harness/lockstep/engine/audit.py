@@ -114,8 +114,10 @@ class Auditor:
         steps: Sequence[Step],
         outputs: Sequence[Value],
         own: Mapping[Value, Array] | None = None,
+        as_weights: Sequence[Value] = (),
     ) -> slicing.Slice:
-        return slicing.reuse(slicing.cut(trace, slicing.closure(steps), outputs, own), self._graphs)
+        piece = slicing.cut(trace, slicing.closure(steps), outputs, own, as_weights)
+        return slicing.reuse(piece, self._graphs)
 
     def _run(self, piece: slicing.Slice) -> Sequence[Array]:
         refuse_shipped_file(self._session, self._backend)
@@ -152,9 +154,12 @@ class Auditor:
             for value in leaves
         ):
             return []  # The op before it is at fault.
-        piece = self._cut(trace, unit, results, own)
+        # The experiments on a sum replace all of its terms, even those that are literals.
+        is_sum = step.op.type in error_model.SUMS
+        terms = [value for value in step.inputs if is_sum and is_inexact(value.array.dtype)]
+        piece = self._cut(trace, unit, results, own, terms)
         call = Call(piece.graph, piece.args, piece.state, piece.state)
-        sources = [value for value in piece.leaves if value.origin != "literal"]
+        sources = [value for value in piece.leaves if value.origin != "literal" or value in terms]
         slots = [index for index, value in enumerate(sources) if value in rounded]
         evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=slots)
         judge = OpJudge(self._sums, evaluation, piece, step, name)

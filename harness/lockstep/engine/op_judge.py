@@ -264,6 +264,8 @@ def near_audited(
     if audited.shape != actual.shape or exact.shape != actual.shape:
         return Fit(False), np.ones(actual.size, bool)
     wrong = ((actual != audited) & (actual != right)).reshape(-1)
+    if not is_inexact(actual.dtype):  # Fused ops may skip a rounding, and decide as float64 does.
+        wrong &= (actual != exact).reshape(-1)
     decides = float64.DECISION in evaluation.run.marks[path]
     if margins := evaluation.margins(path, actual):
         wrong &= ~margins.tied

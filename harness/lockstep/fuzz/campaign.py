@@ -256,8 +256,7 @@ class Campaign:
     def tidy(self) -> None:
         """Removes the bundles that a kill left unrecorded, and forgets those that are gone."""
         kept = {self.folder / finding.bundle for finding in self.findings.values()}
-        (self.folder / FINDINGS).mkdir(exist_ok=True)
-        for path in (self.folder / FINDINGS).iterdir():
+        for path in (self.folder / FINDINGS).glob("*"):
             if path not in kept and (path.name == ".partial" or (path / "program.py").exists()):
                 if path.stat().st_ctime >= (self.folder / FILE_NAME).stat().st_mtime:
                     shutil.rmtree(path, ignore_errors=True)
@@ -291,13 +290,12 @@ def opened(folder: Path, seed: int | None, mutates: str) -> Iterator[Campaign]:
             ) from None
         except OSError:
             pass  # Some network file systems have no locks.
-        if (folder / FILE_NAME).exists():
+        if is_resumed := (folder / FILE_NAME).exists():
             campaign = Campaign.read(folder)
         elif any(not path.name.endswith(".partial") for path in folder.iterdir()):
             raise UsageError(f"{folder} has other files in it. Give --out a new or empty folder.")
         else:
             campaign = Campaign(folder, seed or 0, mutates)
-            campaign.save()
         if seed not in (None, campaign.seed):
             raise UsageError(
                 f"{folder} holds a campaign with --seed={campaign.seed}. Give that seed to go on "
@@ -306,7 +304,9 @@ def opened(folder: Path, seed: int | None, mutates: str) -> Iterator[Campaign]:
         if campaign.mutates != mutates:
             had = f"changes {campaign.mutates}" if campaign.mutates else "has no model or bundle"
             raise UsageError(f"{folder} holds a campaign that {had}. Give another --out.")
-        campaign.tidy()
+        if is_resumed:
+            campaign.tidy()
+        campaign.save()  # The journal may end in a line that a kill cut short.
         yield campaign
     finally:
         os.close(lock)

@@ -75,7 +75,7 @@ class FuzzOp:
             if (
                 dtype == FIXED_TYPES[name] if name in FIXED_TYPES else kind_of(dtype) in self._kinds
             )
-            and not isinstance(self.op.ranges.get(name), str)
+            and self.op.ranges.get(name) != "sorted"
         ]
 
     def call(self, random: Random, shapes: Mapping[str, Shape]) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, frozen, is_inexact
 from lockstep.check import samples
 from lockstep.check.request import CheckRequest
-from lockstep.diagnose.bug_report import raw_op_call
+from lockstep.diagnose.reduced_code import raw_op_call
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError
 from lockstep.fuzz.catalogue import DTYPES
-from lockstep.fuzz.generator import MAX_OPS, MIN_OPS, Builder, Value
+from lockstep.fuzz.draft import Value
+from lockstep.fuzz.generator import MAX_OPS, MIN_OPS, Builder
 from lockstep.fuzz.programs import ARGUMENT, CONSTANT, VARIABLE, Program
 from lockstep.fuzz.steering import features_of, pair_feature
 from lockstep.model import op_recording

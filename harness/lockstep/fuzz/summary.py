@@ -94,7 +94,7 @@ def lines(campaign: Campaign) -> list[str]:
         for finding in new[: len(new) - len(refusals[_REFUSALS_SHOWN:])]
     ]
     text = [
-        *console.table([["new finding", "backend", "ops", "seen", "other_ops", "bundle"], *rows]),
+        *console.table([["new finding", "backend", "ops", "seen", "bundle"], *rows]),
         "",
     ] * bool(rows)
     if more := len(refusals[_REFUSALS_SHOWN:]):

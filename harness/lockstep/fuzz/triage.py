@@ -168,7 +168,9 @@ class Triage:
         (self.folder / FILE_NAME).write_text(self.program.source, "utf-8")
         manifest.write_location(self.folder, facts)
         if location.probe:
-            bug_report.write(self.folder / bug_report.FOLDER, location, prove=True)
+            # Refusals are many, and to run a Python script costs an import of TensorFlow.
+            is_bug = finding.kind != UNSUPPORTED
+            bug_report.write(self.folder / bug_report.FOLDER, location, prove=is_bug)
 
     def _with_plain_options(self, location: Location) -> Location:
         """The same slice on the backend's own options, if it fails there too."""

@@ -42,6 +42,8 @@ def new_values(random: Random, shape: Shape, dtype: str, rule: Any = None) -> Ar
 def is_within(array: Array, rule: Any) -> bool:
     if rule is None or not array.size:
         return True
+    if rule == "permutation":
+        return bool(np.array_equal(np.sort(array, axis=None), np.arange(array.size)))
     real = widen(array).real
     return not isinstance(rule, str) and bool(rule[0] <= real.min() and real.max() <= rule[1])
 

@@ -1,7 +1,7 @@
 """Cuts some steps out of a trace, as a graph of their own."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorflow.core.framework import function_pb2
@@ -55,9 +55,13 @@ def cut(
     steps: Sequence[Step],
     outputs: Sequence[Value],
     replaced: Mapping[Value, Array] | None = None,
+    as_weights: Collection[Value] = (),
 ) -> Slice:
-    """`steps` must be a `closure`. `replaced` gives other arrays for some of the leaves."""
-    builder = _Builder(replaced or {})
+    """`steps` must be a `closure`. `replaced` gives other arrays for some of the leaves.
+
+    The literals in `as_weights` are kept out of the graph, so that a call can replace them.
+    """
+    builder = _Builder(replaced or {}, as_weights)
     for step in steps:
         builder.add(step)
     for value in outputs:
@@ -98,14 +102,14 @@ def reuse(piece: Slice, known: dict[str, Graph]) -> Slice:
 
 
 class _Builder:
-    def __init__(self, replaced: Mapping[Value, Array]) -> None:
+    def __init__(self, replaced: Mapping[Value, Array], as_weights: Collection[Value]) -> None:
         self.function = function_pb2.FunctionDef()
         self.function.signature.name = MAIN
         self.function.signature.is_stateful = True
         self.slots: list[tuple[Slot, Array]] = []
         self.names: dict[Value, str] = {}
         self.leaves: dict[Value, None] = {}
-        self._replaced = replaced
+        self._replaced, self._as_weights = replaced, as_weights
 
     def array(self, value: Value) -> Array:
         return self._replaced.get(value, value.array)
@@ -122,11 +126,11 @@ class _Builder:
     def _operand(self, value: Value) -> str:
         if value not in self.names:
             self.leaves[value] = None
-            if value.origin == "literal":
+            if value.origin == "literal" and value not in self._as_weights:
                 name = f"{PREFIX}literal{len(self.names)}"
                 self.names[value] = editing.add_constant(self.function, name, self.array(value))
             else:
-                kind = "constant" if value.origin == "weight" else "argument"
+                kind = "constant" if value.origin in ("weight", "literal") else "argument"
                 self.names[value] = self._slot(kind, value)
         return self.names[value]
 

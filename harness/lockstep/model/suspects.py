@@ -16,6 +16,7 @@ _MAX_STEPS = 100_000
 _SHIFTS = ("LeftShift", "RightShift")
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs"
 _OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
+_WATCHED = {"Cast", "InTopKV2", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}
 
 
 def _describe(graph: Graph, function: str, name: str, op_type: str) -> str:
@@ -37,7 +38,7 @@ def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tu
             found.setdefault(op.type, (op.function, op.node.name, op.type, what))
         return op.execute(inputs)
 
-    if not graph.resources and graph.op_types & {"Cast", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}:
+    if not graph.resources and graph.op_types & _WATCHED:
         with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
             GraphInterpreter(graph).run(values, watch, _MAX_STEPS)
     return list(found.values())
@@ -66,6 +67,13 @@ def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
             return f"casts NaN or an out-of-range value to {target.name}"
     elif op.type == _FAKE_QUANT and _zero_point_is_a_tie(op):
         return "has its zero point halfway between two steps"
+    elif op.type == "InTopKV2":
+        targets = to_array(inputs[1])
+        if ((targets < 0) | (targets >= to_array(inputs[0]).shape[-1])).any():
+            return "has a target that is not one of the classes"
+    elif op.type == "SqrtGrad":
+        if ((to_array(inputs[0]) == 0) & (to_array(inputs[1]) == 0)).any():
+            return "multiplies the infinite slope of a square root at zero by zero"
     elif op.type in _SHIFTS:
         amounts = to_array(inputs[1])
         if ((amounts < 0) | (amounts >= 8 * amounts.itemsize)).any():
