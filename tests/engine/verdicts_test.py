@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.backends.registry import BackendSpec
+from lockstep.compare import ties
 from lockstep.engine.evaluation import Evaluation
 from lockstep.settings import resolve
 
@@ -153,6 +154,40 @@ RIGHT = {
 @pytest.mark.parametrize("function, args", RIGHT.values(), ids=RIGHT)
 def test_a_correct_program_agrees(function, args):
     assert lockstep.compare_backends(function, *args, backends=[CPU]).assert_all_close()
+
+
+def pool_gradient(x):
+    window = {"ksize": [1, 2, 2, 1], "strides": [1, 2, 2, 1], "padding": "SAME"}
+    y = tf.nn.max_pool2d(x, **window)
+    return tf.raw_ops.MaxPoolGrad(orig_input=x, orig_output=y, grad=y + 1, **window)
+
+
+RIGHT_ON_XLA = {
+    "folded constants": (lambda x: (x + F16(-2.494)) - F16(2), F16([4, 5])),
+    "equal maxima": (pool_gradient, np.round(normal(F32, 1, 15, 5, 1))),
+    "ill-conditioned": (tf.linalg.det, normal(F32, 8, 92, 92) / 4),
+    "nearly singular": (tf.linalg.inv, F16([[1, 1, 1], [1, 1, -0.0185], [0.0216, -0.0317, 1]])),
+}
+
+
+@pytest.mark.parametrize("function, x", RIGHT_ON_XLA.values(), ids=RIGHT_ON_XLA)
+def test_what_xla_may_do_agrees(function, x):
+    result = lockstep.compare_backends(function, x, backends=["tf_xla"])
+    assert not np.array_equal(*(result.outcomes[name].outputs[0] for name in ("tf", "tf_xla")))
+    assert result.agrees, result
+
+
+def test_folding_constants_excuses_no_fault():
+    function, x = RIGHT_ON_XLA["folded constants"]
+    result = lockstep.compare_backends(function, x, backends=[spoiled("y + y.dtype.type(0.01)")])
+    assert result.failed == {"faulty": "mismatch"}
+
+
+def test_a_pools_gradient_may_move_only_between_equal_inputs():
+    pooled, right = F32([4, 4, 1, 0]).reshape(1, 2, 2, 1), F32([3, 0, 0, 0])
+    answers = [0, 3, 0, 0], [0, 0, 3, 0], [3, 3, 0, 0], [0, 2.9, 0, 0]
+    allowed = [ties.moves_between_equals(pooled, F32(answer), right) for answer in answers]
+    assert allowed == [True, False, False, False]
 
 
 def test_fused_ops_may_decide_as_float64_does():

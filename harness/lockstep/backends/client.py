@@ -17,7 +17,7 @@ from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Form, Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
-from lockstep.backends.registry import BackendSpec, built_in_among
+from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line
 from lockstep.outcome import Failure, Signature, Stage
@@ -230,6 +230,8 @@ class Client(Connection):
                     greeting = self._greet(timeout)
                     info, base = Info(**greeting["info"]), built_in_among(greeting["classes"])
                     self.ready = Ready(greeting["form"], info, greeting["variations"], base)
+                    if base in CONVERTERS:  # A subclass then restarts as fast as its base.
+                        self._imports = "tensorflow"
                     return self.ready
             except WorkerFailed as failed:
                 failure = self._explain_start(failed.failure)

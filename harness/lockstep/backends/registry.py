@@ -28,6 +28,9 @@ BUILT_IN = {
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
 }
 
+CONVERTERS = "tf_xla", "tflite", "onnxruntime"
+"""The built-in backends whose workers use TensorFlow."""
+
 
 class Options(Mapping[str, Any]):
     """A backend's options as a value: it cannot change, and equal options have equal hashes."""
@@ -78,8 +81,7 @@ class BackendSpec:
     @property
     def needs_tensorflow(self) -> bool:
         """Whether its worker is forked from a process that has imported TensorFlow."""
-        converters = (BUILT_IN[name] for name in ("tf_xla", "tflite", "onnxruntime"))
-        return not self.python and self.factory in converters
+        return not self.python and self.factory in map(BUILT_IN.get, CONVERTERS)
 
     @property
     def is_shipped_file(self) -> bool:

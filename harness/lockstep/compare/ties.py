@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.arrays import Array, widen
+from lockstep.compare.precision import precision
 
 _COMPARISONS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual"}
 _STEPS: dict[str, Callable[[Array], Array]] = {
@@ -124,3 +125,18 @@ def decomposition_error(op: str, matrix: Array, parts: Sequence[Array], ordered:
     size = np.maximum(np.linalg.norm(a, axis=(-2, -1), keepdims=True), 1e-300)
     gaps = [gap / size for gap in gaps] + [adjoint(q) @ q - np.eye(q.shape[-1]) for q in bases]
     return float(np.nan_to_num(np.max([np.abs(gap).max(initial=0) for gap in gaps]), nan=np.inf))
+
+
+def moves_between_equals(pooled: Array, first: Array, second: Array) -> bool:
+    """Whether two gradients of a max pool differ only in which of some equal inputs got them.
+
+    That is so if, within each image and channel, each input value gets the same total in both.
+    """
+    planes = np.arange(len(pooled) * pooled.shape[-1]).reshape(
+        -1, *[1] * (pooled.ndim - 2), pooled.shape[-1]
+    )
+    ranks = np.unique(widen(pooled), return_inverse=True)[1].reshape(pooled.shape)
+    groups = np.unique(planes * pooled.size + ranks, return_inverse=True)[1].reshape(-1)
+    a, b = (widen(side).reshape(-1) for side in (first, second))
+    allowed = 2 * precision(first.dtype).eps * np.bincount(groups, np.abs(a) + np.abs(b))
+    return bool((np.abs(np.bincount(groups, a - b)) <= allowed).all())

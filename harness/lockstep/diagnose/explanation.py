@@ -78,8 +78,13 @@ def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str])
     call, reference = comparison.call, comparison.reference
     if not comparison.session.backends[reference].is_tf:
         return False
-    single, own = trace_call(call.graph, call.values(reference)).named, comparison.results(backend)
-    return all(p in single and p in own and _alike([single[p].array], [own[p]]) for p in paths)
+    named = trace_call(call.graph, call.values(reference)).named
+    sides = [comparison.results(name) for name in (backend, reference)]
+    if not all(path in named and path in sides[0] and path in sides[1] for path in paths):
+        return False
+    single = [named[path].array for path in paths]
+    own, theirs = (_alike(single, [side[path] for path in paths]) for side in sides)
+    return own and not theirs
 
 
 def whose_bug(probe: Probe) -> tuple[Owner, str]:

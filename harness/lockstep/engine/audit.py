@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, is_inexact, same_bits
+from lockstep.arrays import Array, is_inexact, same_bits, widen
 from lockstep.compare import ties
+from lockstep.compare.precision import precision
 from lockstep.compare.values import (
     check_type,
 )
@@ -42,6 +43,7 @@ MAX_BYTES = 4 << 30
 """A call whose intermediates are larger than this is not audited."""
 
 MAX_TURNS = 2000
+MAX_TERMS = 16
 
 
 @dataclass
@@ -171,6 +173,10 @@ class Auditor:
             if error.gave_up:
                 raise
             return [judge.by_default_tolerance(value.name, own[value]) for value in results]
+        if reports[0].fault and _has_folded_constants(step, own):
+            eps = precision(results[0].array.dtype).eps
+            cause = f"{name} adds its constants together first"
+            return [OpReport(imprecise=(eps, cause), sharpness=eps)]
         loops = [part for part in unit if part.op.kind in CONTROL_FLOW]
         if loops and any(r.fault or r.imprecise or r.sharpness > 0.05 for r in reports):
             return self._follow(call, judge, {value.name: own[value] for value in results})
@@ -228,6 +234,30 @@ class Auditor:
                 judge.against_parts(path, actual, to_array(final.get(value, value.tensor)))
             )
         return reports
+
+
+def _has_folded_constants(step: Step, own: Mapping[Value, Array]) -> bool:
+    """Whether a result is that of a chain of additions whose constants were added up first.
+
+    XLA and TensorFlow turn `(x + 1) - 3` into `x + (1 - 3)`, even if they also return `x + 1`.
+    """
+    if step.op.type not in error_model.ADDITIONS or not is_inexact(step.results[0].array.dtype):
+        return False
+    actual, pending = own[step.results[0]], [(1, step.results[0])]
+    terms: list[tuple[Value, Array]] = []
+    while pending and len(terms) < MAX_TERMS:
+        sign, value = pending.pop()
+        if (adder := value.producer) and adder.op.type in error_model.ADDITIONS:
+            first, second = adder.inputs
+            pending += [(sign, first), (-sign if adder.op.type == "Sub" else sign, second)]
+        else:
+            terms.append((value, sign * widen(own.get(value, value.array))))
+    constants = [array for value, array in terms if value.origin in ("literal", "weight")]
+    if pending or len(constants) < 2:
+        return False
+    total, size = sum(array for _, array in terms), sum(map(np.abs, constants))
+    allowed = precision(actual.dtype).eps / 2 * (len(terms) - 2) * (size + np.abs(total))
+    return bool((np.abs(widen(actual) - total) <= allowed).all())
 
 
 def _judged_results(trace: Trace, step: Step) -> list[Value]:

@@ -111,6 +111,10 @@ class OpJudge:
             return self._fault(path, actual, untied) if untied.any() else OpReport()
         if not inexact:
             return self._fault(path, actual, differs)
+        if self.step.op.type in error_model.POOL_GRADIENTS:
+            pooled = self.piece.leaves[self.step.inputs[0]]
+            if ties.moves_between_equals(pooled, actual, right):
+                return OpReport(choice=f"{self.name} may pick any of a window's equal maxima")
         if actual.size >= LARGE_OUTPUT:  # This test needs no simulation.
             if (like_tf := evaluation.against_yardstick(path, actual, right)).passes:
                 return OpReport(sharpness=like_tf.sharpness)
@@ -156,6 +160,10 @@ class OpJudge:
                 f"accumulates in {dtype_name(actual.dtype)}" if narrow else "adds in a poor order"
             )
             sharpness = eps
+        elif op in error_model.ELIMINATIONS:  # One rounded pivot scales all of the result.
+            worst = evaluation.worst(path, WORST_RUNS[1])
+            sharpness = 2 * float(np.linalg.norm(worst)) / max(float(np.linalg.norm(exact)), 1e-300)
+            honest, cause = True, "loses digits to its matrix's condition number"
         elif narrow:
             worst = evaluation.worst(path, WORST_RUNS[1])
             even = residuals.measure(

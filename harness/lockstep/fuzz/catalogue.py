@@ -42,9 +42,13 @@ class FuzzOp:
     """f-strings that give other calls of it."""
 
     @functools.cached_property
+    def is_common(self) -> bool:
+        return self.op.name in _additions()["common"].split()
+
+    @functools.cached_property
     def weight(self) -> float:
         """How often it is drawn. The long expressions of some groups are slow to compile."""
-        if self.op.name in _additions()["common"].split():
+        if self.is_common:
             return 7.0
         return 0.5 if self.op.group in ("FFT", "image", "gradients", "control flow") else 1.0
 
@@ -241,6 +245,11 @@ def fuzz_ops() -> Mapping[str, FuzzOp]:
         plain = dataclasses.replace(op, call=op.call.replace("'", " "))
         found[name] = FuzzOp(plain, (op.call,))
     return found
+
+
+@functools.cache
+def common_ops() -> Sequence[FuzzOp]:
+    return [op for op in fuzz_ops().values() if op.is_common]
 
 
 @functools.cache

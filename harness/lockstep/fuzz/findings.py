@@ -17,7 +17,7 @@ WRONG, CRASH, HANG, UNSUPPORTED = KINDS = "wrong result", "crash", "hang", "unsu
 
 FLAKY, NARROW = "flaky", "narrow integers between ops"
 """Traits that say more than a failure's ops do. One comes and goes, as a race does. The other needs
-8-bit or 16-bit integers to pass from op to op, as when they are kept in wider registers."""
+8-bit or 16-bit integers to pass from op to op in IREE's interpreter, whose registers are wider."""
 
 _ALIKE = (
     "MatMul BatchMatMulV2 BatchMatMulV3 Einsum",

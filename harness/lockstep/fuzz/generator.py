@@ -47,12 +47,13 @@ _UPDATES = (
 class Builder(Draft):
     def grow(self, size: int) -> None:
         """Adds statements until the program has about this many ops, and no more."""
-        steps = self._add_op, self._add_chain, self._add_control_flow, self._add_gradient
+        steps = self._add_op, self._add_pair, self._add_chain, self._add_control_flow
         for _ in range(12 * size):
             if (room := size - self.size) <= 0:
                 break
-            weights = (80, 10 * (room > 4), 2 * (room > 4), 3 * (room > 3), 2)
-            self.random.choices([*steps, self._add_update], weights)[0](self._pick_value(), room)
+            weights = (80, 20 * (room > 1), 10 * (room > 4), 2 * (room > 4), 3 * (room > 3), 2)
+            step = self.random.choices([*steps, self._add_gradient, self._add_update], weights)[0]
+            step(self._pick_value(), room)
 
     def _start(self, shape: Shape, dtype: str, rule: Any = None) -> Value:
         """An input for a chain of ops to start from. It is seldom constant, as all would fold."""
@@ -74,9 +75,31 @@ class Builder(Draft):
 
     def _candidates(self, value: Value) -> list[FuzzOp]:
         """A few ops that may follow this value: first those that have never followed its op."""
-        drawn, tried = self._draw(value.dtype, 40), self._experience.has_tried
-        new = [op for op in drawn if not tried(pair_feature(value.op, op.op.name, True))]
-        return [*new[: 5 * bool(value.op)], *drawn[:3]]
+        drawn, common = self._draw(value.dtype, 40), catalogue.common_ops()
+        offered = drawn
+        if any(op.op.name == value.op for op in common) and self.random.random() < 0.7:
+            taking = [op for op in common if op.inputs_for(value.dtype)]
+            offered = [*self.random.sample(taking, len(taking)), *drawn]
+        new = [op for op in offered if self._is_new_pair(value.op, op)]
+        return [*new[: 8 * bool(value.op)], *drawn[:3]]
+
+    def _is_new_pair(self, first: str, second: FuzzOp) -> bool:
+        pair = pair_feature(first, second.op.name, True)
+        return not (self._experience.has_tried(pair) or pair in self._experience.counts)
+
+    def _add_pair(self, _: Value | None, room: int) -> None:
+        """Two common ops that have never been tried in turn, on an input that suits the second."""
+        pairs = (self.random.choices(catalogue.common_ops(), k=2) for _ in range(8))
+        for first, second in pairs:
+            names = [op.inputs_for(self.dtype) for op in (first, second)]
+            if all(names) and self._is_new_pair(first.op.name, second):
+                is_free = first.is_elementwise or first.op.group == "shape"
+                op, name = (second, names[1][0]) if is_free else (first, names[0][0])
+                rule = first.op.ranges.get(names[0][0]) or second.op.ranges.get(names[1][0])
+                start = self._start(op.new_shape(self.random, name), self.dtype, rule)
+                if value := self._apply(first, start, 1):
+                    self._apply(second, value, 1)
+                return
 
     def _draw(self, dtype: str, count: int) -> list[FuzzOp]:
         """Ops that the backend refuses in this type are mostly left out here, which saves time."""

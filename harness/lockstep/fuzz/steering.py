@@ -26,6 +26,8 @@ _CREDIT = {"op": 0.3, "op type": 0.004, "op shape": 0.05, "pair": 0.02, "type": 
 _FIRST_USE = "first use"
 """The kind of feature that counts how often an op is refused when it first gets some type."""
 
+_SLICE = "slice"
+
 
 def features_of(op: str, dtypes: Iterable[str], shapes: Sequence[Sequence[int]]) -> list[str]:
     """Of an op with inputs of these types and shapes."""
@@ -41,6 +43,12 @@ def features_of(op: str, dtypes: Iterable[str], shapes: Sequence[Sequence[int]])
 def pair_feature(first: str, second: str, feeds: bool) -> str:
     """Of two ops in one program. With `feeds`, the second takes the first's result."""
     return f"pair:{first}>{second}" if feeds else "pair:" + "&".join(sorted([first, second]))
+
+
+def slice_feature(op_types: Iterable[str]) -> str:
+    """Of the TensorFlow ops that a failure came down to. No statement has it. Triage tries such
+    ops first, as many statements may lead to them."""
+    return f"{_SLICE}:{'+'.join(sorted({*op_types}))}"
 
 
 def _bit(feature: str) -> int:
@@ -86,6 +94,10 @@ class Experience:
         counts = (self.counts.get(f, (0, 0)) for f in features if f.startswith(_FIRST_USE))
         return sum((blamed + 0.3) / (agreed + blamed + 2) for agreed, blamed in counts)
 
+    def failed_slices(self) -> list[set[str]]:
+        parts = (feature.partition(":") for feature in self.counts)
+        return [{*ops.split("+")} for kind, _, ops in parts if kind == _SLICE]
+
     def has_tried(self, feature: str) -> bool:
         return bool(self.tried[_bit(feature) // 8] >> _bit(feature) % 8 & 1)
 
@@ -116,7 +128,7 @@ class Experience:
         counts = {name: [int(a), int(b)] for name, (a, b) in data["counts"].items()}
         tried = bytearray(base64.b64decode(data["tried"]))
         if len(tried) != _TRIED_BITS // 8 or any(
-            n.partition(":")[0] not in (*_CREDIT, _FIRST_USE) for n in counts
+            n.partition(":")[0] not in (*_CREDIT, _FIRST_USE, _SLICE) for n in counts
         ):
             raise ValueError("what it learned is cut short or changed")
         return cls(counts, tried)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.arrays import dtype_name
+from lockstep.arrays import dtype_name, same_bits
 from lockstep.backends.registry import BUILT_IN
 from lockstep.diagnose import bug_report, explanation
 from lockstep.diagnose.explanation import Owner
@@ -20,7 +20,7 @@ from lockstep.fuzz import findings
 from lockstep.fuzz.catalogue import kind_of
 from lockstep.fuzz.findings import UNSUPPORTED, Finding
 from lockstep.fuzz.programs import FILE_NAME, Program, Statement
-from lockstep.fuzz.steering import Experience, pair_feature
+from lockstep.fuzz.steering import Experience, pair_feature, slice_feature
 from lockstep.model.op_recording import Step, Trace
 from lockstep.outcome import Stage
 from lockstep.record import manifest
@@ -57,7 +57,7 @@ class Triage:
         reruns = range(
             REPEATS * (stage in (Stage.MISMATCH, Stage.RUN) or _crashed_running(failed, backend))
         )
-        is_flaky = any(failed.session.run(failed.call).stage(backend) is not stage for _ in reruns)
+        is_flaky = not all(_fails_again(failed, backend) for _ in reruns)
 
         @functools.cache
         def located() -> Location:
@@ -78,6 +78,7 @@ class Triage:
         if owner is Owner.NOBODY or (stage is Stage.TIMEOUT and _is_only_slow(located())):
             return None, blamed
         ops = [step.op.type for step in probe.piece.steps]
+        blamed += [slice_feature(ops)] * (stage in (Stage.MISMATCH, Stage.CRASH))
         finding = self._finding(probe.comparison, backend, ops, owner, _trait(probe))
         if self.is_wanted(finding):
             self._write(finding, failed, located())
@@ -110,10 +111,11 @@ class Triage:
         experience: Experience,
         trace: Trace,
     ) -> Iterator[Sequence[Step]]:
-        """The statement that the error names, and those that the steering trusts least.
-
-        For a wrong result: the fewest steps that compute one wrong output.
-        """
+        """First the ops of earlier findings. Then, for a wrong result, the fewest steps that
+        compute one wrong output. Otherwise the statement that the error names, or those that the
+        steering trusts least."""
+        if failed.stage(backend) in (Stage.MISMATCH, Stage.CRASH):
+            yield [step for ops in experience.failed_slices() for step in _joined(trace, ops)]
         if verdict := failed.verdicts.get(backend):
             wrong = (trace.named.get(f.path) for f in verdict.findings if not f.agrees)
             lasts = [value.producer for value in wrong if value and value.producer]
@@ -182,6 +184,26 @@ class Triage:
         return location
 
 
+def _fails_again(failed: Comparison, backend: str) -> bool:
+    """The same bits need no second verdict, which may have taken an audit."""
+    again = failed.session.run(failed.call)
+    if not (failed.failures or again.failures):
+        results = [(failed.results(name), again.results(name)) for name in failed.outcomes]
+        if all(same_bits(value, new[path]) for old, new in results for path, value in old.items()):
+            return True
+    return again.stage(backend) is failed.stage(backend)
+
+
+def _joined(trace: Trace, op_types: set[str]) -> list[Step]:
+    """The steps of these types that pass values to one another, if each type has one."""
+    steps = [step for step in trace.steps if step.op.type in op_types]
+    if len(op_types) > 1:
+        pairs = [(value.producer, step) for step in steps for value in step.inputs]
+        fed = [(a, b) for a, b in pairs if a and a.op.type in op_types - {b.op.type}]
+        steps = [step for pair in fed for step in pair]
+    return steps if {step.op.type for step in steps} == op_types else []
+
+
 def _crashed_running(failed: Comparison, backend: str) -> bool:
     signature = failed.signature(backend)
     return bool(signature and signature.stage is Stage.CRASH and not signature.compiler_pass)
@@ -206,7 +228,7 @@ def _is_only_slow(location: Location) -> bool:
 
 
 def _trait(probe: Probe) -> str:
-    """`empty`, `NARROW`, or else the kind of number that the slice's ops first get."""
+    """`empty`, `NARROW`, or for a single op the kind of number that it gets."""
     steps = probe.piece.steps
     values = [
         value for step in steps for value in (*step.inputs, *step.results) if not value.opaque
@@ -218,9 +240,11 @@ def _trait(probe: Probe) -> str:
         v.array for step in steps for v in step.inputs if v.producer in steps and not v.opaque
     )
     is_narrow = any(array.dtype.kind in "iu" and array.itemsize < 4 for array in passed)
-    if is_narrow and probe.signature.kind == "value":
+    session, backend = probe.comparison.session, probe.signature.backend
+    is_vmvx = session.backends[backend].factory == BUILT_IN["iree_interpreter"]
+    if is_vmvx and is_narrow and probe.signature.kind == "value":
         return findings.NARROW
-    return kind_of(dtype_name(data[0].dtype)) if data else ""
+    return kind_of(dtype_name(data[0].dtype)) if data and len(steps) == 1 else ""
 
 
 def _blamed(statements: Sequence[Statement]) -> list[str]:

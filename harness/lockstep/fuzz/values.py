@@ -29,6 +29,8 @@ def new_values(random: Random, shape: Shape, dtype: str, rule: Any = None) -> Ar
     low, high = rule or RANGE
     if high - low > 2 * (RANGE[1] - RANGE[0]) and random.random() < 0.8:
         low, high = max(low, RANGE[0]), min(high, RANGE[1])
+    if is_inexact(kind):
+        low, high = max(low, -LARGEST), min(high, LARGEST)
     values = draw(numbers, (low, high), size, kind)
     special = [n for n in (0, 1, 1, -1, 2, 0.5) if low <= n <= high and (n >= 0 or dtype[0] != "u")]
     if style < 0.1 and special:  # Compilers simplify a product with ones, or a sum with zeros.

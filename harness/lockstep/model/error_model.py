@@ -92,6 +92,10 @@ JUMPS = frozenset(
 )
 """Ops whose float result can jump when an input barely moves. So can any other type's."""
 
+ELIMINATIONS = frozenset({"MatrixDeterminant", "MatrixInverse", "MatrixSolve"})
+
+POOL_GRADIENTS = frozenset({"MaxPool3DGrad", "MaxPoolGrad", "MaxPoolGradV2"})
+
 SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 OPEN_ZERO_SIGN = SUMS | frozenset(
@@ -140,6 +144,8 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
     if op in ("Svd", "SelfAdjointEigV2") and result.ndim < inputs[0].ndim:
         # Iterating stops at a tolerance that is relative to the largest value.
         error = error + 8 * size.max(-1, keepdims=True)
+    if op in ELIMINATIONS:
+        error = error + _elimination_error(inputs[0], size)
     if op in _FLUSHING and node.attr["T"].type == _FLOAT16:
         error = error + flushed(op, size) * 2.0**11
     if op.startswith("FakeQuant"):
@@ -150,6 +156,17 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
     return np.asarray(error)
+
+
+def _elimination_error(matrix: Array, size: Array) -> Array:
+    """Gaussian elimination loses digits in proportion to the matrix's condition number."""
+    if not (matrix.size and np.isfinite(matrix).all()):
+        return np.zeros(())
+    condition = np.nan_to_num(np.linalg.cond(matrix, "fro").real, posinf=0)
+    if size.ndim < matrix.ndim:
+        return np.asarray(condition * size)
+    typical = np.sqrt(np.mean(size**2, (-2, -1), keepdims=True) / matrix.shape[-1])
+    return np.asarray(np.asarray(condition)[..., None, None] * typical)
 
 
 def flushed(op: str, size: Array) -> Array:
