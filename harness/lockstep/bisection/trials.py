@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from lockstep.engine import messages
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, first_line
-from lockstep.outcome import Signature, Stage
+from lockstep.outcome import Failure, Signature, Stage
 from lockstep.record.results import Results
 from lockstep.report.tables import change
 from lockstep.settings import Settings
@@ -80,18 +81,20 @@ class RecordedFailure:
                     )
                 if signature := comparison.signature(spec.name):
                     why = f"{signature.stage}: {messages.one_line(comparison, spec.name)}"
-                    return Trial(
-                        Answer.BAD if self._is_same(signature) else Answer.SKIPPED, why, signature
-                    )
+                    is_same = self._is_same(signature, comparison.failures.get(spec.name))
+                    return Trial(Answer.BAD if is_same else Answer.SKIPPED, why, signature)
             return Trial(Answer.GOOD)
         finally:
             session.client(spec.name).stop()
 
-    def _is_same(self, signature: Signature) -> bool:
-        """Frames and passes get new names between releases, so only a refusal's words count."""
+    def _is_same(self, signature: Signature, now: Failure | None) -> bool:
+        """Frames and passes get new names between releases, and damaged memory can raise any
+        signal. So only a refusal's words count, and which process crashed while doing what."""
         failure = self.recorded.failures.get(self.backend)
         if signature.stage is not self.stage or not failure:
             return signature.stage is self.stage
+        if self.stage is Stage.CRASH and now:
+            return len({re.sub(r"SIG\w+ \(.*?\)", "", f.summary) for f in (failure, now)}) == 1
         is_refusal = self.stage in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)
         return (
             not is_refusal or signature.kind == Signature.of_error(self.stage, failure.summary).kind
@@ -142,6 +145,9 @@ class Slowdown:
 
 
 def table_of(tried: Sequence[Mapping[str, Any]]) -> list[str]:
-    return console.table(
-        [(t["name"], t["answer"], t["why"] and first_line(t["why"], 200)) for t in tried], indent=2
-    )
+    rows, last = [], ""
+    for entry in tried:
+        why = entry["why"] and first_line(entry["why"], 200)
+        rows.append((entry["name"], entry["answer"], "the same" if why and why == last else why))
+        last = why
+    return console.table(rows, indent=2)

@@ -125,11 +125,14 @@ def _describe(library: Any, handle: Any) -> VulkanDevice | None:
 
 
 def _runtime_uri(uuid: str) -> str | None:
-    """IREE 3.14 also lists the devices that it refuses to open, with a mark after their names."""
+    """IREE 3.14 also lists the devices that it refuses to open, with a mark after their names.
+
+    Before 3.12 it does not list lavapipe, and yet opens it by its bare UUID.
+    """
     for entry in runtime.api().get_cached_hal_driver("vulkan").query_available_devices():
         if uuid in entry["path"].replace("-", "").lower():
             return None if "[below baseline]" in entry["name"] else f"vulkan://{entry['path']}"
-    return None
+    return f"vulkan://{uuid}"
 
 
 def choose(found: list[VulkanDevice], wanted: str | None) -> VulkanDevice:
@@ -162,6 +165,8 @@ def target_attribute(sample: str, device: VulkanDevice, keep_features: bool = Fa
     # IREE compiles subgroup operations for one size, and they give wrong sums at any other.
     operations = device.subgroup_operations if len(set(device.subgroup_sizes)) == 1 else "none"
     subgroup = f"subgroup = {operations}, subgroup_size_choices = [{device.subgroup_sizes[0]}]"
+    if re.search(r"\bdot = ", found[1]):  # Before 3.7, IREE requires these two.
+        subgroup += ", dot = none, mma = []"
     target, count = re.subn(r"wgp = <[^<>]*>", f"wgp = <{device.limits}, {subgroup}>", found[1])
     if not keep_features:
         target = re.sub(r"spirv:v[\d.]+", f"spirv:v{device.spirv}", target)
