@@ -2,7 +2,8 @@
 
 Usage:
     pip install --no-deps --target=nnsmith_lib nnsmith==0.1.0
-    pip install --target=nnsmith_lib z3-solver==4.12.2.0 appdirs hydra-core multipledispatch
+    pip install --target=nnsmith_lib z3-solver==4.12.2.0 'setuptools<80'
+    pip install --target=nnsmith_lib appdirs hydra-core multipledispatch
     PYTHONPATH=nnsmith_lib python benchmarks/fuzz/against_nnsmith.py OUT [--seconds=600] [--seed=0]
 
 Both sides' programs are judged, located, reduced and grouped by the same code. NNSmith first gets

@@ -8,6 +8,8 @@ import pytest
 import tensorflow as tf
 
 from lockstep.backends.iree.compiler import installed
+from lockstep.diagnose.reduced_code import raw_op_call
+from lockstep.model.interpreter import Op
 
 f32, NAN = np.float32, np.nan
 
@@ -306,6 +308,21 @@ def test_a_script_that_does_not_show_the_fault_is_not_kept(fail, cli):
 
 
 def test_the_script_for_tflite_needs_no_lockstep(fail, cli):
-    folder = fail(lambda x: tf.math.is_inf(x), [f32([np.inf])], "tflite")
-    assert "reproduce.py was run, and shows the fault" in cli("reduce", folder)[1]
+    """TFLite overwrites one of a loop's values before it copies it to the other."""
+
+    def swap(x, count):
+        body = lambda n, a, b: (n + 1, tf.cos(b), a)  # noqa: E731
+        return tf.while_loop(lambda n, *_: n < count, body, (0, x, x + 1))[1:]
+
+    folder = fail(swap, [f32(1), np.int32(2)], "tflite")
+    assert (
+        "reproduce.py was run, and shows the fault"
+        in cli("reduce", folder, "--time_budget=0.001")[1]
+    )
     assert "lockstep" not in (folder / "reduced" / "reproduce.py").read_text().lower()
+
+
+def test_the_code_for_a_squeeze_keeps_its_axis():
+    graph = tf.function(lambda: tf.squeeze(tf.ones([1, 1]), [1])).get_concrete_function().graph
+    op = Op.of("main", graph.get_operation_by_name("Squeeze").node_def)
+    assert raw_op_call(op, ["x"], named=False) == "tf.raw_ops.Squeeze(input=x, axis=[1])"

@@ -142,9 +142,10 @@ def fake_quant(x):
         (lambda x: tf.bitwise.left_shift(x, x), np.int8([8]), np.int8([7])),
         (lambda i: tf.tensor_scatter_nd_update([0, 0], i, [1, 2]), [[1], [1]], [[1], [0]]),
         (lambda i: tf.math.in_top_k(i, [[1.0, 2.0]], 1), [2], [1]),
+        (lambda x: tf.reduce_mean(x, 1), np.ones((1, 0), np.int32), np.ones((0, 1), np.int32)),
         (fake_quant, f32([1]), None),
     ],
-    ids=["root at zero", "shift", "one index twice", "no such class", "zero point"],
+    ids=["root at zero", "shift", "one index twice", "no such class", "empty mean", "zero point"],
 )
 def test_undefined_behaviour_is_told_from_defined(function, undefined, defined):
     def deeds(value):

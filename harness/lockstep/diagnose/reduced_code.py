@@ -68,7 +68,8 @@ def on_backend(module, inputs, folder):
 {runner}
 
 {inputs}inputs = [{names}]
-expected = tf.nest.flatten(Reduced().f(*inputs))
+module = Reduced()
+expected = tf.nest.flatten(module.f(*inputs))
 with tempfile.TemporaryDirectory() as folder:
     actual = on_backend(Reduced(), inputs, folder)
 for number, pair in enumerate(zip(expected, actual, strict=True)):
@@ -226,8 +227,10 @@ def raw_op_call(op: Op, inputs: Sequence[str], named: bool = True) -> str:
         group = [next(remaining) for _ in range(1 if count is None else count)]
         given[parameter] = group[0] if count is None else f"[{', '.join(group)}]"
     for parameter in parameters[len(given) :]:
-        if parameter in op.attrs:
-            given[parameter] = repr(op.attrs[parameter])
+        # This is the only attribute that has another name in Python.
+        attribute = "squeeze_dims" if (op.type, parameter) == ("Squeeze", "axis") else parameter
+        if attribute in op.attrs:
+            given[parameter] = repr(op.attrs[attribute])
     if named:
         given["name"] = repr(op.node.name)
     return f"tf.raw_ops.{op.type}({', '.join(f'{key}={text}' for key, text in given.items())})"

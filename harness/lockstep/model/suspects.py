@@ -16,7 +16,7 @@ _MAX_STEPS = 100_000
 _SHIFTS = ("LeftShift", "RightShift")
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs"
 _OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
-_WATCHED = {"Cast", "InTopKV2", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}
+_WATCHED = {"Cast", "InTopKV2", "Mean", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}
 
 
 def _describe(graph: Graph, function: str, name: str, op_type: str) -> str:
@@ -71,6 +71,10 @@ def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
         targets = to_array(inputs[1])
         if ((targets < 0) | (targets >= to_array(inputs[0]).shape[-1])).any():
             return "has a target that is not one of the classes"
+    elif op.type == "Mean" and op.input_types[0].is_integer:
+        shape, axes = inputs[0].shape, to_array(inputs[1]).reshape(-1)
+        if any(shape[axis] == 0 for axis in axes):
+            return "averages no integers, and so divides by zero"
     elif op.type == "SqrtGrad":
         if ((to_array(inputs[0]) == 0) & (to_array(inputs[1]) == 0)).any():
             return "multiplies the infinite slope of a square root at zero by zero"
