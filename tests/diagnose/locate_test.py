@@ -127,6 +127,17 @@ def test_a_real_bug_is_located_to_its_op_and_line(locate, function, args, backen
     assert whose in found["whose_bug"]
 
 
+def test_ops_that_only_compute_constant_axes_are_left_out(locate):
+    """TFLite swaps this division's operands, but only if the permutation is a constant."""
+
+    def function(x):
+        axes = tf.concat([tf.range(1, 2), tf.range(1)], 0)
+        return 2 / tf.transpose(x, axes)
+
+    found = locate(function, [f32([[1, 3, 5], [7, 9, 11]])], "tflite")
+    assert found["types"] == ["Transpose", "RealDiv"]
+
+
 def test_a_crash_is_located(locate):
     def function(x, ids):
         return tf.math.unsorted_segment_sum(tf.sin(x + 1) * 2, ids * 1, 2)

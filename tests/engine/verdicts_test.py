@@ -11,6 +11,7 @@ import tensorflow as tf
 import lockstep
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare import ties
+from lockstep.engine import audit
 from lockstep.engine.evaluation import Evaluation
 from lockstep.settings import resolve
 
@@ -174,6 +175,51 @@ RIGHT_ON_XLA = {
 def test_what_xla_may_do_agrees(function, x):
     result = lockstep.compare_backends(function, x, backends=["tf_xla"])
     assert not np.array_equal(*(result.outcomes[name].outputs[0] for name in ("tf", "tf_xla")))
+    assert result.agrees, result
+
+
+@pytest.mark.parametrize("then", [tf.identity, tf.floor])
+def test_a_product_may_be_added_before_it_is_rounded(then):
+    """On a CPU with fused multiply-add, XLA's result is not zero at each row's maximum."""
+
+    def function(x):
+        product = x * x[0]
+        return then(product - tf.reduce_max(product, -1, keepdims=True))
+
+    result = lockstep.compare_backends(function, normal(F32, 8, 8), backends=["tf_xla"])
+    assert result.agrees, result
+
+
+@pytest.mark.parametrize("divide", [tf.math.floordiv, tf.truncatediv])
+@pytest.mark.parametrize("x, y, agrees", [(1, 0.1, True), (1, 0.11, False), (6, 3, False)])
+def test_a_quotient_that_rounds_to_a_whole_number_is_a_tie(divide, x, y, agrees):
+    """The float32 that is nearest to 0.1 goes into 1 just under ten times."""
+    result = lockstep.compare_backends(divide, F32([x]), F32([y]), backends=[spoiled("y - 1")])
+    assert result.agrees == agrees, result
+
+
+@pytest.mark.parametrize("y, agrees", [(0.1, True), (0.11, False)])
+def test_a_remainder_may_follow_a_rounded_quotient(y, agrees):
+    backends = [spoiled("0 * y")]
+    result = lockstep.compare_backends(tf.math.floormod, F32([1]), F32([y]), backends=backends)
+    assert result.agrees == agrees, result
+
+
+@pytest.mark.parametrize("change, agrees", [("y - 1", True), ("y - 3", False)])
+def test_an_earlier_tie_counts_where_no_audit_can_run(monkeypatch, change, agrees):
+    monkeypatch.setattr(audit, "MAX_BYTES", 0)
+    x, backends = np.full(4000, 1e-4, F32), [spoiled(change)]
+    result = lockstep.compare_backends(
+        lambda x: tf.floor(tf.floor(tf.cos(x))), x, backends=backends
+    )
+    assert result.agrees == agrees, result
+
+
+def test_a_sliding_sum_may_keep_the_rounding_of_values_that_have_left_it():
+    x = normal(F32, 1, 4, 4, 32) * np.repeat(F32([100, 0.1]), 16)
+    result = lockstep.compare_backends(tf.nn.local_response_normalization, x, backends=["tflite"])
+    tf_result, own = (result.outcomes[name].outputs[0] for name in ("tf", "tflite"))
+    assert np.abs(own / tf_result - 1).max() > 1e-4
     assert result.agrees, result
 
 

@@ -12,7 +12,13 @@ from lockstep.corpus.ops import all_ops
 from lockstep.engine.session import Session
 from lockstep.fuzz import catalogue, generator, mutation
 from lockstep.fuzz.generator import Builder
-from lockstep.fuzz.steering import Experience, features_of, pair_feature
+from lockstep.fuzz.steering import (
+    ENOUGH_TRIES,
+    Experience,
+    features_of,
+    feeding_features,
+    pair_feature,
+)
 from lockstep.settings import resolve
 
 
@@ -96,6 +102,16 @@ def test_a_refused_op_is_dropped_in_that_type_alone():
     assert min(chance("erf", "float32"), chance("exp", "float16")) > 0.5
 
 
+def test_a_result_that_fails_after_many_ops_is_no_longer_passed_on():
+    experience = Experience()
+    experience.learn(feeding_features("relu", "add") * 200, [])
+    for second in ("reshape", "pad", "erf", "slice"):
+        experience.learn([], feeding_features("boolean_mask", second) * 3)
+    experience.learn([], feeding_features("relu", "erf") * 3)
+    assert experience.chance(feeding_features("boolean_mask", "tanh")) < 0.1
+    assert experience.chance(feeding_features("relu", "tanh")) > 0.9
+
+
 def test_programs_avoid_what_was_at_fault(programs):
     def features_in(programs):
         return [f for program in programs for s in program.statements for f in s.features]
@@ -111,7 +127,8 @@ def test_programs_turn_to_pairs_that_are_untried(programs):
         return {f for s in program.statements for f in s.features if f.startswith("pair:")}
 
     experience, names = experienced(), catalogue.fuzz_ops()
-    experience.learn([pair_feature(a, b, True) for a in names for b in names if b < "m"], [])
+    tried = [pair_feature(a, b, True) for a in names for b in names if b < "m"]
+    experience.learn(tried * ENOUGH_TRIES, [])
 
     def tried_share(programs):
         seconds = [pair.partition(">")[2] for program in programs for pair in pairs_in(program)]

@@ -13,7 +13,7 @@ from lockstep.arrays import Array, widen
 from lockstep.compare.precision import precision
 
 _COMPARISONS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual"}
-_STEPS: dict[str, Callable[[Array], Array]] = {
+STEPS: dict[str, Callable[[Array], Array]] = {
     "Floor": np.floor,
     "Ceil": np.ceil,
     "Round": np.rint,
@@ -21,8 +21,11 @@ _STEPS: dict[str, Callable[[Array], Array]] = {
     "Sign": np.sign,
     "Cast": np.trunc,
 }
-DIRECT = frozenset({*_COMPARISONS, *_STEPS, "ArgMax", "ArgMin", "TopKV2"})
+DIRECT = frozenset({*_COMPARISONS, *STEPS, "ArgMax", "ArgMin", "TopKV2"})
 """The ops whose answers `margins` can check."""
+
+QUOTIENTS = {"FloorDiv": "Floor", "TruncateDiv": "Cast"}
+"""On floats, each is a division and then this op of `DIRECT`."""
 
 DECOMPOSITIONS = frozenset({"Svd", "Qr", "SelfAdjointEigV2"})
 
@@ -48,8 +51,8 @@ def margins(
     with np.errstate(all="ignore"):
         if op in _COMPARISONS:
             needed, allowed = np.abs(x - inputs[1]), room + allowances[1]
-        elif op in _STEPS:
-            needed, allowed = _distance_to_step(_STEPS[op], widen(answers), x, room), room
+        elif op in STEPS:
+            needed, allowed = _distance_to_step(STEPS[op], widen(answers), x, room), room
         elif op == "TopKV2":
             needed, allowed = _ranking_margins(answers, x, room)
         else:

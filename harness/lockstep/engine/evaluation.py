@@ -191,7 +191,8 @@ class Evaluation:
 
     @functools.cached_property
     def regrouped(self) -> Evaluation:
-        """The same call, where a good kernel may also do a chain of additions in another order."""
+        """The same call, where a good kernel may also do a chain of additions in another order,
+        or add a product before it is rounded."""
         other = copy.copy(self)
         other._regroups, other._deviations = True, {}
         vars(other).pop("_typical", None)

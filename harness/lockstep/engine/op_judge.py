@@ -277,6 +277,8 @@ def near_audited(
     decides = float64.DECISION in evaluation.run.marks[path]
     if margins := evaluation.margins(path, actual):
         wrong &= ~margins.tied
+        if wrong.any() and (regrouped := evaluation.regrouped.margins(path, actual)):
+            wrong &= ~regrouped.tied
     elif is_inexact(actual.dtype):
         if (
             special := special_values_differ(actual, audited) & special_values_differ(actual, right)

@@ -264,9 +264,14 @@ class _Case:
         evaluation, path, actual = self._evaluation, self._path, self._actual
         reason, right = f"No audit could settle it: {why}.", evaluation.tf_results[path]
         if not is_inexact(actual.dtype) or path in evaluation.run.decided:
-            wrong = (actual != right).reshape(-1) & (evaluation.worst(path, WORST_RUNS[1]) == 0)
+            run, worst = evaluation.run, evaluation.worst(path, WORST_RUNS[1])
+            tied = worst > 0
             if margins := evaluation.margins(path, actual):
-                wrong = (actual != right).reshape(-1) & ~(margins.needed < 8 * margins.allowed)
+                # The margins are of the last decision alone. An earlier one may have been the tie.
+                tied &= any(float64.DECISION in run.marks[key] for key in run.decided[path].inputs)
+                tied &= np.abs(widen(actual) - widen(run.results[path])).reshape(-1) <= worst
+                tied |= margins.needed < 8 * margins.allowed
+            wrong = (actual != right).reshape(-1) & ~tied
             notes = (self._ties_note(int(np.sum(actual != right))),)
             return self._mismatch(reason, wrong) if wrong.any() else Ruling(True, notes=notes)
         if evaluation.reference_is_off(path, right):

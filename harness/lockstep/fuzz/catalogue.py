@@ -66,6 +66,11 @@ class FuzzOp:
             len(shapes) == 1 and shapes[0] for shapes in self.op.shapes.values()
         )
 
+    @property
+    def has_windows(self) -> bool:
+        """Such kernels take ranks and windows that TensorFlow refuses when it traces them."""
+        return self.op.group == "convolution and pooling"
+
     @functools.cached_property
     def _kinds(self) -> set[str]:
         kinds = {*map(kind_of, self.op.dtypes)}
@@ -101,13 +106,14 @@ class FuzzOp:
             has_broadcast = "broadcast" in self.op.shapes
             others = (_broadcast(random, shape) if has_broadcast else shape for _ in INPUTS)
             return {**dict(zip(self.op.inputs, others, strict=False)), name: shape}
-        if not examples:
-            takes_any = self.forms and len({*self.examples[0].values()}) == 1
-            return dict.fromkeys(self.op.inputs, shape) if takes_any else None
+        if not (examples or ((self.forms or self.is_common) and not self.has_windows)):
+            return None
+        # For a rank that no example has, the last axes are matched, and TensorFlow decides.
+        examples = examples or self.examples
         example = random.choice([own for own in examples if 1 not in own[name]] or examples)
         if len({*example.values()}) == 1:
             return dict.fromkeys(self.op.inputs, shape)
-        sizes = dict(zip(example[name], shape, strict=True))
+        sizes = dict(zip(example[name][::-1], shape[::-1], strict=False))
         return {**_resized(random, example, sizes, small=True), name: shape}
 
     def new_shape(self, random: Random, name: str) -> Shape:

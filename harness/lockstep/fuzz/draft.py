@@ -29,7 +29,7 @@ from lockstep.fuzz.programs import (
     Program,
     Statement,
 )
-from lockstep.fuzz.steering import Experience, features_of, pair_feature
+from lockstep.fuzz.steering import Experience, features_of, feeding_features, pair_feature
 from lockstep.model.runtime import to_array, to_tensor
 
 MEAN_RISK = 0.15
@@ -220,7 +220,9 @@ class Draft:
             operands[other] = self._operand(shapes[other], FIXED_TYPES.get(other, dtype), rule)
         typed = [v.dtype for n, v in operands.items() if n not in FIXED_TYPES] or op.op.dtypes[:1]
         features = features_of(op.op.name, typed, [v.shape for v in operands.values()])
-        features += [pair_feature(v.op, op.op.name, True) for v in operands.values() if v.op]
+        features += [
+            f for v in operands.values() if v.op for f in feeding_features(v.op, op.op.name)
+        ]
         if op.is_elementwise and len({v.shape for v in operands.values()}) > 1:
             features.append(f"op shape:{op.op.name} broadcast")
         # A cast's type is in its call.
@@ -228,4 +230,7 @@ class Draft:
             f"op type:{op.op.name} to {d}" for d in DTYPES if f"tf.{d})" in call and op.forms
         ]
         text = INPUT_NAME.sub(lambda found: operands[found[0]].text, call)
-        return self.attempt(text, [op.op.name], features) if name in used else None
+        trial = self.attempt(text, [op.op.name], features) if name in used else None
+        if trial and op.has_windows and 0 in trial.results[0].shape[1:]:
+            return None
+        return trial

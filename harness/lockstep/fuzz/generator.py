@@ -16,7 +16,7 @@ from lockstep.fuzz.programs import (
     VARIABLE,
     Program,
 )
-from lockstep.fuzz.steering import features_of, pair_feature
+from lockstep.fuzz.steering import ENOUGH_TRIES, features_of, feeding_features, pair_feature
 from lockstep.model.runtime import to_tensor
 
 MIN_OPS, MAX_OPS = 2, 50
@@ -74,25 +74,31 @@ class Builder(Draft):
         return self.random.choice(self._values) if self._values and chance < 0.88 else None
 
     def _candidates(self, value: Value) -> list[FuzzOp]:
-        """A few ops that may follow this value: first those that have never followed its op."""
+        """A few ops that may follow this value: first those that have seldom followed its op."""
         drawn, common = self._draw(value.dtype, 40), catalogue.common_ops()
-        offered = drawn
+        offered = [op for op in drawn if value.op and not self._tries(value.op, op)]
         if any(op.op.name == value.op for op in common) and self.random.random() < 0.7:
             taking = [op for op in common if op.inputs_for(value.dtype)]
-            offered = [*self.random.sample(taking, len(taking)), *drawn]
-        new = [op for op in offered if self._is_new_pair(value.op, op)]
-        return [*new[: 8 * bool(value.op)], *drawn[:3]]
+            tries = {
+                op: self._tries(value.op, op) for op in self.random.sample(taking, len(taking))
+            }
+            offered[:0] = sorted(
+                (op for op in tries if tries[op] < ENOUGH_TRIES), key=tries.__getitem__
+            )
+        return [*offered[:8], *drawn[:3]]
 
-    def _is_new_pair(self, first: str, second: FuzzOp) -> bool:
+    def _tries(self, first: str, second: FuzzOp) -> int:
+        """A pair that has been at fault needs no more."""
         pair = pair_feature(first, second.op.name, True)
-        return not (self._experience.has_tried(pair) or pair in self._experience.counts)
+        return ENOUGH_TRIES if pair in self._experience.counts else self._experience.tries(pair)
 
     def _add_pair(self, _: Value | None, room: int) -> None:
-        """Two common ops that have never been tried in turn, on an input that suits the second."""
-        pairs = (self.random.choices(catalogue.common_ops(), k=2) for _ in range(8))
-        for first, second in pairs:
+        """Two common ops that have seldom been tried in turn, on an input that suits the second."""
+        pairs = [tuple(self.random.choices(catalogue.common_ops(), k=2)) for _ in range(24)]
+        tries = {pair: self._tries(pair[0].op.name, pair[1]) for pair in pairs}
+        for first, second in sorted(tries, key=tries.__getitem__):
             names = [op.inputs_for(self.dtype) for op in (first, second)]
-            if all(names) and self._is_new_pair(first.op.name, second):
+            if all(names) and tries[first, second] < ENOUGH_TRIES:
                 is_free = first.is_elementwise or first.op.group == "shape"
                 op, name = (second, names[1][0]) if is_free else (first, names[0][0])
                 rule = first.op.ranges.get(names[0][0]) or second.op.ranges.get(names[1][0])
@@ -146,7 +152,7 @@ class Builder(Draft):
         else:
             return None
         features = features_of(name, [value.dtype], [value.shape])
-        trial = self.attempt(text, [name], [*features, pair_feature(value.op, name, True)])
+        trial = self.attempt(text, [name], [*features, *feeding_features(value.op, name)])
         return self.add(trial)[0] if trial else None
 
     def _add_chain(self, value: Value | None, room: int) -> None:

@@ -15,7 +15,7 @@ from lockstep.fuzz.catalogue import DTYPES
 from lockstep.fuzz.draft import Value
 from lockstep.fuzz.generator import MAX_OPS, MIN_OPS, Builder
 from lockstep.fuzz.programs import ARGUMENT, CONSTANT, VARIABLE, Program
-from lockstep.fuzz.steering import features_of, pair_feature
+from lockstep.fuzz.steering import features_of, feeding_features
 from lockstep.model import op_recording
 from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, trace_call
 from lockstep.model.suspects import is_random
@@ -96,7 +96,7 @@ def mutate(builder: Builder, steps: Sequence[Step]) -> Program:
                     continue
         name = step.op.type
         features = features_of(name, [v.dtype for v in inputs], [v.shape for v in inputs])
-        features += [pair_feature(value.op, name, True) for value in inputs if value.op]
+        features += [f for value in inputs if value.op for f in feeding_features(value.op, name)]
         text = raw_op_call(step.op, [value.text for value in inputs], named=False)
         if trial := builder.attempt(text, [name], features):
             results = builder.add(trial)

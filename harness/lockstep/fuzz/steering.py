@@ -20,7 +20,14 @@ from lockstep.corpus.ops import all_cases
 _TRIED_BITS = 1 << 19
 """The features that have agreed are remembered as bits, by their hashes, so memory stays flat."""
 
-_CREDIT = {"op": 0.3, "op type": 0.004, "op shape": 0.05, "pair": 0.02, "type": 4.0, "shape": 4.0}
+ENOUGH_TRIES = 3
+"""How often a pair of common ops is tried before it is left to chance. Once is too few, as each op
+has several forms and types."""
+
+_CREDIT = {
+    **{"op": 0.3, "op type": 0.004, "op shape": 0.05, "pair": 0.02},
+    **{"type": 4.0, "shape": 4.0, "after": 8.0},
+}
 """For each kind of feature, the successes that it starts with. A broad one takes longer to lose."""
 
 _FIRST_USE = "first use"
@@ -45,14 +52,22 @@ def pair_feature(first: str, second: str, feeds: bool) -> str:
     return f"pair:{first}>{second}" if feeds else "pair:" + "&".join(sorted([first, second]))
 
 
+def feeding_features(first: str, second: str) -> list[str]:
+    """Of an op that takes another's result. One is for all that follows the first op, so that a
+    result which no op can take, such as one of a size that depends on data, is left alone."""
+    return [pair_feature(first, second, True), f"after:{first}"]
+
+
 def slice_feature(op_types: Iterable[str]) -> str:
     """Of the TensorFlow ops that a failure came down to. No statement has it. Triage tries such
     ops first, as many statements may lead to them."""
     return f"{_SLICE}:{'+'.join(sorted({*op_types}))}"
 
 
-def _bit(feature: str) -> int:
-    return zlib.crc32(feature.encode()) % _TRIED_BITS
+def _bit(feature: str, earlier_tries: int) -> tuple[int, int]:
+    """Its byte, and its mask there."""
+    byte, bit = divmod(zlib.crc32(f"{feature} {earlier_tries}".encode()) % _TRIED_BITS, 8)
+    return byte, 1 << bit
 
 
 @dataclass
@@ -78,7 +93,9 @@ class Experience:
 
     def learn(self, agreed: Iterable[str], blamed: Iterable[str]) -> None:
         for feature in agreed:
-            self.tried[_bit(feature) // 8] |= 1 << _bit(feature) % 8
+            if (tries := self.tries(feature)) < ENOUGH_TRIES:
+                byte, mask = _bit(feature, tries)
+                self.tried[byte] |= mask
             if feature in self.counts or not feature.startswith("pair:"):
                 self.counts.setdefault(feature, [0, 0])[0] += 1
         for feature in blamed:
@@ -86,7 +103,7 @@ class Experience:
 
     def first_uses(self, features: Iterable[str]) -> list[str]:
         """One more feature for each op that has not yet agreed in its type."""
-        untried = (f for f in features if f.startswith("op type:") and not self.has_tried(f))
+        untried = (f for f in features if f.startswith("op type:") and not self.tries(f))
         return [f"{_FIRST_USE}:{feature.rpartition(' ')[2]}" for feature in untried]
 
     def risk(self, features: Iterable[str]) -> float:
@@ -98,8 +115,13 @@ class Experience:
         parts = (feature.partition(":") for feature in self.counts)
         return [{*ops.split("+")} for kind, _, ops in parts if kind == _SLICE]
 
-    def has_tried(self, feature: str) -> bool:
-        return bool(self.tried[_bit(feature) // 8] >> _bit(feature) % 8 & 1)
+    def tries(self, feature: str) -> int:
+        """How often it has agreed, up to `ENOUGH_TRIES`."""
+        for tries in range(ENOUGH_TRIES):
+            byte, mask = _bit(feature, tries)
+            if not self.tried[byte] & mask:
+                return tries
+        return ENOUGH_TRIES
 
     def chance(self, features: Iterable[str]) -> float:
         """How likely a statement with these features is to be kept. It is never quite zero."""

@@ -20,7 +20,7 @@ from lockstep.fuzz import findings
 from lockstep.fuzz.catalogue import kind_of
 from lockstep.fuzz.findings import UNSUPPORTED, Finding
 from lockstep.fuzz.programs import FILE_NAME, Program, Statement
-from lockstep.fuzz.steering import Experience, pair_feature, slice_feature
+from lockstep.fuzz.steering import Experience, feeding_features, pair_feature, slice_feature
 from lockstep.model.op_recording import Step, Trace
 from lockstep.outcome import Stage
 from lockstep.record import manifest
@@ -253,6 +253,6 @@ def _blamed(statements: Sequence[Statement]) -> list[str]:
         return list(statements[0].features)
     pairs = [(a, b) for n, b in enumerate(statements) for a in statements[:n]]
     fed = [(a, b) for a, b in pairs if not a.results.keys().isdisjoint(b.reads)]
-    return list(
-        dict.fromkeys(pair_feature(a.ops[-1], b.ops[-1], bool(fed)) for a, b in fed or pairs)
-    )
+    features = [f for a, b in fed for f in feeding_features(a.ops[-1], b.ops[-1])]
+    together = (pair_feature(a.ops[-1], b.ops[-1], False) for a, b in pairs)
+    return list(dict.fromkeys(features or together))

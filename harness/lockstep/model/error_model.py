@@ -36,6 +36,9 @@ ROUNDED_ONCE = frozenset(
 
 ADDITIONS = frozenset({"Add", "AddV2", "Sub"})
 
+PRODUCTS = frozenset({"Mul", "RealDiv", "Square"})
+"""A fused multiply-add may take their results unrounded, while other ops take them rounded."""
+
 SUMS = frozenset(
     """AddN AvgPool AvgPool3D BatchMatMul BatchMatMulV2 BatchMatMulV3 BiasAddGrad Conv2D
     Conv2DBackpropFilter Conv2DBackpropInput Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2
@@ -54,9 +57,9 @@ ELEMENTWISE = DIVISIONS | frozenset(
 )
 """Common functions whose every result comes from one value of each input."""
 
-_REMAINDERS = frozenset({"FloorMod", "Mod", "TruncateMod"})
+REMAINDERS = frozenset({"FloorMod", "Mod", "TruncateMod"})
 
-EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | _REMAINDERS | {"LogSoftmax", "Pow", "Softmax"}
+EXACT_INPUTS = ROUNDED_ONCE | SUMS | DIVISIONS | REMAINDERS | {"LogSoftmax", "Pow", "Softmax"}
 """Any other op may also act as if its inputs were slightly off (a backward error)."""
 
 INPUT_ERROR = 2.0
@@ -121,7 +124,7 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         return np.asarray(size)
     if op in DIVISIONS:
         return np.asarray(2 * size)
-    if op in _REMAINDERS:
+    if op in REMAINDERS:
         # A GPU takes x - y * trunc(x / y), which is exact only for whole numbers.
         return np.where(result == np.rint(result), 0, size + np.abs(inputs[0]))
     factor: float | Array = _FACTORS.get(op, 4.0)
@@ -152,6 +155,8 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         # A step is counted from the range's lower end, so even zero may come back rounded.
         ends = [np.abs(x).max() for x in inputs[1:]] or [node.attr["min"].f, node.attr["max"].f]
         error = error + 8 * max(map(abs, ends))
+    if op == "LRN":
+        error = error + _sliding_sum_error(node, inputs[0]) * size
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
@@ -167,6 +172,15 @@ def _elimination_error(matrix: Array, size: Array) -> Array:
         return np.asarray(condition * size)
     typical = np.sqrt(np.mean(size**2, (-2, -1), keepdims=True) / matrix.shape[-1])
     return np.asarray(np.asarray(condition)[..., None, None] * typical)
+
+
+def _sliding_sum_error(node: NodeDef, x: Array) -> Array:
+    """LRN may add each square to a running total, and later subtract it. Large ones leave their
+    rounding behind. The answer is relative to the result."""
+    alpha, beta, bias = (abs(node.attr[name].f) for name in ("alpha", "beta", "bias"))
+    squares = x * x
+    left_behind = math.sqrt(x.shape[-1]) * np.maximum.accumulate(squares, -1)
+    return np.asarray(beta * alpha * left_behind / (bias + alpha * squares))
 
 
 def flushed(op: str, size: Array) -> Array:

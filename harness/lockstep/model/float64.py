@@ -217,6 +217,13 @@ class _Evaluator:
             elif op.type in ties.DIRECT and is_decision(op) and inputs[0].dtype.is_floating:
                 if not (op.type == "Cast" and outputs[0].dtype.is_bool):
                     outputs[-1].lockstep_decision = op.type, tuple(outputs[-1].shape), inputs
+            elif op.type in ties.QUOTIENTS and inputs[0].dtype.is_floating:
+                quotient = to_tensor(_quotient(op, inputs, noise))
+                quotient.lockstep_marks = _marks(inputs[0]) | _marks(inputs[1])
+                step = ties.QUOTIENTS[op.type]
+                if noise:
+                    outputs = [to_tensor(ties.STEPS[step](to_array(quotient)))]
+                outputs[0].lockstep_decision = step, tuple(quotient.shape), [quotient]
             return outputs
 
         def given(slot: int, value: Array | None) -> Array | None:
@@ -280,6 +287,10 @@ class _Evaluator:
                 continue
             if _never_rounds(op, floats):
                 continue
+            if op.type in error_model.REMAINDERS:  # The quotient may round across a whole number.
+                step = np.floor if op.type == "FloorMod" else np.trunc
+                tipped = step(_quotient(op, inputs, None)) - step(_quotient(op, inputs, noise))
+                result = result + np.where(np.abs(tipped) == 1, tipped * floats[1], 0)
             if op.type in error_model.SUMS:
                 known = self._sum_errors.get(op)
                 is_known = known is not None and known.shape == result.shape
@@ -305,13 +316,16 @@ class _Evaluator:
             terms = [getattr(x, "lockstep_terms", 0) for x in inputs] if is_chain else []
             if any(map(np.any, terms)):
                 # Vulkan may turn (a - b) + c into (a + c) - b, which rounds at the size of a.
-                error = np.asarray(error_model.IN_ORDER_DEVIATION * sum(terms))
-                exact_if_representable = False
+                is_exact = functools.reduce(np.logical_and, map(_is_coarse, (*floats, *terms)))
+                error = np.where(is_exact, 0, error_model.IN_ORDER_DEVIATION * sum(terms))
+                exact_if_representable = bool(is_exact.all())
             outputs[index] = noise.add(result, error, dtype, exact_if_representable)
             if is_chain:
                 outputs[index].lockstep_terms = functools.reduce(
                     np.maximum, [*terms, *map(np.abs, floats)]
                 )
+            elif noise.regroups and op.type in error_model.PRODUCTS and not is_narrow:
+                outputs[index].lockstep_terms = np.abs(result)
         return outputs
 
     def _execute_near(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
@@ -391,6 +405,23 @@ class _Evaluator:
         exact = error_model.sums_exactly(floats, squares * (terms or 1) ** 2, count, roundoff)
         # An average still has its division.
         return np.where(exact, 2 * np.abs(result) if terms and noise.worst else 0, error)
+
+
+def _quotient(op: Op, inputs: Sequence[Tensor], noise: Noise | None) -> Array:
+    """What a floor division or a remainder works from. A whole one has no error."""
+    x, y = map(to_array, inputs)
+    quotient = np.asarray(x / y)
+    if not noise:
+        return quotient
+    error = 2 * np.abs(quotient) * (1 if noise.worst else _TYPICAL_SHARE)
+    noisy = to_array(noise.add(quotient, error, op.input_types[0]))
+    return np.where(np.fmod(x, y) == 0, quotient, noisy)
+
+
+def _is_coarse(value: Array | int) -> Array:
+    """Whether each is a small multiple of 1/256. Float32 adds a few such exactly, in any order."""
+    scaled = np.multiply(value, 256)
+    return np.asarray((scaled == np.round(scaled)) & (np.abs(scaled) <= 2**20))
 
 
 def _never_rounds(op: Op, floats: Sequence[Array]) -> bool:

@@ -23,6 +23,13 @@ MAX_STEPS = 2_000_000
 
 CONTROL_FLOW = ("While", "If", "Case")
 
+_INDEX_ARITHMETIC = frozenset(
+    """AddV2 Cast ConcatV2 ExpandDims Fill FloorDiv FloorMod GatherV2 Maximum Minimum Mul Neg Pack
+    Prod Range Reshape Slice Squeeze StridedSlice Sub Unpack""".split()
+)
+"""TensorFlow's Python code computes axes and shapes from constants with these. Compilers fold them,
+so a slice that leaves them out must get their results as constants too."""
+
 
 @dataclass(eq=False)
 class Value:
@@ -30,7 +37,8 @@ class Value:
     name: str
     producer: Step | None = None
     origin: str = "computed"
-    """`literal` for a constant in the graph, and `weight` for state that is only read."""
+    """`literal` for a constant in the graph, or for indices that are computed from such alone.
+    `weight` for state that is only read."""
 
     @property
     def opaque(self) -> bool:
@@ -156,10 +164,13 @@ class _Recorder(GraphInterpreter):
         step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
+        is_fixed = op.type in _INDEX_ARITHMETIC and all(v.origin == "literal" for v in values)
         for index, tensor in enumerate(outputs):
             # A loop hands back the very tensors that it does not change, variables among them.
             if id(tensor) not in self._variables and id(tensor) not in self._values:
-                step.outputs[index] = Value(tensor, f"{name}:{index}", step)
+                is_index = is_fixed and tensor.dtype in (tf.int32, tf.int64)
+                origin = "literal" if is_index else "computed"
+                step.outputs[index] = Value(tensor, f"{name}:{index}", step, origin)
                 self.give(step.outputs[index], False)
         for index, variable in held.items():
             if variable.writable and not op.type.startswith(("ResourceGather", "VariableShape")):

@@ -39,10 +39,13 @@ def closure(steps: Iterable[Step]) -> list[Step]:
 def ends(trace: Trace, steps: Sequence[Step]) -> list[Value]:
     """The values that nothing in the slice uses, and the function's own results.
 
-    Returning more would keep a compiler from fusing, and so hide the faults of fusion.
+    Returning more would keep a compiler from fusing, and so hide the faults of fusion. The results
+    keep their order, as a compiler may schedule the ops by it.
     """
-    used = {value for step in steps for value in step.inputs} - set(trace.results)
-    return [value for value in intermediates(trace, steps) if value not in used]
+    places = {value: place for place, value in enumerate(trace.results)}
+    used = {value for step in steps for value in step.inputs} - places.keys()
+    found = (value for value in intermediates(trace, steps) if value not in used)
+    return sorted(found, key=lambda value: places.get(value, len(places)))
 
 
 def intermediates(trace: Trace, steps: Sequence[Step]) -> list[Value]:
