@@ -157,6 +157,27 @@ def test_a_correct_program_agrees(function, args):
     assert lockstep.compare_backends(function, *args, backends=[CPU]).assert_all_close()
 
 
+def swapped(a, b, turns):
+    return tf.while_loop(lambda i, *_: i < turns, lambda i, a, b: (i + 1, b, a), (0, a, b))[1]
+
+
+HANDED_BACK = {
+    "a branch": (lambda a, b, c: tf.cond(c, lambda: a, lambda: b), np.True_),
+    "one swap": (swapped, np.int32(1)),
+    "two swaps": (swapped, np.int32(2)),
+    "no turn": (swapped, np.int32(0)),
+    "beside another op": (lambda a, b, c: (a, b * c), F32(0)),
+}
+
+
+@pytest.mark.parametrize("function, last", HANDED_BACK.values(), ids=HANDED_BACK)
+def test_a_wrong_result_that_should_be_an_argument_is_no_rounding(function, last):
+    result = lockstep.compare_backends(
+        function, F32([1]), F32([2]), last, backends=[spoiled("y * 1.5")]
+    )
+    assert not result.agrees, result
+
+
 def pool_gradient(x):
     window = {"ksize": [1, 2, 2, 1], "strides": [1, 2, 2, 1], "padding": "SAME"}
     y = tf.nn.max_pool2d(x, **window)

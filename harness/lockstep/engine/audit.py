@@ -97,7 +97,8 @@ class Auditor:
         )
         if sum(value.array.nbytes for value in values) > MAX_BYTES:
             raise CannotAudit(f"its intermediates take more than {MAX_BYTES >> 30} GiB")
-        own = dict(known)
+        # A result that no op makes, such as an argument that is handed back, has to be tf's.
+        own = {value: known[value] for value in values if value in known}
         if any(value not in own for value in values):
             piece = self._cut(trace, steps, values)
             own = dict(zip(values, self._run(piece), strict=True))

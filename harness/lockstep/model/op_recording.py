@@ -165,7 +165,13 @@ class _Recorder(GraphInterpreter):
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
         is_fixed = op.type in _INDEX_ARITHMETIC and all(v.origin == "literal" for v in values)
+        outputs = list(outputs)
         for index, tensor in enumerate(outputs):
+            given = self._values.get(id(tensor))
+            is_unchanged = op.kind == "While" and tensor is inputs[index]
+            if op.kind in CONTROL_FLOW and given and not (given.opaque or is_unchanged):
+                # To choose or reorder its inputs is the op's work, so the result is its own.
+                outputs[index] = tensor = tf.identity(tensor)
             # A loop hands back the very tensors that it does not change, variables among them.
             if id(tensor) not in self._variables and id(tensor) not in self._values:
                 is_index = is_fixed and tensor.dtype in (tf.int32, tf.int64)
