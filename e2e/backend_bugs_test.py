@@ -6,7 +6,7 @@ import tensorflow as tf
 from lockstep import tf_test_utils
 
 VMVX, CPU, VULKAN = IREE = "iree_interpreter", "iree_llvmcpu", "iree_vulkan"
-XLA, LITE = "tf_xla", "tflite"
+XLA, LITE, ONNX = "tf_xla", "tflite", "onnxruntime"
 NAN, INF = np.nan, np.inf
 
 
@@ -68,6 +68,48 @@ BUGS = {
     "sigmoid_gradient": (sigmoid_gradient, [np.float64([0.5])], {"crash": [LITE]}),
 }
 
+
+def normalise(x):
+    return x / tf.sqrt(tf.reduce_sum(tf.square(x), -1, keepdims=True) + 1e-6)
+
+
+def swap_in_a_loop(a, b, turns):
+    return tf.while_loop(lambda i, *_: i < turns, lambda i, a, b: (i + 1, b, a), (0, a, b))[1:]
+
+
+def broadcast_squares(x):
+    return tf.reduce_sum(tf.square(tf.broadcast_to(x, [1, 7, 5, 5])), [2, 1, 0], keepdims=True)
+
+
+# The cases that `lockstep fuzz` found, in the same form.
+FUZZED_BUGS = {
+    "normalise": (normalise, [f32([1e-3, 1e-3])], {"mismatch": [LITE]}),
+    "matmul_relu": (
+        lambda x, y: tf.nn.relu6(x @ y),
+        [-ones(2, 3), ones(3, 2)],
+        {"mismatch": [LITE]},
+    ),
+    "divide_transposed": (lambda x: 2 / tf.transpose(x), [ones(2, 3)], {"mismatch": [LITE]}),
+    "fake_quant": (
+        lambda x: tf.quantization.fake_quant_with_min_max_args(x, 0, 6, 4, narrow_range=True),
+        [f32(-3)],
+        {"mismatch": [LITE]},
+    ),
+    "swap_in_a_loop": (swap_in_a_loop, [f32(1), f32(2), np.int32(1)], {"mismatch": [LITE]}),
+    "broadcast_squares": (broadcast_squares, [ones(7, 5, 5)], {"mismatch": [LITE]}),
+    "maximum_shape": (lambda x: tf.maximum(x, tf.zeros([3, 1])), [f32(1)], {"mismatch": [LITE]}),
+    "short_rfft": (tf.signal.rfft, [f32(1)], {"mismatch": [LITE]}),
+    "uint8_equal": (tf.equal, [np.uint8([1]), np.uint8([1])], {"crash": [LITE]}),
+    "top_zero": (lambda x: tf.math.top_k(x, 1).indices, [f32(-0.0, 0)], {"mismatch": [XLA]}),
+    "diagonal_shape": (lambda x: tf.linalg.diag(x, k=1), [ones(1, 1, 1, 1)], {"mismatch": [ONNX]}),
+    "large_sum": (tf.reduce_sum, [np.int64([2**60 + 1, 2])], {"mismatch": [ONNX]}),
+    "large_top_k": (
+        lambda x: tf.math.top_k(x, 1).indices,
+        [np.int32([2**30, 2**30 + 1])],
+        {"mismatch": [ONNX]},
+    ),
+}
+
 # The backend and stage of each failure that only some CPUs or Vulkan drivers have.
 ON_SOME_HARDWARE = {
     "negative_id": (VULKAN, "crash"),
@@ -77,19 +119,24 @@ ON_SOME_HARDWARE = {
 }
 
 
-def all_functions():
+def module_of(bugs):
     module = tf.Module()
-    for name, (function, *_) in BUGS.items():
+    for name, (function, *_) in bugs.items():
         setattr(module, name, tf.function(lambda *args, f=function: f(*args), autograph=False))
     return module
 
 
-@tf_test_utils.compile_modules(bugs=all_functions)
+@tf_test_utils.compile_modules(bugs=lambda: module_of(BUGS))
 class BackendBugsTest(tf_test_utils.SavedModelTestCase):
     pass
 
 
-def add_test(name, arguments, failures):
+@tf_test_utils.compile_modules(bugs=lambda: module_of(FUZZED_BUGS))
+class FuzzedBugsTest(tf_test_utils.SavedModelTestCase):
+    pass
+
+
+def add_test(test_class, name, arguments, failures):
     def test(self):
         self.modules.bugs.all[name](*arguments).print().assert_all_close()
 
@@ -100,11 +147,12 @@ def add_test(name, arguments, failures):
         tf_test_utils.expect_failure(
             [backend], stage, "See docs/bugs.md.", depends_on_hardware=True
         )(test)
-    setattr(BackendBugsTest, f"test_{name}", test)
+    setattr(test_class, f"test_{name}", test)
 
 
-for name, (_, arguments, failures) in BUGS.items():
-    add_test(name, arguments, failures)
+for test_class, bugs in (BackendBugsTest, BUGS), (FuzzedBugsTest, FUZZED_BUGS):
+    for name, (_, arguments, failures) in bugs.items():
+        add_test(test_class, name, arguments, failures)
 
 if __name__ == "__main__":
     tf.test.main()
