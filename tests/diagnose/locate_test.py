@@ -244,7 +244,8 @@ def test_a_bad_bundle_exits_2(fail, cli, damage, complaint):
 def test_reduce_keeps_its_best_when_time_runs_out(fail, cli):
     folder = fail(*REAL_BUGS[1][:3])
     assert "out of time" in cli("reduce", folder, "--time_budget=0.001")[1]
-    assert "Pow" in (folder / "reduced" / "report.md").read_text()
+    report = (folder / "reduced" / "report.md").read_text()
+    assert "Pow" in report and 'iree_weights = "argument"' in report
 
 
 def test_an_argument_or_an_op_that_the_backend_refuses_is_named(locate):

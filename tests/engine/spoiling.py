@@ -19,5 +19,5 @@ class _Changed(Executable):
 
     def run(self, inputs):
         first, *rest = self.honest.run(inputs)
-        changed = eval(self.expression, {"np": np, "y": np.array(first)})
+        changed = eval(self.expression, {"np": np, "y": np.array(first), "rest": rest})
         return [np.asarray(changed).astype(first.dtype), *rest]

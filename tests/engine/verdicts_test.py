@@ -244,6 +244,39 @@ def test_a_sliding_sum_may_keep_the_rounding_of_values_that_have_left_it():
     assert result.agrees, result
 
 
+def transposed_product(x):
+    return tf.transpose(x @ tf.constant(normal(BF16, 6, 9, seed=1, scale=2)))
+
+
+def test_a_product_may_add_in_16_bits_only_when_it_is_fused_with_a_transpose():
+    x = normal(BF16, 2, 6, seed=1, scale=2)
+    result = lockstep.compare_backends(transposed_product, x, backends=["tf_xla"])
+    assert result.agrees, result
+    assert "accumulates in bfloat16" in str(result)
+
+
+@pytest.mark.parametrize("change", ["y * 1.02", "y + (np.arange(18).reshape(9, 2) == 3)"])
+def test_a_fault_of_that_fused_pair_still_fails(change):
+    x, backends = normal(BF16, 2, 6, scale=2), [spoiled(f"y if rest else {change}")]
+    result = lockstep.compare_backends(transposed_product, x, backends=backends)
+    assert result.failed == {"faulty": "mismatch"}
+
+
+def test_the_sign_of_a_zero_is_at_fault_only_if_a_later_op_depends_on_it():
+    """TFLite negates 0 to +0. Its softplus of -81 is 0, which is honest, and 0 / 0 is NaN."""
+    result = lockstep.compare_backends(lambda x: 1 / -x, F32([0]), backends=["tflite"])
+    assert not result.agrees
+    assert "zero of the wrong sign" in str(result)
+
+    def ratio(x):
+        y = tf.reduce_max(tf.math.log_sigmoid(x))
+        return y / y
+
+    result = lockstep.compare_backends(ratio, F32([81]), backends=["tflite"])
+    assert result.agrees, result
+    assert "NaN or an infinity in other places than tf" in str(result)
+
+
 def test_folding_constants_excuses_no_fault():
     function, x = RIGHT_ON_XLA["folded constants"]
     result = lockstep.compare_backends(function, x, backends=[spoiled("y + y.dtype.type(0.01)")])

@@ -56,12 +56,15 @@ def write(folder: Path, location: Location, prove: bool) -> str:
                 commands.insert(0, f"{typed:26}# needs only {script.tools}")
                 proof = f"{script.name} was run, and shows the fault." * prove
         ops = ", ".join(op["type"] for op in summary["ops"])
+        options = (partial / "lockstep.toml").read_text("utf-8").strip()
         report = [
             f"# {name}: {summary['stage']} in {ops}",
             _block("\n".join(explanation.lines(summary))),
             "## To reproduce",
             _block("\n".join(commands)),
             proof,
+            "## The backend's options" * bool(options),
+            options and _block(options),
             "## Versions",
             _block("\n".join(f"{key}: {value}" for key, value in known.items())),
             _bisections(folder.parent, name),

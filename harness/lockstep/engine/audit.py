@@ -8,6 +8,7 @@ intermediate. That one is fused differently, so an audit adds to a verdict and n
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -52,6 +53,8 @@ class Audit:
     own: Mapping[Value, Array]
     """The backend's own intermediates."""
     reports: dict[Step, list[OpReport]] = field(default_factory=dict)
+    joined: Mapping[Step, Step] = field(default_factory=dict)
+    """For a transpose, the sum before it, if the two are judged as one op."""
 
     @property
     def faults(self) -> list[str]:
@@ -71,6 +74,31 @@ class Audit:
                 pending += step.inputs
         return [(s, report) for s, own in self.reports.items() if s in found for report in own]
 
+    def may_depend_on_zero_signs(self, step: Step) -> bool:
+        """Whether the sign of a zero may have changed more than the sign of another zero."""
+        if step.op.kind in CONTROL_FLOW or step.op.type in ("Atan2", "Bitcast"):
+            return True
+        values = (value for value in (*step.inputs, *step.results) if not value.opaque)
+        arrays = (self.own.get(value, value.array) for value in values)
+        return any(
+            a.dtype.kind == "c" or (is_inexact(a.dtype) and np.isinf(a).any()) for a in arrays
+        )
+
+
+def transposed_sums(trace: Trace) -> dict[Step, Step]:
+    """For each transpose that alone takes the result of a 16-bit sum, that sum.
+
+    XLA runs such a pair with another kernel than the sum alone, and that kernel adds in 16 bits.
+    """
+    uses = Counter([*trace.results, *(value for step in trace.steps for value in step.inputs)])
+    taken = ((step, step.inputs[0]) for step in trace.steps if step.op.type == "Transpose")
+    return {
+        step: value.producer
+        for step, value in taken
+        if value.producer and value.producer.op.type in error_model.SUMS
+        if uses[value] == 1 and is_inexact(value.array.dtype) and value.array.itemsize == 2
+    }
+
 
 class Auditor:
     def __init__(self, session: Session, backend: str, budget: Budget) -> None:
@@ -78,19 +106,25 @@ class Auditor:
         self._graphs: dict[str, Graph] = {}
         self._sums = SumProbe(session, backend, budget)
 
-    def audit(self, call: Call, results: Mapping[str, Array]) -> Audit:
-        """`results` are the backend's for the plain program, which are all that one op needs."""
+    def audit(self, call: Call, results: Mapping[str, Array], joins: bool = False) -> Audit:
+        """`results` are the backend's for the plain program, which are all that one op needs.
+
+        With `joins`, each of the `transposed_sums` stays fused with its transpose.
+        """
         self._budget.left(f"auditing {self._backend} op by op")
         try:
             trace = trace_call(call.graph, call.values(self._backend))
             known = {value: results[path] for path, value in trace.named.items() if path in results}
-            return self._audit(trace, known if len(trace.steps) == 1 else {})
+            joined = transposed_sums(trace) if joins else {}
+            return self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
         except (OutOfSteps, tf.errors.OpError):
             raise CannotAudit("TensorFlow cannot run it op by op") from None
 
-    def _audit(self, trace: Trace, known: Mapping[Value, Array]) -> Audit:
-        steps = [step for step in trace.steps if step.cuttable]
-        values = [v for step in steps for v in _judged_results(trace, step)]
+    def _audit(
+        self, trace: Trace, known: Mapping[Value, Array], joined: Mapping[Step, Step]
+    ) -> Audit:
+        steps, hidden = [step for step in trace.steps if step.cuttable], {*joined.values()}
+        values = [v for step in steps if step not in hidden for v in _judged_results(trace, step)]
         # The call's own results come first, where the plain program has them.
         values = list(
             dict.fromkeys([*(value for value in trace.results if value in values), *values])
@@ -102,10 +136,10 @@ class Auditor:
         if any(value not in own for value in values):
             piece = self._cut(trace, steps, values)
             own = dict(zip(values, self._run(piece), strict=True))
-        audit, rounded = Audit(trace, own), set[Value]()
+        audit, rounded = Audit(trace, own, joined=joined), set[Value]()
         for step in steps:
             self._budget.left()
-            if results := _judged_results(trace, step):
+            if step not in hidden and (results := _judged_results(trace, step)):
                 audit.reports[step] = self._judge_step(audit, step, results, rounded)
             if step.op.type not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
                 rounded.update(step.results if step.op.type not in error_model.JUMPS else ())
@@ -136,12 +170,13 @@ class Auditor:
     def _judge_step(
         self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
     ) -> list[OpReport]:
-        trace, own = audit.trace, audit.own
+        trace, own, last = audit.trace, audit.own, step
+        step = audit.joined.get(last, last)
         name = f"{step} in {trace.where}" if trace.where else str(step)
         for value in results:
             if wrong := check_type("", value.array, own[value]):
                 return [OpReport(f"{name} {wrong.problem}")]
-        unit = slicing.closure([step])
+        unit = slicing.closure([step, last])
         leaves = [value for part in unit for value in part.inputs if value in own]
         changed = (
             sum(int(np.sum(own[v] != v.array)) for v in results)
@@ -217,7 +252,7 @@ class Auditor:
                 for count, turn in enumerate(inside):
                     if count > 2 * MAX_TURNS:
                         raise CannotAudit(f"a loop has more than {MAX_TURNS} turns")
-                    audit = self._audit(turn, {})
+                    audit = self._audit(turn, {}, {})
                     reports += itertools.chain.from_iterable(audit.reports.values())
                     if audit.faults:
                         return reports

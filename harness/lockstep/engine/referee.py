@@ -9,6 +9,7 @@ It takes the cheapest test that can say yes, and says no only after an experimen
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import compare_values, index_of, stated_bound, tight_bound
 from lockstep.compare.verdict import Ruling
 from lockstep.console import plural
-from lockstep.engine.audit import Audit, Auditor
+from lockstep.engine.audit import Audit, Auditor, transposed_sums
 from lockstep.engine.evaluation import (
     HARMLESS,
     LARGE_GRAPH,
@@ -56,7 +57,7 @@ class Referee:
         self.comparison, self._session, self._call = comparison, comparison.session, comparison.call
         self.budget = Budget(self._session.settings.referee_timeout)
         self._evaluations: dict[str, Evaluation] = {}
-        self._audits: dict[str, Audit | CannotAudit] = {}
+        self._audits: dict[tuple[str, bool], Audit | CannotAudit] = {}
 
     @functools.cached_property
     def likely_causes(self) -> list[str]:
@@ -83,8 +84,8 @@ class Referee:
             )
         return self._evaluations[backend]
 
-    def audit(self, backend: str) -> Audit:
-        if backend not in self._audits:
+    def audit(self, backend: str, joins: bool = False) -> Audit:
+        if (key := (backend, joins)) not in self._audits:
             # The values are those that the backend is judged from.
             source = self.evaluation(backend).backend
             own = {
@@ -94,10 +95,10 @@ class Referee:
             call = dataclasses.replace(self._call, **own)  # type: ignore[arg-type]
             try:
                 auditor = Auditor(self._session, backend, self.budget)
-                self._audits[backend] = auditor.audit(call, self.comparison.results(backend))
+                self._audits[key] = auditor.audit(call, self.comparison.results(backend), joins)
             except CannotAudit as error:
-                self._audits[backend] = error
-        if isinstance(found := self._audits[backend], CannotAudit):
+                self._audits[key] = error
+        if isinstance(found := self._audits[key], CannotAudit):
             raise found
         return found
 
@@ -219,8 +220,10 @@ class _Case:
         reports = audit.leading_to(path)
         # A zero's sign matters if it moves an infinity, unless a later op leaves that sign open.
         last_choice = max((n for n, (_, r) in enumerate(reports) if r.choice), default=-1)
+        depends = [misplaced and audit.may_depend_on_zero_signs(step) for step, _ in reports]
+        last_use = max((n for n, does in enumerate(depends) if does), default=-1)
         faults = [
-            r.fault or (r.wrong_zero if misplaced and n > last_choice else "")
+            r.fault or (r.wrong_zero if last_choice < n <= last_use else "")
             for n, (_, r) in enumerate(reports)
         ]
         if faults := list(dict.fromkeys(filter(None, faults))):
@@ -234,6 +237,8 @@ class _Case:
         else:
             fit, wrong = near_audited(evaluation, path, actual, audited)
             if not fit.passes:
+                if ruling := self._by_joined_audit(audit, misplaced):
+                    return ruling
                 reason = (
                     "Each op is right when its result is returned too, so the fault is in fusing "
                     "them, or in how results are passed."
@@ -244,6 +249,11 @@ class _Case:
                 f"{r.choice}, and this backend chose differently" for _, r in reports if r.choice
             )
         )
+        if misplaced:
+            notes.append(
+                f"{path} has NaN or an infinity in other places than tf, although each op is right "
+                "on its own inputs. The program is unstable there"
+            )
         if tied := [(step, report.ties) for step, report in reports if report.ties]:
             notes.append(
                 f"{self._ties_note(sum(count for _, count in tied))}, first at {tied[0][0]}"
@@ -258,6 +268,14 @@ class _Case:
             cause or "each op is within its own rounding",
             always_note=bool(cause),
         )
+
+    def _by_joined_audit(self, first: Audit, misplaced: bool) -> Ruling | None:
+        """An agreement, if the first audit split up ops whose fused kernel is honest too."""
+        with contextlib.suppress(CannotAudit):
+            if not first.joined and transposed_sums(first.trace):
+                ruling = self._by_audit(self._referee.audit(self._backend, joins=True), misplaced)
+                return ruling if ruling.rounding else None
+        return None
 
     def _by_poorest_kernel(self, why: str) -> Ruling:
         """With no audit, a value passes if the poorest honest kernels could have given it."""

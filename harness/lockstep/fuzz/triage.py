@@ -228,7 +228,7 @@ def _is_only_slow(location: Location) -> bool:
 
 
 def _trait(probe: Probe) -> str:
-    """`empty`, `NARROW`, or for a single op the kind of number that it gets."""
+    """`empty`, `NARROW`, or for a single op `shape` or the kind of number that it gets."""
     steps = probe.piece.steps
     values = [
         value for step in steps for value in (*step.inputs, *step.results) if not value.opaque
@@ -244,7 +244,9 @@ def _trait(probe: Probe) -> str:
     is_vmvx = session.backends[backend].factory == BUILT_IN["iree_interpreter"]
     if is_vmvx and is_narrow and probe.signature.kind == "value":
         return findings.NARROW
-    return kind_of(dtype_name(data[0].dtype)) if data and len(steps) == 1 else ""
+    if len(steps) > 1 or not data:
+        return ""
+    return "shape" if probe.signature.kind == "shape" else kind_of(dtype_name(data[0].dtype))
 
 
 def _blamed(statements: Sequence[Statement]) -> list[str]:
