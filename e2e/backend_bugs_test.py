@@ -73,6 +73,15 @@ def normalise(x):
     return x / tf.sqrt(tf.reduce_sum(tf.square(x), -1, keepdims=True) + 1e-6)
 
 
+def normalise_all(x):
+    return x / tf.sqrt(tf.maximum(tf.reduce_sum(tf.square(x), [1, 0], keepdims=True), 1e-12))
+
+
+def update_a_result(x, y, indices, updates):
+    total = tf.reduce_sum(x, 0)
+    return total, tf.tensor_scatter_nd_update(total, indices, updates), tf.nn.relu(y)
+
+
 def swap_in_a_loop(a, b, turns):
     return tf.while_loop(lambda i, *_: i < turns, lambda i, a, b: (i + 1, b, a), (0, a, b))[1:]
 
@@ -83,6 +92,19 @@ def broadcast_squares(x):
 
 # The cases that `lockstep fuzz` found, in the same form.
 FUZZED_BUGS = {
+    "gather_from_a_result": (lambda x: (-x, tf.gather(-x, [0, 0])), [ones(5)], {"mismatch": IREE}),
+    "update_a_result": (
+        update_a_result,
+        [ones(1, 1, 1), ones(1, 1, 1), np.int32([[0]]), f32([2])],
+        {"mismatch": IREE},
+    ),
+    "modulo_one": (lambda x: x % 1, [f32(0.25)], {"mismatch": [VMVX]}),
+    "sum_of_a_slice": (
+        lambda x: tf.reduce_sum(x[:, 3:, 3:]),
+        [np.arange(70, dtype=np.float32).reshape(2, 5, 7)],
+        {"mismatch": [VULKAN]},
+    ),
+    "normalise_all": (normalise_all, [ones(2, 1)], {"mismatch": [LITE]}),
     "normalise": (normalise, [f32([1e-3, 1e-3])], {"mismatch": [LITE]}),
     "matmul_relu": (
         lambda x, y: tf.nn.relu6(x @ y),
@@ -102,6 +124,23 @@ FUZZED_BUGS = {
     "uint8_equal": (tf.equal, [np.uint8([1]), np.uint8([1])], {"crash": [LITE]}),
     "top_zero": (lambda x: tf.math.top_k(x, 1).indices, [f32(-0.0, 0)], {"mismatch": [XLA]}),
     "diagonal_shape": (lambda x: tf.linalg.diag(x, k=1), [ones(1, 1, 1, 1)], {"mismatch": [ONNX]}),
+    "two_casts": (lambda x: tf.cast(tf.cast(x, tf.int32), bool), [f32(0.25)], {"mismatch": [ONNX]}),
+    "squared_pool": (
+        lambda x: tf.square(tf.nn.max_pool2d(x, 2, 1, "SAME")),
+        [ones(1, 1, 1, 2)],
+        {"mismatch": [ONNX]},
+    ),
+    "scatter_from_itself": (
+        lambda x, indices: tf.tensor_scatter_nd_sub(x, indices, x),
+        [f32(5, 7), np.int32([[1], [0]])],
+        {"mismatch": [ONNX]},
+    ),
+    # The reference has this bug, so every backend disagrees with it.
+    "power_shape": (
+        lambda x: tf.pow(x, [2.0]),
+        [np.float32(3)],
+        {"mismatch": [*IREE, XLA, LITE, ONNX]},
+    ),
     "large_sum": (tf.reduce_sum, [np.int64([2**60 + 1, 2])], {"mismatch": [ONNX]}),
     "large_top_k": (
         lambda x: tf.math.top_k(x, 1).indices,

@@ -244,6 +244,15 @@ def test_a_sliding_sum_may_keep_the_rounding_of_values_that_have_left_it():
     assert result.agrees, result
 
 
+def test_a_scatter_may_add_the_old_value_with_each_update_and_take_it_away():
+    args = F32([7.305154]), np.zeros((32, 1), np.int32), np.ones(32, F32)
+    result = lockstep.compare_backends(tf.tensor_scatter_nd_add, *args, backends=["tflite"])
+    assert abs(result.outcomes["tflite"].outputs[0][0] - 39.305154) > 5e-5
+    assert result.agrees, result
+    backends = [spoiled("y + 1e-4")]
+    assert not lockstep.compare_backends(tf.tensor_scatter_nd_add, *args, backends=backends).agrees
+
+
 def transposed_product(x):
     return tf.transpose(x @ tf.constant(normal(BF16, 6, 9, seed=1, scale=2)))
 

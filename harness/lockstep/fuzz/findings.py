@@ -22,6 +22,7 @@ FLAKY, NARROW = "flaky", "narrow integers between ops"
 _ALIKE = (
     "MatMul BatchMatMulV2 BatchMatMulV3 Einsum",
     "Max Min",
+    "Sum Mean",
     "Maximum Minimum",
     "ArgMax ArgMin",
     "Less LessEqual Greater GreaterEqual",

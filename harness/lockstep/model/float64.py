@@ -397,7 +397,9 @@ class _Evaluator:
                 self._counts[op] = shapes, count if np.ptp(count) else np.asarray(count.max())
             count = self._counts[op][1]
         roundoff, gain = roundoff_of(dtype)
-        error = error_model.sum_error(result, squares, count, roundoff, gain)
+        # TFLite adds the old value again with each update, and then takes the extra ones away.
+        extra = np.abs(floats[0]) * np.maximum(count - 2, 0) if op.type == "TensorScatterAdd" else 0
+        error = error_model.sum_error(np.abs(result) + extra, squares, count, roundoff, gain)
         if not noise.worst:
             error = error_model.IN_ORDER_DEVIATION * error_model.in_order_error(
                 result, squares, count
