@@ -115,15 +115,19 @@ FUZZED_BUGS = {
     "fake_quant": (
         lambda x: tf.quantization.fake_quant_with_min_max_args(x, 0, 6, 4, narrow_range=True),
         [f32(-3)],
-        {"mismatch": [LITE]},
+        {"mismatch": [LITE], "compile": [ONNX]},
     ),
     "swap_in_a_loop": (swap_in_a_loop, [f32(1), f32(2), np.int32(1)], {"mismatch": [LITE]}),
     "broadcast_squares": (broadcast_squares, [ones(7, 5, 5)], {"mismatch": [LITE]}),
     "maximum_shape": (lambda x: tf.maximum(x, tf.zeros([3, 1])), [f32(1)], {"mismatch": [LITE]}),
-    "short_rfft": (tf.signal.rfft, [f32(1)], {"mismatch": [LITE]}),
+    "short_rfft": (tf.signal.rfft, [f32(1)], {"mismatch": [LITE], "compile": [VMVX, ONNX]}),
     "uint8_equal": (tf.equal, [np.uint8([1]), np.uint8([1])], {"crash": [LITE]}),
-    "top_zero": (lambda x: tf.math.top_k(x, 1).indices, [f32(-0.0, 0)], {"mismatch": [XLA]}),
-    "diagonal_shape": (lambda x: tf.linalg.diag(x, k=1), [ones(1, 1, 1, 1)], {"mismatch": [ONNX]}),
+    "top_zero": (lambda x: tf.math.top_k(x, 1).indices, [f32(-0.0, 0)], {"mismatch": [XLA, *IREE]}),
+    "diagonal_shape": (
+        lambda x: tf.linalg.diag(x, k=1),
+        [ones(1, 1, 1, 1)],
+        {"mismatch": [ONNX], "compile": [LITE]},
+    ),
     "two_casts": (lambda x: tf.cast(tf.cast(x, tf.int32), bool), [f32(0.25)], {"mismatch": [ONNX]}),
     "squared_pool": (
         lambda x: tf.square(tf.nn.max_pool2d(x, 2, 1, "SAME")),
@@ -133,7 +137,7 @@ FUZZED_BUGS = {
     "scatter_from_itself": (
         lambda x, indices: tf.tensor_scatter_nd_sub(x, indices, x),
         [f32(5, 7), np.int32([[1], [0]])],
-        {"mismatch": [ONNX]},
+        {"mismatch": [ONNX], "compile": [LITE]},
     ),
     # The reference has this bug, so every backend disagrees with it.
     "power_shape": (
@@ -189,9 +193,10 @@ def add_test(test_class, name, arguments, failures):
     setattr(test_class, f"test_{name}", test)
 
 
-for test_class, bugs in (BackendBugsTest, BUGS), (FuzzedBugsTest, FUZZED_BUGS):
-    for name, (_, arguments, failures) in bugs.items():
-        add_test(test_class, name, arguments, failures)
+for name, (_, arguments, failures) in BUGS.items():
+    add_test(BackendBugsTest, name, arguments, failures)
+for name, (_, arguments, failures) in FUZZED_BUGS.items():
+    add_test(FuzzedBugsTest, name, arguments, failures)
 
 if __name__ == "__main__":
     tf.test.main()
