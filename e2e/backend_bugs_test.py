@@ -101,7 +101,7 @@ FUZZED_BUGS = {
     "modulo_one": (lambda x: x % 1, [f32(0.25)], {"mismatch": [VMVX]}),
     "sum_of_a_slice": (
         lambda x: tf.reduce_sum(x[:, 3:, 3:]),
-        [np.arange(70, dtype=np.float32).reshape(2, 5, 7)],
+        [np.arange(105, dtype=np.float32).reshape(3, 5, 7)],
         {"mismatch": [VULKAN]},
     ),
     "normalise_all": (normalise_all, [ones(2, 1)], {"mismatch": [LITE]}),

@@ -25,7 +25,7 @@ class Cases(tf.Module):
 
     @tf.function
     def choice_and_its_maximum(self, condition, x):
-        chosen = tf.where(condition, x, counting(16, 24))
+        chosen = tf.where(condition, x, counting(64, 8))
         return chosen, tf.reduce_max(chosen, 0)
 
 
@@ -41,9 +41,9 @@ class OptimiserBugsTest(tf_test_utils.SavedModelTestCase):
     def test_tiled_pool(self):
         self.modules.cases.all.tiled_pool(counting(1, 9, 9, 3)).assert_all_close()
 
-    @expect_failure([VULKAN], "mismatch", REASON, depends_on_hardware=True)
+    @expect_failure([VULKAN], "mismatch", REASON)
     def test_choice_and_its_maximum(self):
-        x = np.ones(24, np.float32)
+        x = np.ones(8, np.float32)
         self.modules.cases.all.choice_and_its_maximum(np.True_, x).assert_all_close()
 
 
