@@ -104,6 +104,11 @@ FUZZED_BUGS = {
         [np.arange(105, dtype=np.float32).reshape(3, 5, 7)],
         {"mismatch": [VULKAN]},
     ),
+    "padded_sum": (
+        lambda x, y: tf.pad(x + y, [[0, 0], [2, 2]]),
+        [ones(1, 1), np.arange(32, dtype=np.float32).reshape(8, 4)],
+        {"mismatch": [VULKAN]},
+    ),
     "normalise_all": (normalise_all, [ones(2, 1)], {"mismatch": [LITE]}),
     "normalise": (normalise, [f32([1e-3, 1e-3])], {"mismatch": [LITE]}),
     "matmul_relu": (

@@ -253,6 +253,14 @@ def test_a_scatter_may_add_the_old_value_with_each_update_and_take_it_away():
     assert not lockstep.compare_backends(tf.tensor_scatter_nd_add, *args, backends=backends).agrees
 
 
+@pytest.mark.parametrize("change, agrees", [("y", True), ("y * 1.003", False)])
+def test_the_largest_powers_may_err_the_most(change, agrees):
+    x, y = np.linspace(0.9, 2.7, 32, dtype=F16), np.linspace(1.5, -1, 32, dtype=F16)
+    x[0], y[0] = 2.841796875, 4.78125
+    result = lockstep.compare_backends(tf.pow, x, y, backends=[spoiled(change)])
+    assert result.agrees == agrees, result
+
+
 def transposed_product(x):
     return tf.transpose(x @ tf.constant(normal(BF16, 6, 9, seed=1, scale=2)))
 

@@ -177,11 +177,15 @@ class OpJudge:
             if op == "Softmax" and actual.dtype == np.float16:
                 sharpness += float(error_model.flushed(op, exact).sum() / exact.sum())
             honest = op not in error_model.EXACT | error_model.ROUNDED_ONCE
-            honest = honest and abs(residual.slope) <= sharpness
             honest = honest and even.largest <= max(8 * even.rms, 0.25)
+            is_unscaled = abs(residual.slope) <= sharpness
             # Values that are computed apart from each other do not all round the same way.
             if op in error_model.ELEMENTWISE and np.unique(exact.flat[:4096]).size >= FEW_VALUES:
-                honest = honest and not (residual.is_a_scaling and abs(residual.bias) > 0.6 * eps)
+                is_biased = abs(residual.bias) > 0.6 * eps
+                # A power's slope is the error of its few largest values, which err the most.
+                is_unscaled = is_unscaled or (op == "Pow" and not is_biased)
+                honest = honest and not (residual.is_a_scaling and is_biased)
+            honest = honest and is_unscaled
             cause = f"rounds to {dtype_name(actual.dtype)} several times"
         else:
             sharpness = max(HARMLESS_EPS * eps, 3 * fit.sharpness)
