@@ -213,7 +213,7 @@ def _lines(project: str, facts: dict[str, Any]) -> list[str]:
         which = "that can run it" if names[0] != facts["oldest_bad"] else "that is published"
         text.append(
             f"It always failed. {project} {facts['oldest_bad']} has the fault, and is the oldest "
-            f"release {which}. So has each later one that was tried."
+            f"release {which}.{' So has each later one that was tried.' * (not facts['fixed_in'])}"
         )
     elif facts["status"] == "unknown":
         text.append(f"Cannot tell: no release of {project} can run it.")
