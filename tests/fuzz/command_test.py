@@ -19,10 +19,10 @@ PROGRAMS = 16
 FAULTS = '{wrong = ["tanh"], crashes = ["sine"], refuses = ["cosine"]}'
 
 
-class Model(tf.Module):
-    @tf.function(input_signature=[tf.TensorSpec([2, 3])])
-    def serve(self, x):
-        return tf.tanh(-tf.abs(tf.sin(-tf.abs(tf.cos(x + np.float32([1, 2, 3]))))))
+def signature_of(op):
+    """Each fault has a function of its own, so that none hides another in so few programs."""
+    function = tf.function(lambda x: op(op(x + np.float32([1, 2, 3]))), autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([2, 3]))
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,8 @@ def folder(tmp_path_factory, request):
     (folder / "lockstep.toml").write_text(
         f'[backends.faulty]\nclass = "faulty.py:Faulty"\nfaults = {FAULTS}\n'
     )
-    tf.saved_model.save(Model(), folder / "model")
+    signatures = {op.__name__: signature_of(op) for op in (tf.tanh, tf.sin, tf.cos)}
+    tf.saved_model.save(tf.Module(), folder / "model", signatures)
     return folder
 
 

@@ -151,3 +151,13 @@ def test_a_model_is_changed_and_keeps_its_own_ops():
     assert any(ops - own for ops in used)
     assert len({program.source for program in changed}) == 6
     assert not result.session.run(changed[0].trace()).failed
+
+
+def test_a_changed_model_keeps_its_own_ops_though_they_are_new_and_others_failed():
+    result = lockstep.compare_backends(
+        lambda x: tf.sin(tf.tanh(tf.cos(tf.exp(x)))), np.float32([1, 2]), backends=["tf"]
+    )
+    steps = mutation.steps_of(result.call, "tf")
+    experience = Experience.from_corpus("iree_interpreter")
+    changed = [mutation.mutate(Builder(Random(seed), experience), steps) for seed in range(20)]
+    assert sum("tf.raw_ops." in program.source for program in changed) >= 16

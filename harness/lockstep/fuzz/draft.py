@@ -135,14 +135,21 @@ class Draft:
                 return shared
         return self._fresh(shape, dtype, rule)
 
-    def attempt(self, expression: str, ops: Sequence[str], features: Sequence[str]) -> Trial | None:
-        """Runs an expression, unless the steering or TensorFlow refuses it."""
-        features = [*features, *self._experience.first_uses(features)]
+    def attempt(
+        self, expression: str, ops: Sequence[str], features: Sequence[str], is_users: bool = False
+    ) -> Trial | None:
+        """Runs an expression, unless the steering or TensorFlow refuses it.
+
+        An op of the user's model is what they came to test, so it is not held back for being new,
+        or for the failures of other ops in its type.
+        """
+        features = [*features, *([] if is_users else self._experience.first_uses(features))]
         # One refusal wastes a whole program, so each has only a few ops that may be refused.
         if self._experience.risk(features) > self._risk_left:
             return None
         together = (pair_feature(a, b, False) for a in self._ops_in_pairs for b in ops)
-        if not self._keeps([*features, *together]):
+        own = [f for f in features if not is_users or f.startswith(("op", "pair"))]
+        if not self._keeps([*own, *together]):
             return None
         self._trials += 1
         if self._trials in self._fatal:

@@ -98,7 +98,7 @@ def mutate(builder: Builder, steps: Sequence[Step]) -> Program:
         features = features_of(name, [v.dtype for v in inputs], [v.shape for v in inputs])
         features += [f for value in inputs if value.op for f in feeding_features(value.op, name)]
         text = raw_op_call(step.op, [value.text for value in inputs], named=False)
-        if trial := builder.attempt(text, [name], features):
+        if trial := builder.attempt(text, [name], features, is_users=True):
             results = builder.add(trial)
             known.update((value, results[index]) for index, value in step.outputs.items())
     builder.grow(min(MAX_OPS, max(MIN_OPS, builder.size + random.choice((0, 1, 2, 4, 10)))))
