@@ -17,7 +17,7 @@ from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Form, Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
-from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among
+from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among, family_of
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line
 from lockstep.outcome import Failure, Signature, Stage
@@ -141,6 +141,8 @@ class Connection(abc.ABC):
                 process.set_paused(True)
             printed = process.take_log()
             if "failure" in reply:
+                if reply["failure"]["ends_worker"]:
+                    self.stop()
                 raise WorkerFailed(_failure_from(reply["failure"], printed))
             return {**reply, "printed": printed}, results
         finally:
@@ -188,7 +190,7 @@ class Client(Connection):
     """The connection to one backend."""
 
     def __init__(self, spec: BackendSpec) -> None:
-        is_iree = spec.factory.startswith("lockstep.backends.iree:")
+        is_iree = spec.family.startswith("iree_")
         super().__init__(spec.python, "tensorflow" if spec.needs_tensorflow else "iree" * is_iree)
         self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
@@ -221,8 +223,9 @@ class Client(Connection):
     def status(self, timeout: float, peek: bool = False) -> Ready | Failure:
         """Whether the backend can run here. Waits for the worker to start.
 
-        A backend that is unavailable stays so. A crash or a hang at the start is reported once,
-        and the next caller starts a new worker, unless this one only wanted to `peek`.
+        A backend that is unavailable stays so, unless it has a launcher: a device may come back.
+        Any other failure at the start is reported once, and the next caller starts a new worker,
+        unless this one only wanted to `peek`.
         """
         with self.lock:
             try:
@@ -230,12 +233,13 @@ class Client(Connection):
                     greeting = self._greet(timeout)
                     info, base = Info(**greeting["info"]), built_in_among(greeting["classes"])
                     self.ready = Ready(greeting["form"], info, greeting["variations"], base)
-                    if base in CONVERTERS:  # A subclass then restarts as fast as its base.
+                    if family_of(base) in CONVERTERS:  # A subclass then restarts as fast as its base.
                         self._imports = "tensorflow"
                     return self.ready
             except WorkerFailed as failed:
                 failure = self._explain_start(failed.failure)
-            self._start_failure = failure if peek or failure.stage is Stage.UNAVAILABLE else None
+            is_final = failure.stage is Stage.UNAVAILABLE and "launcher" not in self.spec.options
+            self._start_failure = failure if peek or is_final else None
             return failure
 
     def _explain_start(self, failure: Failure) -> Failure:

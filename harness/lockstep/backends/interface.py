@@ -23,6 +23,9 @@ Form = Literal["stablehlo", "saved_model", "signature"]
 class StageError(Exception):
     """A failure that a backend can explain. Any other exception fails the current stage too."""
 
+    ends_worker = False
+    """Whether the backend can do nothing more, so that the next call needs a new worker."""
+
     def __init__(
         self,
         stage: Stage,
@@ -53,6 +56,10 @@ class Info:
     """Whether it takes a model on disk as it is, through `Program.source`."""
     calibrates: bool = False
     """Whether it needs samples of a program's inputs to compile it, in `Program.calibration`."""
+    is_remote: bool = False
+    """Whether its programs run at the end of a launcher."""
+    is_emulated: bool = False
+    """Whether they run under an emulator, whose times mean nothing."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
@@ -106,6 +107,12 @@ class OnnxExecutable(Executable):
             raise _refusal(Stage.RUN, error) from None
 
 
+def _load(model: bytes, optimise: bool, inputs: list[str], outputs: list[str]) -> OnnxExecutable:
+    executable = OnnxExecutable(model, optimise)
+    executable.input_names, executable.output_names = inputs, outputs
+    return executable
+
+
 def _for_runtime(value: Array) -> Array:
     """It takes strings as text, and would otherwise take the `repr` of each."""
     return np.vectorize(bytes.decode, "O")(value) if value.dtype == object else value
@@ -113,12 +120,15 @@ def _for_runtime(value: Array) -> Array:
 
 class OnnxRuntime(Backend):
     form: ClassVar[Form] = "saved_model"
-    defaults: ClassVar[Mapping[str, Any]] = {"opset": 18, "graph_optimizations": True}
+    defaults: ClassVar[Mapping[str, Any]] = {"opset": 18, "graph_optimizations": True, **runner.OPTIONS}
 
     def probe(self) -> Info:
-        runtime = version()
+        here, self.runner = version(), runner.runner_for(self.options)
+        runtime = self.runner.ask(version, reply=str)
+        self.runner.check_version("onnxruntime", *(v.rpartition(" ")[2] for v in (runtime, here)))
         self._tf, self._tf2onnx = import_tensorflow(), import_extra("tf2onnx")
-        return Info(f"{runtime}, tf2onnx {self._tf2onnx.__version__}", "CPU", embeds_weights=True)
+        info = Info(f"{runtime}, tf2onnx {self._tf2onnx.__version__}", "CPU", embeds_weights=True)
+        return self.runner.placed(info)
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"graph_optimizations": not self.options["graph_optimizations"]}]
@@ -128,10 +138,9 @@ class OnnxRuntime(Backend):
             if spec.dtype in _NO_NUMPY_TYPE:
                 summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
                 raise StageError(Stage.COMPILE, summary)
-        executable = OnnxExecutable(self._convert(program), self.options["graph_optimizations"])
-        executable.input_names = _numbered("input", program.inputs)
-        executable.output_names = _numbered("output", program.outputs)
-        return executable
+        names = _numbered("input", program.inputs), _numbered("output", program.outputs)
+        optimise = self.options["graph_optimizations"]
+        return self.runner.load(_load, self._convert(program), optimise, *names)
 
     def _convert(self, program: Program) -> bytes:
         tf = self._tf

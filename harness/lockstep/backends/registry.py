@@ -10,8 +10,8 @@ from typing import Any
 
 from lockstep.errors import UsageError, unknown
 from lockstep.settings import DEFAULT_BACKENDS, Settings
-from lockstep.settings.config_file import SHARED_KEYS
-from lockstep.settings.options import OPTIONS
+from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS
+from lockstep.settings.options import OPTIONS, Option, command
 
 ENTRY_POINTS = "lockstep.backends"
 TF = "tf"
@@ -26,6 +26,8 @@ BUILT_IN = {
     "tf_xla": "lockstep.backends.xla:Xla",
     "tflite": "lockstep.backends.tflite:TfLite",
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
+    "iree_llvmcpu_arm64": "lockstep.backends.remote.arm64:LlvmCpuArm64",
+    "tflite_arm64": "lockstep.backends.remote.arm64:TfLiteArm64",
 }
 
 CONVERTERS = "tf_xla", "tflite", "onnxruntime"
@@ -79,9 +81,14 @@ class BackendSpec:
         return not self.factory
 
     @property
+    def family(self) -> str:
+        """The built-in backend that it is, wherever it runs. Empty for any other class."""
+        return family_of(built_in_among([self.factory]))
+
+    @property
     def needs_tensorflow(self) -> bool:
         """Whether its worker is forked from a process that has imported TensorFlow."""
-        return not self.python and self.factory in map(BUILT_IN.get, CONVERTERS)
+        return not self.python and self.family in CONVERTERS
 
     @property
     def is_shipped_file(self) -> bool:
@@ -91,7 +98,7 @@ class BackendSpec:
     def has_layers(self) -> bool:
         """Whether it runs a `.tflite` or an `.onnx` file, which `--layers` can open."""
         is_file = self.is_shipped_file and not self.factory.endswith("VmfbFile")
-        return is_file or self.factory in (BUILT_IN["tflite"], BUILT_IN["onnxruntime"])
+        return is_file or self.family in ("tflite", "onnxruntime")
 
     def with_options(self, **options: Any) -> "BackendSpec":
         """The same backend with these options set. Values are read as lockstep.toml's are."""
@@ -99,6 +106,9 @@ class BackendSpec:
             raise UsageError(f"{self.name} is TensorFlow itself, which has no options.")
         for key in options.keys() & set(SHARED_KEYS):
             options[key] = OPTIONS[key].read(options[key], Path.cwd(), key)
+        if "launcher" in options:
+            read = Option("launcher", command, "").read
+            options["launcher"] = read(options["launcher"], Path.cwd(), "launcher")
         return replace(self, options=Options({**self.options, **options}))
 
     def with_settings(self, settings: Settings, keys: Iterable[str] = SHARED_KEYS) -> "BackendSpec":
@@ -122,6 +132,24 @@ def built_in_among(classes: Iterable[str]) -> str:
     names = {factory: name for name, factory in BUILT_IN.items()}
     public = (cls.replace(".iree.targets:", ".iree:") for cls in classes)
     return next((names[cls] for cls in public if cls in names), "")
+
+
+def family_of(built_in: str) -> str:
+    return built_in.removesuffix("_arm64")
+
+
+def same_backend_as(name: str, settings: Settings) -> list[str]:
+    """The backend's name, and its base's if all that it adds is a launcher.
+
+    Such a variant is its base on another machine, so it has the base's known failures.
+    """
+    names, variants = [name], settings.config.variants
+    while (own := variants.get(names[-1])) and own.base and "launcher" in own.options:
+        base = ALIASES.get(own.base, own.base)
+        if base in names or own.options.keys() - set(LAUNCHER_KEYS):
+            break
+        names.append(base)
+    return names
 
 
 @functools.cache
@@ -162,7 +190,7 @@ def selected_names(settings: Settings) -> tuple[str, ...]:
 
 def spec_of(name: str, settings: Settings) -> BackendSpec:
     options: dict[str, Any] = {}
-    python = factory = None
+    python = python_as_typed = factory = None
     chain, variants = [name], settings.config.variants
     origin = variants[name].origin if name in variants else name
     while factory is None and (variant := variants.get(chain[-1])):
@@ -170,6 +198,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
             raise UsageError(f"{variant.origin}: that name is built in. Give the variant its own.")
         options = {**variant.options, **options}
         python, factory = python or variant.python, variant.factory
+        python_as_typed = python_as_typed or variant.python_as_typed
         if variant.base:
             base = canonical(variant.base, settings, f"{variant.origin} base")
             if base in chain:
@@ -181,6 +210,9 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         if options or python:
             raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")
         return BackendSpec(name)
+    if "launcher" in options and python_as_typed:
+        # The programs are compiled here, so `python` is the device's.
+        options, python = {"launcher_python": python_as_typed, **options}, None
     if "iree_compile_flags" in options:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]

@@ -18,6 +18,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.backends import litert
 from lockstep.backends.cache import file_digest
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
 from lockstep.model_source import Source, files_of
@@ -44,7 +45,13 @@ class TfLite(Backend):
         "flex": False,
         "quantize": "",
         "keep_float": [],
+        "delegate": "",
+        "delegate_options": {},
+        **runner.OPTIONS,
     }
+
+    def new_runner(self) -> runner.Runner:
+        return runner.runner_for(self.options)
 
     def probe(self) -> Info:
         scheme, kept = self.options["quantize"], self.options["keep_float"]
@@ -52,17 +59,20 @@ class TfLite(Backend):
             raise LockstepError(f"The option quantize: {unknown('scheme', scheme, SCHEMES)}")
         if kept and (scheme != "int8" or not all(isinstance(name, str) for name in kept)):
             raise LockstepError('keep_float is a list of tensors\' names, for quantize = "int8".')
-        version = litert.import_litert()[1]
+        here, delegate = litert.version(), litert.Delegate.of(self.options)
+        self.runner = self.new_runner()
+        version = self.runner.ask(litert.check_runtime, delegate, reply=str)
+        self.runner.check_version("ai-edge-litert", version, here)
         self._tf = import_tensorflow()
         version = f"LiteRT {version}, converter {self._tf.__version__}"
-        device = "CPU (XNNPACK)" if self.options["xnnpack"] else "CPU"
-        return Info(
+        info = Info(
             version,
-            device,
+            litert.device_name(self.options["xnnpack"], delegate),
             embeds_weights=True,
             converts_files=True,
             calibrates=scheme in _CALIBRATED,
         )
+        return self.runner.placed(info)
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"xnnpack": not self.options["xnnpack"]}]
@@ -71,7 +81,9 @@ class TfLite(Backend):
         return _OfFile(self, program) if program.source else self.load(program)
 
     def describe(self, program: Program) -> Mapping[str, Any]:
-        return {"tflite_ops": self.load(program).contents.ops}
+        model = self._converted(program, ())
+        signature = next(iter(litert.signatures_of(model)), None)
+        return {"tflite_ops": litert.Contents(model, signature).ops}
 
     def _converted(
         self, program: Program, shapes: Sequence[Spec], calibrates_only: bool = False
@@ -90,7 +102,8 @@ class TfLite(Backend):
             return convert()
         files = [*files_of(Path(source.path)), *filter(None, [program.calibration])]
         digests = [file_digest(file, self.context.cache) for file in files]
-        options = {**self.options, "keep_float": None} if calibrates_only else self.options
+        options = {key: value for key, value in self.options.items() if key not in runner.OPTIONS}
+        options |= {"keep_float": None} if calibrates_only else {}
         key = "tflite", digests, repr(source), repr(shapes), options, self._versions(source)
         return self.context.cache.program(key, convert)
 
@@ -103,27 +116,23 @@ class TfLite(Backend):
             found += [wanted] if wanted in names else sorted(alike, key=len)[:1]
         return list(dict.fromkeys(found))
 
-    def load(self, program: Program, shapes: Sequence[Spec] = ()) -> litert.LiteRtExecutable:
+    def load(self, program: Program, shapes: Sequence[Spec] = ()) -> Executable:
         """`shapes` are those to convert a model on disk for, if not its own."""
-        source = program.source or _own_source(program)
-        model = self._converted(program, shapes)
-        _release_memory()
-        signature = next(iter(litert.signatures_of(model)), None)
-        executable = litert.LiteRtExecutable(
-            model, signature, program.outputs, program.keeps_state, self.options["xnnpack"]
+        source, kept = program.source or _own_source(program), self.options["keep_float"]
+        file = litert.Converted(
+            self._converted(program, shapes),
+            source.inputs,
+            source.outputs,
+            program.outputs,
+            program.keeps_state,
+            self.options["xnnpack"],
+            litert.Delegate.of(self.options),
+            is_quantised=bool(self.options["quantize"]),
+            denylist=self._denylist(self._converted(program, shapes, True)) if kept else (),
+            is_shipped=bool(program.source),
         )
-        inputs, outputs = list(executable.inputs), list(executable.outputs)
-        # With no signature, tensors are in the order that the converter was given them in.
-        found = litert.match_names(source.inputs, inputs)
-        found = inputs if found is None and not signature else found
-        executable.input_names = _required(found, source.inputs, inputs)
-        found = litert.match_names(source.outputs, outputs) if signature else outputs
-        executable.output_names = _required(found, source.outputs, outputs)
-        executable.scheme = executable.contents.scheme(True) if self.options["quantize"] else ""
-        if self.options["keep_float"]:
-            executable.denylist = self._denylist(self._converted(program, shapes, True))
-        executable.cautions = executable.order_cautions() if program.source else ()
-        return executable
+        _release_memory()
+        return self.runner.load(litert.load_converted, file)
 
     def _versions(self, source: Source) -> list[str]:
         keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
@@ -201,13 +210,6 @@ def _keras_model(source: Source, shapes: Mapping[str, Spec]) -> Any:
     return keras_models.with_shapes(model, source, shapes) if shapes else model
 
 
-def _required(found: list[str] | None, wanted: Sequence[str], names: Sequence[str]) -> list[str]:
-    if found is None or len(found) != len(wanted):
-        summary = f"The converted file has ({', '.join(names)}) for ({', '.join(wanted)})."
-        raise StageError(Stage.COMPILE, summary)
-    return found
-
-
 def _release_memory() -> None:
     """The converter frees several times the model's size, and glibc would keep all of it."""
     with suppress(OSError, AttributeError):
@@ -243,7 +245,7 @@ class _OfFile(Executable):
         try:
             self._current = backend.load(program)
         except StageError as error:
-            if not self._is_open:
+            if not self._is_open or error.ends_worker:
                 raise
             self._error = error
 
@@ -254,24 +256,25 @@ class _OfFile(Executable):
                 raise error  # Another file would not have the variables of this one.
             try:
                 self._current, self._shapes = self._backend.load(self._program, shapes), shapes
-            except StageError:
-                raise error from None
-            self._current.fixed_notes += (
-                f"converted for each call's shapes, because with open dimensions it fails at "
-                f"{error.stage}: {str(error).rstrip('.')}",
-            )
+            except StageError as again:
+                raise again if again.ends_worker else error from None
         return self._current
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         try:
             outputs = self.current_file(inputs).run(inputs)
         except StageError as error:
-            if self._error or not self._is_open or self._program.keeps_state:
+            if self._error or error.ends_worker or not self._is_open or self._program.keeps_state:
                 raise
             self._error = error
             outputs = self.current_file(inputs).run(inputs)
         current = self._current
         self.notes, self.cautions, self.scheme = current.notes, current.cautions, current.scheme
+        if self._error:
+            self.notes += (
+                f"converted for each call's shapes, because with open dimensions it fails at "
+                f"{self._error.stage}: {str(self._error).rstrip('.')}",
+            )
         return outputs
 
     def restart(self) -> None:

@@ -1,16 +1,18 @@
 """The protocol between a test process and a worker: a JSON header, then raw arrays."""
 
 import json
+import math
+import re
 import select
-import socket
 import struct
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lockstep.arrays import Array, dtype_name, from_bytes, frozen, to_bytes
+from lockstep.arrays import Array, dtype_name, dtype_named, from_bytes, frozen, to_bytes
 
 PROTOCOL_VERSION = 1
 
@@ -18,13 +20,27 @@ Message = dict[str, Any]
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+_DTYPE = re.compile(r"string|bool|u?int(4|8|16|32|64)|b?float(16|32|64|8_\w+)|complex(64|128)")
+
+
+class InvalidMessage(Exception):
+    """The peer sent something that the protocol or the limits do not allow."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The size of one message from a peer that is not trusted."""
+
+    header_bytes: int
+    array_bytes: int
 
 
 class Channel:
     """Raises `EOFError` or `OSError` when the peer is gone, and `TimeoutError` at the deadline."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection = connection
+    def __init__(self, connection: Any, limits: Limits | None = None) -> None:
+        """`connection` is a socket, or has its `sendall` and `recv_into`."""
+        self.connection, self._limits = connection, limits
         self.deadline: float | None = None
 
     def _arm(self) -> None:
@@ -50,9 +66,25 @@ class Channel:
 
     def receive(self) -> tuple[Message, list[Array]]:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size).tobytes())
+        if self._limits:
+            return self._receive_checked(length, self._limits)
         message = json.loads(self._read(length).tobytes())
         layout = message.pop("arrays")
         return message, [frozen(from_bytes(self._read(n), t, shape)) for t, shape, n in layout]
+
+    def _receive_checked(self, length: int, limits: Limits) -> tuple[Message, list[Array]]:
+        if length > limits.header_bytes:
+            raise InvalidMessage(f"its text is over the limit of {limits.header_bytes >> 20} MiB")
+        try:
+            message = json.loads(self._read(length).tobytes())
+            layout = message.pop("arrays")
+            if not all(_is_whole(*entry) for entry in layout):
+                raise InvalidMessage("an array's type, shape and size do not fit together")
+            if sum(size for _, _, size in layout) > limits.array_bytes:
+                raise InvalidMessage(f"its arrays are over {limits.array_bytes >> 30} GiB")
+            return message, [frozen(from_bytes(self._read(n), t, shape)) for t, shape, n in layout]
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, MemoryError):
+            raise InvalidMessage("it cannot be read") from None
 
     def _read(self, size: int) -> Array:
         # Aligned, so that TensorFlow can use the memory without a copy.
@@ -67,3 +99,11 @@ class Channel:
                 raise EOFError
             filled += count
         return data
+
+
+def _is_whole(dtype: str, shape: list[int], size: int) -> bool:
+    if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in (*shape, size)):
+        return False
+    if dtype == "string":
+        return size >= 8 * math.prod(shape)
+    return bool(_DTYPE.fullmatch(dtype)) and size == math.prod(shape) * dtype_named(dtype).itemsize

@@ -20,6 +20,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec
 from lockstep.backends.cache import Cache
 from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
+from lockstep.backends.remote.runner import RemoteExecutable
 from lockstep.backends.wire import PROTOCOL_VERSION, Channel, Message
 from lockstep.errors import LockstepError, first_line, unknown
 from lockstep.model_source import Source
@@ -33,7 +34,7 @@ def serve(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # A compiler that inherited the socket would keep it open, and so hide this process's death.
     os.set_inheritable(descriptor, False)
-    channel, host = Channel(socket.socket(fileno=descriptor)), _Host()
+    channel, host = Channel(socket.socket(fileno=descriptor)), Host()
     try:
         while True:
             channel.send(*host.answer(*channel.receive()))
@@ -41,7 +42,7 @@ def serve(descriptor: int) -> None:
         os._exit(0)
 
 
-class _Host:
+class Host:
     backend: Backend
 
     def __init__(self) -> None:
@@ -51,10 +52,9 @@ class _Host:
         """For each program that keeps state, how often it has run since it was restarted."""
         self._prepared: tuple[int, Callable[[], object]] | None = None
 
-    def answer(self, request: Message, arrays: list[Array]) -> Reply:
-        if "protocol" in request:
-            sys.path += [entry for entry in request["path"] if entry not in sys.path]
-        handler, stage = {
+    def handlers(self, request: Message) -> dict[str, tuple[Callable[..., Reply], Stage]]:
+        """For each kind of request, what answers it, and the stage at which it can fail."""
+        return {
             "task": (self._task, Stage(request.get("stage", Stage.UNAVAILABLE))),
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
@@ -62,7 +62,12 @@ class _Host:
             "run": (self._run, Stage.RUN),
             "inspect": (self._inspect, Stage.RUN),
             "time": (self._time, Stage.RUN),
-        }[request["do"]]
+        }
+
+    def answer(self, request: Message, arrays: list[Array]) -> Reply:
+        if "protocol" in request:
+            sys.path += [entry for entry in request["path"] if entry not in sys.path]
+        handler, stage = self.handlers(request)[request["do"]]
         for key in request.get("forget", ()):
             for table in (self._programs, self._weights, self._calls):
                 table.pop(key, None)
@@ -83,6 +88,7 @@ class _Host:
             "evidence": failure.evidence and str(failure.evidence),
             "reproduce": failure.reproduce,
             "signal": failure.signal,
+            "ends_worker": failure.ends_worker,
         }
         return {"failure": described}, ()
 
@@ -137,18 +143,26 @@ class _Host:
             elif had != earlier:
                 raise LockstepError("The file's variables were lost with its worker. Run it again.")
         outputs = [np.asarray(value) for value in executable.run(inputs)]
-        facts = ("notes", "known_limits", "cautions", "scheme")
-        return {name: getattr(executable, name) for name in facts}, outputs
+        return self.facts_of(executable), outputs
+
+    @staticmethod
+    def facts_of(executable: Executable) -> Message:
+        names = "notes", "known_limits", "cautions", "scheme"
+        return {name: getattr(executable, name) for name in names}
 
     def _inspect(self, request: Message, arrays: list[Array]) -> Reply:
         count = len(request["sent"])
         executable, inputs = self._take_inputs(request, arrays[:count])
+        if isinstance(file := executable.current_file(inputs), RemoteExecutable):
+            return file.forward(request, inputs, arrays[count:])
         questions = importlib.import_module("lockstep.backends.layers.questions")
         return questions.answer(executable, inputs, request, arrays[count:])  # type: ignore[no-any-return]
 
     def _time(self, request: Message, arrays: list[Array]) -> Reply:
         """With `moving`, each call also transfers those inputs and its outputs."""
         executable, inputs = self._take_inputs(request, arrays)
+        if isinstance(file := executable.current_file(inputs), RemoteExecutable):
+            return file.forward(request, inputs)
         if (moving := request["moving"]) is not None:
 
             def call() -> object:
@@ -204,6 +218,11 @@ def _load_class(factory: str) -> type[Backend]:
 
 
 def _check_option(cls: type[Backend], key: str, value: Any, origin: str) -> None:
+    if key == "launcher" and key not in cls.defaults:
+        raise LockstepError(
+            f"{origin}: this backend cannot run through a launcher. The IREE backends, tflite and "
+            "onnxruntime can."
+        )
     if key not in cls.defaults:
         raise LockstepError(f"{origin}: {unknown('option', key, cls.defaults)}")
     default = cls.defaults[key]

@@ -16,6 +16,7 @@ from lockstep.cli import (
     cache,
     check,
     debugging,
+    device,
     dump,
     fuzz,
     gate,
@@ -53,6 +54,7 @@ _COMMANDS = {
     "fuzz": _of(fuzz),
     "ops": _of(ops),
     "dump": _of(dump),
+    "device": _of(device),
     "cache": _of(cache),
 }
 

@@ -21,6 +21,7 @@ _RESERVED_NAMES = frozenset(
 )
 TABLES = ("defaults", "tests", "gate")
 SHARED_KEYS = ("iree_compile", "iree_compile_flags", "iree_weights", "iree_shapes", "vulkan_device")
+LAUNCHER_KEYS = ("launcher", "launcher_python", "launcher_timeout", "runtime_version", "emulated")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Variant:
     factory: str | None
     python: str | None
     options: Mapping[str, Any]
+    python_as_typed: str | None = None
+    """With a launcher it is a path on the device, which this machine's folders do not change."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,12 @@ def _variant(path: Path, name: str, table: Any) -> Variant:
         return options.Option(key, parse, "").read(rest.pop(key), path.parent, f"{origin} {key}")
 
     base, python = take("base", options.name), take("python", options.program)
+    if "launcher" in rest:
+        rest["launcher"] = take("launcher", options.command)
+    if isinstance(delegate := rest.get("delegate"), str) and "launcher" not in rest:
+        rest["delegate"] = take("delegate", options.program) if delegate else ""
     factory = take("class", options.text)
     if factory and factory.partition(":")[0].endswith(".py"):
         factory = str(path.parent / factory)
     shared = {key: take(key, OPTIONS[key].parse) for key in SHARED_KEYS if key in rest}
-    return Variant(origin, base, factory, python, {**rest, **shared})
+    return Variant(origin, base, factory, python, {**rest, **shared}, python and str(table["python"]))

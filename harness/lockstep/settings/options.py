@@ -73,6 +73,20 @@ def arguments(value: Any, base: Path) -> tuple[str, ...]:
     return tuple(part for word in split for part in re.split(r",(?=--|$)", word) if part)
 
 
+def command(value: Any, base: Path) -> list[str]:
+    """A program and its arguments, as a list or as a shell would split them."""
+    try:
+        typed = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise UsageError(f"{error}. Quote it as in a shell.") from None
+    if not (isinstance(typed, list | tuple) and typed and text(typed[0], base)):
+        raise UsageError(f'Expected a command such as ["ssh", "board"], not {value!r}.')
+    for word in typed:
+        text(word, base)
+    first = program(typed[0], base) if os.sep in str(typed[0]) else text(typed[0], base)
+    return [first, *map(str, typed[1:])]
+
+
 def positive(value: Any, base: Path) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)

@@ -59,11 +59,8 @@ def select(
     if set(names) == {reference} and elsewhere:
         raise unittest.SkipTest(f"its backends ({', '.join(elsewhere)}) are not in this job")
     markers = [
-        dataclasses.replace(
-            marker, backends=registry.canonical_names(marker.backends, settings, origin)
-        )
+        dataclasses.replace(marker, backends=tuple(_marked(marker, names, settings)))
         for marker in markers
-        for origin in ["expect_failure" if marker.stage else "skip_on"]
     ]
     skipped = {
         name: marker.reason
@@ -81,6 +78,14 @@ def select(
                 left_out[name] = problem.summary
                 del specs[name]
     return Selection(settings, reference, specs, left_out, skipped, markers, elsewhere)
+
+
+def _marked(marker: Marker, running: Sequence[str], settings: Settings) -> list[str]:
+    """The backends that a marker is for: those that it names, wherever they run."""
+    origin = "expect_failure" if marker.stage else "skip_on"
+    named = registry.canonical_names(marker.backends, settings, origin)
+    alike = (n for n in running if set(named) & set(registry.same_backend_as(n, settings)))
+    return list(dict.fromkeys([*named, *alike]))
 
 
 class Expectations:

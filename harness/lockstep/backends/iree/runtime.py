@@ -119,6 +119,14 @@ class Device:
         return target
 
 
+device_at = functools.cache(Device)
+
+
+def open_device(uri: str) -> tuple[str, bool]:
+    """The runtime's version, and whether the device spins when it is idle."""
+    return version(), device_at(uri).spins_when_idle
+
+
 def _dtype_of(view: Any, spec: Spec) -> str:
     """The type that IREE really returned. Its integers have no sign, so that is the spec's."""
     types = api().HalElementType
@@ -255,6 +263,19 @@ class Contained(Executable):
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
         """Only inputs that have passed `run` are timed."""
         return IreeExecutable(Device(self._uri), self._compiled, self._outputs).prepare(inputs)
+
+
+def load(uri: str, compiled: Compiled, program: Program, scatters: bool) -> Executable:
+    """Only the program's types are read."""
+    if program.arguments is not None:
+        return Stateful(device_at(uri), compiled, program)
+    executable: Executable
+    if scatters and uri.startswith("local"):
+        executable = Contained(uri, compiled, program.outputs)
+    else:
+        executable = IreeExecutable(device_at(uri), compiled, program.outputs)
+    executable.notes = (parameters.NOTE,) * bool(compiled.weights)
+    return executable
 
 
 def _status(error: Exception) -> str:

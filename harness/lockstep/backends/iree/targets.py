@@ -1,6 +1,9 @@
 """The IREE backends: which flags compile for each target, and which device runs the result."""
 
 import abc
+import contextlib
+import dataclasses
+import hashlib
 import os
 import re
 import shlex
@@ -11,6 +14,7 @@ from typing import Any, ClassVar
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.iree import parameters, runtime, vulkan
 from lockstep.backends.iree.compiler import Compiler, installed
+from lockstep.backends.remote import runner
 from lockstep.outcome import Stage
 from lockstep.textfile import read_text
 
@@ -46,7 +50,11 @@ class IreeBackend(Backend):
         "iree_weights": "argument",
         "iree_shapes": "static",
         "device": "",
+        **runner.OPTIONS,
     }
+
+    def new_runner(self) -> runner.Runner:
+        return runner.runner_for(self.options)
 
     @abc.abstractmethod
     def find_device(self) -> tuple[str, str]:
@@ -57,14 +65,16 @@ class IreeBackend(Backend):
 
     def probe(self) -> Info:
         self.compiler = Compiler(self.options["iree_compile"], self.context)
-        given = self.options["device"]
-        uri, name = (given, given) if given else self.find_device()
-        self.device = runtime.Device(uri)
-        self.spins_when_idle = self.compiler.pauses_worker = self.device.spins_when_idle
-        version = f"compiler {self.compiler.version}, runtime {runtime.version()}"
-        return Info(
-            version, name, self.options["iree_weights"] == "constant", self.options["iree_shapes"]
-        )
+        self.runner, given = self.new_runner(), self.options["device"]
+        self.uri, name = (given, given) if given else self.find_device()
+        found, self.runner.spins = self.runner.ask(runtime.open_device, self.uri, reply=(str, bool))
+        self.runner.check_version("iree-base-runtime", found, self.compiler.version)
+        if not self.runner.machine:
+            self.device = runtime.device_at(self.uri)
+            self.spins_when_idle = self.compiler.pauses_worker = self.runner.spins
+        version = f"compiler {self.compiler.version}, runtime {found}"
+        embeds_weights = self.options["iree_weights"] == "constant"
+        return self.runner.placed(Info(version, name, embeds_weights, self.options["iree_shapes"]))
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         own = list(self.options["iree_compile_flags"])
@@ -94,24 +104,24 @@ class IreeBackend(Backend):
     def describe(self, program: Program) -> Mapping[str, Any]:
         return {
             "iree_flags": self.flags(program),
-            "iree_device": self.device.uri,
+            "iree_device": self.uri,
             "iree_compiler": str(self.compiler.path),
-            "iree_run_module": str(installed("iree-run-module") or "iree-run-module"),
+            "iree_run_module": self.run_module(),
             "iree_compiler_digest": self.compiler.digest,
         }
 
-    def compile(self, program: Program) -> Executable:
+    def run_module(self) -> str:
+        """The `iree-run-module` that can run its programs from here. Empty if there is none."""
+        return "" if self.runner.machine else str(installed("iree-run-module") or "iree-run-module")
+
+    def build(self, program: Program) -> runtime.Compiled:
         program, weights = parameters.split(program)
-        compiled = runtime.Compiled(self.compiler.compile(program, self.flags(program)), weights)
-        if program.arguments is not None:
-            return runtime.Stateful(self.device, compiled, program)
-        executable: Executable
-        if "stablehlo.scatter" in program.template and self.device.uri.startswith("local"):
-            executable = runtime.Contained(self.device.uri, compiled, program.outputs)
-        else:
-            executable = runtime.IreeExecutable(self.device, compiled, program.outputs)
-        executable.notes = (parameters.NOTE,) * bool(weights)
-        return executable
+        return runtime.Compiled(self.compiler.compile(program, self.flags(program)), weights)
+
+    def compile(self, program: Program) -> Executable:
+        types = dataclasses.replace(program, template="", weights={})
+        scatters = "stablehlo.scatter" in program.template
+        return self.runner.load(runtime.load, self.uri, self.build(program), types, scatters)
 
 
 def _local(backend: str) -> list[str]:
@@ -140,11 +150,39 @@ class LlvmCpu(IreeBackend):
         return "local-task", "CPU (native, local-task)"
 
     def target_flags(self, program: Program) -> Sequence[str]:
-        flags = [*_local("llvm-cpu"), "--iree-llvmcpu-target-cpu=host"]
+        flags = [*_local("llvm-cpu"), *self._cpu_flags()]
         if self._NEEDS_LIBM.search(program.template):
             # IREE's embedded ELF files have no float64 maths library, so these need the system's.
             flags.append("--iree-llvmcpu-link-embedded=false")
+            if self.runner.machine and self.runner.machine.architecture != os.uname().machine:
+                flags += self._cross_linker_flags()
         return flags
+
+    def _cpu_flags(self) -> list[str]:
+        if not (machine := self.runner.machine):
+            return ["--iree-llvmcpu-target-cpu=host"]
+        named = {_flag_name(flag) for flag in self.user_flags()}
+        if (flags := machine.llvm_flags()) is None and "iree-llvmcpu-target-triple" not in named:
+            raise StageError(
+                Stage.UNAVAILABLE,
+                f"Lockstep knows no compiler flags for the device's CPU, {machine.architecture}. "
+                "Give the variant iree_compile_flags with --iree-llvmcpu-target-triple.",
+            )
+        # A CPU that the user names has its own features.
+        is_named = "iree-llvmcpu-target-cpu" in named
+        return [flag for flag in flags or () if not (is_named and "-features=" in flag)]
+
+    def _cross_linker_flags(self) -> list[str]:
+        """This system's linker knows only its own CPU. IREE's LLD links for any, if it is called
+        by the name `ld.lld`."""
+        beside = self.compiler.path.with_name("iree-lld")
+        if not (lld := beside if beside.is_file() else installed("iree-lld")):
+            return []
+        folder = self.context.cache.root / "linkers" / hashlib.sha256(bytes(lld)).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (folder / "ld.lld").symlink_to(lld)
+        return [f"--iree-llvmcpu-system-linker-path={folder / 'ld.lld'}"]
 
 
 class Vulkan(IreeBackend):
@@ -152,7 +190,8 @@ class Vulkan(IreeBackend):
 
     def _chosen(self) -> vulkan.VulkanDevice:
         if not hasattr(self, "_vulkan"):
-            self._vulkan = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
+            found = vulkan.devices_of(self.runner)
+            self._vulkan = vulkan.choose(found, self.options["vulkan_device"])
         return self._vulkan
 
     def find_device(self) -> tuple[str, str]:

@@ -9,11 +9,13 @@ import ctypes
 import math
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from lockstep.backends.interface import StageError
 from lockstep.backends.iree import runtime
+from lockstep.backends.remote import replies
+from lockstep.backends.remote.runner import Runner
 from lockstep.outcome import Stage
 
 INSTALL = (
@@ -76,6 +78,24 @@ def devices() -> list[VulkanDevice]:
     if described := [device for device in found if device]:
         return described
     raise StageError(Stage.UNAVAILABLE, f"No Vulkan 1.3 device was found. {INSTALL}")
+
+
+def _as_json() -> list[dict[str, Any]]:
+    return [asdict(device) for device in devices()]
+
+
+def devices_of(runner: Runner) -> list[VulkanDevice]:
+    """The texts that go into the compiler's target can hold only names and numbers."""
+    plain = replies.where(str, re.compile(r"[\w ,.=|\[\]]*").fullmatch)
+    device = {
+        **dict.fromkeys(["uuid", "spirv", "limits", "subgroup_operations"], plain),
+        "name": str,
+        "uri": replies.optional(str),
+        "rank": int,
+        "subgroup_sizes": (int, int, int),
+    }
+    found = runner.ask(_as_json, reply=replies.where([device], len))
+    return [VulkanDevice(**{**d, "subgroup_sizes": tuple(d["subgroup_sizes"])}) for d in found]
 
 
 def _describe(library: Any, handle: Any) -> VulkanDevice | None:

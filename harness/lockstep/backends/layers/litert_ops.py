@@ -93,7 +93,9 @@ class LiteRtGraph(FileGraph):
 
     def __init__(self, executable: litert.LiteRtExecutable) -> None:
         self._file = file = _File(executable.model, executable.contents.entry)
-        self._mode: Mode = "as it is" if executable.xnnpack else "plain"
+        self._mode: Mode = "as it is" if executable.xnnpack or executable.delegate else "plain"
+        if executable.delegate:
+            self.accelerator = executable.delegate.name + " or XNNPACK" * executable.xnnpack
         self._executable, self._seed = executable, 0
         self._corrected: Collection[Key] = ()
         self._loaded: dict[Any, Any] = {}
@@ -135,7 +137,7 @@ class LiteRtGraph(FileGraph):
 
     def run_plain(self, inputs: Sequence[Array]) -> Sequence[Array]:
         whole = copy.copy(self._executable)
-        whole.xnnpack = False
+        whole.xnnpack, whole.delegate = False, None
         whole.restart()
         return whole.run(inputs)
 
@@ -216,7 +218,11 @@ class LiteRtGraph(FileGraph):
         data = piece.build(self._with_preparation(op), dict(zip(op.inputs, inputs, strict=True)))
         # A fault of XNNPACK's in a quantised op must not pass for rounding.
         is_plain = self._mode == "plain" or (self._mode == "rounded again" and not piece.is_float)
-        interpreter = litert.new_interpreter(data, xnnpack=not is_plain)
+        own = self._executable
+        # The user's delegate is what is measured, so it never stands in for float arithmetic.
+        delegate = own.delegate if self._mode == "as it is" else None
+        xnnpack = own.xnnpack if delegate else not is_plain
+        interpreter = litert.new_interpreter(data, xnnpack, delegate)
         interpreter.allocate_tensors()
         has_state = any(tensor.isVariable for tensor in self._tensors_of(op))
         details = interpreter.get_input_details(), interpreter.get_output_details()

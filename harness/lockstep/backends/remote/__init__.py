@@ -1,0 +1,1 @@
+"""Runs compiled programs on another machine, through a launcher. See docs/devices.md."""

@@ -1,0 +1,1 @@
+"""Prepares an emulated ARM machine, and packs inputs for a device that has no Python."""
