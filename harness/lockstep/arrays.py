@@ -36,6 +36,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
 
 
+def is_native(dtype: str) -> bool:
+    """Whether a `.npy` file can hold this type as it is."""
+    return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
+
+
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     """Whether values of this type are rounded: floats of any width, and complex numbers."""
     return dtype.kind in "fc" or "float" in dtype.name

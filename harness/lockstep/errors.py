@@ -32,6 +32,10 @@ class UnknownNameError(UsageError, AttributeError):
     """A module, backend or function that does not exist was asked for as an attribute."""
 
 
+class UnavailableError(UsageError):
+    """A backend that the work needs cannot run now, as when its device is gone."""
+
+
 class BackendError(LockstepError):
     """A backend, or the reference, produced no result.
 

@@ -233,7 +233,8 @@ class Client(Connection):
                     greeting = self._greet(timeout)
                     info, base = Info(**greeting["info"]), built_in_among(greeting["classes"])
                     self.ready = Ready(greeting["form"], info, greeting["variations"], base)
-                    if family_of(base) in CONVERTERS:  # A subclass then restarts as fast as its base.
+                    if family_of(base) in CONVERTERS:
+                        # A subclass then restarts as fast as its base.
                         self._imports = "tensorflow"
                     return self.ready
             except WorkerFailed as failed:
@@ -298,6 +299,18 @@ class Client(Connection):
                 return dict(self._exchange(request, (), timeout, "describing")[0]["facts"])
             except WorkerFailed:
                 return {}
+
+    def export(self, program: Program, timeout: float) -> Array | Failure:
+        """The bytes of the module that an IREE backend compiles. It is not loaded."""
+        with self.lock:
+            if isinstance(status := self.status(timeout), Failure):
+                return status
+            request = {"do": "export", **_fields(program, False), "weights": [*program.weights]}
+            try:
+                weights = list(program.weights.values())
+                return self._exchange(request, weights, timeout, "compiling")[1][0]
+            except WorkerFailed as failed:
+                return failed.failure
 
     def _load(self, program: Program, held_bytes: int, timeout: float, explain: bool) -> _Loaded:
         while self._dropped:

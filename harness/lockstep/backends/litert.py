@@ -143,7 +143,9 @@ def weight_edges(model: bytes, least_bytes: int) -> list[int]:
     root, start, edges = _root(model), np.frombuffer(model, np.uint8).ctypes.data, set[int]()
     for buffer in map(root.Buffers, range(root.BuffersLength())):
         if (size := buffer.DataLength() or buffer.Size()) >= least_bytes:
-            at = buffer.DataAsNumpy().ctypes.data - start if buffer.DataLength() else buffer.Offset()
+            at = (
+                buffer.DataAsNumpy().ctypes.data - start if buffer.DataLength() else buffer.Offset()
+            )
             edges |= {at, at + size}
     return sorted(edges)
 

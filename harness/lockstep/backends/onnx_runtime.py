@@ -120,7 +120,11 @@ def _for_runtime(value: Array) -> Array:
 
 class OnnxRuntime(Backend):
     form: ClassVar[Form] = "saved_model"
-    defaults: ClassVar[Mapping[str, Any]] = {"opset": 18, "graph_optimizations": True, **runner.OPTIONS}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "opset": 18,
+        "graph_optimizations": True,
+        **runner.OPTIONS,
+    }
 
     def probe(self) -> Info:
         here, self.runner = version(), runner.runner_for(self.options)

@@ -30,6 +30,8 @@ BUILT_IN = {
     "tflite_arm64": "lockstep.backends.remote.arm64:TfLiteArm64",
 }
 
+RECORDED = "lockstep.backends.recorded:Recorded"
+
 CONVERTERS = "tf_xla", "tflite", "onnxruntime"
 """The built-in backends whose workers use TensorFlow."""
 
@@ -92,12 +94,12 @@ class BackendSpec:
 
     @property
     def is_shipped_file(self) -> bool:
-        return self.factory.startswith("lockstep.backends.shipped:")
+        return self.factory.startswith(("lockstep.backends.shipped:", RECORDED))
 
     @property
     def has_layers(self) -> bool:
         """Whether it runs a `.tflite` or an `.onnx` file, which `--layers` can open."""
-        is_file = self.is_shipped_file and not self.factory.endswith("VmfbFile")
+        is_file = self.is_shipped_file and not self.factory.endswith(("VmfbFile", RECORDED))
         return is_file or self.family in ("tflite", "onnxruntime")
 
     def with_options(self, **options: Any) -> "BackendSpec":

@@ -1,6 +1,8 @@
 """Backends that run a file which was built elsewhere: a `.tflite`, an `.onnx` or a `.vmfb`."""
 
+import abc
 import copy
+import functools
 import platform
 import re
 from collections.abc import Mapping, Sequence
@@ -23,8 +25,9 @@ from lockstep.backends.interface import (
 )
 from lockstep.backends.iree import runtime, vulkan
 from lockstep.backends.layers import questions
+from lockstep.backends.remote import arm64, replies, runner
 from lockstep.errors import first_line, unknown
-from lockstep.model_source import Source, start_of
+from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
 # The executable formats that a .vmfb names, and the driver for each.
@@ -54,12 +57,67 @@ def _refuse(summary: str) -> StageError:
     return StageError(Stage.UNAVAILABLE, summary)
 
 
+def driver_of(module: bytes) -> str:
+    """The IREE driver that a compiled module is for."""
+    return next((driver for mark, driver in _DRIVERS.items() if mark in module), "local-task")
+
+
 class _Shipped(Backend):
+    """With a launcher, a second one of its class does the work on the device."""
+
     form: ClassVar[Form] = "signature"
-    defaults: ClassVar[Mapping[str, Any]] = {"file": "", "function": "", "vulkan_device": None}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "file": "",
+        "function": "",
+        "vulkan_device": None,
+        "xnnpack": True,
+        "delegate": "",
+        "delegate_options": {},
+        "arm64": False,
+        **runner.OPTIONS,
+    }
+
+    @functools.cached_property
+    def contents(self) -> bytes:
+        return Path(self.options["file"]).read_bytes()
+
+    @abc.abstractmethod
+    def open(self) -> Info: ...
+
+    @abc.abstractmethod
+    def load(self, program: Program) -> Executable: ...
+
+    def facts(self, program: Program) -> Mapping[str, Any]:
+        return {}
+
+    def probe(self) -> Info:
+        if self.options["arm64"]:
+            self._runner = arm64.runner_for(self.options, self.context.cache.root, "numpy")
+        else:
+            self._runner = runner.runner_for(self.options)
+        if not self._runner.machine:
+            return self.open()
+        *info, self._runner.spins = self._runner.ask(_info, *self._copy, reply=(str, str, bool))
+        return self._runner.placed(Info(*info))
+
+    @property
+    def _copy(self) -> tuple[Any, ...]:
+        return type(self), self.options, self.contents
+
+    def compile(self, program: Program) -> Executable:
+        if not self._runner.machine:
+            return self.load(program)
+        return self._runner.load(_load, program, *self._copy)
+
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        if not self._runner.machine:
+            return self.facts(program)
+        ranges = [replies.optional((float, float))]
+        reply = {"input_ranges?": ranges, "scheme?": str, "tflite_ops?": [str]}
+        return dict(self._runner.ask(_facts, program, *self._copy, reply=reply))
 
     def unreadable(self, kind: str, error: Exception) -> StageError:
-        start = start_of(file := Path(self.options["file"]))
+        start, file = self.contents[:200], self.options["file"]
         cause = f"{first_line(error).rstrip('.')}. It may be damaged or cut short: copy it again."
         for pattern, other in _OTHER_FILES.items():
             if re.match(pattern, start, re.DOTALL | re.IGNORECASE) and kind not in other:
@@ -81,9 +139,28 @@ class _Shipped(Backend):
         )
 
 
+def _opened(cls: type[_Shipped], options: Mapping[str, Any], file: bytes) -> tuple[_Shipped, Info]:
+    backend = cls(options, None)  # type: ignore[arg-type]  # A device has no cache.
+    backend.contents = file
+    return backend, backend.open()
+
+
+def _info(*copied: Any) -> tuple[str, str, bool]:
+    backend, info = _opened(*copied)
+    return info.version, info.device, backend.spins_when_idle
+
+
+def _load(program: Program, *copied: Any) -> Executable:
+    return _opened(*copied)[0].load(program)
+
+
+def _facts(program: Program, *copied: Any) -> Mapping[str, Any]:
+    return _opened(*copied)[0].facts(program)
+
+
 class VmfbFile(_Shipped):
-    def probe(self) -> Info:
-        self._binary = Path(self.options["file"]).read_bytes()
+    def open(self) -> Info:
+        self._binary = self.contents
         formats = re.findall(
             rb"(?:embedded|system)-(?:elf|dylib|dll|wasm)-(\w+_\d\d)", self._binary
         )
@@ -91,13 +168,14 @@ class VmfbFile(_Shipped):
         if cpus and platform.machine() not in cpus:
             raise _refuse(
                 f"{self.options['file']} is compiled for another CPU, {' or '.join(cpus)}. "
-                f"This one is {platform.machine()}. Check it there, or compile it for this CPU."
+                f"This one is {platform.machine()}. Name a backend on such a CPU with "
+                "--candidate_on, or compile it for this one."
             )
-        uri = name = next((d for mark, d in _DRIVERS.items() if mark in self._binary), "local-task")
+        uri = name = driver_of(self._binary)
         if uri == "vulkan":
             device = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
             uri, name = vulkan.uri_of(device), device.name
-        self._device = runtime.Device(uri)
+        self._device = runtime.device_at(uri)
         self.spins_when_idle = self._device.spins_when_idle
         try:
             module = runtime.api().VmModule.copy_buffer(self._device.instance, self._binary)
@@ -111,7 +189,7 @@ class VmfbFile(_Shipped):
         ]
         return Info(f"IREE runtime {runtime.version()}", name)
 
-    def compile(self, program: Program) -> Executable:
+    def load(self, program: Program) -> Executable:
         entry = self.entry_point(program, self._names)
         return runtime.IreeExecutable(
             self._device, runtime.Compiled(self._binary), program.outputs, entry
@@ -119,19 +197,22 @@ class VmfbFile(_Shipped):
 
 
 class TfLiteFile(_Shipped):
-    def probe(self) -> Info:
-        module, version = litert.import_litert()
-        self._model = Path(self.options["file"]).read_bytes()
+    def open(self) -> Info:
+        self._model, self._delegate = self.contents, litert.Delegate.of(self.options)
+        module, version = litert.import_litert()[0], litert.check_runtime(self._delegate)
         try:
             module.Interpreter(model_content=self._model)
         except (ValueError, RuntimeError) as error:
             raise self.unreadable("TFLite", error) from None
-        return Info(f"LiteRT {version}", "CPU (XNNPACK)")
+        return Info(
+            f"LiteRT {version}", litert.device_name(self.options["xnnpack"], self._delegate)
+        )
 
-    def compile(self, program: Program) -> litert.LiteRtExecutable:
+    def load(self, program: Program) -> litert.LiteRtExecutable:
         signatures = list(litert.signatures_of(self._model))
         key = self.entry_point(program, signatures) if signatures else None
-        file = litert.LiteRtExecutable(self._model, key, program.outputs, program.keeps_state)
+        how = program.keeps_state, self.options["xnnpack"], self._delegate
+        file = litert.LiteRtExecutable(self._model, key, program.outputs, *how)
         served = program.source or Source("saved_model", "", "")
         file.input_names = _match(program.inputs, served.inputs, list(file.inputs), "inputs")
         file.output_names = _match(program.outputs, served.outputs, list(file.outputs), "outputs")
@@ -140,15 +221,17 @@ class TfLiteFile(_Shipped):
         _check_types(program.inputs, [_litert_spec(n, file.inputs[n]) for n in file.input_names])
         return file
 
-    def describe(self, program: Program) -> Mapping[str, Any]:
+    def facts(self, program: Program) -> Mapping[str, Any]:
         if not program.outputs:
             return {"functions": self._functions()}
-        file = self.compile(program)
+        file = self.load(program)
         ranges = [file.contents.stated_range(file.inputs[n]["index"]) for n in file.input_names]
         return {
             "input_ranges": ranges,
             "scheme": file.scheme,
             "tflite_ops": file.contents.ops,
+            "inputs": [_litert_tensor(name, file.inputs[name]) for name in file.input_names],
+            "outputs": [_litert_tensor(name, file.outputs[name]) for name in file.output_names],
             **_indices(program, file),
         }
 
@@ -163,6 +246,15 @@ class TfLiteFile(_Shipped):
         return found
 
 
+def _litert_tensor(name: str, details: Mapping[str, Any]) -> dict[str, Any]:
+    """What an app needs to know to write or read it."""
+    facts = {"name_in_file": name, "tensor_index": int(details["index"])}
+    if not (scale := details["quantization"][0]):
+        return facts
+    dtype, zero = np.dtype(details["dtype"]).name, int(details["quantization"][1])
+    return {**facts, "dtype": dtype, "scale": float(scale), "zero_point": zero}
+
+
 def _litert_spec(name: str, details: Mapping[str, Any]) -> Spec:
     """The converter fixes an open dimension at 1 in places, and an app resizes such an input."""
     dtype = "float32" if details["quantization"][0] else dtype_name(np.dtype(details["dtype"]))
@@ -170,18 +262,20 @@ def _litert_spec(name: str, details: Mapping[str, Any]) -> Spec:
 
 
 class OnnxFile(_Shipped):
-    def probe(self) -> Info:
+    def open(self) -> Info:
         version = onnx_runtime.version()
         onnx_runtime.import_extra("onnx")
         try:
-            self._file = onnx_runtime.OnnxExecutable(self.options["file"])
+            # Here its path is given, as it may keep its weights in files beside it.
+            model = self.options["file"] if self.context else self.contents
+            self._file = onnx_runtime.OnnxExecutable(model)
         except StageError as error:
             if re.search("rotobuf parsing failed|does not have a graph|No graph", error.log):
                 raise self.unreadable("ONNX", ValueError("it cannot be parsed")) from None
             raise _refuse(f"{version} cannot load {self.options['file']}: {error}") from None
         return Info(version, "CPU")
 
-    def compile(self, program: Program) -> Executable:
+    def load(self, program: Program) -> onnx_runtime.OnnxExecutable:
         file, served = copy.copy(self._file), program.source or Source("saved_model", "", "")
         file.input_names = _match(program.inputs, served.inputs, file.inputs, "inputs")
         file.output_names = _match(program.outputs, served.outputs, file.outputs, "outputs")
@@ -194,10 +288,15 @@ class OnnxFile(_Shipped):
         _check_types(program.inputs, [specs[name] for name in file.input_names])
         return file
 
-    def describe(self, program: Program) -> Mapping[str, Any]:
+    def facts(self, program: Program) -> Mapping[str, Any]:
         if program.outputs:
-            file = self.compile(program)
-            return {"scheme": file.scheme, **_indices(program, file)}
+            file = self.load(program)
+            return {
+                "scheme": file.scheme,
+                "inputs": [{"name_in_file": name} for name in file.input_names],
+                "outputs": [{"name_in_file": name} for name in file.output_names],
+                **_indices(program, file),
+            }
         sides = self._file.session.get_inputs(), self._file.session.get_outputs()
         return {"functions": {"predict": [[asdict(_onnx_spec(v)) for v in s] for s in sides]}}
 

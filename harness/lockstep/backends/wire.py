@@ -20,7 +20,7 @@ Message = dict[str, Any]
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
-_DTYPE = re.compile(r"string|bool|u?int(4|8|16|32|64)|b?float(16|32|64|8_\w+)|complex(64|128)")
+DTYPE = re.compile(r"string|bool|u?int(4|8|16|32|64)|b?float(16|32|64|8_\w+)|complex(64|128)")
 
 
 class InvalidMessage(Exception):
@@ -106,4 +106,4 @@ def _is_whole(dtype: str, shape: list[int], size: int) -> bool:
         return False
     if dtype == "string":
         return size >= 8 * math.prod(shape)
-    return bool(_DTYPE.fullmatch(dtype)) and size == math.prod(shape) * dtype_named(dtype).itemsize
+    return bool(DTYPE.fullmatch(dtype)) and size == math.prod(shape) * dtype_named(dtype).itemsize

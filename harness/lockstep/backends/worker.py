@@ -59,6 +59,7 @@ class Host:
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
+            "export": (self._export, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
             "inspect": (self._inspect, Stage.RUN),
             "time": (self._time, Stage.RUN),
@@ -126,6 +127,14 @@ class Host:
 
     def _describe(self, request: Message, arrays: list[Array]) -> Reply:
         return {"facts": dict(self.backend.describe(_program(request, {})))}, ()
+
+    def _export(self, request: Message, arrays: list[Array]) -> Reply:
+        if not isinstance(
+            self.backend, importlib.import_module("lockstep.backends.iree").IreeBackend
+        ):
+            raise LockstepError("Only a backend that derives from IREE's can go into a pack.")
+        program = _program(request, dict(zip(request["weights"], arrays, strict=True)))
+        return {}, [np.frombuffer(self.backend.build(program).binary, np.uint8)]
 
     def _take_inputs(self, request: Message, arrays: list[Array]) -> tuple[Executable, list[Array]]:
         executable, held = self._programs[request["key"]]

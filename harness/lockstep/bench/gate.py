@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.bench import statistics
 from lockstep.bench.sides import BASELINE, CANDIDATE, for_timing
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
-from lockstep.bench.timing import CannotTime, Timer, Workload, problem
+from lockstep.bench.timing import CannotTime, Timer, Workload, problem, refuse_emulators
 from lockstep.compare.verdict import Finding
 from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.engine.comparison import Comparison
@@ -65,6 +65,7 @@ class Gate:
     benchmarks: list[Benchmark] = field(default_factory=list)
 
     def run(self, cases: Mapping[CorpusOp, Sequence[Case]]) -> None:
+        refuse_emulators(self.session)
         for count, (op, own) in enumerate(cases.items(), 1):
             self.progress(f"Checking {op.name} ({count} of {len(cases)})", count - 1, len(cases))
             for case in own:

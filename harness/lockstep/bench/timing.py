@@ -67,6 +67,16 @@ def problem(comparison: Comparison, backend: str) -> tuple[Stage | None, str]:
     return (stage, comparison.message()) if (stage := comparison.stage(backend)) else (None, "")
 
 
+def refuse_emulators(session: Session) -> None:
+    for name in (name for name, spec in session.backends.items() if not spec.is_tf):
+        ready = not session.problem_starting(name, peek=True) and session.client(name).ready
+        if ready and ready.info.is_emulated:
+            raise UsageError(
+                f"{name} runs on an emulator ({ready.info.device}), whose times say nothing about "
+                "a real device. Time it on one, through a variant with a launcher."
+            )
+
+
 class CannotTime(Exception):
     def __init__(self, backend: str, failure: Failure) -> None:
         super().__init__(failure.summary)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.backends.registry import BackendSpec
+from lockstep.backends.registry import BackendSpec, family_of
 from lockstep.bisection.phases import IreeCompile, where_it_enters
 from lockstep.bisection.trials import Answer, RecordedFailure, Trial
 from lockstep.diagnose.locate import shrink
@@ -125,7 +125,7 @@ def search(failure: RecordedFailure, progress: Callable[..., None]) -> dict[str,
     candidates = [Change(FLAGS, flag, removes=True) for flag in _flags_of(spec)]
     candidates += _of_variations(ready.variations)
     if compiler := IreeCompile.of(failure, spec):
-        candidates += _iree_changes(compiler.help_text(), ready.built_in)
+        candidates += _iree_changes(compiler.help_text(), family_of(ready.built_in))
     sets = found.smallest(list(dict.fromkeys(candidates)), Answer.GOOD if fails else Answer.BAD)
     # Of the two builds that differ by the first such change, one has the fault and one has not.
     other = changed(spec, sets[0]) if sets else None

@@ -35,6 +35,11 @@ LITERT = Project("LiteRT", "ai-edge-litert")
 
 
 def project_of(spec: BackendSpec, built_in: str) -> Project:
+    if "launcher" in spec.options or spec.options.get("arm64") or built_in.endswith("_arm64"):
+        raise UsageError(
+            f"--releases installs each runtime on this machine, and {spec.name} runs on another. "
+            "Run it on such a device itself, or use --flags or --commits."
+        )
     if built_in.startswith("iree_") or spec.factory.endswith(":VmfbFile"):
         return IREE
     if built_in == "tflite" or spec.factory.endswith(":TfLiteFile"):

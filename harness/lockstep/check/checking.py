@@ -56,12 +56,11 @@ def check(
     session = Session(model, specs.values(), tolerances=tolerance, settings=settings)
     progress("choosing inputs")
     samples, left_out = sampling.plan_samples(session, functions, request, seed)
-    if request.candidate_function and len(samples) > 1:
-        if request.candidate_function not in samples:
-            raise UsageError(f"Name the candidate's source with --functions: {', '.join(samples)}.")
-        samples = {request.candidate_function: samples[request.candidate_function]}
-    result = CheckResult(session, seed if request.inputs is None else None, left_out)
-    if result.seed is not None:
+    samples, inputs = sampling.for_candidate(samples, request), request.inputs
+    result = CheckResult(session, seed if inputs is None else None, left_out)
+    if request.pack:
+        result.seed, inputs = request.pack.manifest["seed"], request.pack.manifest["inputs_from"]
+    elif result.seed is not None:
         progress(f"generating inputs with --seed={seed}")
     source = model.source_of(functions[0])
     if source and source.kind == "frozen_graph" and not request.output_names:
@@ -70,7 +69,7 @@ def check(
         raise UsageError(
             f"--remedy is for one function. Pick with --functions: {', '.join(samples)}."
         )
-    labels = None if request.labels is None else Labels(request.labels, request.inputs)
+    labels = None if request.labels is None else Labels(request.labels, inputs)
     kept: dict[str, list[Sample]] = {}
     for function, own in samples.items():
         session.reset()

@@ -1,6 +1,7 @@
 """What to check. It is validated without TensorFlow, so that a mistake shows at once."""
 
 import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -9,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.backends import registry
+from lockstep.backends.recorded import Pack, model_digest
 from lockstep.backends.registry import BackendSpec
 from lockstep.check.media import ImageOptions
-from lockstep.errors import UsageError
+from lockstep.errors import UsageError, unknown
 from lockstep.record import folders
 from lockstep.settings import Settings
+from lockstep.settings.config_file import LAUNCHER_KEYS
+from lockstep.settings.options import words
 
 CANDIDATE, REFERENCE = "candidate", "reference"
 
@@ -32,6 +36,13 @@ LIMITS: dict[str, tuple[type, float, float]] = {
 
 _NEED_LABELS = "min_accuracy", "max_accuracy_drop"
 _THRESHOLDS = "min_snr", "top_k", "min_top_k", "min_cosine", "max_kl", *_NEED_LABELS
+
+_NOT_WITH_RECORDED = (
+    *"inputs image_size image_resize image_scale columns seed samples shape range".split(),
+    *"edge_values candidate candidate_function candidate_on layers remedy write_test".split(),
+)
+_OF_PLACE = *LAUNCHER_KEYS, "xnnpack", "delegate", "delegate_options", "vulkan_device"
+"""The options that a candidate takes from the backend that `candidate_on` names."""
 
 _CANDIDATE_CLASSES = {".tflite": "TfLiteFile", ".onnx": "OnnxFile", ".vmfb": "VmfbFile"}
 
@@ -73,6 +84,39 @@ class CheckRequest:
     layers: bool = False
     remedy: str | Path | None = None
     remedy_seconds: float | None = None
+    candidate_on: str | None = None
+    recorded: str | Path | None = None
+
+    @functools.cached_property
+    def pack(self) -> Pack | None:
+        return Pack.read(Path(self.recorded)) if self.recorded else None
+
+    @property
+    def has_candidate(self) -> bool:
+        """The outputs that a device recorded are judged as a candidate's."""
+        return bool(self.candidate or self.recorded)
+
+    def _complete_from(self, pack: Pack) -> None:
+        """Takes the model and its functions from the pack, and checks what came back."""
+        if names := self.given(*_NOT_WITH_RECORDED):
+            raise UsageError(
+                f"--{names[0]} does not go with --recorded, which judges a whole pack."
+            )
+        facts = pack.manifest["model"]
+        if self.model is None and ".py:" in facts["path"]:
+            raise UsageError(f"The pack's model is code. To run it, name it: {facts['path']}")
+        for name in words(self.functions):
+            if name not in pack.functions:
+                raise UsageError(f"In {pack.folder}: {unknown('function', name, pack.functions)}")
+        defaults = {key: facts[key] for key in ("tags", "input_names", "output_names")}
+        for key, value in {**defaults, "model": facts["path"], "functions": pack.functions}.items():
+            object.__setattr__(self, key, value if not self.given(key) else getattr(self, key))
+        if not self.is_on_disk or model_digest(self.model) != facts["sha256"]:
+            raise UsageError(
+                f"{pack.folder} was packed from another model: {facts['path']}, as it was then. "
+                "Name that model, or pack this one."
+            )
+        pack.check_outputs(words(self.functions))
 
     def given(self, *names: str) -> list[str]:
         values = {name: getattr(self, name) for name in names}
@@ -106,6 +150,10 @@ class CheckRequest:
                 raise UsageError(
                     f"{name} must be a number from {low:g} to {high:g}, not {value!r}."
                 )
+        if self.pack:
+            self._complete_from(self.pack)
+        elif self.model is None:
+            raise UsageError("Name a model, or a pack with --recorded.")
         if self.inputs is not None and (names := self.given("shape", "range", "edge_values")):
             raise UsageError(
                 f"--{names[0]} is for generated inputs. Leave it out, or leave out --inputs."
@@ -115,17 +163,19 @@ class CheckRequest:
         ):
             raise UsageError(f"--{names[0]} is for your own inputs. Name them with --inputs.")
         _ = self.image_options
-        if not self.candidate and (names := self.given("candidate_function", "remedy")):
+        if not self.candidate and (
+            names := self.given("candidate_function", "candidate_on", "remedy")
+        ):
             raise UsageError(f"--{names[0]} is for a shipped file. Name one with --candidate.")
         if self.labels is None and (names := self.given(*_NEED_LABELS)):
             raise UsageError(f"--{names[0]} needs the right answers. Give them with --labels.")
-        if self.labels is not None and self.inputs is None:
+        if self.labels is not None and self.inputs is None and not self.pack:
             raise UsageError("--labels is for your own inputs. Name them with --inputs.")
         if self.remedy_seconds and not self.remedy:
             raise UsageError("--remedy_seconds is for --remedy. Give that a file to write.")
         if self.remedy and os.path.lexists(self.remedy):
             raise UsageError(f"{self.remedy} exists. Delete it, or give --remedy another name.")
-        if self.is_converted and not self.candidate:
+        if self.is_converted and not self.has_candidate:
             raise UsageError(
                 f"{self.model} is a converted file. Pass it as --candidate, after the model that "
                 "it was made from. Or compare another file with it, as --candidate."
@@ -177,7 +227,7 @@ class CheckRequest:
     def backends(self, settings: Settings, named: bool) -> dict[str, BackendSpec]:
         """The reference first. A candidate replaces the selection, unless backends are `named`."""
         if not self.is_converted:
-            specs = registry.specs_of(settings, None if named or not self.candidate else ())
+            specs = registry.specs_of(settings, None if named or not self.has_candidate else ())
         elif named:
             raise UsageError(f"No backend can compile {self.model}. Leave out --target_backends.")
         else:
@@ -185,10 +235,20 @@ class CheckRequest:
         if self.candidate:
             function = self.candidate_function
             specs[CANDIDATE] = _file_backend(CANDIDATE, Path(self.candidate), function, settings)
+            if self.candidate_on:
+                specs[CANDIDATE] = _placed(specs[CANDIDATE], self.candidate_on, settings)
+        elif self.pack:
+            specs[CANDIDATE] = BackendSpec(
+                CANDIDATE,
+                registry.RECORDED,
+                options=registry.Options({"folder": str(self.pack.folder.absolute())}),
+                shared=registry.Options({"built": self.pack.stamp}),
+                origin="--recorded",
+            ).with_settings(settings)
         targets = list(specs.values())[1:]
         if (
             self.states_quality
-            and not self.candidate
+            and not self.has_candidate
             and not any(s.options.get("quantize") for s in targets)
         ):
             flag = self.given(*_THRESHOLDS)[0]
@@ -203,6 +263,24 @@ class CheckRequest:
                 f"{next(iter(specs))} is the reference. Select a backend to compare with it."
             )
         return specs
+
+
+def _placed(candidate: BackendSpec, name: str, settings: Settings) -> BackendSpec:
+    """The candidate, with another backend's launcher and delegate."""
+    other = registry.spec_of(registry.canonical(name, settings, "--candidate_on"), settings)
+    options = {key: value for key, value in other.options.items() if key in _OF_PLACE}
+    is_arm64 = registry.built_in_among([other.factory]) != other.family
+    if not (options or is_arm64 or other.python):
+        raise UsageError(
+            f"--candidate_on: {other.name} has no launcher and no delegate, so it would change "
+            "nothing. Name an arm64 backend, or a variant that has one."
+        )
+    if options.get("delegate") and not candidate.factory.endswith("TfLiteFile"):
+        raise UsageError(
+            f"--candidate_on: {other.name} has a delegate, which is for .tflite files."
+        )
+    placed = candidate.with_options(**options, arm64=is_arm64)
+    return dataclasses.replace(placed, python=other.python, origin=other.origin)
 
 
 def _file_backend(name: str, file: Path, function: str, settings: Settings) -> BackendSpec:

@@ -12,6 +12,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec, frozen
 from lockstep.backends.client import client_for
 from lockstep.backends.interface import Program
+from lockstep.backends.recorded import Pack
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, input_files
 from lockstep.check.datasets import Dataset
@@ -153,6 +154,14 @@ def _given(session: Session, function: str, dataset: Dataset, limit: int | None)
     )
 
 
+def _recorded(session: Session, function: str, pack: Pack) -> Samples:
+    model, entries = session.model, pack.samples(function)
+    items = (_sample(model, function, entry["label"], pack.inputs(entry)) for entry in entries)
+    first = next(items)
+    roles = _find_roles(session, first.binding.graph, first.binding.args) or Roles()
+    return Samples(itertools.chain([first], items), len(entries), roles, dict)
+
+
 def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> Sample:
     # A copy, as a generator may fill the same array again.
     return Sample(
@@ -191,6 +200,8 @@ def plan_samples(
     It is an error to leave out a function that the user named, or all of them. `least` is how many
     samples to generate if neither `samples` nor `shape` asks for more.
     """
+    if request.pack:
+        return {name: _recorded(session, name, request.pack) for name in functions}, {}
     model = session.model
     shapes, ranges = generation.parse_shapes(request.shape), generation.parse_ranges(request.range)
     signed = [name for name in functions if model.fixed_signature(name) is not None]
@@ -222,3 +233,12 @@ def plan_samples(
     if left_out and (request.functions or not samples):
         raise UsageError(next(iter(left_out.values())))
     return samples, left_out
+
+
+def for_candidate(samples: dict[str, Samples], request: CheckRequest) -> dict[str, Samples]:
+    """With `candidate_function`, only the function that the candidate's is compared with."""
+    if not request.candidate_function or len(samples) == 1:
+        return samples
+    if request.candidate_function not in samples:
+        raise UsageError(f"Name the candidate's source with --functions: {', '.join(samples)}.")
+    return {request.candidate_function: samples[request.candidate_function]}

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file of the model to time.")
+    add("--candidate_on", metavar="BACKEND", help="Run the candidate where this backend runs.")
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
     add("--seconds", type=number(float, 0, 3600), default=0.5, help="Time for each (default 0.5).")
     add("--results", "--output", "-o", type=Path, metavar="FILE", help="Save the timings as JSON.")
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     picked = [] if arguments.target else ops.named(arguments.ops)
     request = None
     if arguments.target and not is_test:
-        flags = "functions", "inputs", "shape", "range", "candidate", "candidate_function"
+        flags = "functions inputs shape range candidate candidate_function candidate_on".split()
         request = CheckRequest(arguments.target, **{key: getattr(arguments, key) for key in flags})
     elif arguments.candidate:
         raise UsageError("--candidate is for a model. Give the model that the file was made from.")
@@ -75,6 +76,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     from lockstep.engine.session import Session
 
     session = Session(None, specs.values(), settings=settings)
+    timing.refuse_emulators(session)
     problems: list[str] = []
     if is_test:
         from lockstep.testing.collecting import workloads_of

@@ -12,6 +12,7 @@ from lockstep.cli.arguments import (
     load_engine,
     number,
     print_json,
+    typed_path,
 )
 from lockstep.console import progress
 from lockstep.report.outputs import FILES, Outputs
@@ -20,10 +21,11 @@ from lockstep.settings import Settings
 OPTIONS = (*BACKEND_OPTIONS, "artifacts_dir", "locate", "strict", "audit")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_and_inputs(parser: argparse.ArgumentParser, needs_model: bool = True) -> None:
     add = parser.add_argument
     add(
         "model",
+        nargs=None if needs_model else "?",
         help="A SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class. "
         "With --candidate, also a float .tflite or .onnx file.",
     )
@@ -53,11 +55,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     add("--edge_values", action="store_true", help="Add zeros, signs, huge, tiny, NaN and inf.")
+    add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file to compare with the model.")
+    add("--candidate_function", default="", help="The candidate's entry point or signature.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_inputs(parser, needs_model=False)
+    add = parser.add_argument
     add("--rtol", type=float, help="A relative tolerance, in place of the referee.")
     add("--atol", type=float, help="An absolute tolerance, in place of the referee.")
     add("--write_test", type=Path, help="Write this run as a test file.")
-    add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file to compare with the model.")
-    add("--candidate_function", default="", help="The candidate's entry point or signature.")
+    add("--candidate_on", metavar="BACKEND", help="Run the candidate where this backend runs.")
+    add(
+        "--recorded", type=typed_path, metavar="PACK", help="Judge the outputs that a device wrote."
+    )
     add("--min_snr", type=number(*LIMITS["min_snr"]), help="Least SNR in dB (default: a fair one).")
     add("--top_k", type=number(*LIMITS["top_k"]), help="The k of top-k agreement (default 1).")
     add("--min_top_k", type=number(*LIMITS["min_top_k"]), help="Least top-k agreement (default 0).")
@@ -90,14 +101,15 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
     result = check(request, settings, specs, progress)
     outputs.results.backends.update(result.session.versions)
-    seed = f" --seed={result.seed}" * (request.seed is None and result.seed is not None)
-    outputs.results.add(result.to_cells(arguments.model, arguments.typed + seed))
+    is_generated = result.seed is not None and not request.recorded
+    seed = f" --seed={result.seed}" * (is_generated and request.seed is None)
+    outputs.results.add(result.to_cells(str(request.model), arguments.typed + seed))
     outputs.save(complete=True)
     progress.clear()
     if arguments.json:
         print_json(**result.to_json())
     else:
-        if result.seed is not None:
+        if is_generated:
             print(f"Inputs are generated with --seed={result.seed}")
         print(f"\n{result}")
         if request.write_test:

@@ -21,6 +21,7 @@ from lockstep.cli import (
     fuzz,
     gate,
     ops,
+    pack,
     report,
     test,
 )
@@ -43,6 +44,7 @@ def _on_bundle(run: Any, add_arguments: Any = debugging.add_bundle) -> tuple[Any
 _COMMANDS = {
     "backends": _of(backends),
     "check": _of(check),
+    "pack": _of(pack),
     "test": _of(test),
     "report": _of(report),
     "replay": _on_bundle(debugging.replay),

@@ -44,7 +44,7 @@ export PYTHONNOUSERSITE=1 PYTHONPATH="$here/site" OPENBLAS_NUM_THREADS=1
 exec "$here/bin/qemu-aarch64" -cpu {CPU} -L "$here/root" "$program" "$@"
 """
 
-# Importing these writes their byte code, which halves the time that each later start takes.
+# Importing these writes their byte code, which no runner does.
 _IMPORTS = """
 import binascii, ctypes, dataclasses, difflib, faulthandler, hashlib, importlib.metadata, json
 import pathlib, platform, resource, select, shlex, socket, subprocess, tempfile, traceback
@@ -87,8 +87,8 @@ def set_up(folder: Path, mirror: str, progress: Callable[[str], None]) -> bool:
                 shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise UsageError(
-            f"Cannot set up {folder}: {error.strerror}. It needs 400 MB, in a folder whose programs "
-            "may run. Set LOCKSTEP_CACHE_DIR to such a folder."
+            f"Cannot set up {folder}: {error.strerror}. It needs 400 MB, in a folder whose "
+            "programs may run. Set LOCKSTEP_CACHE_DIR to such a folder."
         ) from None
     return True
 
@@ -122,7 +122,7 @@ def _fill(
     for name, text in scripts.items():
         (folder / "bin" / name).write_text(text)
         (folder / "bin" / name).chmod(0o755)
-    progress("starting the aarch64 Python")
+    progress("compiling the aarch64 Python's modules, which takes a minute or two")
     code = "import sys; sys.dont_write_bytecode = False" + _IMPORTS
     run_tool(
         [folder / "bin" / "python3", "-c", code + _LITERT_IMPORTS * ("ai-edge-litert" in wheels)],

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.arrays import Array, dtype_name, to_bytes
+from lockstep.arrays import Array, to_bytes
 from lockstep.backends import registry
 from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.onnx_runtime import OnnxRuntime
@@ -48,13 +48,16 @@ def write(folder: Path, location: Location, prove: bool) -> str:
         code.write_test(_write_config(partial, spec))
         commands = ["python reduced_test.py    # needs TensorFlow and Lockstep"]
         if script := _write_own_script(partial, probe, code, Owner(summary["owner"])):
-            if problem := _run_script(partial, probe, script) if prove else "":
+            runs = prove and script.runs_here
+            if problem := _run_script(partial, probe, script) if runs else "":
                 (partial / script.name).unlink()
                 proof = f"There is no {script.name}: {problem}"
             else:
                 typed = f"{'sh' if script.name == _SCRIPT_NAME else 'python'} {script.name}"
                 commands.insert(0, f"{typed:26}# needs only {script.tools}")
-                proof = f"{script.name} was run, and shows the fault." * prove
+                proof = f"{script.name} was run, and shows the fault." * runs
+                if ready and not script.runs_here:
+                    proof = f"{script.name} was not run. It is for {ready.info.device}."
         ops = ", ".join(op["type"] for op in summary["ops"])
         options = (partial / "lockstep.toml").read_text("utf-8").strip()
         report = [
@@ -118,14 +121,17 @@ def _write_config(folder: Path, spec: BackendSpec) -> str:
         own = {"class": spec.factory, "python": spec.python, **spec.options}
         tables[f"[backends.{name}]\n"] = {k: v for k, v in own.items() if v is not None}
     text = "\n".join(
-        header
-        + "".join(
-            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items()
-        )
+        header + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
         for header, table in tables.items()
     )
     (folder / "lockstep.toml").write_text(text, "utf-8")
     return name
+
+
+def _toml(value: Any) -> str:
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    return f"{{{', '.join(f'{_toml(key)} = {_toml(own)}' for key, own in value.items())}}}"
 
 
 _THRESHOLDS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
@@ -154,6 +160,7 @@ class _Script:
     tools: str
     interpreter: str
     environment: Mapping[str, str] = field(default_factory=dict)
+    runs_here: bool = True
 
 
 def _write_own_script(
@@ -169,13 +176,17 @@ def _write_own_script(
             "IREE_COMPILE": facts["iree_compiler"],
             "IREE_RUN_MODULE": facts["iree_run_module"],
         }
-        return _Script(_SCRIPT_NAME, "IREE", "sh", paths)
-    built_in = "tf" if is_tensorflows else registry.built_in_among([spec.factory])
+        return _Script(_SCRIPT_NAME, "IREE", "sh", paths, bool(facts["iree_run_module"]))
+    built_in = "tf" if is_tensorflows else spec.family
     if built_in not in reduced_code.TOOLS:
         return None
+    if spec.options.get("delegate") and not is_tensorflows:
+        return None  # Lockstep's test in the same folder loads it.
     code.write_script(built_in, {**_DEFAULTS.get(built_in, {}), **spec.options}, _threshold(probe))
     python = spec.python or sys.executable
-    return _Script(reduced_code.SCRIPT_NAME, reduced_code.TOOLS[built_in], python)
+    ready = None if is_tensorflows else session.client(name).ready
+    runs_here = not (ready and ready.info.is_remote)
+    return _Script(reduced_code.SCRIPT_NAME, reduced_code.TOOLS[built_in], python, {}, runs_here)
 
 
 def _threshold(probe: Probe) -> float:
@@ -186,11 +197,8 @@ def _threshold(probe: Probe) -> float:
 
 def _buffer(folder: Path, name: str, value: Array) -> str:
     """A value as iree-run-module takes it. Raw files work for every type, unlike `.npy`."""
-    dtype = dtype_name(value.dtype)
-    letter = "bf" if dtype == "bfloat16" else {"f": "f", "c": "c"}.get(dtype[0], "i")
-    element = "i1" if dtype == "bool" else f"{letter}{8 * value.itemsize}"
     (folder / name).write_bytes(to_bytes(value).tobytes())
-    return f"{'x'.join([*map(str, value.shape), element])}=@{name}"
+    return f"{runtime.buffer_type(value)}=@{name}"
 
 
 def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from lockstep.backends.registry import RECORDED
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
@@ -78,6 +79,9 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         return Location(backend, False, f"It is unavailable: {failure.summary}", unavailable=True)
     if not failure and again.rules and not replace(again, rules=()).stage(backend):
         why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
+        return Location(backend, True, why)
+    if session.backends[backend].factory == RECORDED:
+        why = "The outputs were recorded on a device, where Lockstep cannot run single ops."
         return Location(backend, True, why)
     if (scheme := again.outcomes[backend].scheme) or session.backends[backend].is_shipped_file:
         if failure:

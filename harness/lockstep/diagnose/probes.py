@@ -10,6 +10,7 @@ from lockstep.arrays import Array, is_inexact
 from lockstep.console import plural
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
+from lockstep.errors import UnavailableError
 from lockstep.model import slicing
 from lockstep.model.graph import Graph
 from lockstep.model.op_recording import Trace, Value
@@ -48,9 +49,7 @@ class Prober:
         """
         piece, session = slicing.reuse(piece, self._graphs), self.session
         call = Call(piece.graph, piece.args, piece.state, piece.state)
-        comparison = replace(
-            session.run(call, [session.reference, self.signature.backend]), rules=(), audits=False
-        )
+        comparison = replace(self._run(call), rules=(), audits=False)
         usable = session.reference not in comparison.failures.keys() - {self.signature.backend}
         found = comparison.signature(self.signature.backend) if usable else None
         self.count += 1
@@ -61,6 +60,16 @@ class Prober:
         is_refusal = found.stage in (Stage.IMPORT, Stage.COMPILE)
         same = found == (exactly or self.signature) or not (exactly or is_refusal)
         return Probe(piece, comparison, found) if same else None
+
+    def _run(self, call: Call) -> Comparison:
+        """A link that drops says nothing about a slice, so the slice is run once more."""
+        for _ in range(2):
+            comparison = self.session.run(call, [self.session.reference, self.signature.backend])
+            lost = {n: f for n, f in comparison.failures.items() if f.stage is Stage.UNAVAILABLE}
+            if not lost:
+                return comparison
+        name, failure = lost.popitem()
+        raise UnavailableError(f"{name} is unavailable: {failure.summary}")
 
 
 Leaves = Mapping[Value, Array]

@@ -11,7 +11,7 @@ from lockstep.backends.registry import BackendSpec, Options
 from lockstep.engine.session import Session
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
-from lockstep.settings.config_file import SHARED_KEYS, ConfigFile
+from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS, ConfigFile
 
 
 def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Session:
@@ -35,11 +35,18 @@ def _spec(bundle: Bundle, name: str, settings: Settings) -> BackendSpec:
     if (_is_missing(file) or _is_missing(spec.python)) and name in registry.known_names(settings):
         return registry.spec_of(name, settings)
     given = settings.given & set(SHARED_KEYS)
+    on_device = ("launcher_python", "delegate") if "launcher" in spec.options else ()
+    own = spec.options.without(*given).items()
+    options = {key: value if key in on_device else _relocated(value) for key, value in own}
+    if on_device and name in settings.config.variants:
+        # The way to a device differs from one machine to the next.
+        here = registry.spec_of(name, settings).options
+        options |= {key: here[key] for key in LAUNCHER_KEYS if key in here}
     spec = dataclasses.replace(
         spec,
         factory=_relocated(file) + colon + cls,
         python=_relocated(spec.python),
-        options=Options({k: _relocated(v) for k, v in spec.options.without(*given).items()}),
+        options=Options(options),
         shared=Options({key: _relocated(value) for key, value in spec.shared.items()}),
     )
     return spec.with_settings(settings, given)

@@ -26,7 +26,7 @@ from lockstep.backends.registry import Options
 from lockstep.backends.wire import Channel, Message
 from lockstep.engine import messages
 from lockstep.engine.session import Session
-from lockstep.errors import UsageError, first_line
+from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
 from lockstep.fuzz.findings import Finding
 from lockstep.fuzz.generator import Builder
@@ -42,6 +42,9 @@ from lockstep.record import manifest
 from lockstep.suite.dask_cluster import pack
 
 register_kernels()  # The fork server imports this module, and so does that once for all jobs.
+
+RETRY_SECONDS = 0, 10, 30, 60
+"""The waits between tries of a program whose device has gone, as it may be rebooting."""
 
 
 def serve(setup: dict[str, Any], channel_number: int, trial_file: int, *servers: int) -> None:
@@ -92,11 +95,19 @@ class _Job:
 
     def perform(self, task: Message) -> tuple[Message, list[Array]]:
         """The answer, and an archive of the bundles that it names."""
+        has_launcher = "launcher" in registry.spec_of(task["backend"], self._settings).options
+        for seconds in RETRY_SECONDS if has_launcher and "experience" in task else ():
+            with contextlib.suppress(UnavailableError):
+                return self._perform(task)
+            time.sleep(seconds)
+        return self._perform(task)
+
+    def _perform(self, task: Message) -> tuple[Message, list[Array]]:
         backend, index, started = task["backend"], task["index"], time.monotonic()
         plain = self._session(backend, Options())
         for name in plain.backends:
             if problem := plain.problem_starting(name):
-                raise UsageError(f"{name} cannot start: {problem.summary}")
+                raise UnavailableError(f"{name} cannot start: {problem.summary}")
         ready = plain.client(backend).ready
         assert ready
         if "experience" not in task:
@@ -187,7 +198,7 @@ class _Run:
             return
         at_fault = session.reference if session.reference in failed else backend
         if (failure := comparison.failures.get(at_fault)) and failure.stage is Stage.UNAVAILABLE:
-            raise UsageError(f"{at_fault} is unavailable: {failure.summary}")
+            raise UnavailableError(f"{at_fault} is unavailable: {failure.summary}")
         answer["why"] = messages.one_line(comparison, at_fault)
         if at_fault == backend:
             is_refusal = failed[backend] in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)

@@ -149,7 +149,7 @@ class Triage:
             compiler = failed.reference
         elif owner is Owner.EXPORT or signature.stage is Stage.IMPORT or backend == "tf_xla":
             compiler = "xla"
-        elif backend in BUILT_IN and spec.factory.startswith("lockstep.backends.iree:"):
+        elif backend in BUILT_IN and spec.family.startswith("iree_"):
             compiler = "iree"
         key = findings.key_of(compiler, signature, ops, trait)
         return Finding(key, backend, str(signature.stage), self.index, ops)

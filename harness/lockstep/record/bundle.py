@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, to_bytes
+from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, is_native, to_bytes
 from lockstep.backends.interface import Program
 from lockstep.backends.iree import parameters
 from lockstep.backends.registry import BackendSpec, Options
@@ -201,17 +201,13 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     return Bundle(data["test"], call, reference, outcomes, specs, failed, rules, audited, quality)
 
 
-def _is_native(dtype: str) -> bool:
-    return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
-
-
 def _save_array(path: Path, array: Array) -> dict[str, Any]:
     """Returns the array's dtype and shape. A type that NumPy lacks is written as bytes."""
     dtype = dtype_name(array.dtype)
-    np.save(path, array if _is_native(dtype) else to_bytes(array), allow_pickle=False)
+    np.save(path, array if is_native(dtype) else to_bytes(array), allow_pickle=False)
     return {"dtype": dtype, "shape": array.shape}
 
 
 def _load_array(path: Path, dtype: str, shape: list[int]) -> Array:
     stored = np.load(path, allow_pickle=False)
-    return frozen(stored if _is_native(dtype) else from_bytes(stored, dtype, shape))
+    return frozen(stored if is_native(dtype) else from_bytes(stored, dtype, shape))

@@ -17,21 +17,22 @@ import lockstep
 from lockstep import console
 from lockstep.errors import UsageError
 
+_ARTIFACTS_FIX = "Set --artifacts_dir or LOCKSTEP_ARTIFACTS_DIR to"
 
-def _unwritable(folder: Path, error: OSError) -> UsageError:
+
+def _unwritable(folder: Path, error: OSError, fix: str = _ARTIFACTS_FIX) -> UsageError:
     return UsageError(
-        f"Cannot write to {folder}: {error.strerror}. "
-        "Set --artifacts_dir or LOCKSTEP_ARTIFACTS_DIR to a folder that you can write to."
+        f"Cannot write to {folder}: {error.strerror}. {fix} a folder that you can write to."
     )
 
 
-def check_writable(artifacts_dir: Path) -> None:
+def check_writable(artifacts_dir: Path, fix: str = _ARTIFACTS_FIX) -> None:
     """Finds out now, not at the first failure. It creates nothing."""
     nearest = next(p for p in (artifacts_dir, *artifacts_dir.parents) if os.path.lexists(p))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise _unwritable(artifacts_dir, error) from None
+        raise _unwritable(artifacts_dir, error, fix) from None
 
 
 def replace_text(path: Path, text: str) -> None:

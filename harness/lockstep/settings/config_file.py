@@ -116,4 +116,6 @@ def _variant(path: Path, name: str, table: Any) -> Variant:
     if factory and factory.partition(":")[0].endswith(".py"):
         factory = str(path.parent / factory)
     shared = {key: take(key, OPTIONS[key].parse) for key in SHARED_KEYS if key in rest}
-    return Variant(origin, base, factory, python, {**rest, **shared}, python and str(table["python"]))
+    return Variant(
+        origin, base, factory, python, {**rest, **shared}, python and str(table["python"])
+    )

@@ -66,6 +66,7 @@ class IreeBackend(Backend):
     def probe(self) -> Info:
         self.compiler = Compiler(self.options["iree_compile"], self.context)
         self.runner, given = self.new_runner(), self.options["device"]
+        self.uri: str
         self.uri, name = (given, given) if given else self.find_device()
         found, self.runner.spins = self.runner.ask(runtime.open_device, self.uri, reply=(str, bool))
         self.runner.check_version("iree-base-runtime", found, self.compiler.version)

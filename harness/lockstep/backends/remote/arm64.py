@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.backends.interface import StageError
-from lockstep.backends.iree import LlvmCpu
+from lockstep.backends.iree.targets import LlvmCpu
 from lockstep.backends.remote import runner
 from lockstep.backends.tflite import TfLite
 from lockstep.outcome import Stage
@@ -25,8 +25,8 @@ def is_native() -> bool:
     return os.uname().machine == "aarch64"
 
 
-def _runner(options: Mapping[str, Any], cache_dir: Path, package: str) -> runner.Runner:
-    """A variant's own launcher takes the place of the emulator."""
+def runner_for(options: Mapping[str, Any], cache_dir: Path, package: str) -> runner.Runner:
+    """`package` is one that it must have. A variant's own launcher replaces the emulator."""
     if options["launcher"]:
         found = runner.RemoteRunner(options)
         if found.machine.architecture != "aarch64":
@@ -46,7 +46,7 @@ def _runner(options: Mapping[str, Any], cache_dir: Path, package: str) -> runner
 
 class LlvmCpuArm64(LlvmCpu):
     def new_runner(self) -> runner.Runner:
-        return _runner(self.options, self.context.cache.root, "iree")
+        return runner_for(self.options, self.context.cache.root, "iree")
 
     def run_module(self) -> str:
         if self.options["launcher"] or is_native():
@@ -56,4 +56,4 @@ class LlvmCpuArm64(LlvmCpu):
 
 class TfLiteArm64(TfLite):
     def new_runner(self) -> runner.Runner:
-        return _runner(self.options, self.context.cache.root, "ai_edge_litert")
+        return runner_for(self.options, self.context.cache.root, "ai_edge_litert")

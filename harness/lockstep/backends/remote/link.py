@@ -70,7 +70,9 @@ def _sources() -> dict[str, str]:
     """The modules that a runner may import. A package gets no text, as none is needed there."""
     root = Path(__file__).parents[2]
     files = [*root.glob("*.py"), *root.glob("backends/**/*.py")]
-    names = (".".join(("lockstep", *file.relative_to(root).with_suffix("").parts)) for file in files)
+    names = (
+        ".".join(("lockstep", *file.relative_to(root).with_suffix("").parts)) for file in files
+    )
     return {
         name.removesuffix(".__init__"): "" if file.stem == "__init__" else file.read_text("utf-8")
         for name, file in zip(names, files, strict=True)
@@ -130,7 +132,9 @@ class Link:
         while not (found := re.search(pattern, self._raw)):
             if len(self._raw) > MAX_BANNER_BYTES:
                 limit = f"{MAX_BANNER_BYTES >> 20} MiB"
-                raise self.error(f"printed over {limit} before Python started. Make the login quiet.")
+                raise self.error(
+                    f"printed over {limit} before Python started. Make the login quiet."
+                )
             self._wait()
         groups = [bytes(group) for group in found.groups()]
         del self._raw[: found.end()]

@@ -58,7 +58,10 @@ _ARM_PARTS = {
 }
 
 _TRIPLES = {"aarch64": "aarch64-linux-gnu", "x86_64": "x86_64-linux-gnu"}
-_KNOWN_FEATURES = {*_X86_FEATURES.values(), *(n for t in _ARM_FEATURES.values() for n in t.values())}
+_KNOWN_FEATURES = {
+    *_X86_FEATURES.values(),
+    *(n for t in _ARM_FEATURES.values() for n in t.values()),
+}
 
 
 @dataclass(frozen=True)

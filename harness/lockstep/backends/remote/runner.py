@@ -103,7 +103,9 @@ class _Store:
         alive, dropped, self.surplus = set(self._digests.copy().values()), self.surplus, []
         spare = [digest for digest in self.held if digest not in alive]
         size = sum(self.held[digest][1] for digest in spare)
-        for digest in itertools.takewhile(lambda _: size > self.spare_bytes, spare):
+        for digest in spare:
+            if size <= self.spare_bytes:
+                break
             key, length = self.held.pop(digest)
             dropped.append(key)
             size -= length
