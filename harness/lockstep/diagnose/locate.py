@@ -18,6 +18,7 @@ from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.comparison import Comparison
+from lockstep.errors import UnavailableError
 from lockstep.model import slicing
 from lockstep.model.graph import Site
 from lockstep.model.interpreter import OutOfSteps
@@ -93,7 +94,10 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         ]
         report = layers.analyse([again], backend, True, max(bars, default=0) if scheme else None)
         return Location(backend, True, report.why_not, layers=None if report.why_not else report)
-    return search(again, backend, progress, tries)
+    try:
+        return search(again, backend, progress, tries)
+    except UnavailableError as error:
+        return Location(backend, False, str(error), unavailable=True)
 
 
 def search(

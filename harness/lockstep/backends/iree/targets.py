@@ -1,7 +1,6 @@
 """The IREE backends: which flags compile for each target, and which device runs the result."""
 
 import abc
-import contextlib
 import dataclasses
 import hashlib
 import os
@@ -174,16 +173,19 @@ class LlvmCpu(IreeBackend):
         return [flag for flag in flags or () if not (is_named and "-features=" in flag)]
 
     def _cross_linker_flags(self) -> list[str]:
-        """This system's linker knows only its own CPU. IREE's LLD links for any, if it is called
-        by the name `ld.lld`."""
+        """This system's linker knows only its own CPU. IREE's LLD links for any, and needs a flag
+        that the compiler does not give it."""
         beside = self.compiler.path.with_name("iree-lld")
         if not (lld := beside if beside.is_file() else installed("iree-lld")):
             return []
-        folder = self.context.cache.root / "linkers" / hashlib.sha256(bytes(lld)).hexdigest()[:16]
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            (folder / "ld.lld").symlink_to(lld)
-        return [f"--iree-llvmcpu-system-linker-path={folder / 'ld.lld'}"]
+        script = f'#!/bin/sh\nexec {shlex.quote(str(lld))} -flavor gnu "$@"\n'.encode()
+        path = self.context.cache.root / "linkers" / hashlib.sha256(script).hexdigest()[:16]
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(script)
+            partial.chmod(0o755)
+            partial.replace(path)
+        return [f"--iree-llvmcpu-system-linker-path={path}"]
 
 
 class Vulkan(IreeBackend):
