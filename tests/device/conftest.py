@@ -55,7 +55,7 @@ class Board:
         self.home.mkdir()
 
     def configure(self, base="iree_llvmcpu", via=(), **options):
-        """The device has a home and a temporary folder of its own, which also mark its processes."""
+        """The device gets a home and a temporary folder, which also mark its processes."""
         place = ["env", f"HOME={self.home}", f"TMPDIR={self.home}"]
         launcher = [sys.executable, str(HERE / "relay.py"), str(self.folder), *via, *place]
         table = {"launcher": launcher, "python": sys.executable, **options}
