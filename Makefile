@@ -3,7 +3,7 @@ VENV ?= .venv
 MODELS ?= e2e/models
 BIN := $(VENV)/bin
 
-.PHONY: e2e models test lint venv
+.PHONY: e2e models test slow-tests lint venv
 
 # Runs on tf,iree_interpreter unless IREE_TEST_BACKENDS says otherwise.
 e2e: venv
@@ -15,7 +15,10 @@ models: venv
 	$(BIN)/lockstep test $(MODELS) --test_tag_filters=models $(ARGS)
 
 test: venv
-	$(BIN)/pytest tests -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest tests -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+slow-tests: venv
+	$(BIN)/pytest tests -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: venv
 	$(BIN)/ruff check .

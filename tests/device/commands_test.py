@@ -54,8 +54,7 @@ def test_a_real_bug_is_located_and_reduced_through_ssh(board, ssh, cli):
 
 def test_dumps_and_the_audit_work_through_a_launcher(board):
     board.configure()
-    settings = {"common_dump_settings": {"dump_mode": 0, "path": str(board.folder / "dumps")}}
-    (board.folder / "dump.json").write_text(json.dumps(settings))
+    (board.folder / "dump.json").write_text('{"path": "dumps"}')
     result = lockstep.compare_backends(
         Net().predict, X, backends=[board.spec], audit=True, dump_config=board.folder / "dump.json"
     )

@@ -92,6 +92,7 @@ class Board:
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("lockstep.settings._START", tmp_path)
     yield Board(tmp_path)
     for spec, own in list(client._clients.items()):
         if str(tmp_path) in repr(spec):
