@@ -158,6 +158,9 @@ FUZZED_BUGS = {
     ),
 }
 
+# The arm64 backends have the bugs of their x86 namesakes, except for these.
+RIGHT_ON_ARM = set()
+
 # The backend and stage of each failure that only some CPUs or Vulkan drivers have.
 ON_SOME_HARDWARE = {
     "negative_id": (VULKAN, "crash"),
@@ -189,7 +192,9 @@ def add_test(test_class, name, arguments, failures):
         self.modules.bugs.all[name](*arguments).print().assert_all_close()
 
     for stage, backends in failures.items():
-        tf_test_utils.expect_failure(backends, stage, "See docs/bugs.md.")(test)
+        on_arm = [f"{own}_arm64" for own in (CPU, LITE) if own in backends]
+        on_arm = [own for own in on_arm if (name, own) not in RIGHT_ON_ARM]
+        tf_test_utils.expect_failure([*backends, *on_arm], stage, "See docs/bugs.md.")(test)
     if name in ON_SOME_HARDWARE:
         backend, stage = ON_SOME_HARDWARE[name]
         tf_test_utils.expect_failure(

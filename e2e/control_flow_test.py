@@ -29,6 +29,7 @@ class ControlFlowTest(tf_test_utils.SavedModelTestCase):
     def test_while_and_if(self):
         self.assertEqual(self.modules.flow.all.collatz_steps(27).assert_all_equal().tf, 111)
 
+    @tf_test_utils.expect_failure(["tflite", "tflite_arm64"], "compile", "TFLite has no Case")
     def test_switch(self):
         for index in (0, 1, 2, 7):
             self.modules.flow.all.switch(index, [1.0, -2.0, 3.0]).assert_all_equal()

@@ -23,6 +23,11 @@ class Dtypes(tf.Module):
 no_small_floats = tf_test_utils.expect_failure(
     backends=["iree_interpreter"], stage="compile", reason="VMVX has no 16-bit floats"
 )
+not_in_tflite = tf_test_utils.expect_failure(
+    backends=["tflite", "tflite_arm64"],
+    stage="compile",
+    reason="TFLite lacks a kernel for this type",
+)
 
 
 @tf_test_utils.compile_modules(dtypes=Dtypes)
@@ -37,9 +42,11 @@ class DtypesTest(tf_test_utils.SavedModelTestCase):
         a, b = np.array([[1, 0, 1, 1, 1], [0, 0, 1, 0, 0]], bool)
         self.modules.dtypes.all.logic(a, b).assert_all_equal()
 
+    @not_in_tflite
     def test_int8(self):
         self.check(tf.int8, -1)
 
+    @not_in_tflite
     def test_int16(self):
         self.check(tf.int16, 300)
 
@@ -49,32 +56,38 @@ class DtypesTest(tf_test_utils.SavedModelTestCase):
     def test_int64(self):
         self.check(tf.int64, 2**53 + 1)
 
+    @not_in_tflite
     def test_uint8(self):
         self.check(tf.uint8, 4)
 
     @no_small_floats
+    @not_in_tflite
     def test_float16(self):
         self.check(tf.float16, 0.3)
 
     @no_small_floats
+    @not_in_tflite
     def test_bfloat16(self):
         self.check(tf.bfloat16, 0.3)
 
     def test_float32(self):
         self.check(tf.float32, 0.3)
 
+    @not_in_tflite
     def test_float64(self):
         self.check(tf.float64, 1 + 1e-11)
 
     @tf_test_utils.expect_failure(
         backends=["iree_vulkan"], stage="compile", reason="SPIR-V's Tanh stops at 32 bits"
     )
+    @not_in_tflite
     def test_float64_tanh(self):
         self.modules.dtypes.all.tanh(np.linspace(-2, 2, 7)).assert_all_close()
 
     @tf_test_utils.expect_failure(
         backends=["iree_interpreter"], stage="compile", reason="VMVX cannot load complex values"
     )
+    @not_in_tflite
     def test_complex64(self):
         self.check(tf.complex64, 0.3 + 0.7j)
 

@@ -128,6 +128,7 @@ def processes_with(token):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_each_fault_gives_one_red_test(runner, tmp_path):
     draw, plan, planted = random.Random(runner), {}, {}

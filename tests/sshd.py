@@ -4,6 +4,7 @@ As a script, it runs the e2e suite through that server. For each built-in backen
 launcher there is a variant named `ssh_NAME`:
 
     python tests/sshd.py --target_backends=ssh_iree_llvmcpu
+    python tests/sshd.py conv_test.py --target_backends=ssh_tflite_arm64
 """
 
 import contextlib
@@ -77,7 +78,8 @@ def main(arguments):
                     file.write(f'\n[backends.ssh_{base}]\nbase = "{base}"\n')
                     file.write(f"launcher = {json.dumps(launcher)}\n")
                     file.write(f"python = {json.dumps(str(python))}\n")
-        return subprocess.call([sys.executable, "-m", "lockstep", "test", suite, *arguments])
+        command = [sys.executable, "-m", "lockstep", "test", *arguments]
+        return subprocess.call([*command, f"--artifacts_dir={resolve().artifacts_dir}"], cwd=suite)
 
 
 if __name__ == "__main__":

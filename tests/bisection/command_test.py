@@ -47,6 +47,7 @@ def write_wheel(folder, package, release, source=""):
             wheel.writestr("planted_release.py", source)
 
 
+@pytest.mark.slow
 def test_releases(failure, cli, tmp_path, monkeypatch):
     """Each of these wheels only tells the planted backend which faults to have."""
     bundle = failure(f'{failure.faulty}\nfaults = {{wrong = ["tanh"]}}')
@@ -108,6 +109,7 @@ def test_commits(failure, cli, tmp_path):
     assert len(git("worktree", "list").splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_flags_on_a_real_bug(failure, cli, tmp_path):
     """From O2 on, IREE takes a true that is cast to a float and multiplied for -1."""
     real = installed("iree-compile")

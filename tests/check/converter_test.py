@@ -69,6 +69,7 @@ def our_ops(result):
     return session.describe("tflite", session.plan(first, "tflite"))["tflite_ops"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, kind", CASES)
 def test_our_file_has_the_stock_converters_ops(tmp_path, name, kind):
     model = model_of(tf_keras if "2" in kind else tf.keras, name)
@@ -103,6 +104,7 @@ def test_a_candidates_fused_lstm_is_reset(check_json, tmp_path):
     assert code == 0 and "reset_all_variables" in str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keras", [tf.keras, tf_keras], ids=["Keras 3", "Keras 2"])
 def test_an_lstm_with_an_open_batch_is_converted_for_the_calls_shape(check_json, tmp_path, keras):
     model_of(keras, "LSTM", [None, 5, 4]).save(tmp_path / "m.keras")

@@ -204,6 +204,7 @@ def test_a_bad_candidate_gets_one_message(file, cli, tmp_path, root):
         assert (code, output) == (2, "") and message in errors, name
 
 
+@pytest.mark.slow
 def test_a_missing_extra_says_what_to_install(file, python, tmp_path, root):
     (tmp_path / "onnxruntime.py").write_text("raise ImportError('No module named onnxruntime')")
     dense = root / "examples" / "first_test.py:Dense"
@@ -238,6 +239,7 @@ def test_quantize_calibrates_on_the_runs_inputs(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_bench_and_write_test_take_a_candidate(file, cli, python, tmp_path):
     tf.saved_model.save(net := Net(), str(tmp_path / "m"), net.predict)
     path = file("int8")
@@ -266,6 +268,7 @@ def test_onnxruntime_is_a_backend():
     assert lockstep.compare_backends(tf.sigmoid, small, backends=["onnxruntime"]).agrees
 
 
+@pytest.mark.slow
 def test_from_a_bad_int8_file_to_a_good_one(root, tmp_path, python):
     """Runs the commands of docs/quantised.md, and then the lines that the remedy prints."""
     shutil.copytree(root / "examples", tmp_path / "examples")

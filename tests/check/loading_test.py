@@ -48,6 +48,7 @@ def test_keras_2_traces_are_compared_only_by_name(check_json):
     assert list(check_json(path, "--functions=__call__")[1]["functions"]) == ["__call__"]
 
 
+@pytest.mark.slow
 def test_old_optimizer_slots_load_without_tf_keras(python):
     script = "import lockstep, sys; print(lockstep.load_model(sys.argv[1]).serving_default.name)"
     assert python("-c", script, OLD / "2.4" / "keras_saved_model")[0] == 0

@@ -7,6 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from lockstep.backends.cache import Cache
 
 
@@ -61,6 +63,7 @@ def test_bad_usage_exits_2(python):
     assert code == 2 and "Did you mean 'tflite'" in output
 
 
+@pytest.mark.slow
 def test_tensorflows_noise_is_shown_only_with_verbose(python, root, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
     command = "-m", "lockstep", "check", f"{root}/examples/first_test.py:Dense"

@@ -38,6 +38,7 @@ def buried_pow(x):
     return tf.tanh(tf.pow(x * 2, tf.abs(x) + 1)) + 1
 
 
+@pytest.mark.slow
 def test_a_real_bug_is_located_and_reduced_through_ssh(board, ssh, cli):
     board.configure(via=ssh)
     result = lockstep.compare_backends(buried_pow, np.float32([-1, 2]), backends=[board.spec])
@@ -54,9 +55,10 @@ def test_a_real_bug_is_located_and_reduced_through_ssh(board, ssh, cli):
 
 def test_dumps_and_the_audit_work_through_a_launcher(board):
     board.configure()
+    module = Net()
     (board.folder / "dump.json").write_text('{"path": "dumps"}')
     result = lockstep.compare_backends(
-        Net().predict, X, backends=[board.spec], audit=True, dump_config=board.folder / "dump.json"
+        module.predict, X, backends=[board.spec], audit=True, dump_config=board.folder / "dump.json"
     )
     assert result.agrees
     assert list((board.folder / "dumps").glob("**/board/**/*Tanh*"))
@@ -99,6 +101,7 @@ def test_no_time_comes_from_an_emulator(board, cli):
         assert code == 2 and "runs on an emulator" in errors
 
 
+@pytest.mark.slow
 def test_a_campaign_goes_on_after_its_link_is_cut(board, cli):
     board.configure("iree_interpreter")
     board.plant("cut", "down", 4000)

@@ -209,6 +209,7 @@ class Table(tf.Module):
         return self.rows.assign(self.rows * 0.5)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "weights"),
     [("iree_llvmcpu", "argument"), ("iree_llvmcpu", "constant"), ("tflite", None)],

@@ -8,7 +8,10 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_from_a_red_test_to_a_bug_report(root, tmp_path, python):
     shutil.copytree(root / "examples", tmp_path / "examples")
     page = (root / "docs" / "debugging.md").read_text()

@@ -413,6 +413,7 @@ def test_a_narrow_sum_whose_running_total_swings_is_still_rounding():
     assert result.failed == {"faulty": "mismatch"}, result
 
 
+@pytest.mark.slow
 def test_a_large_model_with_a_few_sensitive_rows_needs_no_simulation(monkeypatch):
     def deep(x, w):
         for layer in range(40):

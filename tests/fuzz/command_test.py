@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from lockstep.fuzz.campaign import Campaign
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = 16
 FAULTS = '{wrong = ["tanh"], crashes = ["sine"], refuses = ["cosine"]}'
 

@@ -39,6 +39,7 @@ def cluster(project, tmp_path):
             process.wait()
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(project, cluster, tmp_path):
     address, processes = cluster
     project.configure("""

@@ -139,6 +139,7 @@ def test_watch_reruns_what_a_save_affects(project):
     assert len(project.logged("b")) == len(project.logged("c")) == 1
 
 
+@pytest.mark.slow
 def test_pytest_has_the_tags_as_marks_and_writes_results(project):
     project.configure('[tests."a_test.py"]\ntags = ["nightly"]')
     project.write(

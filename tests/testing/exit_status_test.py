@@ -55,6 +55,7 @@ def test_a_class_below_the_main_block_is_reported(run, runner):
     assert code == 1 and "Late (line 19) is below the main block" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [PYTEST, SUITE], ids=str)
 def test_an_interrupted_test_is_incomplete(run, runner, tmp_path):
     body = AGREES + "    def test_b(self): self.test_a(); raise KeyboardInterrupt\n"
@@ -63,6 +64,7 @@ def test_an_interrupted_test_is_incomplete(run, runner, tmp_path):
     assert (found["T.test_a"], found["T.test_b"]) == ("passed", "incomplete")
 
 
+@pytest.mark.slow
 def test_a_projects_own_options_win_and_reruns_are_recorded(run, tmp_path):
     (tmp_path / "conftest.py").write_text(
         "def pytest_addoption(parser):\n"
@@ -117,12 +119,14 @@ def test_a_script_fails_if_a_thread_loses_a_failure(run):
     assert output.count("Farewell") == 1
 
 
+@pytest.mark.slow
 def test_strict_fails_plain_functions_that_compare_nothing(run):
     body = f"{AGREES}def test_b(): lockstep.compare_backends(M().f, WRONG)\n"
     code, output = run(body, *PYTEST, "--strict", "-k", "test_b")
     assert code == 1 and "nothing was compared in this run" in output
 
 
+@pytest.mark.slow
 def test_calls_after_a_subtest_are_counted(run):
     body = """    def test_a(self):
         with self.subTest(): pass
@@ -132,6 +136,7 @@ def test_calls_after_a_subtest_are_counted(run):
     assert code == 0 and "1 call compared, 1 agreed" in output
 
 
+@pytest.mark.slow
 def test_a_full_disk_does_not_cost_the_final_table(run, tmp_path):
     (tmp_path / "artifacts").mkdir()
     (tmp_path / "artifacts" / "last_failed.json").symlink_to("/dev/full")

@@ -19,6 +19,7 @@ def compared(output):
     return {name: int(count) for name, count in re.findall(r"(\w+) +(\d+) calls? compared", output)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "runner", [("pytest", "-n", "2"), ("unittest", "a_test", "b_test")], ids=str
 )
@@ -28,6 +29,7 @@ def test_a_file_that_sets_the_variable_affects_only_itself(python, two_files, ru
     assert compared(output) == {"tf": 2, "iree_llvmcpu": 1, "iree_interpreter": 1}
 
 
+@pytest.mark.slow
 def test_the_flag_wins_under_pytest(python, two_files):
     code, output = python("-m", "pytest", "--target_backends=tf", "--strict")
     assert code == 1
@@ -50,6 +52,7 @@ def test_an_unrelated_pytest_run_is_left_alone(python, tmp_path):
     assert "Lockstep summary" not in output
 
 
+@pytest.mark.slow
 def test_a_backend_installed_by_pip_is_selectable(python, root, tmp_path):
     package = shutil.copytree(root / "examples" / "backend_plugin", tmp_path / "package")
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target=site"

@@ -293,6 +293,7 @@ class LiteRtExecutable(Executable):
         self._interpreter = new_interpreter(self.model, self.xnnpack, self.delegate)
         # XNNPACK comes later, when tensors are allocated, so these are the user's delegate's.
         self._delegated = _delegated_ops(self._interpreter) if self.delegate else ([], [], 0)
+        self._resized: set[str] = set()
         self._runner: Any = self._signature and self._interpreter.get_signature_runner(
             self._signature
         )
@@ -311,8 +312,11 @@ class LiteRtExecutable(Executable):
         if self.contents.entry:  # The interpreter's own methods reach only the first subgraph.
             return functools.partial(self._runner, **feeds)
         for name, value in feeds.items():
-            shape = np.array(value.shape, np.int32)
-            self._interpreter.resize_tensor_input(self.inputs[name]["index"], shape)
+            # On aarch64, LiteRT 2.4's Python wrapper crashes if it is asked to resize to a scalar.
+            if value.ndim or name in self._resized or len(self.inputs[name]["shape"]):
+                shape = np.array(value.shape, np.int32)
+                self._interpreter.resize_tensor_input(self.inputs[name]["index"], shape)
+                self._resized.add(name)
         self._interpreter.allocate_tensors()
         for name, value in feeds.items():
             self._interpreter.set_tensor(self.inputs[name]["index"], value)

@@ -118,8 +118,9 @@ _HEADER = """\
 # Op scoreboard
 
 `lockstep ops --scoreboard` writes this page from the [op corpus](ops.md) and its known failures,
-for the versions in `constraints.txt`, on an x86-64 CPU and with Vulkan on lavapipe. Each entry
-gives the cases that agree with TensorFlow, and then the others:
+for the versions in `constraints.txt`, on an x86-64 CPU, with Vulkan on lavapipe and
+[arm64 under QEMU](devices.md#arm-under-qemu). Each entry gives the cases that agree with
+TensorFlow, and then the others:
 
 - **unsupported:** the backend refuses it, and says so;
 - **bug:** a wrong result or a crash, against the op's documentation. See [backend bugs](bugs.md);

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.backends.registry import family_of
 from lockstep.corpus.ops import read_data
 from lockstep.outcome import Signature, Stage
 from lockstep.record.folders import safe_name
@@ -107,7 +108,9 @@ class Finding:
     def known_as(self) -> str:
         """What docs/bugs.md says of it, if it has it on every backend that showed it."""
         entry = known_bugs().get(self.key)
-        return entry["bug"] if entry and self.seen.keys() <= {*entry["backends"]} else ""
+        listed = entry["backends"] if entry else ()
+        is_known = all(name in listed or family_of(name) in listed for name in self.seen)
+        return entry["bug"] if entry and is_known else ""
 
 
 @functools.cache

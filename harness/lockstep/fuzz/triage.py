@@ -144,7 +144,7 @@ class Triage:
         session, signature = failed.session, failed.signature(backend)
         assert signature
         spec = session.backends[backend]
-        compiler = backend
+        compiler = spec.family if backend in BUILT_IN and spec.family else backend
         if owner is Owner.REFERENCE:
             compiler = failed.reference
         elif owner is Owner.EXPORT or signature.stage is Stage.IMPORT or backend == "tf_xla":

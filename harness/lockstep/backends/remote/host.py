@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, frozen
+from lockstep.backends.remote.runner import is_stored
 from lockstep.backends.wire import Channel, Message
 from lockstep.backends.worker import Host, Reply
 from lockstep.outcome import Stage
@@ -58,12 +59,12 @@ class _RunnerHost(Host):
 
     def answer(self, request: Message, arrays: list[Array]) -> Reply:
         self._stored.update((key, arrays[index]) for key, index in request["store"])
-        values = [self._decode(value, arrays) for value in request["values"]]
+        values = [self._decode(value, arrays) for value in request["operands"]]
         for key in request["drop"]:
             del self._stored[key]
         reply, results = super().answer(request, values)
         for index, result in enumerate(results if request["do"] == "run" else ()):
-            if result.nbytes >= request["stored_from_bytes"]:
+            if is_stored(result):
                 self._stored[f"{request['number']}.{index}"] = frozen(np.array(result))
         return reply, results
 

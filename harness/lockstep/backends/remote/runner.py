@@ -43,6 +43,11 @@ MAX_SPARE_BYTES = 1 << 30
 """The runner keeps arrays that no program here uses up to this size, or an eighth of its memory."""
 
 
+def is_stored(array: Array) -> bool:
+    """Whether the runner keeps it for later requests. Both ends of the link must decide alike."""
+    return array.nbytes >= STORED_FROM_BYTES and array.dtype.kind not in "OSU"
+
+
 class Runner:
     """Runs programs in this process."""
 
@@ -147,11 +152,11 @@ class RemoteRunner(Runner):
         releases = [re.match(r"\d+\.\d+", version) for version in (found, wanted)]
         if len({release[0] for release in releases if release}) > 1:
             release = re.sub(r"rc.*", "", wanted)
-            fix = self._fix or (
-                f"Install {package}=={release} there. To test the device's own, give the variant "
-                f'runtime_version = "{found}".'
+            fix = self._fix or f"Run there: pip install {package}=={release}"
+            raise self._link.error(
+                f"has {package} {found}, and needs {release}. To test that one anyway, use a "
+                f'variant with runtime_version = "{found}". Or else change it. {fix}'
             )
-            raise self._link.error(f"has {package} {found}, and needs {release}. {fix}")
 
     def placed(self, info: Info) -> Info:
         self._is_starting, machine = False, self.machine
@@ -171,9 +176,8 @@ class RemoteRunner(Runner):
             "stage": str(Stage.RUN),
             **request,
             "number": number,
-            "values": [self._encode(value, arrays, store) for value in values],
+            "operands": [self._encode(value, arrays, store) for value in values],
             "store": store,
-            "stored_from_bytes": STORED_FROM_BYTES,
             "drop": self._store.to_drop(),
             "forget": [self._forget.pop() for _ in range(len(self._forget))],
             "spins": self.spins,
@@ -190,7 +194,7 @@ class RemoteRunner(Runner):
         except InvalidMessage as error:
             raise self._link.error(f"carried a reply that is not valid: {error}.") from None
         for index, result in enumerate(results if request["do"] == "run" else ()):
-            if result.nbytes >= STORED_FROM_BYTES:
+            if is_stored(result):
                 self._store.add(result, f"{number}.{index}")
         return answer, results
 
@@ -202,7 +206,7 @@ class RemoteRunner(Runner):
     def _encode(self, value: Any, arrays: list[Array], store: list[tuple[str, int]]) -> Any:
         """As JSON. New arrays are added to `arrays`, and those to keep are listed in `store`."""
         if isinstance(value, np.ndarray):
-            if value.nbytes < STORED_FROM_BYTES:
+            if not is_stored(value):
                 arrays.append(value)
                 return ["array", len(arrays) - 1]
             if (digest := self._store.digest(value)) not in self._store.held:
