@@ -159,7 +159,7 @@ FUZZED_BUGS = {
 }
 
 # The arm64 backends have the bugs of their x86 namesakes, except for these.
-RIGHT_ON_ARM = set()
+RIGHT_ON_ARM = {(name, "tflite_arm64") for name in ("reduce_max", "rsqrt", "sqrt")}
 
 # The backend and stage of each failure that only some CPUs or Vulkan drivers have.
 ON_SOME_HARDWARE = {

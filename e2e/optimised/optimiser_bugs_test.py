@@ -31,7 +31,7 @@ class Cases(tf.Module):
 
 @tf_test_utils.compile_modules(cases=Cases)
 class OptimiserBugsTest(tf_test_utils.SavedModelTestCase):
-    @expect_failure([VMVX, CPU], "mismatch", REASON)
+    @expect_failure([VMVX, CPU, "iree_llvmcpu_arm64"], "mismatch", REASON)
     @expect_failure([VULKAN], "compile", REASON)
     def test_product_of_booleans(self):
         x, y = np.ones((2, 3), bool), np.ones((3, 2), np.float32)

@@ -35,6 +35,15 @@ class UnknownNameError(UsageError, AttributeError):
 class UnavailableError(UsageError):
     """A backend that the work needs cannot run now, as when its device is gone."""
 
+    backend = ""
+    failure: Any = None
+
+    @classmethod
+    def of(cls, backend: str, failure: Any) -> "UnavailableError":
+        error = cls(f"{backend} is unavailable: {failure.summary}")
+        error.backend, error.failure = backend, failure
+        return error
+
 
 class BackendError(LockstepError):
     """A backend, or the reference, produced no result.

@@ -1,5 +1,6 @@
 """Lockstep's commands through a launcher, on aarch64, and with a delegate."""
 
+import dataclasses
 import json
 import os
 import re
@@ -69,7 +70,8 @@ def test_layers_of_a_shipped_file_are_measured_on_the_device(board, net, cli, de
     with (board.folder / "lockstep.toml").open("a") as file:
         file.write("delegate_options = { offset = 0.5 }\n")
     flags = f"--candidate={net}.tflite", "--candidate_on=board", "--layers", "--json"
-    code, out, _ = cli("check", net, *flags)
+    code, out, _ = cli("check", net, *flags, "--write_test=own_test.py")
+    assert "candidate_on='board'" in (board.folder / "own_test.py").read_text()
     assert "libadd.so took 1 of" in out and '"layers"' in out
     assert code == 0  # Softmax hides an offset, and the layer still shows it.
     (row,) = (row for row in find(json.loads(out), "layers") if row["op"] == "ADD")
@@ -171,3 +173,35 @@ def test_aarch64_code_runs_and_is_never_timed(arm64, cli):
     assert "+fullfp16,+rdm,+dotprod" in str(result.session.describe("iree_llvmcpu_arm64", plan))
     code, _, errors = cli("bench", "--ops=add", "--target_backends=iree_llvmcpu_arm64")
     assert code == 2 and "on aarch64 Cortex-A76, under QEMU" in errors
+
+
+def test_paths_are_the_devices_when_a_base_has_the_launcher(tmp_path):
+    (tmp_path / "lockstep.toml").write_text(
+        '[backends.board]\nbase = "tflite"\nlauncher = "ssh board"\n'
+        '[backends.npu]\nbase = "board"\ndelegate = "libs/a.so"\npython = "~/bin/python"\n'
+        '[backends.here]\nbase = "tflite"\ndelegate = "libs/a.so"\n'
+    )
+    npu, here = (registry.spec_of(name, resolve({}, tmp_path)) for name in ("npu", "here"))
+    assert dict(npu.options) == {
+        "launcher": ["ssh", "board"],
+        "delegate": "libs/a.so",
+        "launcher_python": "~/bin/python",
+    }
+    assert not npu.python and here.options["delegate"] == str(tmp_path / "libs" / "a.so")
+
+
+def test_flushed_float16_subnormals_are_underflow_only_on_a_device_that_flushes(arm64):
+    def on_arm(function, *args):
+        args = map(np.float16, args)
+        return lockstep.compare_backends(function, *args, backends=["iree_llvmcpu_arm64"])
+
+    result = on_arm(tf.multiply, [1e-3, 1], [1e-2, 2])
+    assert result.outputs["iree_llvmcpu_arm64"].tolist() == [0, 2]
+    assert result.agrees and "only as a device that flushes float16" in str(result)
+    ruined = on_arm(tf.multiply, [1e-3, 2e-3], [1e-2, 2e-2])
+    assert not ruined.agrees and "This device may flush" in str(ruined)
+    assert not on_arm(tf.pow, [1e-3, -3], [2, 2]).agrees
+    # The same values from a backend that does not flush are a fault.
+    here = lockstep.compare_backends(tf.multiply, *result.call.args, backends=["iree_llvmcpu"])
+    outcomes = {**here.outcomes, "iree_llvmcpu": result.outcomes["iree_llvmcpu_arm64"]}
+    assert not dataclasses.replace(here, outcomes=outcomes).agrees

@@ -24,6 +24,10 @@ class Small(tf.Module):
         return x * 2
 
     @tf.function
+    def triple(self, x):
+        return x * 2 + x
+
+    @tf.function
     def count_to(self, n):
         """With a large n, it keeps a device busy and TensorFlow is never asked."""
         return tf.while_loop(lambda i, x: i < n, lambda i, x: (i + 1, tf.sin(x)), (0, 1.0))[1]
@@ -121,6 +125,8 @@ def test_a_lost_link_is_no_expected_failure(board, run_body):
         patch.setitem(sys.modules, "own_test", module)
         assert "was lost while" in run_body(Small, module.body, "board", expected).text
         run_body(Small, module.body, "board").assert_green()
+        board.configure(via=["false"])
+        assert "did not open" in run_body(Small, module.body, declare={"backends": ["board"]}).text
 
 
 def test_a_device_that_is_down_at_first_is_tried_again(board):
@@ -237,3 +243,15 @@ def test_an_idle_vulkan_runner_is_paused(board, vulkan):
         assert time.monotonic() < deadline
     client_for(board.spec).stop()
     board.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_link_that_drops_while_a_result_is_judged_never_lets_it_pass_unjudged(board, comes_back):
+    board.configure(via=["sh", "-c", 'test ! -e down && exec "$@"', "-"])
+    result = session_on(board, audit=True).call("triple", X)
+    board.plant("cut", "down")
+    if not comes_back:
+        (board.folder / "down").touch()
+    assert result.failed == ({} if comes_back else {"board": "unavailable"})
+    assert result.agrees is comes_back and not result.warnings
+    assert not (board.folder / "fault").exists()

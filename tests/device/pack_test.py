@@ -139,8 +139,8 @@ def test_a_pack_that_has_changed_is_refused(pack, cli, tmp_path):
 
     assert "packed from another model" in refusal(pack / "module.vmfb")
     assert "--inputs does not go with --recorded" in refusal("--inputs=x.npy")
-    np.zeros(32, np.float32).tofile(pack / "inputs" / "0001-0.bin")
-    assert "an input has changed: inputs/0001-0.bin" in refusal()
+    np.save(pack / "inputs" / "0001-0.npy", np.zeros((4, 8), np.float32))
+    assert "an input has changed: inputs/0001-0.npy" in refusal()
     text = (pack / "pack.json").read_text()
     for old, new, words in (
         ('"raw": "outputs/', '"raw": "../', "is damaged"),
@@ -180,3 +180,15 @@ def test_a_quantised_file_gets_its_own_types_and_is_judged_by_quality(model, cli
     assert code == 0 and "int8" in out and "dB" in out
     assert cli("check", f"--recorded={pack}", "--min_snr=80")[0] == 1
     assert run_app(1)[0] == 1
+
+
+def test_a_shipped_module_is_read_for_its_entry_point_and_takes_complex_values(cli, tmp_path):
+    double = tf.function(lambda z: z + z).get_concrete_function(tf.TensorSpec([3], tf.complex64))
+    tf.saved_model.save(tf.Module(), model := tmp_path / "model", {"double": double})
+    first, pack = tmp_path / "first", tmp_path / "pack"
+    assert cli("pack", model, f"--out={first}", "--target_backends=iree_llvmcpu")[0] == 0
+    assert cli("pack", model, f"--out={pack}", f"--candidate={first / 'module.vmfb'}")[0] == 0
+    run_on_device(pack, installed("iree-run-module"))
+    assert cli("check", f"--recorded={pack}")[0] == 0
+    (junk := tmp_path / "junk.vmfb").write_text("hello")
+    assert "cannot load" in cli("pack", model, f"--out={first}2", f"--candidate={junk}")[2]

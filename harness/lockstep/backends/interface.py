@@ -60,6 +60,9 @@ class Info:
     """Whether its programs run at the end of a launcher."""
     is_emulated: bool = False
     """Whether they run under an emulator, whose times mean nothing."""
+    may_flush_float16: bool = False
+    """Whether its float16 arithmetic may give zero for subnormals, as IREE's and XNNPACK's do on
+    aarch64."""
 
 
 @dataclass(frozen=True)

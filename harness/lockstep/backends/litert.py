@@ -1,5 +1,6 @@
 """Runs a `.tflite` file on LiteRT, and reads what is in one."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -120,6 +121,9 @@ def _delegated_ops(interpreter: Any) -> tuple[list[str], list[str], int]:
 
 @functools.cache
 def _interpreter_module() -> Any:
+    # LiteRT asks NumPy for bfloat16 by name, and NumPy knows it only after this import.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ml_dtypes")
     return import_litert()[0]
 
 

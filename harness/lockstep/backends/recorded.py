@@ -33,7 +33,8 @@ FILE_NAME, OUTPUTS, DEVICE_FILE = "pack.json", "outputs", "device.txt"
 MAX_MANIFEST_BYTES = 256 << 20
 
 _OUTPUT_NAME = re.compile(r"([0-9a-f]{8})-\d+-\d+\.(?:bin|npy)")
-_PATH = where(str, re.compile(r"(?:(?:in|out)puts/)?\w[\w.-]*", re.ASCII).fullmatch)
+_NAME = re.compile(r"(?:(?:in|out)puts/)?\w[\w.-]*", re.ASCII)
+_PATH = where(str, _NAME.fullmatch)
 _TENSOR = {
     "name": str,
     "dtype": where(str, DTYPE.fullmatch),
@@ -51,6 +52,8 @@ _MANIFEST = {
     },
     "seed": optional(int),
     "inputs_from": optional(str),
+    "is_whole": bool,
+    "files": where({str: str}, lambda files: all(map(_NAME.fullmatch, files))),
     "candidate": optional({"file": _PATH, "function": str}),
     "samples": where(
         [
@@ -78,6 +81,11 @@ def digest_of(arrays: Iterable[Array]) -> str:
     return digest.hexdigest()
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def model_digest(model: str | os.PathLike[str]) -> str:
     """Of a model's files, or of the Python file that builds it."""
     file, _, name = str(model).rpartition(":")
@@ -86,8 +94,7 @@ def model_digest(model: str | os.PathLike[str]) -> str:
     digest = hashlib.sha256(name.encode() * is_code)
     for own in files_of(path.parent if path.name == "saved_model.pb" else path):
         try:
-            with own.open("rb") as opened:
-                digest.update(hashlib.file_digest(opened, "sha256").digest())
+            digest.update(file_digest(own).encode())
         except OSError as error:
             raise UsageError(f"Cannot read {own}: {error.strerror}. Name the model.") from None
     return digest.hexdigest()
@@ -187,6 +194,9 @@ class Pack:
 
     def check_outputs(self, functions: Sequence[str]) -> None:
         """Refuses a folder in which any output is missing, cut short, or from another pack."""
+        for name, digest in self.manifest["files"].items():
+            if (path := self.folder / name).is_file() and file_digest(path) != digest:
+                raise UsageError(f"In {self.folder}, an input has changed: {name}. Pack it again.")
         folder, own = self.folder / OUTPUTS, self.manifest["id"]
         names = sorted(os.listdir(folder)) if folder.is_dir() else []
         others = [n for n in names if (found := _OUTPUT_NAME.fullmatch(n)) and found[1] != own]
@@ -236,7 +246,8 @@ class Recorded(Backend):
             options = {**candidate, "file": str(pack.folder / candidate["file"])}
             self._file = kind(options, self.context)
             self._file.probe()
-        return Info(f"pack {pack.manifest['id']}", f"recorded on {pack.device}")
+        version, device = f"pack {pack.manifest['id']}", f"recorded on {pack.device}"
+        return Info(version, device, may_flush_float16=True)
 
     def compile(self, program: Program) -> Executable:
         file = self._file.compile(program) if self._file else None

@@ -192,7 +192,8 @@ def selected_names(settings: Settings) -> tuple[str, ...]:
 
 def spec_of(name: str, settings: Settings) -> BackendSpec:
     options: dict[str, Any] = {}
-    python = python_as_typed = factory = None
+    on_device: dict[str, str] = {}
+    python = factory = None
     chain, variants = [name], settings.config.variants
     origin = variants[name].origin if name in variants else name
     while factory is None and (variant := variants.get(chain[-1])):
@@ -200,7 +201,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
             raise UsageError(f"{variant.origin}: that name is built in. Give the variant its own.")
         options = {**variant.options, **options}
         python, factory = python or variant.python, variant.factory
-        python_as_typed = python_as_typed or variant.python_as_typed
+        on_device = {**variant.on_device, **on_device}
         if variant.base:
             base = canonical(variant.base, settings, f"{variant.origin} base")
             if base in chain:
@@ -212,9 +213,9 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         if options or python:
             raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")
         return BackendSpec(name)
-    if "launcher" in options and python_as_typed:
+    if "launcher" in options:
         # The programs are compiled here, so `python` is the device's.
-        options, python = {"launcher_python": python_as_typed, **options}, None
+        options, python = {**options, **on_device}, None
     if "iree_compile_flags" in options:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]

@@ -57,7 +57,7 @@ def _refuse(summary: str) -> StageError:
     return StageError(Stage.UNAVAILABLE, summary)
 
 
-def driver_of(module: bytes) -> str:
+def _driver_of(module: bytes) -> str:
     """The IREE driver that a compiled module is for."""
     return next((driver for mark, driver in _DRIVERS.items() if mark in module), "local-task")
 
@@ -65,6 +65,8 @@ def driver_of(module: bytes) -> str:
 class _Shipped(Backend):
     """With a launcher, a second one of its class does the work on the device."""
 
+    package: ClassVar[str]
+    """Its runtime, as pip names it."""
     form: ClassVar[Form] = "signature"
     defaults: ClassVar[Mapping[str, Any]] = {
         "file": "",
@@ -74,6 +76,7 @@ class _Shipped(Backend):
         "delegate": "",
         "delegate_options": {},
         "arm64": False,
+        "only_read": False,
         **runner.OPTIONS,
     }
 
@@ -96,8 +99,10 @@ class _Shipped(Backend):
         else:
             self._runner = runner.runner_for(self.options)
         if not self._runner.machine:
-            return self.open()
+            return self._runner.placed(self.open())
         *info, self._runner.spins = self._runner.ask(_info, *self._copy, reply=(str, str, bool))
+        if self.options["runtime_version"]:
+            self._runner.check_version(self.package, info[0].rpartition(" ")[2], "")
         return self._runner.placed(Info(*info))
 
     @property
@@ -159,19 +164,22 @@ def _facts(program: Program, *copied: Any) -> Mapping[str, Any]:
 
 
 class VmfbFile(_Shipped):
+    package = "iree-base-runtime"
+
     def open(self) -> Info:
         self._binary = self.contents
         formats = re.findall(
             rb"(?:embedded|system)-(?:elf|dylib|dll|wasm)-(\w+_\d\d)", self._binary
         )
         cpus = sorted({_MACHINES.get(found.decode(), found.decode()) for found in formats})
-        if cpus and platform.machine() not in cpus:
+        runs = not self.options["only_read"]
+        if runs and cpus and platform.machine() not in cpus:
             raise _refuse(
                 f"{self.options['file']} is compiled for another CPU, {' or '.join(cpus)}. "
                 f"This one is {platform.machine()}. Name a backend on such a CPU with "
                 "--candidate_on, or compile it for this one."
             )
-        uri = name = driver_of(self._binary)
+        uri = name = _driver_of(self._binary) if runs else "local-sync"
         if uri == "vulkan":
             device = vulkan.choose(vulkan.devices(), self.options["vulkan_device"])
             uri, name = vulkan.uri_of(device), device.name
@@ -195,8 +203,16 @@ class VmfbFile(_Shipped):
             self._device, runtime.Compiled(self._binary), program.outputs, entry
         )
 
+    def facts(self, program: Program) -> Mapping[str, Any]:
+        return {
+            "function": self.entry_point(program, self._names),
+            "device": _driver_of(self._binary),
+        }
+
 
 class TfLiteFile(_Shipped):
+    package = "ai-edge-litert"
+
     def open(self) -> Info:
         self._model, self._delegate = self.contents, litert.Delegate.of(self.options)
         module, version = litert.import_litert()[0], litert.check_runtime(self._delegate)
@@ -262,6 +278,8 @@ def _litert_spec(name: str, details: Mapping[str, Any]) -> Spec:
 
 
 class OnnxFile(_Shipped):
+    package = "onnxruntime"
+
     def open(self) -> Info:
         version = onnx_runtime.version()
         onnx_runtime.import_extra("onnx")

@@ -197,7 +197,8 @@ class _FunctionCheck:
         if not (pool := self._pools.get(name)):
             return
         quality, session = pool.quality, self._session
-        pool.check_measured(is_whole=not self._request.samples)
+        pack = self._request.pack
+        pool.check_measured(pack.manifest["is_whole"] if pack else not self._request.samples)
         if not tally.by_quality or not quality.paths:
             return
         if tally.scheme:

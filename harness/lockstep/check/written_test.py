@@ -115,6 +115,7 @@ def write_test(
         given = {
             **load_options,
             "candidate_function": request.candidate_function,
+            "candidate_on": request.candidate_on,
             "backends": others,
         }
         given = {key: value for key, value in given.items() if value}

@@ -52,7 +52,7 @@ def open_bundle(
         bundle, [*(named or (not every_backend and bundle.failed) or bundle.outcomes)], settings
     )
     recorded = Comparison(
-        session, bundle.call, bundle.outcomes, bundle.rules, quality=bundle.quality
+        session, bundle.call, dict(bundle.outcomes), bundle.rules, quality=bundle.quality
     )
     return recorded, list(bundle.failed)
 

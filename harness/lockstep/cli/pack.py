@@ -75,9 +75,7 @@ def _backends(request: CheckRequest, settings: Settings, named: bool) -> dict[st
         if named:
             raise UsageError("A pack is for one file. Give --candidate or --target_backends.")
         specs = request.backends(settings, named=False)
-        if specs[CANDIDATE].factory.endswith("VmfbFile"):
-            del specs[CANDIDATE]  # It may be for another CPU, and is only copied.
-        return specs
+        return {**specs, CANDIDATE: specs[CANDIDATE].with_options(only_read=True)}
     specs = registry.specs_of(settings, None if named else ())
     targets = [spec for spec in specs.values() if not spec.is_tf]
     if len(targets) > 1 or any(spec.family in registry.CONVERTERS for spec in targets):

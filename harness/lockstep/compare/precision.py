@@ -1,8 +1,10 @@
 """What each float type can resolve, and the default tolerances that follow from it."""
 
+import contextlib
+import contextvars
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -36,12 +38,34 @@ _TABLE = {
 }
 
 
-@functools.cache
+FLOAT16_LEAST_NORMAL = 2.0**-14
+
+_flushes_float16 = contextvars.ContextVar("flushes_float16", default=False)
+
+
+@contextlib.contextmanager
+def flushing_float16() -> Iterator[None]:
+    """Within it, float16's subnormals count as underflow, as those of wider types always do."""
+    token = _flushes_float16.set(True)
+    try:
+        yield
+    finally:
+        _flushes_float16.reset(token)
+
+
 def precision(dtype: np.dtype[Any]) -> Precision:
+    if _flushes_float16.get() and dtype == np.float16:
+        # An operand and the result may each be flushed.
+        return replace(_precision(dtype), floor=2 * FLOAT16_LEAST_NORMAL)
+    return _precision(dtype)
+
+
+@functools.cache
+def _precision(dtype: np.dtype[Any]) -> Precision:
     info = ml_dtypes.finfo(dtype)
     eps = float(info.eps)
     tight, rtol = _TABLE.get(info.dtype.name, (1, eps))
-    # Types with a narrow range use their subnormals in earnest, and nobody flushes those.
+    # Types with a narrow range use their subnormals in earnest, and few devices flush those.
     narrow = float(info.tiny) > 1e-30
     floor = float(info.smallest_subnormal) if narrow else 4 * float(info.tiny)
     return Precision(eps, tight * eps, rtol, floor)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, dtype_name, is_native, to_bytes
-from lockstep.backends import litert, recorded, shipped
+from lockstep.backends import litert, recorded
 from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import samples as sampling
@@ -128,8 +128,8 @@ class _Writer:
         self._samples.append({**sample, "inputs_sha256": recorded.digest_of(call.args)})
         if self._target not in ("", CANDIDATE):
             self._add_compiled(call, inputs, outputs)
-        elif self._candidate and self._candidate["file"].endswith(".vmfb"):
-            self._add_shipped(function, call, inputs, outputs)
+        elif "function" in in_file:
+            self._add_shipped(in_file, call, inputs, outputs)
 
     def _input(self, stem: str, name: str, value: Array, facts: Mapping[str, Any]) -> Any:
         entry = _tensor(stem, name, value, facts)
@@ -146,17 +146,18 @@ class _Writer:
         return entry
 
     def _add_shipped(
-        self, function: str, call: Call, inputs: Sequence[Any], outputs: Sequence[Any]
+        self, module: Mapping[str, str], call: Call, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
         if call.graph.written:
             raise UsageError(
-                f"{function} writes variables, and iree-run-module would lose those inside the "
-                ".vmfb after each sample. Leave out --candidate, and name an IREE backend."
+                f"{call.graph.name} writes variables, and iree-run-module would lose those "
+                "inside the .vmfb after each sample. Name an IREE backend instead."
             )
-        if not self._iree:
-            self._iree = {"device": shipped.driver_of((self._folder / "model.vmfb").read_bytes())}
-        entry = self._request.candidate_function or function
-        start = ["--module=model.vmfb", f"--function={entry}", f"--device={self._iree['device']}"]
+        self._iree = {"device": module["device"]}
+        start = [
+            "--module=model.vmfb",
+            *(f"--{key}={module[key]}" for key in ("function", "device")),
+        ]
         given = zip(call.args, (tensor["raw"] for tensor in inputs), strict=True)
         self._add_command(start, list(given), [tensor["raw"] for tensor in outputs])
 
@@ -208,6 +209,7 @@ class _Writer:
             if weights := parameters.split(plan.program)[1]:
                 archive = f"weights-{recorded.digest_of(weights.values())[:8]}-{len(weights)}.irpa"
                 parameters.write_archive(runtime.api(), weights, self._folder / archive)
+                shutil.copymode(self._folder / name, self._folder / archive)
                 flags.append(f"--parameters={parameters.SCOPE}={archive}")
             self._modules[plan] = flags
         return self._modules[plan]
@@ -231,6 +233,7 @@ class _Writer:
         own = self._digest.hexdigest()[:8]
         for tensor in (tensor for sample in self._samples for tensor in sample["outputs"]):
             tensor.update({k: tensor[k].replace(_ID, own) for k in ("raw", "npy") if k in tensor})
+        given = sorted([*self._folder.glob("inputs/*"), *self._folder.glob("model.*")])
         manifest = {
             "format_version": recorded.FORMAT_VERSION,
             "id": own,
@@ -238,9 +241,11 @@ class _Writer:
             "model": model,
             "seed": seed if request.inputs is None else None,
             "inputs_from": request.inputs and str(request.inputs),
+            "is_whole": not request.samples,
             "candidate": self._candidate,
             "iree": self._iree,
             "samples": self._samples,
+            "files": {str(p.relative_to(self._folder)): recorded.file_digest(p) for p in given},
         }
         (self._folder / recorded.FILE_NAME).write_text(json.dumps(manifest, indent=1), "utf-8")
         if self._commands:

@@ -49,9 +49,12 @@ class Prober:
         """
         piece, session = slicing.reuse(piece, self._graphs), self.session
         call = Call(piece.graph, piece.args, piece.state, piece.state)
-        comparison = replace(self._run(call), rules=(), audits=False)
+        backends = [session.reference, self.signature.backend]
+        comparison = replace(session.run_again(call, backends), rules=(), audits=False)
         usable = session.reference not in comparison.failures.keys() - {self.signature.backend}
         found = comparison.signature(self.signature.backend) if usable else None
+        if found and found.stage is Stage.UNAVAILABLE:
+            raise UnavailableError.of(found.backend, comparison.failures[found.backend])
         self.count += 1
         result = found.stage if found else "no failure"
         self._progress(f"probe {self.count}: {plural(len(piece.steps), 'op')}: {result}")
@@ -60,16 +63,6 @@ class Prober:
         is_refusal = found.stage in (Stage.IMPORT, Stage.COMPILE)
         same = found == (exactly or self.signature) or not (exactly or is_refusal)
         return Probe(piece, comparison, found) if same else None
-
-    def _run(self, call: Call) -> Comparison:
-        """A link that drops says nothing about a slice, so the slice is run once more."""
-        for _ in range(2):
-            comparison = self.session.run(call, [self.session.reference, self.signature.backend])
-            lost = {n: f for n, f in comparison.failures.items() if f.stage is Stage.UNAVAILABLE}
-            if not lost:
-                return comparison
-        name, failure = lost.popitem()
-        raise UnavailableError(f"{name} is unavailable: {failure.summary}")
 
 
 Leaves = Mapping[Value, Array]

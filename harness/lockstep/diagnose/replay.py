@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec, Options
 from lockstep.engine.session import Session
+from lockstep.errors import UsageError
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS, ConfigFile
@@ -19,6 +21,13 @@ def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Ses
     asked = settings.origins.get("reference_backend") == "--reference_backend"
     reference = settings.reference_backend if asked else bundle.reference
     specs = [_spec(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
+    for spec in specs if bundle.call.graph.written else ():
+        if spec.factory == registry.RECORDED:
+            flag = shlex.quote(f"--recorded={spec.options['folder']}")
+            raise UsageError(
+                "This call's recorded outputs depend on the calls before it, so it cannot be "
+                f"judged alone. Run: lockstep check {flag}"
+            )
     own = dataclasses.replace(settings, reference_backend=specs[0].name, config=ConfigFile())
     own = dataclasses.replace(own, audit=settings.audit or bundle.audited)
     session = Session(None, specs, settings=own)

@@ -159,7 +159,7 @@ class Auditor:
     def _run(self, piece: slicing.Slice) -> Sequence[Array]:
         refuse_shipped_file(self._session, self._backend)
         call = Call(piece.graph, piece.args, piece.state, piece.state)
-        outcome = self._session.run(call, [self._backend]).outcomes[self._backend]
+        outcome = self._session.run_again(call, [self._backend]).outcomes[self._backend]
         if failure := outcome.failure:
             raise CannotAudit(
                 f"the program that returns its intermediates fails at {failure.stage}: "

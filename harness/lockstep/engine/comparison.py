@@ -49,7 +49,8 @@ class Comparison:
 
     session: Session
     call: Call
-    outcomes: Mapping[str, Outcome]
+    outcomes: dict[str, Outcome]
+    """A backend's result becomes a failure if its device is lost while that is being judged."""
     rules: Rules
     """The tolerances that it is judged by."""
     expected: Collection[str] = ()
@@ -91,9 +92,9 @@ class Comparison:
         """Where the backend failed, or `None` if it did not."""
         if backend not in self.outcomes:
             raise UsageError(unknown("backend", backend, self.outcomes))
+        verdict = None if self.outcomes[backend].failure else self.verdicts.get(backend)
         if failure := self.outcomes[backend].failure:
             return failure.stage
-        verdict = self.verdicts.get(backend)
         return Stage.MISMATCH if verdict and not verdict.agrees else None
 
     @property

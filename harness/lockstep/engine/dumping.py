@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from lockstep.arrays import Array
+from lockstep.errors import UnavailableError
 from lockstep.model import slicing
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import OutOfSteps
 from lockstep.model.op_recording import Trace, Value, trace_call
+from lockstep.outcome import Outcome
 from lockstep.record.call import Call
 from lockstep.record.dump_files import DumpWriter, Tensor
 from lockstep.settings.dump_config import DumpConfig
@@ -96,7 +99,11 @@ class Dumper:
             while len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
             call = Call(piece.graph, piece.args, piece.state, {})
-            outcome = session.run(call, [backend]).outcomes[backend]
+            try:
+                outcome = session.run_again(call, [backend]).outcomes[backend]
+            except UnavailableError as error:
+                warnings.warn(f"A dump is not whole, because {error}", stacklevel=1)
+                outcome = Outcome(failure=error.failure)
             if outcome.failure:
                 return f"{outcome.failure.stage}: {outcome.failure.summary}"
             own = dict(zip(computed, outcome.outputs, strict=True))

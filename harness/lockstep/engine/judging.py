@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lockstep.arrays import dtype_name, is_inexact
+from lockstep.arrays import dtype_name, is_inexact, widen
+from lockstep.compare import residuals
 from lockstep.compare.outputs import compare_output
+from lockstep.compare.precision import FLOAT16_LEAST_NORMAL, flushing_float16
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance, governing
 from lockstep.compare.verdict import Finding, Ruling, Verdict
 from lockstep.console import plural
@@ -17,6 +20,8 @@ from lockstep.engine import quantised
 from lockstep.engine.evaluation import CannotDecide
 from lockstep.engine.referee import Referee
 from lockstep.engine.sum_probe import CannotAudit
+from lockstep.errors import UnavailableError
+from lockstep.outcome import Outcome
 
 if TYPE_CHECKING:
     from lockstep.engine.comparison import Comparison
@@ -24,6 +29,9 @@ if TYPE_CHECKING:
 AUDIT = "--audit:"
 """Stands for the path in the finding that lists the ops at fault."""
 AUDIT_FAULTS_SHOWN = 10
+
+MOST_FLUSHED = 0.01
+"""The error, relative to a whole result, up to which flushed float16 subnormals are no fault."""
 
 EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
@@ -47,10 +55,60 @@ def judge(comparison: Comparison) -> dict[str, Verdict]:
         return {}
     referee = Referee(comparison)
     try:
-        names = (name for name in comparison.targets if name not in comparison.failures)
-        return {name: _judge_backend(comparison, referee, name) for name in names}
+        return _judge_all(comparison, referee)
     finally:
         referee.budget.end()
+
+
+def _judge_all(comparison: Comparison, referee: Referee) -> dict[str, Verdict]:
+    verdicts = {}
+    for name in (name for name in comparison.targets if name not in comparison.failures):
+        try:
+            verdicts[name] = _judge_backend(comparison, referee, name)
+            if _may_be_flushing(comparison, name, verdicts[name]):
+                verdicts[name] = _allow_for_flushing(comparison, referee, name, verdicts[name])
+        except UnavailableError as error:
+            # A result that could not be judged is no result. A weaker test must not pass it.
+            comparison.outcomes[error.backend] = Outcome(failure=error.failure)
+            if error.backend == comparison.reference:
+                return {}
+    return verdicts
+
+
+def _may_be_flushing(comparison: Comparison, backend: str, verdict: Verdict) -> bool:
+    session = comparison.session
+    if not any(finding.ruling and not finding.agrees for finding in verdict.findings):
+        return False
+    names = (name for name in (backend, session.reference) if not session.backends[name].is_tf)
+    started = (session.client(name).ready for name in names)
+    if not any(ready and ready.info.may_flush_float16 for ready in started):
+        return False
+    values = *comparison.call.values(backend), *comparison.results(backend).values()
+    has_float16 = any(value is not None and value.dtype == np.float16 for value in values)
+    return has_float16 or "Cast" in comparison.call.graph.op_types
+
+
+def _allow_for_flushing(
+    comparison: Comparison, referee: Referee, backend: str, first: Verdict
+) -> Verdict:
+    """Judges again, with float16's subnormals as underflow. So a result that needs no such
+    allowance gets none, and one that flushing has ruined still fails."""
+    again = Referee(comparison)
+    again.budget = referee.budget
+    with flushing_float16():
+        second = _judge_backend(comparison, again, backend)
+    if not second.agrees:
+        return first
+    expected, actual = comparison.results(comparison.reference), comparison.results(backend)
+    paths = (f.path for f in first.findings if not f.agrees and f.path in expected)
+    pairs = ((actual[path], expected[path]) for path in paths if is_inexact(actual[path].dtype))
+    errors = (residuals.measure(a, widen(b), lambda _, y: np.ones(1)).relative for a, b in pairs)
+    cause = f"float16 values below {FLOAT16_LEAST_NORMAL:.1e} to zero"
+    if (error := max(errors, default=0.0)) <= MOST_FLUSHED:
+        note = f"it agrees only as a device that flushes {cause}. Its error is {error:.1e}"
+        return replace(second, notes=(*second.notes, note))
+    note = f"This device may flush {cause}, which would explain it. Use larger values, or float32."
+    return replace(first, notes=(*first.notes, note))
 
 
 def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Verdict:

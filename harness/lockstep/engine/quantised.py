@@ -11,7 +11,8 @@ from lockstep.arrays import Array
 from lockstep.compare.quality import FEW_VALUES, LEAST_SNR, USUAL_SNR, Quality, Thresholds
 from lockstep.compare.verdict import Finding
 from lockstep.console import plural
-from lockstep.outcome import Failure
+from lockstep.errors import UnavailableError
+from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def set_fair_bars(
         question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
         answer = session.inspect(list(alike), backend, question)
         if isinstance(answer, Failure):
+            if answer.stage is Stage.UNAVAILABLE:
+                raise UnavailableError.of(backend, answer)
             why = answer.summary.rstrip(".")
             return [f"its bar is {USUAL_SNR:g} dB, as no fair one could be worked out ({why})"]
         for path, (signal, noise) in zip(graph.outputs, answer[0]["powers"], strict=False):

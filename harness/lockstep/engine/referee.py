@@ -37,7 +37,7 @@ from lockstep.engine.evaluation import (
 )
 from lockstep.engine.op_judge import near_audited
 from lockstep.engine.sum_probe import CannotAudit
-from lockstep.errors import first_line
+from lockstep.errors import UnavailableError, first_line
 from lockstep.model import error_model, float64, suspects
 from lockstep.outcome import Failure
 
@@ -103,7 +103,7 @@ class Referee:
         return found
 
     def rule(self, backend: str, path: str) -> Ruling:
-        """Never raises: a bug of the referee's own is a ruling that it cannot decide."""
+        """Raises only if a device is gone. A bug of the referee's own means it cannot decide."""
         comparison, reference = self.comparison, self.comparison.reference
         if self._call.graph.has_no_ops:
             return Ruling(None, "there is no source model to run in float64")
@@ -130,6 +130,8 @@ class Referee:
             return ruling
         except CannotDecide as error:
             return Ruling(None, str(error), gave_up=error.gave_up)
+        except UnavailableError:
+            raise
         except Exception as error:
             bug = f"{type(error).__name__}: {first_line(error)}"
             return Ruling(

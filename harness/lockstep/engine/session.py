@@ -24,7 +24,7 @@ from lockstep.engine import dumping, tensorflow_worker
 from lockstep.engine.comparison import Comparison, stated_tolerances
 from lockstep.engine.plans import ProgramPlan, plan_for
 from lockstep.engine.tensorflow_worker import in_background, worker
-from lockstep.errors import UsageError
+from lockstep.errors import UnavailableError, UsageError
 from lockstep.model.graph import Graph
 from lockstep.model.sites import calling_file
 from lockstep.model.tracing import Binding, Model
@@ -251,6 +251,16 @@ class Session:
             self, call, described, self.rules, audits=self.settings.audit, quality=self.quality
         )
 
+    def run_again(self, call: Call, backends: Sequence[str]) -> Comparison:
+        """For a program that helps to judge or explain a call. A lost link says nothing about such
+        a program, so it gets a second try, and then raises `UnavailableError`."""
+        for _ in range(2):
+            comparison = self.run(call, backends)
+            lost = [(n, f) for n, f in comparison.failures.items() if f.stage is Stage.UNAVAILABLE]
+            if not lost:
+                return comparison
+        raise UnavailableError.of(*lost[0])
+
     def dump(self, comparison: Comparison, net_name: str = "") -> list[str]:
         """Writes a call's tensor dump, if dumps are on. Returns a line for each that failed."""
         return (
@@ -404,7 +414,10 @@ class Session:
             failure = dataclasses.replace(
                 failure, summary=f"{failure.summary} (with dynamic shapes)"
             )
-        return dataclasses.replace(outcome, failure=failure, route=route)
+        text = outcome.route_text
+        if text and ready and ready.info.is_remote:
+            text += f"; run by {ready.info.device}"
+        return dataclasses.replace(outcome, failure=failure, route=route, route_text=text)
 
     def inspect(
         self, calls: Sequence[Call], backend: str, question: Message, more: Sequence[Array] = ()
@@ -416,7 +429,13 @@ class Session:
         if isinstance(plan := self.plan(calls[0], backend), Failure):
             return plan
         more = more or [value for call in calls for value in plan.inputs(call.values(backend))]
-        return self._request({"do": "inspect", **question}, calls[0], backend, plan, more=more)
+        for _ in range(2):
+            answer = self._request(
+                {"do": "inspect", **question}, calls[0], backend, plan, more=more
+            )
+            if not (isinstance(answer, Failure) and answer.stage is Stage.UNAVAILABLE):
+                break
+        return answer
 
     def time(self, call: Call, backend: str, calls: int, with_transfers: bool) -> Message | Failure:
         """Times a call where it runs. The answer has the mean `seconds` of this many calls.

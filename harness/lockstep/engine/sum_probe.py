@@ -53,7 +53,7 @@ class SumProbe:
     def _run(self, call: Call, step: Step, like: Array) -> Array:
         refuse_shipped_file(self._session, self._backend)
         self._budget.left()
-        outcome = self._session.run(call, [self._backend]).outcomes[self._backend]
+        outcome = self._session.run_again(call, [self._backend]).outcomes[self._backend]
         if outcome.failure or outcome.outputs[0].shape != like.shape:
             raise CannotAudit(f"{step} cannot be run alone")
         return outcome.outputs[0]

@@ -198,7 +198,7 @@ class _Run:
             return
         at_fault = session.reference if session.reference in failed else backend
         if (failure := comparison.failures.get(at_fault)) and failure.stage is Stage.UNAVAILABLE:
-            raise UnavailableError(f"{at_fault} is unavailable: {failure.summary}")
+            raise UnavailableError.of(at_fault, failure)
         answer["why"] = messages.one_line(comparison, at_fault)
         if at_fault == backend:
             is_refusal = failed[backend] in (Stage.IMPORT, Stage.COMPILE, Stage.RUN)

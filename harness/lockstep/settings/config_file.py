@@ -33,8 +33,8 @@ class Variant:
     factory: str | None
     python: str | None
     options: Mapping[str, Any]
-    python_as_typed: str | None = None
-    """With a launcher it is a path on the device, which this machine's folders do not change."""
+    on_device: Mapping[str, str] = field(default_factory=dict)
+    """Paths as they were typed, which are the options if the variant has a launcher."""
 
 
 @dataclass(frozen=True)
@@ -110,12 +110,12 @@ def _variant(path: Path, name: str, table: Any) -> Variant:
     base, python = take("base", options.name), take("python", options.program)
     if "launcher" in rest:
         rest["launcher"] = take("launcher", options.command)
-    if isinstance(delegate := rest.get("delegate"), str) and "launcher" not in rest:
-        rest["delegate"] = take("delegate", options.program) if delegate else ""
+    # With a launcher, which a base may give, these two are paths on the device.
+    on_device = {"launcher_python": str(table["python"])} if python else {}
+    if base and isinstance(delegate := rest.get("delegate"), str) and delegate:
+        on_device["delegate"], rest["delegate"] = delegate, take("delegate", options.program)
     factory = take("class", options.text)
     if factory and factory.partition(":")[0].endswith(".py"):
         factory = str(path.parent / factory)
     shared = {key: take(key, OPTIONS[key].parse) for key in SHARED_KEYS if key in rest}
-    return Variant(
-        origin, base, factory, python, {**rest, **shared}, python and str(table["python"])
-    )
+    return Variant(origin, base, factory, python, {**rest, **shared}, on_device)

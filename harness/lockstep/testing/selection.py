@@ -70,7 +70,9 @@ def select(
     }
     specs = {name: registry.spec_of(name, settings) for name in names if name not in skipped}
     left_out = {}
-    if optional := [name for name in specs if from_class and name not in (reference, *added)]:
+    # A device that does not answer is a failure, unlike a backend that is not installed.
+    required = {reference, *added, *(n for n, spec in specs.items() if "launcher" in spec.options)}
+    if optional := [name for name in specs if from_class and name not in required]:
         session = Session(None, specs.values(), settings=settings)
         for name in optional:
             problem = session.problem_starting(name, peek=True)

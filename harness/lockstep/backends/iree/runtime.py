@@ -281,7 +281,7 @@ def load(uri: str, compiled: Compiled, program: Program, scatters: bool) -> Exec
 def buffer_type(value: Array) -> str:
     """An array's shape and type, as iree-run-module takes them."""
     dtype = dtype_name(value.dtype)
-    letter = "bf" if dtype == "bfloat16" else {"f": "f", "c": "c"}.get(dtype[0], "i")
+    letter = "bf" if dtype == "bfloat16" else {"f": "f", "c": "cf"}.get(dtype[0], "i")
     element = "i1" if dtype == "bool" else f"{letter}{8 * value.itemsize}"
     return "x".join([*map(str, value.shape), element])
 

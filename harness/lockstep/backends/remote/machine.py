@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import re
 from collections.abc import Mapping
@@ -75,6 +76,7 @@ class Machine:
     """Equal for two machines that have the same CPU."""
     emulator: str
     memory_bytes: int
+    has_ml_dtypes: bool
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Machine":
@@ -136,6 +138,5 @@ def describe() -> dict[str, Any]:
         features = [name for flag, name in _X86_FEATURES.items() if flag in flags[1].split()]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     cpu = " and ".join(dict.fromkeys(names))
-    return asdict(
-        Machine(system.nodename, architecture, cpu, features, host_cpu(), _emulator(), memory)
-    )
+    rest = host_cpu(), _emulator(), memory, bool(importlib.util.find_spec("ml_dtypes"))
+    return asdict(Machine(system.nodename, architecture, cpu, features, *rest))

@@ -70,6 +70,7 @@ MACHINE = {
     **dict.fromkeys(["host", "architecture", "cpu", "cpuinfo", "emulator"], str),
     "features": [str],
     "memory_bytes": int,
+    "has_ml_dtypes": bool,
 }
 SECONDS = {"seconds": where(float, lambda seconds: 0 < seconds < 1e9)}
 

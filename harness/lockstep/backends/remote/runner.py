@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.arrays import Array, dtype_name, to_bytes
+from lockstep.arrays import Array, Spec, dtype_name, is_native, to_bytes
 from lockstep.backends import litert
 from lockstep.backends.interface import Executable, Info, StageError
 from lockstep.backends.remote import machine, replies
@@ -67,8 +67,9 @@ class Runner:
         """Refuses a runtime that is not of the release that the programs are built for."""
 
     def placed(self, info: Info) -> Info:
-        """The same, naming the machine."""
-        return info
+        """The same, with what is known of the machine."""
+        architecture = self.machine.architecture if self.machine else os.uname().machine
+        return dataclasses.replace(info, may_flush_float16=architecture == "aarch64")
 
 
 def runner_for(options: Mapping[str, Any]) -> Runner:
@@ -159,7 +160,7 @@ class RemoteRunner(Runner):
             )
 
     def placed(self, info: Info) -> Info:
-        self._is_starting, machine = False, self.machine
+        self._is_starting, machine, info = False, self.machine, super().placed(info)
         emulator = machine.emulator or "an emulator" * self._options["emulated"]
         kind = f"{machine.architecture} {machine.cpu}".strip()[:200]
         is_here = machine.emulator and machine.host == os.uname().nodename
@@ -205,6 +206,10 @@ class RemoteRunner(Runner):
 
     def _encode(self, value: Any, arrays: list[Array], store: list[tuple[str, int]]) -> Any:
         """As JSON. New arrays are added to `arrays`, and those to keep are listed in `store`."""
+        if isinstance(value, np.ndarray | Spec):
+            dtype = value.dtype if isinstance(value, Spec) else dtype_name(value.dtype)
+            if not (is_native(dtype) or dtype == "string" or self.machine.has_ml_dtypes):
+                raise self._link.error(f"cannot carry {dtype}. Run there: pip install ml_dtypes")
         if isinstance(value, np.ndarray):
             if not is_stored(value):
                 arrays.append(value)
