@@ -1,20 +1,19 @@
 """Runs a `.tflite` file on LiteRT, and reads what is in one."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import importlib.metadata
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named
+from lockstep.backends.delegates import Delegate, Share, share_in
 from lockstep.backends.interface import Executable, StageError, order_caution
-from lockstep.errors import LockstepError, first_line
+from lockstep.errors import first_line
 from lockstep.outcome import Stage
 
 _RESET = (
@@ -41,47 +40,11 @@ def version() -> str:
     return import_litert()[1]
 
 
-@dataclass(frozen=True)
-class Delegate:
-    """A shared library that takes over some of a graph's ops."""
-
-    library: str
-    options: tuple[tuple[str, str], ...] = ()
-
-    @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Delegate | None":
-        """From a backend's options."""
-        library, given = options.get("delegate"), options.get("delegate_options") or {}
-        if given and not library:
-            raise LockstepError("The option delegate_options is for a `delegate`. Name one.")
-        texts = ((k, str(v).lower() if isinstance(v, bool) else str(v)) for k, v in given.items())
-        return cls(library, tuple(texts)) if library else None
-
-    @property
-    def name(self) -> str:
-        return self.library.rpartition("/")[2]
-
-    def load(self) -> Any:
-        """Each interpreter needs one of its own."""
-        try:
-            library = ctypes.CDLL(self.library)
-            # LiteRT's own message for these two is followed by a traceback from its destructor.
-            _ = library.tflite_plugin_create_delegate, library.tflite_plugin_destroy_delegate
-            return _interpreter_module().load_delegate(self.library, dict(self.options))
-        except (OSError, AttributeError, ValueError) as error:
-            summary = (
-                f"Cannot load the delegate {self.library}: {' '.join(str(error).split())[:300]}. "
-                "It must be a library for this CPU with tflite_plugin_create_delegate, that takes "
-                "these delegate_options."
-            )
-            raise StageError(Stage.UNAVAILABLE, summary) from None
-
-
 def check_runtime(delegate: Delegate | None) -> str:
     """LiteRT's version, once it and the delegate have loaded."""
     found = version()
     if delegate:
-        delegate.load()
+        delegate.load(_interpreter_module())
     return found
 
 
@@ -96,27 +59,8 @@ def new_interpreter(model: bytes, xnnpack: bool, delegate: Delegate | None = Non
     return litert.Interpreter(
         model_content=model,
         experimental_op_resolver_type=resolver,
-        experimental_delegates=delegate and [delegate.load()],
+        experimental_delegates=delegate and [delegate.load(litert)],
     )
-
-
-def _delegated_ops(interpreter: Any) -> tuple[list[str], list[str], int]:
-    """The main graph's ops that delegates took, those that they left, and the delegates' nodes.
-
-    LiteRT lists a delegate's node beside the ops that it replaced: those between its inputs and
-    its outputs.
-    """
-    nodes = interpreter._get_ops_details()
-    ops = [node for node in nodes if node["op_name"] != "DELEGATE"]
-    makers, taken = {int(tensor): op for op in ops for tensor in op["outputs"]}, set[int]()
-    for node in nodes[len(ops) :]:
-        given, wanted = set(map(int, node["inputs"])), list(map(int, node["outputs"]))
-        for op in (makers.get(tensor) for tensor in wanted if tensor not in given):
-            if op and op["index"] not in taken:
-                taken.add(op["index"])
-                wanted += map(int, op["inputs"])
-    names = [[op["op_name"] for op in ops if (op["index"] in taken) is x] for x in (True, False)]
-    return names[0], names[1], len(nodes) - len(ops)
 
 
 @functools.cache
@@ -296,7 +240,7 @@ class LiteRtExecutable(Executable):
     def restart(self) -> None:
         self._interpreter = new_interpreter(self.model, self.xnnpack, self.delegate)
         # XNNPACK comes later, when tensors are allocated, so these are the user's delegate's.
-        self._delegated = _delegated_ops(self._interpreter) if self.delegate else ([], [], 0)
+        self._share = share_in(self._interpreter) if self.delegate else Share()
         self._resized: set[str] = set()
         self._runner: Any = self._signature and self._interpreter.get_signature_runner(
             self._signature
@@ -364,65 +308,15 @@ class LiteRtExecutable(Executable):
 
     def _how_it_ran(self) -> list[str]:
         nodes = sum(op["op_name"] == "DELEGATE" for op in self._interpreter._get_ops_details())
-        ran = nodes > self._delegated[2]
+        ran = nodes > self._share.parts
         notes = [] if self.contents.entry else ["XNNPACK ran" if ran else "XNNPACK did not run"]
-        notes = [self._delegate_share(self.delegate), *notes] if self.delegate else notes
+        if (delegate := self.delegate) and self.contents.entry:
+            notes = [f"LiteRT shows what {delegate.name} took only for a file's first signature"]
+        elif delegate:
+            notes.insert(0, self._share.text(delegate, len(self.contents.ops)))
         if flex := sorted({op for op in self.contents.ops if op.startswith("Flex")}):
             notes.append(f"TensorFlow's own kernels ran {', '.join(flex)}")
         return notes
-
-    def _delegate_share(self, delegate: Delegate) -> str:
-        taken, left, parts = self._delegated
-        if self.contents.entry:
-            return f"LiteRT shows what {delegate.name} took only for a file's first signature"
-        text = f"the delegate {delegate.name} took {len(taken)} of {len(taken + left)} ops"
-        text += f" in {parts} parts" * (parts > 1)
-        text += " of the main graph" * (len(self.contents.ops) > len(taken + left))
-        text += f", and left {', '.join(sorted(set(left)))}" * bool(left)
-        return text + ", so this result says nothing about it" * (not taken)
-
-
-@dataclass(frozen=True)
-class Converted:
-    """What the converter made of a model, and how to run it."""
-
-    model: bytes
-    inputs: Sequence[str]
-    outputs: Sequence[str]
-    """The model's own names."""
-    output_types: Sequence[Spec]
-    keeps_state: bool
-    xnnpack: bool
-    delegate: Delegate | None
-    is_quantised: bool
-    denylist: Sequence[str]
-    is_shipped: bool
-    """Whether an app would get this very file."""
-
-
-def load_converted(file: Converted) -> LiteRtExecutable:
-    signature = next(iter(signatures_of(file.model)), None)
-    executable = LiteRtExecutable(
-        file.model, signature, file.output_types, file.keeps_state, file.xnnpack, file.delegate
-    )
-    inputs, outputs = list(executable.inputs), list(executable.outputs)
-    # With no signature, tensors are in the order that the converter was given them in.
-    found = match_names(file.inputs, inputs)
-    found = inputs if found is None and not signature else found
-    executable.input_names = _required(found, file.inputs, inputs)
-    found = match_names(file.outputs, outputs) if signature else outputs
-    executable.output_names = _required(found, file.outputs, outputs)
-    executable.scheme = executable.contents.scheme(True) if file.is_quantised else ""
-    executable.denylist = file.denylist
-    executable.cautions = executable.order_cautions() if file.is_shipped else ()
-    return executable
-
-
-def _required(found: list[str] | None, wanted: Sequence[str], names: Sequence[str]) -> list[str]:
-    if found is None or len(found) != len(wanted):
-        summary = f"The converted file has ({', '.join(names)}) for ({', '.join(wanted)})."
-        raise StageError(Stage.COMPILE, summary)
-    return found
 
 
 def read(interpreter: Any, index: int) -> Array:

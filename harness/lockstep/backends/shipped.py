@@ -14,6 +14,7 @@ import numpy as np
 
 from lockstep.arrays import Spec, dtype_name
 from lockstep.backends import litert, onnx_runtime
+from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
     Backend,
     Executable,
@@ -214,7 +215,7 @@ class TfLiteFile(_Shipped):
     package = "ai-edge-litert"
 
     def open(self) -> Info:
-        self._model, self._delegate = self.contents, litert.Delegate.of(self.options)
+        self._model, self._delegate = self.contents, Delegate.of(self.options)
         module, version = litert.import_litert()[0], litert.check_runtime(self._delegate)
         try:
             module.Interpreter(model_content=self._model)

@@ -9,6 +9,7 @@ import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec
 from lockstep.backends import litert
 from lockstep.backends.cache import file_digest
+from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
@@ -59,7 +61,7 @@ class TfLite(Backend):
             raise LockstepError(f"The option quantize: {unknown('scheme', scheme, SCHEMES)}")
         if kept and (scheme != "int8" or not all(isinstance(name, str) for name in kept)):
             raise LockstepError('keep_float is a list of tensors\' names, for quantize = "int8".')
-        here, delegate = litert.version(), litert.Delegate.of(self.options)
+        here, delegate = litert.version(), Delegate.of(self.options)
         self.runner = self.new_runner()
         version = self.runner.ask(litert.check_runtime, delegate, reply=str)
         self.runner.check_version("ai-edge-litert", version, here)
@@ -119,20 +121,20 @@ class TfLite(Backend):
     def load(self, program: Program, shapes: Sequence[Spec] = ()) -> Executable:
         """`shapes` are those to convert a model on disk for, if not its own."""
         source, kept = program.source or _own_source(program), self.options["keep_float"]
-        file = litert.Converted(
+        file = _Converted(
             self._converted(program, shapes),
             source.inputs,
             source.outputs,
             program.outputs,
             program.keeps_state,
             self.options["xnnpack"],
-            litert.Delegate.of(self.options),
+            Delegate.of(self.options),
             is_quantised=bool(self.options["quantize"]),
             denylist=self._denylist(self._converted(program, shapes, True)) if kept else (),
             is_shipped=bool(program.source),
         )
         _release_memory()
-        return self.runner.load(litert.load_converted, file)
+        return self.runner.load(_load, file)
 
     def _versions(self, source: Source) -> list[str]:
         keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
@@ -208,6 +210,49 @@ def _keras_model(source: Source, shapes: Mapping[str, Spec]) -> Any:
     keras_models = importlib.import_module("lockstep.model.keras_models")
     model = keras_models.load_with(source.kind, Path(source.path), source.allow_code)
     return keras_models.with_shapes(model, source, shapes) if shapes else model
+
+
+@dataclass(frozen=True)
+class _Converted:
+    """What the converter made of a model, and how to run it."""
+
+    model: bytes
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    """The model's own names."""
+    output_types: Sequence[Spec]
+    keeps_state: bool
+    xnnpack: bool
+    delegate: Delegate | None
+    is_quantised: bool
+    denylist: Sequence[str]
+    is_shipped: bool
+    """Whether an app would get this very file."""
+
+
+def _load(file: _Converted) -> litert.LiteRtExecutable:
+    signature = next(iter(litert.signatures_of(file.model)), None)
+    executable = litert.LiteRtExecutable(
+        file.model, signature, file.output_types, file.keeps_state, file.xnnpack, file.delegate
+    )
+    inputs, outputs = list(executable.inputs), list(executable.outputs)
+    # With no signature, tensors are in the order that the converter was given them in.
+    found = litert.match_names(file.inputs, inputs)
+    found = inputs if found is None and not signature else found
+    executable.input_names = _required(found, file.inputs, inputs)
+    found = litert.match_names(file.outputs, outputs) if signature else outputs
+    executable.output_names = _required(found, file.outputs, outputs)
+    executable.scheme = executable.contents.scheme(True) if file.is_quantised else ""
+    executable.denylist = file.denylist
+    executable.cautions = executable.order_cautions() if file.is_shipped else ()
+    return executable
+
+
+def _required(found: list[str] | None, wanted: Sequence[str], names: Sequence[str]) -> list[str]:
+    if found is None or len(found) != len(wanted):
+        summary = f"The converted file has ({', '.join(names)}) for ({', '.join(wanted)})."
+        raise StageError(Stage.COMPILE, summary)
+    return found
 
 
 def _release_memory() -> None:

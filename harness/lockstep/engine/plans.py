@@ -20,6 +20,7 @@ from lockstep.engine.tensorflow_worker import worker
 from lockstep.model import lowering, saving
 from lockstep.model.graph import Graph
 from lockstep.outcome import Failure, Stage, State
+from lockstep.record.call import Call
 
 MAX_PLANS = 64
 """How many shapes, and values of compile-time constants, are remembered for one graph."""
@@ -45,7 +46,15 @@ class ProgramPlan:
 
     _calibrated: list[Any] = field(default_factory=list, init=False)
 
-    def calibrated(self, samples: object, inputs: Iterable[Sequence[Array]]) -> "ProgramPlan":
+    def calibrated_for(self, call: Call, backend: str) -> "ProgramPlan":
+        """A program for fixed shapes may fit none of the samples, and then has the call's own."""
+        own, shapes = call.args_on(backend), [value.shape for value in call.args]
+        fits = self.program.source or any([v.shape for v in x] == shapes for x in call.calibration)
+        samples = call.calibration if call.calibration and fits else None
+        calls = (dataclasses.replace(call, own_args={backend: x}) for x in samples or [own])
+        return self._with_samples(samples or own, (self.inputs(c.values(backend)) for c in calls))
+
+    def _with_samples(self, samples: object, inputs: Iterable[Sequence[Array]]) -> "ProgramPlan":
         """The plan for a backend that calibrates on these inputs. `samples` identifies them."""
         if not self._calibrated or self._calibrated[0] is not samples:
             folder = scratch_folder("calibration")

@@ -308,14 +308,7 @@ class Session:
         if isinstance(plan, Failure):
             failed[key] = plan
         elif ready.info.calibrates:
-            # A program for fixed shapes may fit none of the samples, and then has the call's own.
-            own, shapes = call.args_on(backend), [value.shape for value in call.args]
-            fits = plan.program.source or any(
-                [v.shape for v in x] == shapes for x in call.calibration
-            )
-            samples = call.calibration if call.calibration and fits else None
-            calls = (dataclasses.replace(call, own_args={backend: x}) for x in samples or [own])
-            return plan.calibrated(samples or own, (plan.inputs(c.values(backend)) for c in calls))
+            return plan.calibrated_for(call, backend)
         return plan
 
     def made_plan(self, call: Call, backend: str) -> ProgramPlan | None:
