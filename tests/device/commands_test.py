@@ -165,7 +165,16 @@ def test_arm64_backends_say_how_to_set_them_up(cli, tmp_path):
     assert [path.suffix for path in (tmp_path / "devices").iterdir()] == [".lock"]
 
 
-def test_aarch64_code_runs_and_is_never_timed(arm64, cli):
+def test_an_empty_base_is_refused(tmp_path):
+    (tmp_path / "lockstep.toml").write_text('[backends.b]\nbase = ""\nlauncher = "ssh board"')
+    with pytest.raises(UsageError, match="give either base"):
+        resolve({}, tmp_path)
+
+
+def test_aarch64_code_runs_and_is_never_timed(arm64, cli, tmp_path, monkeypatch):
+    (cache := tmp_path / "it's a cache").mkdir()
+    (cache / "devices").symlink_to(arm64.parent)
+    monkeypatch.setenv("LOCKSTEP_CACHE_DIR", str(cache))
     # The float64 tanh needs the device's own maths library, and so a linker for aarch64.
     result = lockstep.compare_backends(tf.tanh, np.float64([0.5]), backends=["iree_llvmcpu_arm64"])
     assert result.agrees

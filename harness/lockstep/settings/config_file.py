@@ -95,7 +95,8 @@ def _variant(path: Path, name: str, table: Any) -> Variant:
             f"{origin}: tests use this name as an attribute. Start it with a letter, use only "
             f"letters, digits and _, and avoid {', '.join(sorted(_RESERVED_NAMES))}."
         )
-    if not isinstance(table, dict) or ("base" in table) == ("class" in table):
+    kinds = [table[key] for key in ("base", "class") if key in table] if type(table) is dict else []
+    if len(kinds) != 1 or not str(kinds[0]).strip():
         raise UsageError(
             f'{origin}: give either base = "iree_llvmcpu" (or another backend), '
             'or class = "my_backend.py:MyBackend".'

@@ -185,7 +185,8 @@ class LlvmCpu(IreeBackend):
             (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(script)
             partial.chmod(0o755)
             partial.replace(path)
-        return [f"--iree-llvmcpu-system-linker-path={path}"]
+        # IREE 3.14 puts this value into a shell command as it is.
+        return [f"--iree-llvmcpu-system-linker-path={shlex.quote(str(path))}"]
 
 
 class Vulkan(IreeBackend):
