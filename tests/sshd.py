@@ -25,6 +25,7 @@ ListenAddress 127.0.0.1:{port}
 HostKey {folder}/host_key
 AuthorizedKeysFile {folder}/key.pub
 AuthenticationMethods publickey
+MaxStartups 100
 PidFile none
 StrictModes no
 PermitUserRC no

@@ -128,7 +128,9 @@ class RemoteRunner(Runner):
         self._options, self._fix, self._store = options, fix, _Store()
         self._numbers, self._forget = itertools.count(), list[int]()
         launcher, python = options["launcher"], options["launcher_python"]
-        title = title or f"The link `{shlex.join(launcher)}`"
+        if len(shown := shlex.join(launcher)) > 50:
+            shown = f"{os.path.basename(launcher[0])} ... {launcher[-1][-30:]}"
+        title = title or f"The link `{shown}`"
         self._link = Link(launcher, python, options["launcher_timeout"], title)
         self._channel = Channel(self._link, replies.LIMITS)
         self._is_starting = True
