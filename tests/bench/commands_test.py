@@ -80,6 +80,7 @@ def test_new_failures_fail_and_old_ones_do_not(gate):
     assert gate("refuses", "steady") == (0, set(), "not timed", 0)
 
 
+@pytest.mark.slow
 def test_a_wrong_baseline_does_not_excuse_a_worse_candidate(gate):
     assert gate("nearly", "wrong")[:2] == (1, {"mismatch"})
     assert gate("nearly", "nearly")[:2] == (3, set())
@@ -111,6 +112,7 @@ def test_a_side_may_be_another_python(gate, cli):
     assert (code, "/no/such is not a Python" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_pip_side_that_cannot_be_installed(cli, tmp_path):
     (wheel := tmp_path / "broken-1-py3-none-any.whl").write_text("no zip")
     arguments = "--baseline=iree_llvmcpu", f"--candidate=pip:--no-index {wheel}"

@@ -83,6 +83,7 @@ def test_a_keras_file_and_its_lambdas(check, cli, tmp_path, suffix):
     assert code == 2 and "--allow_code" in errors
 
 
+@pytest.mark.slow
 def test_a_class_that_fails_is_located_and_becomes_a_test(cli, python, root, tmp_path):
     (tmp_path / "x.json").write_text("[3, 14, -2, 10]")
     model = f"{root}/examples/disagreement_test.py:Energy"

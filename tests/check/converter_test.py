@@ -97,6 +97,7 @@ def test_a_test_keeps_the_fused_lstm():
     assert "a SavedModel that Lockstep writes" in result.routes["tflite"]
 
 
+@pytest.mark.slow
 def test_a_candidates_fused_lstm_is_reset(check_json, tmp_path):
     (model := model_of(tf_keras, "LSTM")).save(tmp_path / "m.h5")
     (tmp_path / "m.tflite").write_bytes(Converter.from_keras_model(model).convert())

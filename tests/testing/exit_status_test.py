@@ -38,6 +38,7 @@ def statuses(folder):
     return {c["test"]: c.get("stage", c["status"]) for c in cells}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [SCRIPT, UNITTEST, [*PYTEST, "-n", "1"], SUITE], ids=str)
 def test_strict_fails_a_run_that_compares_nothing(run, runner):
     body = '    @unittest.skip("no")\n' + AGREES + "    def test_b(self): pass\n" + MAIN
@@ -45,6 +46,7 @@ def test_strict_fails_a_run_that_compares_nothing(run, runner):
     assert code == 1 and "nothing was compared in this run, so it proves nothing" in output
 
 
+@pytest.mark.slow
 def test_strict_fails_a_run_whose_every_test_is_skipped(run):
     assert run("    @pytest.mark.skip\n" + AGREES, *PYTEST, "--strict")[0] == 1
 
@@ -89,6 +91,7 @@ def test_flaky(pytestconfig):
     assert (tmp_path / "r.xml").exists() and not (tmp_path / "theirs").exists()
 
 
+@pytest.mark.slow
 def test_the_plain_api_in_pytest_functions(run, tmp_path):
     body = f"""{AGREES}
 def check(x): lockstep.compare_backends(M().f, x).assert_all_close()
