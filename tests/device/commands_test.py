@@ -214,3 +214,11 @@ def test_flushed_float16_subnormals_are_underflow_only_on_a_device_that_flushes(
     here = lockstep.compare_backends(tf.multiply, *result.call.args, backends=["iree_llvmcpu"])
     outcomes = {**here.outcomes, "iree_llvmcpu": result.outcomes["iree_llvmcpu_arm64"]}
     assert not dataclasses.replace(here, outcomes=outcomes).agrees
+
+
+@pytest.mark.slow
+def test_a_campaign_finds_the_emulator(arm64, cli, tmp_path):
+    flags = "--target_backends=iree_llvmcpu_arm64", "--programs=1", "--seed=1", "--jobs=1"
+    assert (
+        json.loads(cli("fuzz", *flags, f"--out={tmp_path / 'out'}", "--json")[1])["programs"] == 1
+    )

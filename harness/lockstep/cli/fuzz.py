@@ -92,6 +92,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         setup = {
             "folder": os.getcwd(),
             "flags": _flags(settings),
+            "cache_dir": str(settings.cache_dir),
             "sources": [str(path.absolute()) for path in _sources(arguments, settings, folder)],
         }
         is_complete = _run(arguments, settings, campaign, backends, setup)

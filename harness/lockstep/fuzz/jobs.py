@@ -17,8 +17,10 @@ from typing import Any
 
 from lockstep import forkserver
 from lockstep.backends.process import describe_exit, scratch_folder
+from lockstep.backends.remote import arm64
 from lockstep.backends.wire import Channel, Message
 from lockstep.errors import UsageError
+from lockstep.settings import resolve
 from lockstep.suite import dask_cluster
 from lockstep.suite.launching import PRELOAD_FOR_WORKERS
 
@@ -97,7 +99,10 @@ class JobPool:
     """Any number of threads may share it. Each gets a process of its own."""
 
     def __init__(self, setup: Message) -> None:
-        cache = {"cache_dir": str(scratch_folder("cache")), "cache_megabytes": CACHE_MEGABYTES}
+        # The emulator of the arm64 backends is in the user's cache folder.
+        own, users = scratch_folder("cache"), setup.get("cache_dir") or resolve().cache_dir
+        arm64.folder_in(own).parent.symlink_to(arm64.folder_in(Path(users)).parent)
+        cache = {"cache_dir": str(own), "cache_megabytes": CACHE_MEGABYTES}
         self._setup = {**setup, "flags": {**setup["flags"], **cache}}
         self._servers: list[forkserver.Server] = []
         self._idle: list[_Process] = []
@@ -198,6 +203,7 @@ def perform_remotely(run_text: str, text: str, files: bytes) -> Answer:
     with dask_cluster.site_of(run_text, files) as site:
         moved: Mapping[str, Any] = {
             "root": str(site.root),
+            "cache_dir": "",
             "folder": f"{site.root}{setup['folder']}",
             "sources": [f"{site.root}{source}" for source in setup["sources"]],
         }
