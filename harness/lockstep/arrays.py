@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -112,6 +112,21 @@ def to_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
+def write_mlir_literal(file: IO[str], value: Array) -> None:
+    """Writes what goes between the brackets of `dense<>`."""
+    if not value.size:
+        return
+    if value.dtype == bool:
+        # MLIR versions differ in how they pack booleans as hexadecimal.
+        file.write(str(value.tolist()).lower())
+        return
+    data, step = to_bytes(value), 1 << 20
+    file.write('"0x')
+    for start in range(0, data.size, step):
+        file.write(data[start : start + step].data.hex())
+    file.write('"')
+
+
 def from_bytes(data: Array, dtype: str, shape: Sequence[int]) -> Array:
     """The inverse of `to_bytes`. It copies nothing but strings."""
     if dtype != "string":
@@ -131,3 +146,11 @@ def same_bits(a: Array, b: Array) -> bool:
         return a is b
     is_shared = a.ctypes.data == b.ctypes.data and a.strides == b.strides
     return is_shared or bool(np.array_equal(to_bytes(a), to_bytes(b)))
+
+
+def is_uniform(array: Array) -> bool:
+    """Whether it has values, and they all have the same bits."""
+    first = array.reshape(-1)[:1]
+    return bool(array.size) and same_bits(
+        array, np.broadcast_to(first, array.size).reshape(array.shape)
+    )

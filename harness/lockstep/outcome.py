@@ -98,3 +98,5 @@ class Outcome:
     """How the function reached the backend, and where that differs from a deployment."""
     stands_in: bool = False
     """The backend would convert the model's own files, but got Lockstep's copy of the function."""
+    ops_on_xla: tuple[str, ...] = ()
+    """For `tf`: the types of the StableHLO ops that it has no kernel for, and gave to XLA."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from lockstep.backends.iree.compiler import installed
 from lockstep.diagnose.reduced_code import raw_op_call
-from lockstep.model.interpreter import Op
+from lockstep.model.ops import Op
 
 f32, NAN = np.float32, np.nan
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, ClassVar, Literal
 
-from lockstep.arrays import Array, Spec, to_bytes
+from lockstep.arrays import Array, Spec, to_bytes, write_mlir_literal
 from lockstep.backends.cache import Cache
 from lockstep.model_source import Source
 from lockstep.outcome import Stage
@@ -123,7 +123,7 @@ class Program:
         for index, value in self.weights.items():
             name, type_ = parameters[index].split(": ")
             file.write(f"    {name} = stablehlo.constant dense<")
-            _write_literal(file, value)
+            write_mlir_literal(file, value)
             file.write(f"> : {type_}\n")
         file.write(self.template[header.end() :])
 
@@ -135,20 +135,6 @@ class Program:
             digest.update(f"\n{index} {value.nbytes}\n".encode())
             digest.update(to_bytes(value).data)
         return digest.hexdigest()
-
-
-def _write_literal(file: IO[str], value: Array) -> None:
-    if not value.size:
-        return
-    if value.dtype == bool:
-        # MLIR versions differ in how they pack booleans as hexadecimal.
-        file.write(str(value.tolist()).lower())
-        return
-    data, step = to_bytes(value), 1 << 20
-    file.write('"0x')
-    for start in range(0, data.size, step):
-        file.write(data[start : start + step].data.hex())
-    file.write('"')
 
 
 class Executable(abc.ABC):

@@ -25,6 +25,7 @@ from lockstep.model import converted_files, files, input_roles
 from lockstep.model.graph import Graph
 from lockstep.model.input_roles import Indices, Roles
 from lockstep.model.seeding import seeded
+from lockstep.model.stablehlo_ops import kinds_of
 from lockstep.model.tracing import Binding, Model
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
@@ -106,7 +107,7 @@ def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles 
             {(name, None): Indices(own[0], own[1], "a table in the file") for name, own in tables}
         )
     has_integers = any(value.dtype.kind in "iu" for value in args)
-    if not has_integers and graph.op_types.isdisjoint(input_roles.INDEXING):
+    if not has_integers and kinds_of(graph).isdisjoint(input_roles.INDEXING):
         return Roles()
     if any(hasattr(owner, "insert") for owner in graph.resources.values()):
         return Roles()  # The run could change the table.

@@ -18,6 +18,7 @@ STEPS: dict[str, Callable[[Array], Array]] = {
     "Ceil": np.ceil,
     "Round": np.rint,
     "Rint": np.rint,
+    "RoundAway": lambda x: np.trunc(x + np.copysign(0.5, x)),
     "Sign": np.sign,
     "Cast": np.trunc,
 }
@@ -130,14 +131,16 @@ def decomposition_error(op: str, matrix: Array, parts: Sequence[Array], ordered:
     return float(np.nan_to_num(np.max([np.abs(gap).max(initial=0) for gap in gaps]), nan=np.inf))
 
 
-def moves_between_equals(pooled: Array, first: Array, second: Array) -> bool:
+def moves_between_equals(
+    pooled: Array, first: Array, second: Array, pooled_axes: Sequence[int] | None = None
+) -> bool:
     """Whether two gradients of a max pool differ only in which of some equal inputs got them.
 
     That is so if, within each image and channel, each input value gets the same total in both.
     """
-    planes = np.arange(len(pooled) * pooled.shape[-1]).reshape(
-        -1, *[1] * (pooled.ndim - 2), pooled.shape[-1]
-    )
+    axes = range(1, pooled.ndim - 1) if pooled_axes is None else pooled_axes
+    shape = [1 if axis in axes else size for axis, size in enumerate(pooled.shape)]
+    planes = np.arange(np.prod(shape)).reshape(shape)
     ranks = np.unique(widen(pooled), return_inverse=True)[1].reshape(pooled.shape)
     groups = np.unique(planes * pooled.size + ranks, return_inverse=True)[1].reshape(-1)
     a, b = (widen(side).reshape(-1) for side in (first, second))

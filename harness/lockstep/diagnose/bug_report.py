@@ -26,12 +26,14 @@ from lockstep.diagnose.probes import Probe
 from lockstep.diagnose.reduced_code import ReducedCode
 from lockstep.engine.plans import ProgramPlan
 from lockstep.errors import UsageError, first_line
-from lockstep.outcome import Stage
+from lockstep.model.stablehlo_ops import modules_of
+from lockstep.outcome import Failure, Stage
 from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
 from lockstep.textfile import read_text
 
 FOLDER = "reduced"
+_PROGRAM = "reduced.mlir"
 
 
 def write(folder: Path, location: Location, prove: bool) -> str:
@@ -58,6 +60,9 @@ def write(folder: Path, location: Location, prove: bool) -> str:
                 proof = f"{script.name} was run, and shows the fault." * runs
                 if ready and not script.runs_here:
                     proof = f"{script.name} was not run. It is for {ready.info.device}."
+        if modules_of(probe.piece.graph) and not (partial / _PROGRAM).exists():
+            if not isinstance(lowered := explanation.as_stablehlo(probe), Failure):
+                (partial / _PROGRAM).write_text(lowered.text, "utf-8")
         ops = ", ".join(op["type"] for op in summary["ops"])
         options = (partial / "lockstep.toml").read_text("utf-8").strip()
         report = [
@@ -203,7 +208,7 @@ def _buffer(folder: Path, name: str, value: Array) -> str:
 
 def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[str, Any]) -> None:
     program, weights = parameters.split(plan.program)
-    with (folder / "reduced.mlir").open("w") as file:
+    with (folder / _PROGRAM).open("w") as file:
         program.write_stablehlo(file)
     comparison, backend = probe.comparison, probe.signature.backend
     inputs, reference = (

@@ -1,6 +1,7 @@
 """Says whose bug a located slice is, and puts `locate`'s answer into JSON and into words."""
 
 import enum
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lockstep import console
-from lockstep.arrays import Array, type_of
+from lockstep.arrays import Array, type_of, widen
 from lockstep.backends.registry import BUILT_IN
 from lockstep.compare.outputs import compare_output
 from lockstep.compare.tolerance import Tolerance
@@ -18,14 +19,21 @@ from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison
+from lockstep.engine.evaluation import special_values_differ
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
+from lockstep.model import module_lowering, stablehlo_ops
+from lockstep.model.exported_module import run_on_xla
 from lockstep.model.graph import Site
+from lockstep.model.lowering import Lowered, lower
 from lockstep.model.op_recording import CONTROL_FLOW, trace_call
-from lockstep.model.stablehlo import run_on_xla
 from lockstep.outcome import Failure, Stage
 
 VALUES_SHOWN = 8
+
+INTERPRETER_SECONDS = 30.0
+NEARER = 4
+"""The reference interpreter takes the side that it is this many times nearer to."""
 
 
 class Owner(enum.StrEnum):
@@ -87,6 +95,52 @@ def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str])
     return own and not theirs
 
 
+def _distance(first: Sequence[Array], second: Sequence[Array]) -> float:
+    """The largest difference of two values. It is infinite for a NaN that is on one side only."""
+    largest = 0.0
+    for a, b in zip(first, second, strict=False):
+        if a.shape != b.shape or special_values_differ(a, b).any():
+            return math.inf
+        with np.errstate(all="ignore"):
+            gaps = np.abs(widen(a) - widen(b))
+        least = float(a.dtype.kind in "iu" and (a != b).any())  # Large integers widen alike.
+        largest = max(largest, least, float(gaps[np.isfinite(gaps)].max(initial=0)))
+    return largest
+
+
+def _by_reference_interpreter(probe: Probe) -> tuple[Owner, str] | None:
+    """Asks StableHLO's own interpreter. It settles nothing if it is too slow, lacks an op, or is
+    about as far from one side as from the other, as its 16-bit sums can be."""
+    comparison, backend = probe.comparison, probe.signature.backend
+    session, call, reference = comparison.session, comparison.call, comparison.reference
+    task, values = module_lowering.run_on_reference_interpreter, call.values(backend)
+    if isinstance(lowered := as_stablehlo(probe), Failure):
+        return None
+    seconds = min(INTERPRETER_SECONDS, session.settings.backend_timeout)
+    inputs = [values[slot] for slot in lowered.inputs]
+    results = session.in_tensorflow(task, call, backend, lowered.text, inputs, seconds=seconds)
+    if isinstance(results, Failure):
+        return None
+    right, own = (comparison.outcomes[name] for name in (reference, backend))
+    to_reference = _distance(results, right.outputs)
+    to_own = math.inf if own.failure else _distance(results, own.outputs)
+    is_near = math.isfinite(to_own) or _alike(results, right.outputs)
+    who = "StableHLO's reference interpreter"
+    if is_near and to_reference * NEARER < to_own:
+        return Owner.BACKEND, f"{backend}'s: {who} gives the right answer from the same StableHLO."
+    if to_own * NEARER < to_reference and _alike(results, own.outputs):
+        return Owner.REFERENCE, f"Probably the reference's: {who} gives {backend}'s answer."
+    return None
+
+
+def as_stablehlo(probe: Probe) -> Lowered | Failure:
+    """The slice as StableHLO, whichever form the backend took it in."""
+    call, backend = probe.comparison.call, probe.signature.backend
+    session = probe.comparison.session
+    lowered: Lowered | Failure = session.in_tensorflow(lower, call, backend, call.values(backend))
+    return lowered
+
+
 def whose_bug(probe: Probe) -> tuple[Owner, str]:
     """The owner, and a sentence that says how that is known."""
     comparison, backend = probe.comparison, probe.signature.backend
@@ -98,7 +152,7 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.EXPORT, "TensorFlow's export refuses it, before the backend sees anything."
     if own.failure and not session.backends[backend].is_tf and not session.made_plan(call, backend):
         return Owner.EXPORT, "TensorFlow's: its export fails, before the backend sees anything."
-    if "XlaCallModule" in call.graph.op_types:
+    if stablehlo_ops.why_closed(call.graph):
         why = "this op holds a whole program, which the reference too runs on XLA"
         return Owner.UNCLEAR, f"Unclear: {why}."
     if verdict and Referee(comparison).likely_causes:
@@ -115,7 +169,13 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
     if verdict and own.known_limits:
         return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
     why = f"{reference} gives the right answer from the same ops"
-    if session.backends[backend].factory == BUILT_IN["tf_xla"]:
+    is_xla = session.backends[backend].factory == BUILT_IN["tf_xla"]
+    if stablehlo_ops.modules_of(call.graph):
+        if answer := _by_reference_interpreter(probe):
+            return answer
+        if is_xla and comparison.outcomes[reference].ops_on_xla:
+            return Owner.UNCLEAR, "Unclear: XLA is compared with itself here."
+    if is_xla:
         return Owner.BACKEND, f"XLA's, and so {backend}'s: {why}."
     if not (plan := stablehlo_plan(probe)):
         return Owner.BACKEND, f"{backend}'s: {why}."
@@ -128,6 +188,8 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
     if _alike(results, comparison.outcomes[reference].outputs):
         return Owner.BACKEND, f"{backend}'s: XLA gives the right answer from the same StableHLO."
     if not own.failure and _alike(results, own.outputs):
+        if all(isinstance(step.op, stablehlo_ops.StableHloOp) for step in probe.piece.steps):
+            return Owner.UNCLEAR, f"Unclear: XLA gives {backend}'s answer from the same StableHLO."
         return Owner.EXPORT, (
             f"TensorFlow's lowering, not {backend}'s: XLA gives the same wrong answer from the "
             "same StableHLO."

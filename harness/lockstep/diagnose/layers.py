@@ -120,7 +120,7 @@ def analyse(
         values += sum(array.size for array, value in pairs if not value["is_weight"])
         for row in reply["layers"]:
             name, node = facts["values"][row["reference"]]["name"], nodes[row["reference"]]
-            site = call.graph.sites.get(tuple(node)) if node else None
+            site = (node[2] or call.graph.sites.get(node[:2])) if node else None
             source, code = (str(site), site.code) if site else (None, None)
             own = Layer(
                 plain_name(name),

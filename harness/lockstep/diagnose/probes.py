@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.console import plural
@@ -80,7 +81,10 @@ def smaller_probes(trace: Trace, start: Probe, prober: Prober, deadline: float) 
             for candidate in propose(leaves):
                 if time.monotonic() > deadline:
                     return
-                piece = slicing.cut(trace, start.piece.steps, start.piece.outputs, candidate)
+                try:
+                    piece = slicing.cut(trace, start.piece.steps, start.piece.outputs, candidate)
+                except tf.errors.OpError:
+                    continue
                 if probe := prober.failing(piece, exactly=start.signature):
                     leaves, improved = candidate, True
                     yield probe
@@ -94,7 +98,7 @@ def _smaller_shapes(leaves: Leaves) -> Iterator[Leaves]:
     reference raise, and so is no failure.
     """
     axes = [(value, axis) for value, array in leaves.items() for axis in range(array.ndim)]
-    axes = [(v, axis) for v, axis in axes if v.origin != "literal" or is_inexact(leaves[v].dtype)]
+    axes = [(v, axis) for v, axis in axes if not _is_index(v)]
     for size in sorted({leaves[value].shape[axis] for value, axis in axes} - {0, 1}, reverse=True):
         alike = [(value, axis) for value, axis in axes if leaves[value].shape[axis] == size]
         half = (size + 1) // 2
@@ -105,6 +109,12 @@ def _smaller_shapes(leaves: Leaves) -> Iterator[Leaves]:
                 for value, axis in group:
                     smaller[value] = smaller[value].take(range(start, stop), axis)
                 yield smaller
+
+
+def _is_index(value: Value) -> bool:
+    """Whether it may be a list of axes or sizes, which TensorFlow's ops take as a tensor."""
+    is_integer = value.origin == "literal" and not is_inexact(value.array.dtype)
+    return is_integer and "broadcast_in_dim" not in value.name
 
 
 def _simpler_values(leaves: Leaves) -> Iterator[Leaves]:

@@ -12,7 +12,8 @@ from lockstep.arrays import Array, dtype_name, to_bytes
 from lockstep.diagnose.probes import Probe
 from lockstep.model import saving
 from lockstep.model.graph import MAIN
-from lockstep.model.interpreter import Op
+from lockstep.model.ops import Op
+from lockstep.model.stablehlo_ops import CALL_MODULE
 
 MAX_INLINE_VALUES = 64
 
@@ -135,7 +136,7 @@ _LOADED = """class Reduced(tf.Module):
 
 
 class ReducedCode:
-    """Plain ops are written as code. Loops, branches and variables go in a SavedModel."""
+    """Plain TensorFlow ops are written as code. Anything else goes in a SavedModel."""
 
     def __init__(self, folder: Path, probe: Probe, embeds_weights: bool) -> None:
         graph = probe.piece.graph
@@ -146,7 +147,8 @@ class ReducedCode:
         self._inputs = {
             f"x{i}": writer.array(v) for i, v in enumerate(values) if v is not None and i in fed
         }
-        if len(graph.functions) > 1 or graph.written or len(fed) < len(values):
+        is_plain = len(graph.functions) == 1 and CALL_MODULE not in graph.op_types
+        if not is_plain or graph.written or len(fed) < len(values):
             saving.save(graph, values, fed, graph.written, folder / "saved_model")
             self._module = _LOADED
         else:

@@ -31,8 +31,9 @@ from lockstep.engine.op_judge import OpJudge, OpReport
 from lockstep.engine.sum_probe import CannotAudit, SumProbe, refuse_shipped_file
 from lockstep.model import error_model, float64, slicing
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import OutOfSteps, Tensor
+from lockstep.model.interpreter import OutOfSteps
 from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, Value, trace_call
+from lockstep.model.ops import Tensor
 from lockstep.model.runtime import to_array
 from lockstep.model.suspects import is_random
 from lockstep.record.call import Call
@@ -76,7 +77,7 @@ class Audit:
 
     def may_depend_on_zero_signs(self, step: Step) -> bool:
         """Whether the sign of a zero may have changed more than the sign of another zero."""
-        if step.op.kind in CONTROL_FLOW or step.op.type in ("Atan2", "Bitcast"):
+        if step.op.kind in CONTROL_FLOW or step.op.kind in ("Atan2", "Bitcast"):
             return True
         values = (value for value in (*step.inputs, *step.results) if not value.opaque)
         arrays = (self.own.get(value, value.array) for value in values)
@@ -91,11 +92,11 @@ def transposed_sums(trace: Trace) -> dict[Step, Step]:
     XLA runs such a pair with another kernel than the sum alone, and that kernel adds in 16 bits.
     """
     uses = Counter([*trace.results, *(value for step in trace.steps for value in step.inputs)])
-    taken = ((step, step.inputs[0]) for step in trace.steps if step.op.type == "Transpose")
+    taken = ((step, step.inputs[0]) for step in trace.steps if step.op.kind == "Transpose")
     return {
         step: value.producer
         for step, value in taken
-        if value.producer and value.producer.op.type in error_model.SUMS
+        if value.producer and value.producer.op.kind in error_model.SUMS
         if uses[value] == 1 and is_inexact(value.array.dtype) and value.array.itemsize == 2
     }
 
@@ -141,8 +142,8 @@ class Auditor:
             self._budget.left()
             if step not in hidden and (results := _judged_results(trace, step)):
                 audit.reports[step] = self._judge_step(audit, step, results, rounded)
-            if step.op.type not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
-                rounded.update(step.results if step.op.type not in error_model.JUMPS else ())
+            if step.op.kind not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
+                rounded.update(step.results if step.op.kind not in error_model.JUMPS else ())
         return audit
 
     def _cut(
@@ -193,7 +194,7 @@ class Auditor:
         ):
             return []  # The op before it is at fault.
         # The experiments on a sum replace all of its terms, even those that are literals.
-        is_sum = step.op.type in error_model.SUMS
+        is_sum = step.op.kind in error_model.SUMS
         terms = [value for value in step.inputs if is_sum and is_inexact(value.array.dtype)]
         piece = self._cut(trace, unit, results, own, terms)
         call = Call(piece.graph, piece.args, piece.state, piece.state)
@@ -202,7 +203,7 @@ class Auditor:
         evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=slots)
         judge = OpJudge(self._sums, evaluation, piece, step, name)
         try:
-            if step.op.type in ties.DECOMPOSITIONS:
+            if step.op.kind in ties.DECOMPOSITIONS:
                 return [judge.decomposition([own[value] for value in results])]
             reports = [judge.result(value.name, own[value]) for value in results]
         except CannotDecide as error:
@@ -217,7 +218,7 @@ class Auditor:
         if loops and any(r.fault or r.imprecise or r.sharpness > 0.05 for r in reports):
             return self._follow(call, judge, {value.name: own[value] for value in results})
         reports[0].ties = (
-            changed if not is_inexact(results[-1].array.dtype) or step.op.type in ties.DIRECT else 0
+            changed if not is_inexact(results[-1].array.dtype) or step.op.kind in ties.DIRECT else 0
         )
         return reports
 
@@ -277,15 +278,15 @@ def _has_folded_constants(step: Step, own: Mapping[Value, Array]) -> bool:
 
     XLA and TensorFlow turn `(x + 1) - 3` into `x + (1 - 3)`, even if they also return `x + 1`.
     """
-    if step.op.type not in error_model.ADDITIONS or not is_inexact(step.results[0].array.dtype):
+    if step.op.kind not in error_model.ADDITIONS or not is_inexact(step.results[0].array.dtype):
         return False
     actual, pending = own[step.results[0]], [(1, step.results[0])]
     terms: list[tuple[Value, Array]] = []
     while pending and len(terms) < MAX_TERMS:
         sign, value = pending.pop()
-        if (adder := value.producer) and adder.op.type in error_model.ADDITIONS:
+        if (adder := value.producer) and adder.op.kind in error_model.ADDITIONS:
             first, second = adder.inputs
-            pending += [(sign, first), (-sign if adder.op.type == "Sub" else sign, second)]
+            pending += [(sign, first), (-sign if adder.op.kind == "Sub" else sign, second)]
         else:
             terms.append((value, sign * widen(own.get(value, value.array))))
     constants = [array for value, array in terms if value.origin in ("literal", "weight")]
@@ -299,7 +300,7 @@ def _has_folded_constants(step: Step, own: Mapping[Value, Array]) -> bool:
 def _judged_results(trace: Trace, step: Step) -> list[Value]:
     """A decomposition's parts can be checked only together, so its unused ones count too."""
     live = slicing.intermediates(trace, [step])
-    if step.op.type not in ties.DECOMPOSITIONS or not live:
+    if step.op.kind not in ties.DECOMPOSITIONS or not live:
         return live
     has_vectors = step.op.attrs.get("compute_uv", step.op.attrs.get("compute_v", True))
     return step.results if has_vectors else step.results[:1]

@@ -22,6 +22,7 @@ from lockstep.compare import residuals, ties
 from lockstep.compare.precision import chunks, precision
 from lockstep.compare.residuals import Deviation, Residual, components
 from lockstep.model import error_model, float64, repeats
+from lockstep.model.stablehlo_ops import kinds_of
 from lockstep.outcome import Failure, Outcome
 from lockstep.record.call import Call, results_by_path
 
@@ -184,7 +185,7 @@ class Evaluation:
     def _typical(self) -> tuple[dict[str, Array], dict[str, float]]:
         graph, values = self.call.graph, self.call.values(self.backend)
         sizes = (v.size for v in (*values, *self.run.results.values()) if v is not None)
-        is_sum = self.run.steps <= 2 and graph.op_types & (error_model.SUMS | {"Softmax"})
+        is_sum = self.run.steps <= 2 and kinds_of(graph) & (error_model.SUMS | {"Softmax"})
         runs = FEW_RUNS if is_sum and max(sizes) >= 10 * LARGE_OUTPUT else TYPICAL_RUNS
         arguments = self.run, self._rounded, runs, self._regroups
         return self._perform("simulating a good kernel", float64.typical_errors, *arguments)  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ from lockstep.engine.evaluation import CannotDecide
 from lockstep.engine.referee import Referee
 from lockstep.engine.sum_probe import CannotAudit
 from lockstep.errors import UnavailableError
+from lockstep.model import stablehlo_ops
 from lockstep.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ NOTHING_TO_COMPUTE = (
 )
 NO_REFEREE = "with no source model, the float64 referee is absent"
 _ALL_XLA = (
-    "it holds an XlaCallModule op, as jax2tf writes. TensorFlow runs that op on XLA, so the "
+    "it holds an XlaCallModule op that cannot be opened. TensorFlow runs that op on XLA, so the "
     "reference is XLA too, and neither the referee nor locate can see inside it"
 )
 _OTHER_ARGUMENTS = (
@@ -85,7 +86,7 @@ def _may_be_flushing(comparison: Comparison, backend: str, verdict: Verdict) -> 
         return False
     values = *comparison.call.values(backend), *comparison.results(backend).values()
     has_float16 = any(value is not None and value.dtype == np.float16 for value in values)
-    return has_float16 or "Cast" in comparison.call.graph.op_types
+    return has_float16 or "Cast" in stablehlo_ops.kinds_of(comparison.call.graph)
 
 
 def _allow_for_flushing(
@@ -210,8 +211,13 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
         warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
     if comparison.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
-    if "XlaCallModule" in comparison.call.graph.op_types:
-        warnings.append(_ALL_XLA)
+    if why := stablehlo_ops.why_closed(comparison.call.graph):
+        warnings.append(f"{_ALL_XLA}. {why.rstrip('.')}")
+    on_xla = comparison.outcomes[reference].ops_on_xla
+    if on_xla and specs[backend].family == "tf_xla":
+        warnings.append(
+            f"XLA is compared with itself in {', '.join(on_xla)}, as the reference has no kernel"
+        )
     if comparison.session.calibrates(backend):
         warnings += quantised.calibration_warnings(len(comparison.call.calibration) or 1)
     if specs[backend].computes_like(specs[reference]):

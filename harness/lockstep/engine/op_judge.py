@@ -33,6 +33,7 @@ from lockstep.engine.evaluation import (
 from lockstep.engine.sum_probe import SumProbe
 from lockstep.model import error_model, float64, slicing
 from lockstep.model.op_recording import Step
+from lockstep.model.stablehlo_ops import kinds_of
 
 FUSION_SLACK = 1.25, 3.0
 """How much further than a good kernel's a fused program's error may be: in 16 bits, and in more."""
@@ -111,9 +112,9 @@ class OpJudge:
             return self._fault(path, actual, untied) if untied.any() else OpReport()
         if not inexact:
             return self._fault(path, actual, differs)
-        if self.step.op.type in error_model.POOL_GRADIENTS:
+        if self.step.op.kind in error_model.POOL_GRADIENTS:
             pooled = self.piece.leaves[self.step.inputs[0]]
-            if ties.moves_between_equals(pooled, actual, right):
+            if ties.moves_between_equals(pooled, actual, right, self.step.op.attrs.get("axes")):
                 return OpReport(choice=f"{self.name} may pick any of a window's equal maxima")
         if actual.size >= LARGE_OUTPUT:  # This test needs no simulation.
             if (like_tf := evaluation.against_yardstick(path, actual, right)).passes:
@@ -121,7 +122,7 @@ class OpJudge:
         fit = evaluation.against_good_kernel(path, actual, slack=1.25)
         # If tf is far from float64 where the backend is not, one of the two is still wrong.
         if fit.passes and not evaluation.reference_is_off(path, right):
-            probes = fit.needs_experiment and self.step.op.type in error_model.SUMS
+            probes = fit.needs_experiment and self.step.op.kind in error_model.SUMS
             if probes and not self.sums.adds_exactly(evaluation.call, path, self.step):
                 remark = " It is also wrong on small whole numbers, where no sum can round."
                 return self._fault(path, actual, differs, remark)
@@ -132,7 +133,7 @@ class OpJudge:
 
     def _less_precise(self, path: str, actual: Array, fit: Fit) -> OpReport:
         """The op is further off than a good kernel. It may still be an honest one."""
-        evaluation, op, residual = self.evaluation, self.step.op.type, fit.residual
+        evaluation, op, residual = self.evaluation, self.step.op.kind, fit.residual
         assert residual
         right, exact, eps = (
             evaluation.tf_results[path],
@@ -206,7 +207,7 @@ class OpJudge:
     def _beyond_any_kernel(self, path: str, actual: Array) -> Array:
         """A flat mask of the values that no honest kernel could give."""
         evaluation = self.evaluation
-        if self.step.op.type in error_model.SUMS:
+        if self.step.op.kind in error_model.SUMS:
             runs = WORST_RUNS[actual.size < LARGE_OUTPUT]
             if not (beyond := evaluation.beyond_poorest_kernel(path, actual, runs)).any():
                 return beyond
@@ -217,7 +218,7 @@ class OpJudge:
     def _zero_signs(self, actual: Array, right: Array) -> OpReport:
         if not zero_signs_differ(actual, right).any():
             return OpReport()
-        if self.step.op.type in error_model.OPEN_ZERO_SIGN:
+        if self.step.op.kind in error_model.OPEN_ZERO_SIGN:
             return OpReport(choice=f"{self.name} may give +0 or -0")
         return OpReport(wrong_zero=f"{self.name} gives a zero of the wrong sign.")
 
@@ -225,7 +226,7 @@ class OpJudge:
         (matrix,) = self.piece.leaves.values()
         first = self.piece.graph.outputs[0]
         error = ties.decomposition_error(
-            self.step.op.type, matrix, parts, self.evaluation.run.results[first]
+            self.step.op.kind, matrix, parts, self.evaluation.run.results[first]
         )
         allowed = (
             DECOMPOSITION_EPS * precision(matrix.dtype).eps * math.sqrt(max(matrix.shape[-2:]))
@@ -302,7 +303,7 @@ def near_audited(
         )
         if passing := [fit for fit in fits if fit.passes]:
             return min(passing, key=lambda fit: fit.sharpness), wrong
-        if evaluation.call.graph.op_types & error_model.ADDITIONS and actual.itemsize > 2:
+        if kinds_of(evaluation.call.graph) & error_model.ADDITIONS and actual.itemsize > 2:
             fit = evaluation.regrouped.against_good_kernel(path, actual, slack=FUSION_SLACK[1])
             if fit.passes:
                 return fit, wrong

@@ -26,9 +26,7 @@ MAX_PLANS = 64
 """How many shapes, and values of compile-time constants, are remembered for one graph."""
 
 _AS_SHIPPED = "converted from the model's own files, as your TFLiteConverter would"
-_EXPORTED = "exported to StableHLO through XLA"
-_SAVED = "from a SavedModel that Lockstep writes"
-_IMPORTED = "imported from a SavedModel that Lockstep writes, with open dimensions"
+_SAVED = "from a SavedModel that Lockstep writes, for each call's shapes"
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +151,7 @@ class _Planner:
     def _route(self, form: str) -> str:
         """What a deployment has inside the program, and this one is given with each call."""
         fed = [self.graph.slots[index] for index in self._slots("variable", "constant")]
-        parts = [f"{form}, for each call's shapes"]
+        parts = [form]
         parts += ["weights are arguments"] * any(not self.graph.writes(slot) for slot in fed)
         parts += ["variables are passed in and out"] * bool(self.graph.written)
         return "; ".join(parts)
@@ -197,7 +195,7 @@ class _Planner:
         outputs = lowered.outputs + lowered.updates
         program = Program(self.graph.name, self._specs(slots), outputs, lowered.text, weights)
         precomputed = bool(lowered.baked or self.graph.literals) and not lowered.uses_inputs
-        updates, route = tuple(s.name for s in lowered.updates), self._route(_EXPORTED)
+        updates, route = tuple(s.name for s in lowered.updates), self._route(lowered.route)
         return ProgramPlan(program, slots, updates, precomputed, route)
 
     def _saved(self) -> ProgramPlan | Failure:
@@ -215,10 +213,11 @@ class _Planner:
         graph, arguments, state = self.graph, self._slots("argument"), self._slots("variable")
         if sum(self.values[index].nbytes for index in self.embedded) >= LARGE_WEIGHTS_BYTES:
             state = sorted({*state, *(i for i in self.embedded if self.values[i].size > 1)})
-        route = _IMPORTED + "; weights are set after loading" * (len(state) > len(graph.written))
-        text = self._export(lowering.import_dynamic, state, scratch_folder("import"))
-        if isinstance(text, Failure):
-            return text
+        imported = self._export(lowering.import_dynamic, state, scratch_folder("import"))
+        if isinstance(imported, Failure):
+            return imported
+        text, route = imported
+        route += "; weights are set after loading" * (len(state) > len(graph.written))
         inputs = tuple(graph.slots[index].spec for index in arguments + state)
         counts: dict[str, Any] = {"arguments": len(arguments), "results": len(graph.outputs)}
         program = Program(graph.name, inputs, _outputs(graph), text, **counts)

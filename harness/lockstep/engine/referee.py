@@ -39,6 +39,7 @@ from lockstep.engine.op_judge import near_audited
 from lockstep.engine.sum_probe import CannotAudit
 from lockstep.errors import UnavailableError, first_line
 from lockstep.model import error_model, float64, suspects
+from lockstep.model.stablehlo_ops import kinds_of
 from lockstep.outcome import Failure
 
 if TYPE_CHECKING:
@@ -162,7 +163,7 @@ class _Case:
             return Ruling(True, sharpness=max(limits.tight, limits.eps / 2) if limits else 0.0)
         marks = evaluation.run.marks[path]
         if random := sorted(marks - {float64.DECISION}):
-            op = evaluation.call.graph.describe_op(random[0])
+            op = evaluation.call.graph.describe_op(random[0]) or random[0]
             raise CannotDecide(f"this output depends on {op}, which draws other numbers each time")
         decides = float64.DECISION in marks
         if evaluation.run.results[path].shape != actual.shape:
@@ -208,7 +209,7 @@ class _Case:
             4 * evaluation.deviation(path).typical_share < LEAST_SHARP
             and fit.sharpness < LEAST_SHARP
         )
-        summed = not evaluation.call.graph.op_types.isdisjoint(error_model.SUMS)
+        summed = not kinds_of(evaluation.call.graph).isdisjoint(error_model.SUMS)
         if summed and fit.needs_experiment and evaluation.run.steps < LARGE_GRAPH:
             is_clear = False
         if fit.passes and is_clear and not evaluation.reference_is_off(path, right):

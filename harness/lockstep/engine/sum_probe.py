@@ -67,7 +67,7 @@ class SumProbe:
         op alone does not give the `doubted` values again.
         """
         floats = [n for n, value in enumerate(call.args) if is_inexact(value.dtype)]
-        if not floats or step.op.type in _NOT_LINEAR_IN_ONE_INPUT:
+        if not floats or step.op.kind in _NOT_LINEAR_IN_ONE_INPUT:
             return None
         args, total = list(call.args), np.zeros_like(widen(actual))
         parts = np.random.default_rng(0).integers(0, PARTS, args[floats[0]].shape, np.uint8)
@@ -92,8 +92,8 @@ class SumProbe:
             ).run.results[path]
             given = self._run(probe, step, right)
             # An average divides, which rounds unless its count is a power of two.
-            is_mean = step.op.type == "Mean"
-            divides = math.frexp(terms)[0] != 0.5 if is_mean else step.op.type.startswith("AvgPool")
+            is_mean = step.op.kind == "Mean"
+            divides = math.frexp(terms)[0] != 0.5 if is_mean else step.op.kind.startswith("AvgPool")
             limits = precision(given.dtype)
             allowed = divides * (2 * limits.eps * np.abs(right) + limits.floor)
             self._exact_sums[key] = bool(np.all(np.abs(widen(given) - right) <= allowed))

@@ -29,7 +29,7 @@ from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
 from lockstep.backends.worker import seconds_each
 from lockstep.errors import first_line
-from lockstep.model import float64, lowering, runtime  # noqa: F401 - a forked worker needs them all
+from lockstep.model import float64, interpreter, lowering, runtime  # noqa: F401 - for forks
 from lockstep.model.graph import Graph
 from lockstep.model.runtime import LoweringError
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
@@ -208,7 +208,7 @@ def _show_prints(graph: Graph, printed: str) -> None:
 # What follows runs in the worker.
 
 _kept_here: dict[int, Any] = {}
-_runners: weakref.WeakKeyDictionary[Graph, runtime.Runner] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Graph, dict[object, Any]] = weakref.WeakKeyDictionary()
 
 
 def answer(request: Message, arrays: list[Array]) -> tuple[Message, Sequence[Array]]:
@@ -231,20 +231,21 @@ def answer(request: Message, arrays: list[Array]) -> tuple[Message, Sequence[Arr
     return {"unknown_ops": False}, _pack(_attempt(stage, task, graph, *args), {})
 
 
-def _runner(graph: Graph) -> runtime.Runner:
-    with contextlib.suppress(KeyError):
-        return _runners[graph]
-    return _runners.setdefault(graph, runtime.Runner(graph))
+def _runner(graph: Graph, make: Callable[[Graph], Result]) -> Result:
+    known = _runners.setdefault(graph, {})
+    runner: Result = known.get(make) or known.setdefault(make, make(graph))
+    return runner
 
 
 def run_graph(graph: Graph, args: Sequence[Array], state: State) -> Outcome:
-    return Outcome(*_runner(graph).run(args, state))
+    runner = _runner(graph, interpreter.runner_for)
+    return Outcome(*runner.run(args, state), ops_on_xla=tuple(getattr(runner, "on_xla", ())))
 
 
 def time_graph(
     graph: Graph, args: Sequence[Array], state: State, calls: int, with_transfers: bool
 ) -> float:
-    """The mean seconds of one call."""
-    runner = _runner(graph)
+    """The mean seconds of one call, as TensorFlow itself runs it."""
+    runner = _runner(graph, runtime.Runner)
     whole = functools.partial(runner.run, args, state)
     return seconds_each(whole if with_transfers else runner.prepare(args, state), calls)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError
 from lockstep.model.graph import Graph
+from lockstep.model.jax_functions import PyTree
 from lockstep.model.runtime import error_text, to_array
 
 
@@ -137,6 +138,8 @@ def output_paths(structure: Any) -> tuple[str, ...]:
 
 def pack(structure: Any, flat: Sequence[Any]) -> Any:
     """Flat values in a function's own structure. A `None` in it stays `None`."""
+    if isinstance(structure, PyTree):
+        return structure.pack(flat)
     values = iter(flat)
     slots = tf.nest.flatten(structure, expand_composites=True)
     filled = [None if slot is None else next(values) for slot in slots]

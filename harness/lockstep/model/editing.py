@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, is_uniform
 from lockstep.model.graph import FunctionDef
 
 PREFIX = "lockstep_"
@@ -25,7 +25,10 @@ def add_node(
 
 
 def add_constant(function: FunctionDef, name: str, value: Array) -> str:
-    tensor = tf.make_tensor_proto(value)
+    if value.size > 64 and is_uniform(value):  # Stored as one value.
+        tensor = tf.make_tensor_proto(value.reshape(-1)[:1], shape=value.shape)
+    else:
+        tensor = tf.make_tensor_proto(value)
     add_node(function, name, "Const", [], dtype=tensor.dtype)
     function.node_def[-1].attr["value"].tensor.CopyFrom(tensor)
     return f"{name}:output:0"

@@ -1,7 +1,8 @@
 """How far an honest implementation of each op may be from its exact result.
 
 Every size is in units of the op's own roundoff. They describe kinds of algorithm (a sum in any
-order, a polynomial for `exp`), not any one backend.
+order, a polynomial for `exp`), not any one backend. Ops go by `Op.kind`, so a StableHLO op counts
+as the TensorFlow op that rounds as it does.
 """
 
 import math
@@ -10,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.model.graph import NodeDef
+from lockstep.model.ops import Op
 
 EXACT = frozenset(
     """Abs AssignVariableOp BatchToSpaceND Bitcast BroadcastTo Ceil CheckNumerics ClipByValue
@@ -25,7 +26,7 @@ EXACT = frozenset(
     SplitV Squeeze StopGradient StridedSlice StridedSliceGrad TensorScatterMax TensorScatterMin
     TensorScatterUpdate TensorStridedSliceUpdate Tile TopKV2 Transpose Unique Unpack
     UnsortedSegmentMax UnsortedSegmentMin XlaDynamicSlice XlaDynamicUpdateSlice ZerosLike""".split()
-)
+) | frozenset("ArgMax ArgMin Choose RoundAway XlaGather XlaReducePrecision XlaSort".split())
 """Ops that move or pick values. So do those whose name starts with `TensorList`."""
 
 ROUNDED_ONCE = frozenset(
@@ -85,13 +86,12 @@ _FACTORS = {
 
 # XNNPACK's float16 `exp` gives no subnormals.
 _FLUSHING = frozenset({"Exp", "Sigmoid", "Softmax"})
-_FLOAT16 = 19
 
 JUMPS = frozenset(
     """Ceil FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel Floor
     FloorDiv FloorMod LeakyReluGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradV2 Mod Qr
     QuantizeAndDequantizeV2 QuantizeAndDequantizeV4 Relu6Grad ReluGrad Rint Round SelfAdjointEigV2
-    Sign Svd TruncateDiv TruncateMod""".split()
+    Sign Svd TruncateDiv TruncateMod Choose RoundAway XlaReducePrecision""".split()
 )
 """Ops whose float result can jump when an input barely moves. So can any other type's."""
 
@@ -103,7 +103,7 @@ SHAPES = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 
 OPEN_ZERO_SIGN = SUMS | frozenset(
     """ClipByValue Max MaxPool MaxPool3D MaxPoolV2 Maximum Min Minimum Relu Relu6 Relu6Grad ReluGrad
-    SegmentMax SegmentMin TopKV2 UnsortedSegmentMax UnsortedSegmentMin""".split()
+    SegmentMax SegmentMin TopKV2 UnsortedSegmentMax UnsortedSegmentMin XlaSort""".split()
 )
 """Ops that may give either +0 or -0: they pick between equal values, or add in any order."""
 
@@ -111,10 +111,10 @@ IN_ORDER_DEVIATION = 0.42
 """The standard deviation of one rounding, in units of the roundoff times the value's size."""
 
 
-def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multiplied: bool) -> Array:
+def output_error(own: Op, inputs: Sequence[Array], result: Array, multiplied: bool) -> Array:
     """For an op that is not a sum. `inputs` are its float inputs, and `multiplied` says whether
     its result goes into a product. A complex answer holds the errors of the two parts."""
-    op, size = node.op, np.abs(result)
+    op, size, attrs = own.kind, np.abs(result), own.attrs
     if result.dtype.kind == "c" and op in ("Add", "AddV2", "BiasAdd", "Cast", "Sub"):
         return np.asarray(np.abs(result.real) + 1j * np.abs(result.imag))
     if result.dtype.kind == "c" and op in ("Mul", "Square"):
@@ -135,7 +135,7 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         factor = factor + math.sqrt(inputs[0].shape[-1]) / 2
     elif op in ("Prod", "Cumprod", "L2Loss", "EuclideanNorm"):
         factor = factor + math.sqrt(inputs[0].size / (1 if op == "Cumprod" else result.size))
-    elif op.startswith("FusedBatchNorm") and "Grad" not in op and _training(node):
+    elif op.startswith("FusedBatchNorm") and "Grad" not in op and attrs["is_training"]:
         # The variance may be taken as E[x^2] - E[x]^2, which cancels.
         x, size = inputs[0], size + np.abs(inputs[2]).max()  # The offset may cancel the rest.
         factor = factor + math.sqrt(x.size / inputs[1].size) * np.mean(x**2) / np.var(x)
@@ -149,14 +149,14 @@ def output_error(node: NodeDef, inputs: Sequence[Array], result: Array, multipli
         error = error + 8 * size.max(-1, keepdims=True)
     if op in ELIMINATIONS:
         error = error + _elimination_error(inputs[0], size)
-    if op in _FLUSHING and node.attr["T"].type == _FLOAT16:
+    if op in _FLUSHING and own.output_types[0].name == "float16":
         error = error + flushed(op, size) * 2.0**11
     if op.startswith("FakeQuant"):
         # A step is counted from the range's lower end, so even zero may come back rounded.
-        ends = [np.abs(x).max() for x in inputs[1:]] or [node.attr["min"].f, node.attr["max"].f]
+        ends = [np.abs(x).max() for x in inputs[1:]] or [attrs["min"], attrs["max"]]
         error = error + 8 * max(map(abs, ends))
     if op == "LRN":
-        error = error + _sliding_sum_error(node, inputs[0]) * size
+        error = error + _sliding_sum_error(own, inputs[0]) * size
     if op.startswith("Resize"):
         # The position of each sample is rounded too, and positions grow with the image.
         error = error + max(inputs[0].shape[1:3]) * np.std(inputs[0])
@@ -174,10 +174,10 @@ def _elimination_error(matrix: Array, size: Array) -> Array:
     return np.asarray(np.asarray(condition)[..., None, None] * typical)
 
 
-def _sliding_sum_error(node: NodeDef, x: Array) -> Array:
+def _sliding_sum_error(op: Op, x: Array) -> Array:
     """LRN may add each square to a running total, and later subtract it. Large ones leave their
     rounding behind. The answer is relative to the result."""
-    alpha, beta, bias = (abs(node.attr[name].f) for name in ("alpha", "beta", "bias"))
+    alpha, beta, bias = (abs(op.attrs[name]) for name in ("alpha", "beta", "bias"))
     squares = x * x
     left_behind = math.sqrt(x.shape[-1]) * np.maximum.accumulate(squares, -1)
     return np.asarray(beta * alpha * left_behind / (bias + alpha * squares))
@@ -209,10 +209,6 @@ def absorbed(op: str, result: Array, roundoff: float) -> Array:
     shares = np.exp(result) if op == "LogSoftmax" else result
     lost = np.minimum(shares, roundoff).sum(-1, keepdims=True)
     return np.asarray(lost * (np.ones_like(result) if op == "LogSoftmax" else result))
-
-
-def _training(node: NodeDef) -> bool:
-    return "is_training" not in node.attr or bool(node.attr["is_training"].b)
 
 
 def in_order_error(total: Array, squares: Array, count: Array) -> Array:

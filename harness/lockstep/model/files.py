@@ -12,15 +12,16 @@ from typing import Any
 import tensorflow as tf
 
 from lockstep.errors import UsageError, unknown
-from lockstep.model import keras_models
+from lockstep.model import keras_models, stablehlo_programs
 from lockstep.model.frozen_graphs import read_frozen_graph
+from lockstep.model.jax_functions import is_jitted
 from lockstep.model.keras_models import is_keras_model, keras_module
 from lockstep.model.runtime import error_text, keep_off_gpus
 from lockstep.model.saved_models import Opened, read_saved_model
 from lockstep.model.sites import raised_at
 from lockstep.model_source import files_of, start_of
 
-_KINDS = "a SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class"
+_KINDS = "a SavedModel folder, a .keras, .h5, .mlir or frozen .pb file, or file.py:Class"
 _OPENED = "_lockstep_opened"
 _SAVED_MODEL_FILES = "saved_model.pb", "saved_model.pbtxt"
 _CHECKPOINT = "A checkpoint holds only weights. Save the whole model, or build it in file.py:Class."
@@ -42,7 +43,7 @@ def load_model(
     output_names: Sequence[str] = (),
     served_only: bool = False,
 ) -> Any:
-    """Opens a SavedModel folder, a Keras file, a frozen graph, or `file.py:Class`.
+    """Opens a SavedModel folder, a Keras file, a frozen graph, StableHLO, or `file.py:Class`.
 
     Args:
         allow_code: Loads a Keras file that holds Python code (a Lambda layer).
@@ -67,10 +68,12 @@ def load_model(
             return module_of(Opened(None, {"predict": function}, {"predict": frozen}))
         if any((path / name).is_file() for name in _SAVED_MODEL_FILES):
             return module_of(read_saved_model(path, tags, served_only))
+        if stablehlo_programs.is_program(path):
+            return module_of(stablehlo_programs.read_program(path))
         if _is_keras_file(path):
             built, source = keras_models.read_keras(path, allow_code)
             module = keras_module(built)
-            sources = {"predict": source} if source else {}
+            sources = {"predict": source} if source and not keras_models.is_on_jax(built) else {}
             vars(module)[_OPENED] = opened = Opened(built, {"predict": module.predict}, sources)
             opened.remember_variables()
             return module
@@ -166,7 +169,7 @@ def _without_bytecode() -> Iterator[None]:
 
 def _from_source(path: Path, name: str) -> Any:
     with _without_bytecode():
-        built = import_named(path, name)()
+        built = found if is_jitted(found := import_named(path, name)) else found()
     return keras_module(built) if is_keras_model(built) else built
 
 

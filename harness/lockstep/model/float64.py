@@ -16,18 +16,16 @@ from lockstep.arrays import Array, dot, is_inexact, widen
 from lockstep.compare import ties
 from lockstep.compare.precision import chunks
 from lockstep.compare.residuals import components, errors
-from lockstep.model import error_model
+from lockstep.model import error_model, stablehlo_ops
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import Apply, GraphInterpreter, Op, OutOfSteps, Tensor
-from lockstep.model.noise import Noise, roundoff_of, wide_type
+from lockstep.model.interpreter import Apply, GraphInterpreter, OutOfSteps
+from lockstep.model.noise import Noise, roundoff_of
+from lockstep.model.ops import Op, Tensor, wide_type
 from lockstep.model.runtime import to_array, to_tensor
 from lockstep.model.suspects import is_random
 
 MAX_STEPS = 300_000
 """The most ops that one evaluation may run, counting each turn of a loop."""
-
-# These depend on the width of their floats, so they run in the real type.
-_WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated", "AsString")
 
 _TYPICAL_SHARE = 0.2
 """A good kernel's standard deviation, as a share of the error model's bound for any honest one."""
@@ -67,8 +65,8 @@ def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
     """The evaluation, or the reason why there is none."""
     if any("Table" in op and "Find" not in op for op in graph.op_types):
         return "running the call again would change its lookup table"
-    if "XlaCallModule" in graph.op_types:
-        return "an XlaCallModule op has its types inside, so it cannot run in float64"
+    if stablehlo_ops.why_closed(graph):
+        return "an XlaCallModule op that cannot be opened has its types inside"
     try:
         return _Evaluator(graph, values).exact()
     except OutOfSteps:
@@ -134,8 +132,8 @@ def worst_errors(
 
 def is_decision(op: Op) -> bool:
     discrete = any(dtype.is_integer or dtype.is_bool for dtype in op.output_types)
-    takes_floats = any(map(_is_float, op.input_types)) and op.type not in error_model.SHAPES
-    return takes_floats and (discrete or op.type in error_model.JUMPS)
+    takes_floats = any(map(_is_float, op.input_types)) and op.kind not in error_model.SHAPES
+    return takes_floats and (discrete or op.kind in error_model.JUMPS)
 
 
 def _marks(tensor: Tensor) -> frozenset[str]:
@@ -211,16 +209,18 @@ class _Evaluator:
 
         def remember(op: Op, inputs: list[Tensor]) -> list[Tensor]:
             outputs = apply(op, inputs)
-            earlier = op.type in _KEEP_ORDER and getattr(inputs[0], "lockstep_decision", None)
-            if earlier and (op.type != "Cast" or _same_values(inputs[0], outputs[0])):
+            earlier = op.kind in _KEEP_ORDER and getattr(inputs[0], "lockstep_decision", None)
+            if earlier and (op.kind != "Cast" or _same_values(inputs[0], outputs[0])):
                 outputs[0].lockstep_decision = earlier
-            elif op.type in ties.DIRECT and is_decision(op) and inputs[0].dtype.is_floating:
-                if not (op.type == "Cast" and outputs[0].dtype.is_bool):
-                    outputs[-1].lockstep_decision = op.type, tuple(outputs[-1].shape), inputs
-            elif op.type in ties.QUOTIENTS and inputs[0].dtype.is_floating:
+            elif op.kind in ties.DIRECT and is_decision(op) and inputs[0].dtype.is_floating:
+                if not (op.kind == "Cast" and outputs[0].dtype.is_bool):
+                    taken = op.decision_inputs(inputs)
+                    taken[0].lockstep_marks = _marks(inputs[0])
+                    outputs[-1].lockstep_decision = op.kind, tuple(outputs[-1].shape), taken
+            elif op.kind in ties.QUOTIENTS and inputs[0].dtype.is_floating:
                 quotient = to_tensor(_quotient(op, inputs, noise))
                 quotient.lockstep_marks = _marks(inputs[0]) | _marks(inputs[1])
-                step = ties.QUOTIENTS[op.type]
+                step = ties.QUOTIENTS[op.kind]
                 if noise:
                     outputs = [to_tensor(ties.STEPS[step](to_array(quotient)))]
                 outputs[0].lockstep_decision = step, tuple(quotient.shape), [quotient]
@@ -255,8 +255,7 @@ class _Evaluator:
         if op in self._constants:
             return self._constants[op]
         if op not in self._wide_ops:
-            narrow = op.type.startswith(_WIDTH_MATTERS)
-            self._wide_ops[op] = op if narrow else Op.of(op.function, op.node, wide_type)
+            self._wide_ops[op] = op.widened()
         held = getattr(inputs[0], "lockstep_dtype", None) if inputs else None
         wide = op if held is not None and held == op.attrs.get("dtype") else self._wide_ops[op]
         try:
@@ -269,12 +268,12 @@ class _Evaluator:
             outputs = op.execute(_cast(inputs, op.input_types))
             self._wide_ops[op] = op
         outputs = _cast(outputs, [wide_type(output.dtype) for output in outputs])
-        if op.type == "Const":
+        if op.kind == "Const":
             self._constants[op] = outputs
         return outputs
 
     def _round(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
-        if op.type in error_model.EXACT or op.type.startswith("TensorList"):
+        if op.kind in error_model.EXACT or op.kind.startswith("TensorList"):
             return self._execute(op, inputs)
         if tf.resource in op.input_types:
             return self._round_update(op, inputs, noise)
@@ -287,11 +286,11 @@ class _Evaluator:
                 continue
             if _never_rounds(op, floats):
                 continue
-            if op.type in error_model.REMAINDERS:  # The quotient may round across a whole number.
-                step = np.floor if op.type == "FloorMod" else np.trunc
+            if op.kind in error_model.REMAINDERS:  # The quotient may round across a whole number.
+                step = np.floor if op.kind == "FloorMod" else np.trunc
                 tipped = step(_quotient(op, inputs, None)) - step(_quotient(op, inputs, noise))
                 result = result + np.where(np.abs(tipped) == 1, tipped * floats[1], 0)
-            if op.type in error_model.SUMS:
+            if op.kind in error_model.SUMS:
                 known = self._sum_errors.get(op)
                 is_known = known is not None and known.shape == result.shape
                 error = (
@@ -301,18 +300,18 @@ class _Evaluator:
                 )
                 if op.function in self._run_once and max(x.size for x in floats) >= _LARGE_OPERAND:
                     self._sum_errors[op] = error
-            elif op.type in error_model.ROUNDED_ONCE and not (noise.worst or dtype.is_complex):
+            elif op.kind in error_model.ROUNDED_ONCE and not (noise.worst or dtype.is_complex):
                 error = np.zeros(())
             else:
                 multiplied = (op.function, op.node.name) in self._multiplied
-                error = error_model.output_error(op.node, floats, result, multiplied)
+                error = error_model.output_error(op, floats, result, multiplied)
                 error = error if noise.worst else error * _TYPICAL_SHARE
-                if noise.worst and op.type in error_model.ABSORBING and dtype == tf.float32:
-                    error = error + error_model.absorbed(op.type, result, 2.0**-24) * 2**22
-            exact_sum = op.type in error_model.SUMS and not error.any()
+                if noise.worst and op.kind in error_model.ABSORBING and dtype == tf.float32:
+                    error = error + error_model.absorbed(op.kind, result, 2.0**-24) * 2**22
+            exact_sum = op.kind in error_model.SUMS and not error.any()
             is_narrow = wide_type(dtype) != dtype
-            exact_if_representable = is_narrow and (exact_sum or op.type in _EXACT_IF_REPRESENTABLE)
-            is_chain = noise.regroups and op.type in error_model.ADDITIONS
+            exact_if_representable = is_narrow and (exact_sum or op.kind in _EXACT_IF_REPRESENTABLE)
+            is_chain = noise.regroups and op.kind in error_model.ADDITIONS
             terms = [getattr(x, "lockstep_terms", 0) for x in inputs] if is_chain else []
             if any(map(np.any, terms)):
                 # Vulkan may turn (a - b) + c into (a + c) - b, which rounds at the size of a.
@@ -324,13 +323,13 @@ class _Evaluator:
                 outputs[index].lockstep_terms = functools.reduce(
                     np.maximum, [*terms, *map(np.abs, floats)]
                 )
-            elif noise.regroups and op.type in error_model.PRODUCTS and not is_narrow:
+            elif noise.regroups and op.kind in error_model.PRODUCTS and not is_narrow:
                 outputs[index].lockstep_terms = np.abs(result)
         return outputs
 
     def _execute_near(self, op: Op, inputs: list[Tensor], noise: Noise) -> list[Tensor]:
         """Runs an op on slightly wrong inputs, if it is of a kind that may act so."""
-        if op.type in error_model.EXACT_INPUTS or not noise.worst:
+        if op.kind in error_model.EXACT_INPUTS or not noise.worst:
             return self._execute(op, inputs)
         nudged = [
             noise.add(to_array(t), error_model.INPUT_ERROR * np.abs(to_array(t)), dtype)
@@ -385,9 +384,9 @@ class _Evaluator:
             return np.abs(to_array(self._execute(op, changed)[0]))
 
         squares = on(lambda x: x * tf.math.conj(x))
-        if terms := error_model.term_count(op.type, floats, result, op.attrs.get("ksize", ())):
+        if terms := error_model.term_count(op.kind, floats, result, op.attrs.get("ksize", ())):
             squares, count = squares / terms, np.asarray(terms)
-        elif op.type.startswith(("MatMul", "BatchMatMul")):
+        elif op.kind.startswith(("MatMul", "BatchMatMul")):
             flipped = op.attrs.get("transpose_a") or op.attrs.get("adj_x")
             count = np.asarray(float(floats[0].shape[-2 if flipped else -1]))
         else:
@@ -398,7 +397,7 @@ class _Evaluator:
             count = self._counts[op][1]
         roundoff, gain = roundoff_of(dtype)
         # TFLite adds the old value again with each update, and then takes the extra ones away.
-        extra = np.abs(floats[0]) * np.maximum(count - 2, 0) if op.type == "TensorScatterAdd" else 0
+        extra = np.abs(floats[0]) * np.maximum(count - 2, 0) if op.kind == "TensorScatterAdd" else 0
         error = error_model.sum_error(np.abs(result) + extra, squares, count, roundoff, gain)
         if not noise.worst:
             error = error_model.IN_ORDER_DEVIATION * error_model.in_order_error(
@@ -428,9 +427,9 @@ def _is_coarse(value: Array | int) -> Array:
 
 def _never_rounds(op: Op, floats: Sequence[Array]) -> bool:
     """A cast to a wider type, or a scaling by a power of two."""
-    if op.type == "Cast":
+    if op.kind == "Cast":
         return bool(floats) and op.input_types[0].size < op.output_types[0].size
-    factors = floats if op.type == "Mul" else floats[1:] if op.type == "RealDiv" else ()
+    factors = floats if op.kind == "Mul" else floats[1:] if op.kind == "RealDiv" else ()
     return any(x.size == 1 and x.dtype.kind == "f" and abs(np.frexp(x)[0]) == 0.5 for x in factors)
 
 

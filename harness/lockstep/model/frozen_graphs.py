@@ -11,7 +11,7 @@ from tensorflow.python.framework import op_def_registry
 from lockstep.errors import UsageError, unknown
 from lockstep.model import session_graphs
 from lockstep.model.graph import NodeDef
-from lockstep.model.interpreter import Op
+from lockstep.model.ops import Op
 from lockstep.model.session_graphs import GraphDef, full_name, node_of
 from lockstep.model_source import Source, stamp_of
 from lockstep.textfile import read_text

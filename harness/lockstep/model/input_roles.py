@@ -15,7 +15,7 @@ _PASS_FIRST = frozenset(
     """BroadcastTo Cast CheckNumerics ClipByValue EnsureShape ExpandDims FloorMod Gather GatherNd
     GatherV2 Mod Pad PadV2 Reshape ReverseSequence ReverseV2 Roll Slice Snapshot SplitV Squeeze
     StopGradient StridedSlice TensorListFromTensor TensorListGetItem Tile Transpose Unique
-    Unpack""".split()
+    Unpack XlaDynamicSlice XlaGather""".split()
 )
 _PASS_ALL = frozenset("ConcatV2 Maximum Minimum Pack Select SelectV2 Split".split())
 """Ops whose results hold the values of their first input, and of any of their inputs."""
@@ -23,7 +23,8 @@ _PASS_ALL = frozenset("ConcatV2 Maximum Minimum Pack Select SelectV2 Split".spli
 INDEXING = frozenset(
     """Gather GatherNd GatherV2 OneHot ResourceGather ResourceGatherNd ResourceScatterAdd
     ResourceScatterUpdate ScatterNd SparseSoftmaxCrossEntropyWithLogits TensorScatterAdd
-    TensorScatterUpdate UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum""".split()
+    TensorScatterUpdate UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum
+    XlaGather""".split()
 )
 
 _PICK = frozenset("GatherV2 Slice Split SplitV StridedSlice Unpack".split())
@@ -89,7 +90,7 @@ class _Search:
             if step.op.kind in CONTROL_FLOW:
                 for inner in itertools.islice(Inside(trace, step), 2):
                     self.follow(inner)
-            elif step.op.type in INDEXING:
+            elif step.op.kind in INDEXING:
                 self._add_indices(step, held)
             self.roles.masks.update(name for name, _ in _used_as_mask(step, held))
             if passed := _passed_on(step, held):
@@ -108,12 +109,12 @@ class _Search:
 
     def _split_into_columns(self, step: Step) -> None:
         """Running the op on the columns' numbers shows which of them each result holds."""
-        inputs, at = [value.tensor for value in step.inputs], int(step.op.type == "Split")
+        inputs, at = [value.tensor for value in step.inputs], int(step.op.kind == "Split")
         if not (name := self.tables.get(id(inputs[at]))):
             return
-        if step.op.type == "Cast":
+        if step.op.kind == "Cast":
             self.tables[id(step.outputs[0].tensor)] = name
-        elif step.op.type in _PICK and not inputs[at].dtype.is_bool:
+        elif step.op.kind in _PICK and not inputs[at].dtype.is_bool:
             array = step.inputs[at].array
             numbers = np.broadcast_to(np.arange(array.shape[-1]), array.shape).astype(array.dtype)
             inputs[at] = to_tensor(numbers)
@@ -125,7 +126,7 @@ class _Search:
 
 def _table_of(step: Step) -> tuple[int, int, str]:
     """Which input holds the indices, how many values they may take, and what they index."""
-    op, (first, second, *rest) = step.op.type, step.inputs
+    op, (first, second, *rest) = step.op.kind, step.inputs
     if op == "OneHot":
         return 0, int(second.array), step.name
     if op.startswith("UnsortedSegment"):
@@ -133,6 +134,8 @@ def _table_of(step: Step) -> tuple[int, int, str]:
     if op == "ScatterNd":
         return 0, int(rest[0].array[: first.tensor.shape[-1]].min()), step.name
     shape = first.tensor.shape
+    if "last_start" in step.op.attrs:
+        return 1, step.op.attrs["last_start"] + 1, first.name
     if op.endswith("Nd") or op.startswith("TensorScatter"):
         return 1, min(shape[: second.tensor.shape[-1]], default=0), first.name
     axis = int(rest[0].array) if op == "GatherV2" else step.op.attrs.get("batch_dims", 0)
@@ -140,13 +143,13 @@ def _table_of(step: Step) -> tuple[int, int, str]:
 
 
 def _used_as_mask(step: Step, held: Sequence[_Offsets]) -> _Offsets:
-    if step.op.type == "Sub" and np.all(step.inputs[0].array == 1):
+    if step.op.kind == "Sub" and np.all(step.inputs[0].array == 1):
         return held[1]
-    return held[0] if step.op.type == "Cast" and step.op.output_types[0].is_bool else {}
+    return held[0] if step.op.kind == "Cast" and step.op.output_types[0].is_bool else {}
 
 
 def _passed_on(step: Step, held: Sequence[_Offsets]) -> _Offsets:
-    op = step.op.type
+    op = step.op.kind
     if op in _PASS_FIRST:
         return {} if step.op.output_types[0].is_bool else held[0]
     if op in _PASS_ALL:

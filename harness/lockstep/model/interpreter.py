@@ -3,130 +3,25 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_def_registry
 
 from lockstep.arrays import Array
-from lockstep.model.graph import MAIN, Graph, NodeDef
-from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
-
-Tensor = Any
+from lockstep.model import stablehlo_ops
+from lockstep.model.graph import MAIN, Graph
+from lockstep.model.ops import Callee, Op, Place, Schedule, Tensor, truth
+from lockstep.model.runtime import Runner, cpu, new_variable, to_array, to_tensor
+from lockstep.outcome import State
 
 
 class OutOfSteps(Exception):
     """The graph ran more ops than its budget."""
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """A node, with its attributes and types worked out."""
-
-    function: str
-    node: NodeDef
-    attrs: Mapping[str, Any]
-    input_types: tuple[Any, ...]
-    output_types: tuple[Any, ...]
-    output_starts: Mapping[str, int]
-
-    @classmethod
-    def of(cls, function: str, node: NodeDef, retype: Callable[[Any], Any] = lambda t: t) -> Op:
-        definition = op_def_registry.get(node.op)
-        attrs = {}
-        for attr in definition.attr:
-            value = node.attr.get(attr.name, attr.default_value)
-            attrs[attr.name] = _attr_value(attr.type, value, retype)
-
-        def types(argument: Any) -> list[Any]:
-            if argument.type_list_attr:
-                return list(attrs[argument.type_list_attr])
-            one = attrs[argument.type_attr] if argument.type_attr else tf.as_dtype(argument.type)
-            return [one] * (attrs[argument.number_attr] if argument.number_attr else 1)
-
-        inputs = [dtype for argument in definition.input_arg for dtype in types(argument)]
-        outputs: list[Any] = []
-        starts = {}
-        for argument in definition.output_arg:
-            starts[argument.name] = len(outputs)
-            outputs += types(argument)
-        return cls(function, node, attrs, tuple(inputs), tuple(outputs), starts)
-
-    @property
-    def type(self) -> str:
-        return str(self.node.op)
-
-    @property
-    def kind(self) -> str:
-        """The type, with `StatelessWhile` as `While` and so on."""
-        return self.type.removeprefix("Stateless").removeprefix("Stateful")
-
-    @property
-    def input_groups(self) -> list[int | None]:
-        """For each input of the op's definition, its number of tensors, or `None` for just one."""
-        return [
-            len(self.attrs[arg.type_list_attr])
-            if arg.type_list_attr
-            else self.attrs.get(arg.number_attr)
-            for arg in op_def_registry.get(self.type).input_arg
-        ]
-
-    @property
-    def returns_list(self) -> bool:
-        outputs = op_def_registry.get(self.type).output_arg
-        return any(arg.number_attr or arg.type_list_attr for arg in outputs)
-
-    def branch(self, selector: Tensor) -> str:
-        """The function that an `If` or a `Case` takes."""
-        if self.kind == "If":
-            return str(self.attrs["then_branch" if truth(selector) else "else_branch"])
-        index, branches = int(selector), self.attrs["branches"]
-        return str(branches[index if 0 <= index < len(branches) else -1])
-
-    def execute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.type == "Const":
-            return [tf.constant(tf.make_ndarray(self.attrs["value"]), self.node.attr["dtype"].type)]
-        attrs: list[Any] = []
-        for name, value in self.attrs.items():
-            plain = [_enum(item) for item in value] if isinstance(value, list) else _enum(value)
-            attrs += [name, plain]
-        count, eager = len(self.output_types), context.context()
-        return list(execute.execute(self.type, count, list(inputs), tuple(attrs), eager) or ())
-
-
-def _enum(value: Any) -> Any:
-    return value.as_datatype_enum if isinstance(value, tf.DType) else value
-
-
-def _attr_value(kind: str, value: Any, retype: Callable[[Any], Any]) -> Any:
-    single = kind.removeprefix("list(").removesuffix(")")
-    field = {"string": "s", "int": "i", "float": "f", "bool": "b"}.get(single, single)
-
-    def convert(item: Any) -> Any:
-        if single == "type":
-            return retype(tf.as_dtype(item))
-        if single == "shape":
-            return None if item.unknown_rank else [dim.size for dim in item.dim]
-        return item.name if single == "func" else item
-
-    if single != kind:
-        return [convert(item) for item in getattr(value.list, field)]
-    return convert(getattr(value, field))
-
-
 Apply = Callable[[Op, list[Tensor]], list[Tensor]]
-
-_Place = tuple[str, int]
-
-
-@dataclass(frozen=True)
-class _Schedule:
-    steps: list[tuple[Op, list[_Place]]]
-    results: list[_Place]
-    last_use: dict[str, int]
 
 
 class GraphInterpreter:
@@ -135,7 +30,7 @@ class GraphInterpreter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.steps = 0
-        self._schedules: dict[str, _Schedule] = {}
+        self._schedules: dict[str, Schedule] = {}
 
     def run(self, values: Sequence[Array | None], apply: Apply, budget: int) -> dict[str, Tensor]:
         """Takes one value for each slot. Returns the outputs and the written variables, by name."""
@@ -165,12 +60,11 @@ class GraphInterpreter:
         self.selectors: list[Tensor] = []
         """The tensors that chose a branch, or whether a loop went on."""
 
-    def call(self, name: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if name not in self._schedules:
-            self._schedules[name] = _schedule(name, self.graph.functions[name])
-        schedule = self._schedules[name]
-        arguments = self.graph.functions[name].signature.input_arg
-        values = {f"%{a.name}": [tensor] for a, tensor in zip(arguments, inputs, strict=True)}
+    def call(self, callee: Callee, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if isinstance(callee, str) and callee not in self._schedules:
+            self._schedules[callee] = _schedule(self.graph, callee)
+        schedule = self._schedules[callee] if isinstance(callee, str) else callee
+        values = {name: [tensor] for name, tensor in zip(schedule.arguments, inputs, strict=True)}
         for position, (op, places) in enumerate(schedule.steps):
             self.steps += 1
             if self.steps > self._budget:
@@ -184,7 +78,7 @@ class GraphInterpreter:
     def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         kind, attrs = op.kind, op.attrs
         if kind == "PartitionedCall":
-            return self.call(attrs["f"], inputs)
+            return self.call(op.callee(inputs), inputs)
         if kind in ("If", "Case"):
             self.selectors.append(inputs[0])
             return self.call(op.branch(inputs[0]), inputs[1:])
@@ -199,20 +93,45 @@ class GraphInterpreter:
         return self._apply(op, inputs)
 
 
+class OpByOpRunner:
+    """Runs a graph as `runtime.Runner` does, but gives no StableHLO in it to XLA as a whole."""
+
+    def __init__(self, graph: Graph) -> None:
+        # The worker keeps a runner for as long as its graph lives.
+        self._graph = weakref.ref(graph)
+        self.on_xla: dict[str, None] = {}
+        """The types of the ops that XLA ran all the same, each alone."""
+
+    def _apply(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if isinstance(op, stablehlo_ops.StableHloOp) and op.on_xla:
+            self.on_xla[op.label] = None
+        return op.execute(inputs)
+
+    def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
+        graph, given = self._graph(), iter(args)
+        assert graph
+        values = [next(given) if s.kind == "argument" else state.get(s.name) for s in graph.slots]
+        results = GraphInterpreter(graph).run(values, self._apply, sys.maxsize)
+        updates = {name: to_array(results[variable_path(name)]) for name in graph.written}
+        return tuple(to_array(results[path]) for path in graph.outputs), updates
+
+
+def runner_for(graph: Graph) -> Runner | OpByOpRunner:
+    """How the reference runs a graph."""
+    opens = any(module.is_open for module in stablehlo_ops.modules_of(graph).values())
+    return OpByOpRunner(graph) if opens else Runner(graph)
+
+
 def variable_path(name: str) -> str:
     """How results name a variable, beside outputs such as `out[0]`."""
     return f"variable {name}"
 
 
-def truth(tensor: Tensor) -> bool:
-    value = to_array(tensor)
-    return bool(value.size if value.ndim else value)
+def _schedule(graph: Graph, name: str) -> Schedule:
+    function, modules = graph.functions[name], stablehlo_ops.modules_of(graph)
+    ops = {n.name: modules.get((name, n.name)) or Op.of(name, n) for n in function.node_def}
 
-
-def _schedule(name: str, function: Any) -> _Schedule:
-    ops = {node.name: Op.of(name, node) for node in function.node_def}
-
-    def place(reference: str) -> _Place:
+    def place(reference: str) -> Place:
         if ":" not in reference:
             return f"%{reference}", 0
         node, output, index = reference.split(":")
@@ -233,6 +152,4 @@ def _schedule(name: str, function: Any) -> _Schedule:
         for key in {**order, **reads}
     ]
     results = [place(function.ret[output.name]) for output in function.signature.output_arg]
-    last_use = {node: at for at, (_, places) in enumerate(steps) for node, _ in places}
-    last_use.update((node, len(steps)) for node, _ in results)
-    return _Schedule(steps, results, last_use)
+    return Schedule.of([f"%{a.name}" for a in function.signature.input_arg], steps, results)

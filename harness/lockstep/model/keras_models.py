@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import re
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -192,12 +193,75 @@ def keras_module(model: Any) -> Any:
     """Its one function is `predict`, which for a subclassed model has no signature."""
     module = tf.Module()
     module.model = model
+    on_jax = OnJax(model) if is_on_jax(model) else None
+    call = on_jax or model
+    module.predict = tf.function(lambda x: call(x, training=False), autograph=False)
     if not _keras_inputs(model):
-        module.predict = tf.function(lambda x: model(x, training=False), autograph=False)
         return module
     specs = tf.nest.map_structure(
         lambda x: tf.TensorSpec(x.shape, x.dtype, x.name.partition(":")[0]), _input_structure(model)
     )
-    predict = tf.function(lambda *args: model(args[0], training=False), autograph=False)
-    module.predict = predict.get_concrete_function(specs)
+    predict = tf.function(lambda *args: call(args[0], training=False), autograph=False)
+    try:
+        module.predict = predict.get_concrete_function(specs)
+    except Exception:
+        # Some layers cannot take JAX's open dimensions. Any other error comes again with a call.
+        if not on_jax:
+            raise
     return module
+
+
+def is_on_jax(model: Any) -> bool:
+    keras = sys.modules.get("keras")
+    return bool(keras and isinstance(model, keras.Layer) and keras.backend.backend() == "jax")
+
+
+class OnJax:
+    """Calls a model of Keras's JAX backend inside a `tf.function`, as one `XlaCallModule` op."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self.call = model, model.call
+        self._variables: list[list[Any]] = []
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        import jax
+        from jax.experimental import jax2tf
+
+        model = self._model
+        if not self._variables:
+            with tf.init_scope():
+                if not model.built:
+                    zeros = tf.nest.map_structure(_zeros_like, inputs)
+                    model(*zeros, **options)
+                sides = model.trainable_variables, model.non_trainable_variables
+                self._variables = [[_as_variable(own) for own in side] for side in sides]
+        changed: list[int] = []
+
+        def run(trained: Any, others: Any, *given: Any) -> Any:
+            outputs, after = model.stateless_call(trained, others, *given, **options)
+            changed[:] = [at for at, value in enumerate(after) if value is not others[at]]
+            return outputs, [after[at] for at in changed]
+
+        def dimensions(x: Any) -> str:
+            sizes = enumerate(x.shape.as_list())
+            return ", ".join(f"size{axis}" if size is None else "_" for axis, size in sizes)
+
+        shapes = None, None, *jax.tree.map(dimensions, inputs)
+        converted = jax2tf.convert(
+            run,
+            polymorphic_shapes=shapes,
+            with_gradient=False,
+            native_serialization_platforms=["cpu"],
+        )
+        outputs, updates = converted(*self._variables, *inputs)
+        for at, value in zip(changed, updates, strict=True):
+            self._variables[1][at].assign(value)
+        return outputs
+
+
+def _zeros_like(x: Any) -> Any:
+    return np.zeros([1 if size is None else size for size in x.shape], x.dtype.as_numpy_dtype)
+
+
+def _as_variable(variable: Any) -> Any:
+    return tf.Variable(np.asarray(variable), trainable=False, name=variable.path)

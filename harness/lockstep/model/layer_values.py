@@ -17,14 +17,15 @@ _NONE = np.zeros(0, np.float32)
 def layer_values(graph: Graph, values: Sequence[Array | None]) -> tuple[Any, list[Array]] | str:
     """What `layers.matching.ReferenceValue` has of each value, and each output's place among them.
 
-    Each also has the `node` that made it. Returns text where there are too many.
+    Each also has the `node` that made it, with the line that the op keeps itself.
+    Returns text where there are too many.
     """
     trace, facts, arrays = trace_call(graph, values), list[dict[str, Any]](), list[Array]()
     places, arguments = dict[Value, int](), {spec.name for spec in graph.arguments}
 
     def add(name: str, step: Step | None, parents: list[int], is_weight: bool, array: Array) -> int:
         own = {"name": name, "op": step.op.type if step else "input", "parents": parents}
-        node = step and (step.op.function, step.op.node.name)
+        node = step and (step.op.function, step.op.node.name, step.site)
         facts.append({**own, "is_weight": is_weight, "node": node})
         arrays.append(array)
         return len(facts) - 1

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tensorflow as tf
@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from lockstep.arrays import Array, Spec
 from lockstep.errors import first_line
-from lockstep.model import editing, saving, stablehlo
+from lockstep.model import editing, exported_module, module_lowering, saving
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
 from lockstep.model.runtime import (
@@ -26,6 +26,12 @@ from lockstep.model.runtime import (
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
 
+_EXPORTED = "exported to StableHLO through XLA, for each call's shapes"
+_AROUND_MODULES = (
+    "its own StableHLO ops, with the rest exported through XLA, for each call's shapes"
+)
+_IMPORTED = "imported from a SavedModel that Lockstep writes, with open dimensions"
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -39,15 +45,12 @@ class Lowered:
     baked: frozenset[int]
     """The slots whose values are part of the text, because XLA needs them as constants."""
     uses_inputs: bool
+    route: str
+    """How the function became this text, for users."""
 
 
 def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = None) -> Lowered:
-    """Lowers for one value per slot. `baked` is the choice made for earlier values, if any.
-
-    Given tensors, TensorFlow drops the arguments that it needs as constants without saying which.
-    Given specs it refuses instead. So this exports from specs; if that fails, it bakes in every
-    small value, then frees one at a time and keeps each that still exports.
-    """
+    """Lowers for one value per slot. `baked` is the choice made for earlier values, if any."""
     for slot in graph.slots:
         if slot.kind == "resource" or slot.spec.dtype == "string":
             what = "a string" if slot.kind != "resource" else "a resource, not a variable"
@@ -57,6 +60,30 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
             "It has TF1's control flow (Switch and Merge ops), which StableHLO cannot hold. Export "
             "the model again after tf.compat.v1.enable_control_flow_v2()."
         )
+    if whole := module_lowering.whole_program(graph):
+        text, results, changes = module_lowering.text_of(whole, values)
+        outputs = tuple(replace(s, name=n) for s, n in zip(results, graph.outputs, strict=True))
+        return Lowered(
+            text, tuple(range(len(values))), outputs, (), frozenset(), True, _own(changes)
+        )
+    if not (held := module_lowering.placeholders(graph, values)):
+        return _export(graph, values, baked)
+    lowered = _export(replace(graph, functions=held.functions), values, baked)
+    text = exported_module.with_plain_header(held.fill_in(lowered.text))
+    return replace(lowered, text=text, route=_AROUND_MODULES)
+
+
+def _own(changes: Sequence[str]) -> str:
+    return f"your own StableHLO, {'with ' + ', and '.join(changes) if changes else 'unchanged'}"
+
+
+def _export(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None) -> Lowered:
+    """Has TensorFlow export the graph through XLA.
+
+    Given tensors, TensorFlow drops the arguments that it needs as constants without saying which.
+    Given specs it refuses instead. So this exports from specs; if that fails, it bakes in every
+    small value, then frees one at a time and keeps each that still exports.
+    """
     best = _try_export(graph, values, baked or frozenset())
     if isinstance(best, Lowered):
         return best
@@ -110,7 +137,7 @@ def _try_export(
             "different shapes.",
             exported.decode(),
         )
-    module = stablehlo.parse(exported.decode())
+    module = exported_module.parse(exported.decode())
     if module.is_dynamic:
         return LoweringError(
             "A shape in this function depends on the data (as with boolean_mask, unique, or where "
@@ -124,7 +151,9 @@ def _try_export(
         return LoweringError("TensorFlow's export dropped a parameter or a result.", module.text)
     names = [*graph.outputs]
     names += [graph.slots[inputs[module.aliases[i]]].name for i in sorted(module.aliases)]
-    specs = [Spec(n, *stablehlo.read_type(t)) for n, t in zip(names, module.results, strict=True)]
+    specs = [
+        Spec(n, *exported_module.read_type(t)) for n, t in zip(names, module.results, strict=True)
+    ]
     return Lowered(
         module.text,
         inputs,
@@ -132,6 +161,7 @@ def _try_export(
         tuple(specs[count:]),
         baked,
         module.uses_parameters,
+        _EXPORTED,
     )
 
 
@@ -184,9 +214,15 @@ def _left_over_op(text: str) -> str | None:
 
 def import_dynamic(
     graph: Graph, values: Sequence[Array | None], fed: Sequence[int], scratch: Path
-) -> str:
+) -> tuple[str, str]:
     """A module whose `main` takes the arguments. `set_state` takes the `fed` slots, and
-    `get_state` returns the written variables; each exists only if it has something to do."""
+    `get_state` returns the written variables; each exists only if it has something to do.
+
+    It comes with its route, as in `Lowered`.
+    """
+    if whole := module_lowering.whole_program(graph):
+        text, _, changes = module_lowering.text_of(whole, None)
+        return text, _own(changes)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         names = saving.save_stateful(graph, values, fed, Path(folder))
         try:
@@ -205,4 +241,4 @@ def import_dynamic(
     for name in names:
         if not re.search(rf"func\.func (public )?@{name}\(", text):
             raise LoweringError(f"TensorFlow's import dropped the function `{name}`.", text)
-    return text
+    return text, _IMPORTED

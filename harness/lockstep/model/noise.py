@@ -9,16 +9,12 @@ import tensorflow as tf
 from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
 from lockstep.compare.residuals import components, rounding_deviation
-from lockstep.model.interpreter import Tensor
+from lockstep.model.ops import Tensor, wide_type
 from lockstep.model.runtime import to_tensor
 
 # A simulated error is this many times the size that the error model gives, so that a few runs
 # reach past the worst that real rounding does, even across a ReLU's corner or a comparison.
 _GAIN, _GAIN_16_BIT = 4.0, 2.0
-
-
-def wide_type(dtype: Any) -> Any:
-    return tf.complex128 if dtype.is_complex else tf.float64 if dtype.is_floating else dtype
 
 
 def roundoff_of(dtype: Any) -> tuple[float, float]:

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, is_uniform
 from lockstep.model.graph import MAIN, Graph, Site
-from lockstep.model.interpreter import GraphInterpreter, Op, Tensor, truth, variable_path
+from lockstep.model.interpreter import GraphInterpreter, variable_path
+from lockstep.model.ops import Callee, Op, Tensor, truth
 from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
 MAX_STEPS = 2_000_000
@@ -29,6 +30,10 @@ _INDEX_ARITHMETIC = frozenset(
 )
 """TensorFlow's Python code computes axes and shapes from constants with these. Compilers fold them,
 so a slice that leaves them out must get their results as constants too."""
+
+_SPREADING = "stablehlo.broadcast_in_dim", "stablehlo.reshape"
+"""StableHLO's ops do not broadcast, so the 2 in `x ** 2` reaches its op through one of these. That
+is how a literal is written there, and so it is no step."""
 
 
 @dataclass(eq=False)
@@ -95,12 +100,20 @@ class _Variable:
     writable: bool
 
 
+def _is_one_literal(value: Value) -> bool:
+    return value.origin == "literal" and not value.producer and is_uniform(value.array)
+
+
+def _execute(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    return op.execute(inputs)
+
+
 class _Recorder(GraphInterpreter):
     """The interpreter hands tensors on untouched, so each `Value` is found by its tensor's id."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace.graph)
-        self.begin(Op.execute, MAX_STEPS)
+        self.begin(_execute, MAX_STEPS)
         self._trace, self._prefix = trace, ""
         self._plain = GraphInterpreter(trace.graph)
         self._values: dict[int, Value] = {}
@@ -122,7 +135,7 @@ class _Recorder(GraphInterpreter):
     def value_of(self, tensor: Tensor) -> Value:
         return self._values[id(self.current(tensor))]
 
-    def record(self, function: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def record(self, function: Callee, inputs: Sequence[Tensor]) -> list[Tensor]:
         before = [variable.value for variable in self._variables.values()]
         outputs = self.call(function, inputs)
         self._trace.results = [self._values[id(t)] for t in outputs if id(t) in self._values]
@@ -131,7 +144,7 @@ class _Recorder(GraphInterpreter):
 
     def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if op.kind == "PartitionedCall":
-            outer, self._prefix = self._prefix, f"{self._prefix}{op.node.name}/"
+            outer, self._prefix = self._prefix, self._prefix + op.scope
             outputs = super().step(op, inputs)
             self._prefix = outer
             return outputs
@@ -141,9 +154,12 @@ class _Recorder(GraphInterpreter):
         held = {i: self._variables[id(t)] for i, t in enumerate(inputs) if id(t) in self._variables}
         if op.type == "ReadVariableOp" and held:
             return [held[0].value.tensor]
-        self._plain.begin(Op.execute, MAX_STEPS)
+        self._plain.begin(_execute, MAX_STEPS)
         outputs = self._plain.step(op, inputs)
-        if op.type == "Const":
+        if op.kind == "Const":
+            origin = "weight" if op.attrs.get("is_weight") else "literal"
+            self.give(Value(outputs[0], name, origin=origin), False)
+        elif op.type in _SPREADING and _is_one_literal(self._values[id(inputs[0])]):
             self.give(Value(outputs[0], name, origin="literal"), False)
         elif op.type == "AssignVariableOp" and held:
             held[0].value = self._values[id(inputs[1])]
@@ -160,11 +176,11 @@ class _Recorder(GraphInterpreter):
         outputs: list[Tensor],
     ) -> list[Tensor]:
         values = [held[i].value if i in held else self._values[id(t)] for i, t in enumerate(inputs)]
-        site = self.graph.sites.get((op.function, op.node.name))
+        site = op.site(self.graph)
         step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
-        is_fixed = op.type in _INDEX_ARITHMETIC and all(v.origin == "literal" for v in values)
+        takes_literals = all(value.origin == "literal" for value in values)
         outputs = list(outputs)
         for index, tensor in enumerate(outputs):
             given = self._values.get(id(tensor))
@@ -174,8 +190,9 @@ class _Recorder(GraphInterpreter):
                 outputs[index] = tensor = tf.identity(tensor)
             # A loop hands back the very tensors that it does not change, variables among them.
             if id(tensor) not in self._variables and id(tensor) not in self._values:
-                is_index = is_fixed and tensor.dtype in (tf.int32, tf.int64)
-                origin = "literal" if is_index else "computed"
+                is_index = op.type in _INDEX_ARITHMETIC and tensor.dtype in (tf.int32, tf.int64)
+                is_fixed = takes_literals and (is_index or op.type == "stablehlo.convert")
+                origin = "literal" if is_fixed else "computed"
                 step.outputs[index] = Value(tensor, f"{name}:{index}", step, origin)
                 self.give(step.outputs[index], False)
         for index, variable in held.items():
@@ -222,7 +239,7 @@ class Inside:
         self.returned: list[Value] = []
         """The values that the latest trace returns."""
 
-    def _run(self, function: str, where: str) -> Generator[Trace, None, list[Tensor]]:
+    def _run(self, function: Callee, where: str) -> Generator[Trace, None, list[Tensor]]:
         outer, step = self._outer, self._step
         trace = Trace(outer.graph, f"{where}, in {outer.where}" if outer.where else where)
         recorder, given = _Recorder(trace), []

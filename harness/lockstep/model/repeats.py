@@ -12,8 +12,7 @@ from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
 from lockstep.compare.residuals import errors, own_size
 from lockstep.model.graph import Graph
-from lockstep.model.interpreter import variable_path
-from lockstep.model.runtime import Runner
+from lockstep.model.interpreter import runner_for, variable_path
 
 REPEATS = 3
 
@@ -26,7 +25,7 @@ def rounding_shares(
     Each run changes the last bit of some inputs, so that every op rounds differently. The runs are
     compared with each other, never with float64, so a fault of TensorFlow's adds nothing. Flat.
     """
-    runner, random = Runner(graph), np.random.default_rng(0)
+    runner, random = runner_for(graph), np.random.default_rng(0)
     first = {path: value for path, value in first.items() if _is_wide_float(value) and value.size}
     sums = {path: np.zeros((2, value.size), np.float32) for path, value in first.items()}
     sizes = {path: own_size(value, value.dtype) for path, value in first.items()}

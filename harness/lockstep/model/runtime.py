@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,8 +47,10 @@ def register_kernels() -> None:
 
 
 def has_started() -> bool:
-    """Whether TensorFlow has made devices or threads here, which would not survive a fork."""
+    """Whether TensorFlow or JAX has made devices or threads, which would not survive a fork."""
     eager = context.context_safe()
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+        return True
     if eager and (eager._initialized or eager._physical_devices is not None):
         return True
     try:  # A TF1 session starts threads without the eager context.

@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,14 @@ from lockstep.model.graph import Site, Sites
 
 _FRAMEWORKS = tuple(
     f"{os.sep}{name}{os.sep}"
-    for name in ("tensorflow", "keras", "tf_keras", "absl", "_pytest", "pluggy", "optree")
+    for name in """_pytest absl equinox flax haiku jax jaxlib keras optax optree pluggy tensorflow
+    tf_keras""".split()
 )
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+_SOURCES = ".py", ".mlir"
+_MAX_SOURCE_BYTES, _MAX_CODE_LENGTH = 64 << 20, 200
 
 
 @functools.cache
@@ -52,6 +56,22 @@ def traced_sites(names: Mapping[str, str], concrete: Any) -> Sites:
                     sites[name, key.partition("@")[0]] = Site(_shorten(file), frame.line, code)
                     break
     return sites
+
+
+def site_among(frames: Iterable[tuple[str, int]]) -> Site | None:
+    """The innermost line outside the frameworks, of those that a StableHLO op was made from.
+
+    A module may come from anyone, and name any file. So only source files are read.
+    """
+    for file, line in frames:
+        if file.startswith(_PACKAGE):
+            break
+        if _is_users(file):
+            is_source = file.lower().endswith(_SOURCES) and os.path.isfile(file)
+            is_source = is_source and os.path.getsize(file) <= _MAX_SOURCE_BYTES
+            code = linecache.getline(file, line) if is_source or file in linecache.cache else ""
+            return Site(_shorten(file), line, code.strip()[:_MAX_CODE_LENGTH])
+    return None
 
 
 def calling_file() -> Path | None:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tensorflow.core.framework import function_pb2
 
@@ -63,6 +64,7 @@ def cut(
     """`steps` must be a `closure`. `replaced` gives other arrays for some of the leaves.
 
     The literals in `as_weights` are kept out of the graph, so that a call can replace them.
+    Raises `tf.errors.OpError` if a StableHLO op does not take the shapes in `replaced`.
     """
     builder = _Builder(replaced or {}, as_weights)
     for step in steps:
@@ -113,6 +115,7 @@ class _Builder:
         self.names: dict[Value, str] = {}
         self.leaves: dict[Value, None] = {}
         self._replaced, self._as_weights = replaced, as_weights
+        self._shapes: dict[Value, Any] = {value: array.shape for value, array in replaced.items()}
 
     def array(self, value: Value) -> Array:
         return self._replaced.get(value, value.array)
@@ -152,11 +155,10 @@ class _Builder:
                 after.append(f"^{name}")
             else:
                 self.leaves[value] = None
-        node = self.function.node_def.add(name=step.name, op=step.op.type, input=inputs + after)
-        for key, attr in step.op.node.attr.items():
-            if key != "_output_shapes":
-                node.attr[key].CopyFrom(attr)
+        node = self.function.node_def.add(name=step.name, input=inputs + after)
+        shapes = step.op.copy_to(node, step.site, [self._shapes.get(v) for v in step.inputs])
         for index, value in step.outputs.items():
+            self._shapes[value] = shapes[index]
             starts = [
                 (start, name) for name, start in step.op.output_starts.items() if start <= index
             ]

@@ -7,11 +7,20 @@ import numpy as np
 import tensorflow as tf
 
 from lockstep.arrays import Array, widen
-from lockstep.model.graph import Graph
-from lockstep.model.interpreter import GraphInterpreter, Op, OutOfSteps, Tensor
+from lockstep.model import stablehlo_ops
+from lockstep.model.graph import Graph, Site
+from lockstep.model.interpreter import GraphInterpreter, OutOfSteps
+from lockstep.model.ops import Op, Tensor
 from lockstep.model.runtime import to_array
 
-_RANDOM = ("Random", "TruncatedNormal", "Multinomial", "StatefulUniform", "StatefulStandardNormal")
+_RANDOM = (
+    "stablehlo.rng",
+    "Random",
+    "TruncatedNormal",
+    "Multinomial",
+    "StatefulUniform",
+    "StatefulStandardNormal",
+)
 _MAX_STEPS = 100_000
 _SHIFTS = ("LeftShift", "RightShift")
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs"
@@ -19,49 +28,58 @@ _OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
 _WATCHED = {"Cast", "InTopKV2", "Mean", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}
 
 
-def _describe(graph: Graph, function: str, name: str, op_type: str) -> str:
-    site = graph.sites.get((function, name))
+Deed = tuple[str, str, str, Site | None, str]
+"""An op's function, name, type and the line that it keeps itself, and then what it does."""
+
+
+def _describe(graph: Graph, function: str, name: str, op_type: str, own: Site | None) -> str:
+    site = own or graph.sites.get((function, name))
     return f'{op_type} "{name}"' + (f" at {site}" if site else "")
 
 
 def is_random(op_type: str, stateless: bool) -> bool:
     draws = any(word in op_type for word in _RANDOM)
-    return draws and (stateless or not op_type.startswith("Stateless"))
+    return draws and (stateless or not op_type.startswith(("Stateless", "stablehlo.rng_bit")))
 
 
-def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[tuple[str, ...]]:
-    """The function, node, op type and deed, for the first op of each type that does any."""
-    found: dict[str, tuple[str, ...]] = {}
+def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[Deed]:
+    """For the first op of each type that does any."""
+    found: dict[str, Deed] = {}
 
     def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if what := _undefined(op, inputs):
-            found.setdefault(op.type, (op.function, op.node.name, op.type, what))
+            found.setdefault(op.type, (op.function, op.node.name, op.type, op.site(graph), what))
         return op.execute(inputs)
 
-    if not graph.resources and graph.op_types & _WATCHED:
+    if not graph.resources and graph.op_types & {*_WATCHED, stablehlo_ops.CALL_MODULE}:
         with contextlib.suppress(OutOfSteps, tf.errors.OpError, TypeError, ValueError):
             GraphInterpreter(graph).run(values, watch, _MAX_STEPS)
     return list(found.values())
 
 
-def describe_causes(graph: Graph, undefined: Sequence[tuple[str, ...]]) -> list[str]:
+def describe_causes(graph: Graph, undefined: Sequence[Deed]) -> list[str]:
     """One sentence for a random op, and one for each of `undefined_behaviour`'s answers."""
+    nodes = ((name, node) for name, own in graph.functions.items() for node in own.node_def)
+    ops: list[tuple[str, str, str, Site | None]] = [(f, n.name, n.op, None) for f, n in nodes]
+    inside = (op for op in stablehlo_ops.ops_inside(graph) if is_random(op.type, stateless=True))
+    ops += [(op.function, op.node.name, op.type, op.site(graph)) for op in inside]
     random = [
-        f"{_describe(graph, name, node.name, node.op)} is random, and backends "
+        f"{_describe(graph, *op)} is random, and backends "
         "draw different numbers even from one seed. "
         "Pass the random values in as an argument."
-        for name, function in graph.functions.items()
-        for node in function.node_def
-        if is_random(node.op, stateless=True)
+        for op in ops
+        if is_random(op[2], stateless=True)
     ][:1]
     return random + [
-        f"{_describe(graph, *place)} {what}. The result of that is undefined."
-        for *place, what in undefined
+        f"{_describe(graph, *deed[:4])} {deed[4]}. The result of that is undefined."
+        for deed in undefined
     ]
 
 
 def _undefined(op: Op, inputs: list[Tensor]) -> str | None:
-    if op.type == "Cast" and op.input_types[0].is_floating and op.output_types[0].is_integer:
+    if isinstance(op, stablehlo_ops.StableHloOp) and (what := op.undefined(inputs)):
+        return what
+    if op.kind == "Cast" and op.input_types[0].is_floating and op.output_types[0].is_integer:
         target, whole = op.output_types[0], np.trunc(widen(to_array(inputs[0])))
         if not ((whole >= float(target.min)) & (whole < float(target.max + 1))).all():
             return f"casts NaN or an out-of-range value to {target.name}"

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import sys
 import threading
+import traceback
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,10 +20,11 @@ from tensorflow.python.framework import auto_control_deps_utils
 
 from lockstep.arrays import Array
 from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import arguments, files, keras_models
+from lockstep.model import arguments, files, jax_functions, keras_models, stablehlo_ops
 from lockstep.model.captures import Captures
 from lockstep.model.constants import lift_constants
 from lockstep.model.graph import Graph, Slot, canonical_functions
+from lockstep.model.jax_functions import Jitted, is_jitted
 from lockstep.model.runtime import cpu, error_text, keep_off_gpus
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
@@ -69,7 +73,7 @@ class Model:
         label = getattr(constructor, "__name__", repr(constructor))
         try:
             with _tracing, seeded(0), tf.device(cpu()):
-                root = constructor()
+                root = constructor if is_jitted(constructor) else constructor()
         except UsageError:
             raise
         except Exception as error:
@@ -86,12 +90,15 @@ class Model:
     ) -> Model:
         if keras_models.is_keras_model(root) and not _functions_of(root):
             root = keras_models.keras_module(root)
-        if not isinstance(root, tf.Module | tf.__internal__.tracking.Trackable):
+        functions = _functions_of(root)
+        is_jax = any(isinstance(function, Jitted) for function in functions.values())
+        if not (is_jax or isinstance(root, tf.Module | tf.__internal__.tracking.Trackable)):
             raise UsageError(
                 f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
-                "not a tf.Module. Derive the class from tf.Module."
+                "not a tf.Module. Derive the class from tf.Module"
+                + ", or give it functions that are wrapped in jax.jit" * _uses_jax()
+                + "."
             )
-        functions = _functions_of(root)
         for wanted in exported:
             if wanted not in functions:
                 raise UsageError(f"In the exported names of {name!r}: {_missing(root, wanted)}")
@@ -102,6 +109,10 @@ class Model:
     @classmethod
     def of(cls, module: Any) -> Model:
         """For a module that the user has built, a Keras model, or a function that returns one."""
+        if not isinstance(module, type) and _uses_jax() and jax_functions.functions_of(module):
+            keep_off_gpus()
+            name = "" if is_jitted(module) or type(module) is dict else type(module).__name__
+            return cls._around(name, module, (), "", seeds=False)
         if keras_models.is_keras_model(module) or isinstance(
             module, tf.__internal__.tracking.Trackable
         ):
@@ -112,6 +123,8 @@ class Model:
             raise UsageError(
                 f"Session takes a tf.Module or a Keras model, not a {type(module).__name__}. "
                 "For a model on disk, pass lockstep.load_model(path)."
+                + " JAX functions must be wrapped in jax.jit."
+                * _uses_jax()
             )
         return cls.build(getattr(module, "__name__", "module"), module, ())
 
@@ -124,13 +137,15 @@ class Model:
                 "module's functions use lockstep.Session, and for a file lockstep.check_model."
             )
         keep_off_gpus()
+        if is_jitted(function):
+            return cls("", None, {jax_functions.name_of(function): Jitted(function)}, seeds=False)
         name = getattr(function, "__name__", None) or getattr(function, "name", None)
         name = name.strip("<>") if isinstance(name, str) else type(function).__name__
         # Variables are named by their attributes of the object that the function belongs to.
         method = getattr(function, "python_function", function)
         root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
         if keras_models.is_keras_model(function):
-            model = function
+            model = keras_models.OnJax(function) if keras_models.is_on_jax(function) else function
             function = lambda *inputs: keras_models.call_keras(model, *inputs)  # noqa: E731
         elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
             function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
@@ -150,7 +165,9 @@ class Model:
     def served(self) -> list[str]:
         """The functions, less those of a model on disk that only wrap another or train it."""
         hidden = files.opened_of(self._root).by_name_only
-        return [name for name in self.functions if name not in hidden]
+        return [name for name in self.functions if name not in hidden][
+            : is_jitted(self._root) or None
+        ]
 
     def source_of(self, function: str) -> Source | None:
         return files.opened_of(self._root).source_of(function)
@@ -169,6 +186,9 @@ class Model:
         self.require(function)
         label = self._label(function)
         with _tracing, tf.device(cpu()):
+            if isinstance(target := self.functions[function], Jitted):
+                graph_of = functools.partial(self.graph_of, function)
+                return Binding(*target.bind(label, args, kwargs, graph_of))
             concrete = self.fixed_signature(function)
             try:
                 args, kwargs = tf.nest.map_structure(
@@ -210,7 +230,7 @@ class Model:
             target = self.functions[function]
             if isinstance(target, tf.types.experimental.ConcreteFunction):
                 self._fixed[function] = target
-            elif target.input_signature is not None:
+            elif not isinstance(target, Jitted) and target.input_signature is not None:
                 self._fixed[function] = self._trace(function, (), {})
             else:
                 self._fixed[function] = None
@@ -230,13 +250,16 @@ class Model:
                 f"TensorFlow cannot trace {self._label(function)}{raised_at(error)}: "
                 f"{error_text(error)}"
                 + (" A variable is passed by value." if "attribute 'assign" in str(error) else "")
+                + " If it is JAX code, wrap it in jax.jit." * _passed_through_jax(error)
             ) from None
 
     def graph_of(self, function: str, concrete: Any) -> Graph:
         key = function, id(concrete)
         if key not in self._graphs:
             # The trace is kept so that its id is never reused.
-            self._graphs[key] = concrete, self._new_graph(function, concrete)
+            graph = self._new_graph(function, concrete)
+            stablehlo_ops.refuse_unrunnable(graph, graph.name)
+            self._graphs[key] = concrete, graph
         return self._graphs[key][1]
 
     def _new_graph(self, function: str, concrete: Any) -> Graph:
@@ -294,10 +317,23 @@ def _functions_of(root: Any) -> dict[str, Any]:
         if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
         and not (name in _KERAS_OWN and keras_models.is_keras_model(root))
     ]
-    return {name: getattr(root, name) for name in names}
+    functions = {name: getattr(root, name) for name in names}
+    is_plain = _uses_jax() and not keras_models.is_keras_model(root)
+    return {**functions, **jax_functions.functions_of(root)} if is_plain else functions
+
+
+def _uses_jax() -> bool:
+    return "jax" in sys.modules
+
+
+def _passed_through_jax(error: Exception) -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    told = "jax" in str(error).lower() or any(f"{os.sep}jax{os.sep}" in file for file in files)
+    return _uses_jax() and told
 
 
 def _missing(root: Any, name: str) -> str:
     if inspect.isfunction(inspect.getattr_static(root, name, None)):
-        return f"{name!r} is a plain method. Decorate it with @tf.function."
+        decorators = "@tf.function" + ", or with @jax.jit" * _uses_jax()
+        return f"{name!r} is a plain method. Decorate it with {decorators}."
     return unknown("function", name, _functions_of(root))

@@ -1,4 +1,8 @@
-"""Reads and repairs the StableHLO that TensorFlow exports, and runs it on XLA."""
+"""Reads and repairs the StableHLO that TensorFlow exports, and runs it on XLA.
+
+It works on the text, in the one layout that TensorFlow prints. MLIR's bindings come with jaxlib,
+which a user of TensorFlow alone does not have, and IREE's cannot parse the ops that need repair.
+"""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +13,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep.arrays import Array, Spec
 from lockstep.model.runtime import cpu, to_array, to_tensor
+from lockstep.model.stablehlo_ops import CALLING_CONVENTION
 
 _DTYPES = {
     "i1": "bool",
@@ -46,12 +51,22 @@ class ExportedModule:
         return any(int(n) < len(self.parameters) for n in re.findall(r"%arg(\d+)", body))
 
 
-def parse(text: str) -> ExportedModule:
+def _types(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
     header = _MAIN.search(text)
     assert header, "TensorFlow's export has no main function"
     inputs, _, outputs = header.group().partition(") -> ")
-    parameters = tuple(re.findall(rf"%arg\d+: ({_TENSOR})", inputs))
-    results = tuple(re.findall(_TENSOR, outputs))
+    return tuple(re.findall(rf"%arg\d+: ({_TENSOR})", inputs)), tuple(re.findall(_TENSOR, outputs))
+
+
+def with_plain_header(text: str) -> str:
+    """With no attribute and no location on the parameters and results of `main`."""
+    parameters, results = _types(text)
+    typed = ", ".join(f"%arg{index}: {type_}" for index, type_ in enumerate(parameters))
+    return _MAIN.sub(f"  func.func @main({typed}) -> ({', '.join(results)}) {{", text, 1)
+
+
+def parse(text: str) -> ExportedModule:
+    parameters, results = _types(text)
     attributes = re.search(r"^module .*\{$", text, re.MULTILINE)
     assert attributes, "TensorFlow's export has no module"
     aliases = {
@@ -61,10 +76,7 @@ def parse(text: str) -> ExportedModule:
             attributes.group(),
         )
     }
-    typed = ", ".join(f"%arg{index}: {type_}" for index, type_ in enumerate(parameters))
-    signature = f"  func.func @main({typed}) -> ({', '.join(results)}) {{"
-    text = text[: header.start()] + signature + text[header.end() :]
-    text = text.replace(attributes.group(), "module @module {", 1)
+    text = with_plain_header(text).replace(attributes.group(), "module @module {", 1)
     return ExportedModule(_number_symbols(_repair(text)), parameters, results, aliases)
 
 
@@ -103,9 +115,6 @@ def read_type(type_: str) -> tuple[str, tuple[int | None, ...]]:
     return _DTYPES.get(match[2]) or _PREFIXES[kind] + match[2][len(kind) :], shape
 
 
-_CALLING_CONVENTION = 9
-
-
 def run_on_xla(
     _: object, text: str, inputs: Sequence[Array], outputs: Sequence[Spec]
 ) -> list[Array]:
@@ -114,7 +123,7 @@ def run_on_xla(
     def call(*args: object) -> object:
         return xla.call_module(
             args,
-            version=_CALLING_CONVENTION,
+            version=CALLING_CONVENTION,
             module=text,
             Tout=[tf.as_dtype(spec.dtype) for spec in outputs],
             Sout=[spec.shape for spec in outputs],

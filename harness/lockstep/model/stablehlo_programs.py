@@ -1,0 +1,88 @@
+"""Makes a whole StableHLO program a TensorFlow function of one `XlaCallModule` op."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework import node_def_pb2
+
+from lockstep import stablehlo
+from lockstep.errors import UsageError
+from lockstep.model import stablehlo_ops
+from lockstep.model.saved_models import Opened
+from lockstep.model_source import start_of
+from lockstep.stablehlo import BYTECODE, Unreadable
+from lockstep.textfile import read_text
+
+MAX_BYTES = 900 << 20
+"""As text a program takes twice the room of its bytecode, and a graph must stay below 2 GiB."""
+
+_SUFFIXES = ".mlir", ".mlirbc", ".stablehlo"
+
+_REFINES_ANY_SHAPES = 7
+"""In later calling conventions, TensorFlow sets open dimensions only where JAX marked them."""
+
+
+def is_program(path: Path) -> bool:
+    is_named = path.suffix.lower() in _SUFFIXES
+    return path.is_file() and (is_named or start_of(path).startswith(BYTECODE))
+
+
+def read_program(path: Path) -> Opened:
+    """Its `main`, or else each of its public functions."""
+    if not stablehlo.is_installed():
+        raise UsageError(f"{path} is a StableHLO program, which needs {stablehlo.INSTALL}")
+    from lockstep.stablehlo import modules
+
+    if path.stat().st_size > MAX_BYTES:
+        raise UsageError(
+            f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Make its weights arguments."
+        )
+    is_bytecode = start_of(path).startswith(BYTECODE)
+    data = path.read_bytes() if is_bytecode else read_text(path, MAX_BYTES).encode()
+    file = str(path.absolute())
+    try:
+        module = modules.read(data, file)
+        if not (names := modules.entry_points(module)):
+            raise Unreadable("It has no public function. Give it a func.func called main.")
+        functions = {
+            name: as_function(data, file, name, module if name == names[0] else None)
+            for name in names
+        }
+    except Unreadable as error:
+        raise UsageError(f"Cannot load {path}. {error}") from None
+    return Opened(None, functions)
+
+
+def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = None) -> Any:
+    """A concrete function of the program's flat arguments. `parsed` may be changed."""
+    from lockstep.stablehlo import modules
+
+    module = modules.read(data, file) if parsed is None else parsed
+    modules.refuse_other_dialects(module)
+    arguments, results = modules.signature(module, entry)
+    changes = ["its sharding annotations removed"] * modules.remove_sharding(module)
+    if entry != "main":
+        modules.make_main(module, entry)
+        changes.append(f"@{entry} renamed to @main")
+    # TensorFlow has another MLIR than jaxlib, and only a portable artifact is the same in both.
+    if changes or (data.startswith(BYTECODE) and not stablehlo.target_version(data)):
+        data = modules.text_of(module).encode()
+    node = node_def_pb2.NodeDef()
+    stablehlo_ops.make_module_node(node, data, arguments, results)
+    node.attr[stablehlo_ops.FILE].s = file.encode(errors="surrogateescape")
+    node.attr[stablehlo_ops.CHANGES].s = ", and ".join(changes).encode()
+    if modules.is_dynamic(module):
+        node.attr["version"].i = _REFINES_ANY_SHAPES
+
+    def call(*inputs: Any) -> Sequence[Any] | Any:
+        graph = tf.compat.v1.get_default_graph()
+        outputs = graph.create_op(node.op, list(inputs), attrs=dict(node.attr)).outputs
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    # TensorFlow takes only plain names for arguments, so the program's are set afterwards.
+    specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in arguments]
+    function = tf.function(call, autograph=False).get_concrete_function(*specs)
+    function._arg_keywords = [spec.name for spec in arguments]
+    return function
