@@ -1,6 +1,6 @@
 """A backend with planted faults: IREE's native CPU code, wrong in one chosen way.
 
-A fault in the program belongs to one TensorFlow op, wherever that op is compiled. The benchmark
+A fault in the program belongs to one op, wherever that op is compiled. The benchmark
 says which op in the function's name: `f@{"a dropped mask": "SelectV2"}`.
 """
 
@@ -48,6 +48,30 @@ def edit_op(text, op, edit):
         if edited := edit(lines[number]):
             return "\n".join([*lines[:number], edited, *lines[number + 1 :], ""])
     return None
+
+
+PLANTED = "planted"
+
+
+def with_op_marked(program, op):
+    """For a program from JAX: the same program, with `PLANTED` as the location of this op.
+
+    The ops of a slice have their names as locations. Any other op has JAX's own location.
+    """
+    from jaxlib.mlir import ir
+
+    from lockstep.stablehlo import modules
+    from lockstep.stablehlo.program import main_of
+
+    module = modules.read(program.stablehlo.encode())
+    main = main_of(module)
+    in_slice = set(main.instructions) if "module @module" in program.template else ()
+    with modules.editing(module):
+        for own in main.every_instruction():
+            place = own.operation.location
+            if (getattr(place, "name_str", "") if own in in_slice else own.name) == op:
+                own.operation.location = ir.Location.name(PLANTED)
+    return dataclasses.replace(program, template=modules.text_of(module), weights={})
 
 
 def _after(line, make):
@@ -167,13 +191,15 @@ FAULTS = [*IN_AN_OP, *IN_THE_RESULTS]
 
 
 class Faulty(LlvmCpu):
-    defaults = {**LlvmCpu.defaults, "fault": ""}  # noqa: RUF012
+    defaults = {**LlvmCpu.defaults, "fault": "", "from_jax": False}  # noqa: RUF012
 
     def compile(self, program):
         fault = self.options["fault"]
         if fault in IN_THE_RESULTS:
             return _Tampered(super().compile(program), IN_THE_RESULTS[fault], program)
         op = json.loads(program.name.partition("@")[2] or "{}").get(fault)
+        if op and self.options["from_jax"]:
+            program, op = with_op_marked(program, op), PLANTED
         text = op and edit_op(program.template, op, IN_AN_OP[fault][1])
         return super().compile(dataclasses.replace(program, template=text or program.template))
 

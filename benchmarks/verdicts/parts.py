@@ -1,6 +1,8 @@
 """What both sets of programs are built from."""
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from lockstep.model.op_recording import Inside
+from lockstep.model.stablehlo_ops import ops_inside
 
 F16, BF16, F32, F64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 MIXED = "mixed"
@@ -29,10 +32,11 @@ class Program:
     """It has a discrete output, or a decision inside."""
     calls: int = 1
     """A stateful program is called several times, and every call is judged."""
+    wrap: Callable = functools.partial(tf.function, autograph=False)
 
     def module(self):
         module = tf.Module()
-        module.f = tf.function(self.build(), autograph=False)
+        module.f = self.wrap(self.build())
         return module
 
 
@@ -43,6 +47,16 @@ def every_step(trace, turns):
         if step.op.kind == "While":
             for body in itertools.islice(Inside(trace, step), 1, 2 * turns, 2):
                 yield from every_step(body, turns)
+
+
+def places_for_faults(graph):
+    """The name and the kind of each op. Of StableHLO's, those in no function that is called twice."""
+    inside = list(ops_inside(graph))
+    uses = Counter(op.instruction.operation for op in inside)
+    names = Counter(op.node.name for op in inside)
+    once = (op for op in inside if uses[op.instruction.operation] == names[op.node.name] == 1)
+    nodes = (node for function in graph.functions.values() for node in function.node_def)
+    return [*((node.name, node.op) for node in nodes), *((op.node.name, op.kind) for op in once)]
 
 
 def normal(*shapes, scale=1.0, mean=0.0):

@@ -3,6 +3,7 @@
     python benchmarks/verdicts/run.py                 the programs that the referee is tuned on
     python benchmarks/verdicts/run.py --held_out      the others
     python benchmarks/verdicts/run.py --sample=12     a seeded sample, as CI runs it
+    python benchmarks/verdicts/run.py --jax           programs in JAX; also with --held_out
 
 With --audit, each program's first call is also judged op by op.
 
@@ -25,7 +26,7 @@ import held_out
 import numpy as np
 import programs
 from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
-from parts import every_step
+from parts import every_step, places_for_faults
 
 from lockstep.backends import client
 from lockstep.backends.registry import BackendSpec
@@ -139,10 +140,9 @@ def audited(comparison, backend, op):
 
 def plant(graph, draw):
     """The faults that fit this graph, and for each fault in an op, which op."""
-    nodes = [node for function in graph.functions.values() for node in function.node_def]
-    places = {}
+    ops, places = places_for_faults(graph), {}
     for fault, (types, _) in IN_AN_OP.items():
-        if names := [node.name for node in nodes if node.op in types]:
+        if names := [name for name, kind in ops if kind in types]:
             places[fault] = names[-1] if fault == "a dropped mask" else draw.choice(names)
     has_integers = any(a.type not in (1, 2, 14, 19) for a in graph.main.signature.output_arg)
     needs = {STALE: graph.written, WRONG_INDEX: has_integers}
@@ -152,16 +152,27 @@ def plant(graph, draw):
     return [*special, *usual], places
 
 
+def programs_of(options):
+    if not options.jax:
+        return (held_out if options.held_out else programs).PROGRAMS
+    import in_jax
+
+    return in_jax.HELD_OUT if options.held_out else in_jax.PROGRAMS
+
+
 def measure(job):
     """A row for each honest backend and each planted fault of one program, on each seed."""
     index, options = job
-    program = (held_out if options.held_out else programs).PROGRAMS[index]
+    program = programs_of(options)[index]
     client.MAX_WORKERS = 2 * len(FAULTS)
     tensorflow_worker.start_server()
     settings = resolve()
     factory = f"{Path(__file__).absolute().with_name('faults.py')}:Faulty"
     faulty = {
-        f: BackendSpec(f, factory).with_settings(settings).with_options(fault=f) for f in FAULTS
+        f: BackendSpec(f, factory)
+        .with_settings(settings)
+        .with_options(fault=f, from_jax=options.jax)
+        for f in FAULTS
     }
     model = Model.build("program", program.module, ())
     graph = model.bind("f", program.inputs(np.random.default_rng(0)), {}).graph
@@ -265,6 +276,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="", help="A regex that picks programs.")
     parser.add_argument("--held_out", action="store_true")
+    parser.add_argument("--jax", action="store_true")
     parser.add_argument("--audit", action="store_true", help="Also measure what --audit adds.")
     parser.add_argument("--sample", type=int)
     parser.add_argument("--seeds", type=int, default=3)
@@ -272,7 +284,7 @@ def main():
     parser.add_argument("--backends", type=lambda text: text.split(","), default=HONEST)
     parser.add_argument("--rows", type=Path, help="Write every run to this file, as JSON lines.")
     options = parser.parse_args()
-    every = (held_out if options.held_out else programs).PROGRAMS
+    every = programs_of(options)
     picked = [n for n, program in enumerate(every) if re.search(options.pattern, program.name)]
     picked = sorted(random.Random(0).sample(picked, options.sample)) if options.sample else picked
     rows = []

@@ -155,6 +155,9 @@ class OnnxRuntime(Backend):
             # tf2onnx would freeze each variable at its saved value, without a word.
             summary = "ONNX has no variables, and this function updates one or uses an updated one."
             raise StageError(Stage.COMPILE, summary)
+        if any(node.op == "XlaCallModule" for node in nodes):
+            summary = "tf2onnx cannot convert StableHLO, which is what a model from JAX holds."
+            raise StageError(Stage.COMPILE, summary)
         pairs = zip(_numbered("input", program.inputs), program.inputs, strict=True)
         signature = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in pairs]
         function = tf.function(lambda *inputs: loaded.call(*inputs), autograph=False)
