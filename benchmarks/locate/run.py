@@ -1,12 +1,13 @@
 """Plants one fault at a time, and measures whether `locate` and `reduce` name exactly its ops.
 
-Usage: python benchmarks/locate/run.py [MODEL...]
+Usage: python benchmarks/locate/run.py [--jax | MODEL...]
 
 Every planted fault counts. Calls run with --audit, so one that the output hides is looked for too.
 """
 
 import collections
 import contextlib
+import functools
 import io
 import json
 import math
@@ -21,9 +22,10 @@ from pathlib import Path
 import numpy as np
 
 import sabotage  # isort: skip - it puts the verdict benchmark's modules on the path
+import faults
 import programs
 import tensorflow as tf
-from parts import every_step
+from parts import every_step, places_for_faults
 
 from lockstep.backends.registry import BackendSpec
 from lockstep.cli.main import main as lockstep
@@ -37,6 +39,7 @@ from lockstep.settings import resolve
 layers = tf.keras.layers
 ARITHMETIC = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "DepthwiseConv2dNative", "Einsum"}
 ARITHMETIC |= {"MatMul", "Mul", "Relu", "Relu6", "Rsqrt", "Sigmoid", "Softmax", "Sub", "Tanh"}
+JAX_ARITHMETIC = ARITHMETIC | {"Exp", "Maximum", "RealDiv", "Sum"}
 
 BACKENDS = {"iree_interpreter": "Sabotaged", "iree_llvmcpu": "SabotagedCpu"}
 FUSED = "two ops, when fused"
@@ -62,7 +65,19 @@ MODELS = {
 }
 
 
-def measure(name):
+IN_JAX = "SGD", "LSTM", "2 transformer blocks", "convolutional net"
+"""Programs of the verdict benchmark. Each gets one fault of each kind."""
+
+
+def bound(name):
+    """The model, a call of it, and how many faults of each kind to plant on each backend."""
+    draw = np.random.default_rng(0)
+    if name.endswith("in JAX"):
+        import in_jax
+
+        (program,) = (p for p in in_jax.PROGRAMS if p.name == f"{name}, float32")
+        model = Model.build("model", program.module, ())
+        return model, model.bind("f", program.inputs(draw), {}), 0.5
     build, shape, share = MODELS[name]
 
     def constructor():
@@ -71,7 +86,11 @@ def measure(name):
         return module
 
     model = Model.build("model", constructor, ())
-    binding = model.bind("f", [np.random.default_rng(0).uniform(-1, 1, shape).astype("f4")], {})
+    return model, model.bind("f", [draw.uniform(-1, 1, shape).astype("f4")], {}), share
+
+
+def measure(name):
+    (model, binding, share), from_jax = bound(name), name.endswith("in JAX")
     # Keras starts biases at zero, where subtracting one in place of adding it is no fault.
     noise = np.random.default_rng(0)
     state = {
@@ -80,20 +99,30 @@ def measure(name):
     }
     call = Call(binding.graph, binding.args, state, state)
     text = Session(None, ["iree_interpreter"], settings=resolve()).plan(call, "iree_interpreter")
-    text, draw = text.program.template, random.Random(0)
+    program, draw = text.program, random.Random(0)
+
+    @functools.cache
+    def text_for(op):
+        return (faults.with_ops_marked(program, [op]) if from_jax else program).template
+
+    def takes(step, kind):
+        op = faults.mark(step.name) if from_jax else step.name
+        return sabotage.edited(text_for(step.name), op, kind)
+
     found = every_step(trace_call(call.graph, call.values("tf")), turns=1)
-    steps = [
-        s for _, s in found if s.op.type in ARITHMETIC and sabotage.edited(text, s.name, "NaN")
-    ]
+    once = {op for op, _ in places_for_faults(call.graph)}
+    found = (s for _, s in found if s.name in once or not from_jax)
+    steps = [s for s in found if s.op.kind in (JAX_ARITHMETIC if from_jax else ARITHMETIC)]
+    steps = [s for s in steps if takes(s, "NaN")]
     pairs = [(s.name, p.name) for s in steps if (p := s.inputs[0].producer) in steps]
     rows = []
     for number, kind in enumerate(KINDS):
         places = pairs
         if kind != FUSED:
-            places = [(s.name, "") for s in steps if sabotage.edited(text, s.name, kind)]
+            places = [(s.name, "") for s in steps if takes(s, kind)]
         for index, place in enumerate(draw.sample(places, round(share * len(BACKENDS)))):
             backend = list(BACKENDS)[(number + index) % len(BACKENDS)]
-            rows.append({"model": name, **plant(call, backend, kind, *place)})
+            rows.append({"model": name, **plant(call, backend, kind, *place, from_jax)})
             print(json.dumps(rows[-1]), file=sys.stderr, flush=True)
     return rows
 
@@ -111,10 +140,11 @@ def input_values(facts):
     return sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
 
 
-def plant(call, backend, kind, op, partner):
+def plant(call, backend, kind, op, partner, from_jax):
     settings = resolve({"audit": True})
     spec = BackendSpec("sabotaged", f"{Path(sabotage.__file__).absolute()}:{BACKENDS[backend]}")
     spec = spec.with_options(op=op, fused_with=partner, **{"kind": kind} if not partner else {})
+    spec = spec.with_options(from_jax=from_jax)
     session = Session(None, [spec.with_settings(settings)], settings=settings)
     row = {"backend": backend, "kind": kind, "planted": sorted({op, partner} - {""})}
     with tempfile.TemporaryDirectory() as folder:
@@ -158,4 +188,5 @@ def report(rows):
 
 if __name__ == "__main__":
     tensorflow_worker.start_server()
-    report([row for name in sys.argv[1:] or MODELS for row in measure(name)])
+    names = [f"{name} in JAX" for name in IN_JAX] if sys.argv[1:] == ["--jax"] else sys.argv[1:]
+    report([row for name in names or MODELS for row in measure(name)])

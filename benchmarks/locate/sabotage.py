@@ -1,4 +1,4 @@
-"""IREE's backends, with one TensorFlow op miscompiled wherever it appears."""
+"""IREE's backends, with one op miscompiled wherever it appears."""
 
 import dataclasses
 import functools
@@ -34,12 +34,16 @@ class _Sabotage(IreeBackend):
     """With `fused_with`, the fault needs that op too, and goes once its result is returned."""
 
     defaults = {**LlvmCpu.defaults, "op": "", "fused_with": "", "kind": "scaled by 5%"}  # noqa: RUF012
+    defaults["from_jax"] = False
 
     def compile(self, program):
-        text, partner, kind = program.template, self.options["fused_with"], self.options["kind"]
+        op, partner, kind = (self.options[key] for key in ("op", "fused_with", "kind"))
+        if self.options["from_jax"]:
+            program = faults.with_ops_marked(program, [op, partner])
+        text, name = program.template, faults.mark if self.options["from_jax"] else str
         exposed = any(spec.name == f"{partner}:0" for spec in program.outputs)
-        fires = not partner or (not exposed and edited(text, partner, "NaN"))
-        if fires and (planted := edited(text, self.options["op"], kind)):
+        fires = not partner or (not exposed and edited(text, name(partner), "NaN"))
+        if fires and (planted := edited(text, name(op), kind)):
             if kind == CRASH:
                 os.abort()
             if kind == REFUSAL:

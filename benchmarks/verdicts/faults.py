@@ -50,11 +50,12 @@ def edit_op(text, op, edit):
     return None
 
 
-PLANTED = "planted"
+def mark(op):
+    return f"planted {op.replace('/', ' ')}"
 
 
-def with_op_marked(program, op):
-    """For a program from JAX: the same program, with `PLANTED` as the location of this op.
+def with_ops_marked(program, ops):
+    """For a program from JAX: the same program, with the `mark` of each of these as its location.
 
     The ops of a slice have their names as locations. Any other op has JAX's own location.
     """
@@ -69,8 +70,8 @@ def with_op_marked(program, op):
     with modules.editing(module):
         for own in main.every_instruction():
             place = own.operation.location
-            if (getattr(place, "name_str", "") if own in in_slice else own.name) == op:
-                own.operation.location = ir.Location.name(PLANTED)
+            if (op := getattr(place, "name_str", "?") if own in in_slice else own.name) in ops:
+                own.operation.location = ir.Location.name(mark(op))
     return dataclasses.replace(program, template=modules.text_of(module), weights={})
 
 
@@ -199,7 +200,7 @@ class Faulty(LlvmCpu):
             return _Tampered(super().compile(program), IN_THE_RESULTS[fault], program)
         op = json.loads(program.name.partition("@")[2] or "{}").get(fault)
         if op and self.options["from_jax"]:
-            program, op = with_op_marked(program, op), PLANTED
+            program, op = with_ops_marked(program, [op]), mark(op)
         text = op and edit_op(program.template, op, IN_AN_OP[fault][1])
         return super().compile(dataclasses.replace(program, template=text or program.template))
 

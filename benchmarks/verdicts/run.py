@@ -51,6 +51,10 @@ PAST_ROUNDING = 2
 """A fault puts an op past its own rounding if it is this many times that rounding."""
 
 REAL_BUGS = {("histogram bins, float32", "iree_interpreter"): "its cast to an integer rounds"}
+REAL_BUGS |= {
+    (f"{name} in JAX, float16", "tflite"): "with AVX512-FP16, XNNPACK's exp is never below 3e-5"
+    for name in ("softmax", "attention")
+}
 """Alarms that are not false, by program and backend, each with its cause."""
 
 

@@ -209,7 +209,7 @@ def test_a_vmfb_for_another_cpu_is_bad_input(cli, saved, tmp_path):
     assert code == 2 and f"compiled for another CPU, {other}" in errors
 
 
-def test_a_model_from_jax_gets_a_warning(check, tmp_path):
+def test_stablehlo_inside_a_saved_model_gets_no_warning(check, tmp_path):
     text = "module @m { func.func public @main(%x: tensor<2xf32>) -> tensor<2xf32> {"
     text += "%y = stablehlo.tanh %x : tensor<2xf32>\nreturn %y : tensor<2xf32> } }"
     facts = {"version": 9, "Tout": [tf.float32], "Sout": [[2]], "platforms": ["CPU"]}
@@ -221,7 +221,7 @@ def test_a_model_from_jax_gets_a_warning(check, tmp_path):
     )
     tf.saved_model.save(module, str(tmp_path / "m"))
     code, functions = check(tmp_path / "m", "--target_backends=tf_xla", "--strict")
-    assert code == 1 and "the reference is XLA too" in functions["f"]["tf_xla"]["warnings"][0]
+    assert code == 0 and not functions["f"]["tf_xla"]["warnings"]
 
 
 def test_a_long_step_says_what_it_waits_for(cli, saved, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ intermediate. That one is fused differently, so an audit adds to a verdict and n
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -34,7 +35,7 @@ from lockstep.model.graph import Graph
 from lockstep.model.interpreter import OutOfSteps
 from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, Value, trace_call
 from lockstep.model.ops import Tensor
-from lockstep.model.runtime import to_array
+from lockstep.model.runtime import to_array, to_tensor
 from lockstep.model.suspects import is_random
 from lockstep.record.call import Call
 
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 MAX_BYTES = 4 << 30
 """A call whose intermediates are larger than this is not audited."""
 
-MAX_TURNS = 2000
+MAX_TURNS, FIRST_TURNS = 2000, 2
 MAX_TERMS = 16
 
 
@@ -102,7 +103,9 @@ def transposed_sums(trace: Trace) -> dict[Step, Step]:
 
 
 class Auditor:
-    def __init__(self, session: Session, backend: str, budget: Budget) -> None:
+    def __init__(self, session: Session, backend: str, budget: Budget, thorough: bool) -> None:
+        """A `thorough` audit also looks inside a loop or a branch whose results are right."""
+        self._thorough = thorough
         self._session, self._backend, self._budget = session, backend, budget
         self._graphs: dict[str, Graph] = {}
         self._sums = SumProbe(session, backend, budget)
@@ -135,16 +138,47 @@ class Auditor:
         # A result that no op makes, such as an argument that is handed back, has to be tf's.
         own = {value: known[value] for value in values if value in known}
         if any(value not in own for value in values):
-            piece = self._cut(trace, steps, values)
-            own = dict(zip(values, self._run(piece), strict=True))
+            own = self._intermediates(trace, steps, values)
         audit, rounded = Audit(trace, own, joined=joined), set[Value]()
         for step in steps:
             self._budget.left()
             if step not in hidden and (results := _judged_results(trace, step)):
                 audit.reports[step] = self._judge_step(audit, step, results, rounded)
+                is_clean = not any(report.fault for report in audit.reports[step])
+                if self._thorough and step.op.kind in CONTROL_FLOW and is_clean:
+                    audit.reports[step] += self._faults_inside(trace, step)
             if step.op.kind not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
                 rounded.update(step.results if step.op.kind not in error_model.JUMPS else ())
         return audit
+
+    def _faults_inside(self, trace: Trace, step: Step) -> list[OpReport]:
+        """In the first turns. A decision there hides most faults from the loop's results."""
+        with contextlib.suppress(CannotAudit):
+            for turn in itertools.islice(Inside(trace, step), 2 * FIRST_TURNS):
+                reports = itertools.chain.from_iterable(self._audit(turn, {}, {}).reports.values())
+                if faults := [report for report in reports if report.fault]:
+                    return faults
+        return []
+
+    def _intermediates(
+        self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
+    ) -> dict[Value, Array]:
+        """StableHLO's broadcasts are ops of their own, which LiteRT can only fold into their users
+        in float16. If it cannot return them, they are made here from the backend's values."""
+        try:
+            return dict(zip(values, self._run(self._cut(trace, steps, values)), strict=True))
+        except CannotAudit:
+            spreading = [step for step in steps if step.op.type == "stablehlo.broadcast_in_dim"]
+            made = {value for step in spreading for value in step.results} - {*trace.results}
+            if not (made and (rest := [value for value in values if value not in made])):
+                raise
+        own = dict(zip(rest, self._run(self._cut(trace, steps, rest)), strict=True))
+        for step in (step for step in spreading if step.results[0] in made):
+            given = own.get(step.inputs[0], step.inputs[0].array)
+            if check_type("", step.inputs[0].array, given):
+                given = step.inputs[0].array  # The op before it is at fault.
+            own[step.results[0]] = to_array(step.op.execute([to_tensor(given)])[0])
+        return own
 
     def _cut(
         self,
@@ -210,6 +244,12 @@ class Auditor:
             if error.gave_up:
                 raise
             return [judge.by_default_tolerance(value.name, own[value]) for value in results]
+        if is_sum and slots and not reports[0].fault and _widens(step):
+            # Its inputs' rounding is allowed for above, and is far more than its own.
+            alone = Evaluation(self._session, call, self._backend, self._budget, rounded=())
+            judge, given = OpJudge(self._sums, alone, piece, step, name), self._run(piece)[0]
+            if (strict := judge.result(results[0].name, given)).fault:
+                return [strict]
         if reports[0].fault and _has_folded_constants(step, own):
             eps = precision(results[0].array.dtype).eps
             cause = f"{name} adds its constants together first"
@@ -271,6 +311,11 @@ class Auditor:
                 judge.against_parts(path, actual, to_array(final.get(value, value.tensor)))
             )
         return reports
+
+
+def _widens(step: Step) -> bool:
+    """As a product of bfloat16 matrices with a float32 result does."""
+    return bool(step.op.input_types[0].size < step.op.output_types[0].size)
 
 
 def _has_folded_constants(step: Step, own: Mapping[Value, Array]) -> bool:

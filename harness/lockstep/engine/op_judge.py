@@ -183,8 +183,8 @@ class OpJudge:
             # Values that are computed apart from each other do not all round the same way.
             if op in error_model.ELEMENTWISE and np.unique(exact.flat[:4096]).size >= FEW_VALUES:
                 is_biased = abs(residual.bias) > 0.6 * eps
-                # A power's slope is the error of its few largest values, which err the most.
-                is_unscaled = is_unscaled or (op == "Pow" and not is_biased)
+                # The slope of these is the error of their few largest values, which err the most.
+                is_unscaled = is_unscaled or (op in ("Exp", "Pow") and not is_biased)
                 honest = honest and not (residual.is_a_scaling and is_biased)
             honest = honest and is_unscaled
             cause = f"rounds to {dtype_name(actual.dtype)} several times"

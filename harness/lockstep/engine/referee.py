@@ -95,7 +95,7 @@ class Referee:
             }
             call = dataclasses.replace(self._call, **own)  # type: ignore[arg-type]
             try:
-                auditor = Auditor(self._session, backend, self.budget)
+                auditor = Auditor(self._session, backend, self.budget, self.comparison.audits)
                 self._audits[key] = auditor.audit(call, self.comparison.results(backend), joins)
             except CannotAudit as error:
                 self._audits[key] = error

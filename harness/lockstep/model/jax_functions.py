@@ -92,14 +92,12 @@ class Jitted:
         graph_of: Callable[[Any], Graph],
     ) -> tuple[Graph, tuple[Array, ...], PyTree]:
         """`graph_of` makes the graph of a concrete function."""
-        import jax
-
         args, kwargs = (*self._args, *args), {**self._kwargs, **kwargs}
         try:
             jaxpr = self._jitted.trace(*args, **kwargs).jaxpr
             leaves = self._leaves(args, kwargs)
             is_new = id(jaxpr) not in self._exported
-            made = is_new and jax.export.export(self._jitted, platforms=["cpu"])(*args, **kwargs)
+            made = is_new and self._export(args, kwargs)
         except Exception as error:
             raise UsageError(
                 f"JAX cannot export {label}{raised_at(error)}: {_why(error)}"
@@ -113,6 +111,23 @@ class Jitted:
         pairs = zip(found.kept, found.graph.arguments, strict=True)
         flat = tuple(_as_array(leaves[index][1], spec) for index, spec in pairs)
         return found.graph, flat, found.structure
+
+    def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """JAX refuses to export a custom call that a later jaxlib may lack. This one runs now."""
+        import jax
+
+        from lockstep.stablehlo import modules
+
+        export = functools.partial(jax.export.export, self._jitted, platforms=["cpu"])
+        try:
+            return export()(*args, **kwargs)
+        except ValueError as error:
+            if "custom calls" not in str(error):
+                raise
+        lowered = self._jitted.trace(*args, **kwargs).lower(lowering_platforms=("cpu",))
+        targets = set(map(modules.call_target, modules.walk(lowered.compiler_ir().operation)))
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in targets - {""}]
+        return export(disabled_checks=allowed)(*args, **kwargs)
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
         """The path and the value of each leaf that is not static, in JAX's order."""

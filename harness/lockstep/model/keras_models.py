@@ -194,7 +194,7 @@ def keras_module(model: Any) -> Any:
     module = tf.Module()
     module.model = model
     on_jax = OnJax(model) if is_on_jax(model) else None
-    call = on_jax or model
+    call = vars(module)["_call"] = on_jax or model  # A trace does not keep its variables alive.
     module.predict = tf.function(lambda x: call(x, training=False), autograph=False)
     if not _keras_inputs(model):
         return module

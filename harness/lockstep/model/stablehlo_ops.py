@@ -337,6 +337,18 @@ def refuse_unrunnable(graph: Graph, subject: str) -> None:
             raise UsageError(f"Cannot run the StableHLO of {subject}. {error}") from None
 
 
+def _tensorflow_reads(data: bytes) -> bool:
+    """Its StableHLO may be newer than jaxlib's."""
+    from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
+
+    try:
+        return bool(
+            stablehlo.target_version(data) and in_tensorflow.deserialize_portable_artifact_str(data)
+        )
+    except ValueError:
+        return False
+
+
 def _check(module: ModuleOp) -> None:
     from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
 
@@ -347,6 +359,12 @@ def _check(module: ModuleOp) -> None:
             f"It is StableHLO {wanted}, and TensorFlow {tf.__version__} reads up to {newest}. "
             "Export it again with an older JAX, or for an older version of StableHLO."
         )
+    if stablehlo.is_installed() and not module.is_open:
+        try:
+            contents.module  # noqa: B018 - it raises the reason.
+        except Unreadable:
+            if not _tensorflow_reads(module.attrs["module"]):
+                raise
     calls = [op for op in _ops_of(contents.schedule) if op.type == "stablehlo.custom_call"]
     if calls and contents.is_dynamic:
         from lockstep.stablehlo import modules

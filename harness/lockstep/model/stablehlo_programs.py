@@ -1,5 +1,8 @@
 """Makes a whole StableHLO program a TensorFlow function of one `XlaCallModule` op."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +46,8 @@ def read_program(path: Path) -> Opened:
     data = path.read_bytes() if is_bytecode else read_text(path, MAX_BYTES).encode()
     file = str(path.absolute())
     try:
+        if is_bytecode and _crashes_reader(data):
+            raise Unreadable("Its bytecode is damaged, and crashes MLIR's reader. Copy it again.")
         module = modules.read(data, file)
         if not (names := modules.entry_points(module)):
             raise Unreadable("It has no public function. Give it a func.func called main.")
@@ -55,6 +60,17 @@ def read_program(path: Path) -> Opened:
     return Opened(None, functions)
 
 
+def _crashes_reader(data: bytes) -> bool:
+    """MLIR trusts the bytecode that it reads, so another process tries it first."""
+    code = "import sys; from lockstep.stablehlo import modules as m"
+    code += "; m.text_of(m.read(sys.stdin.buffer.read()), False)"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=data, env=environment, capture_output=True, check=False
+    )
+    return done.returncode < 0
+
+
 def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = None) -> Any:
     """A concrete function of the program's flat arguments. `parsed` may be changed."""
     from lockstep.stablehlo import modules
@@ -63,6 +79,8 @@ def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = 
     modules.refuse_other_dialects(module)
     arguments, results = modules.signature(module, entry)
     changes = ["its sharding annotations removed"] * modules.remove_sharding(module)
+    if not results:
+        raise Unreadable(f"@{entry} returns nothing, so there is nothing to compare.")
     if entry != "main":
         modules.make_main(module, entry)
         changes.append(f"@{entry} renamed to @main")

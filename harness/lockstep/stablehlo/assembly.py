@@ -90,7 +90,7 @@ def _copy_callees(user: Operation, original: Operation, module: Module) -> None:
         if (name := pending.pop(0)) not in copied:
             copied.add(name)
             copy = functions[name].clone(ir.InsertionPoint(body_of(module))).operation
-            ir.SymbolTable.set_visibility(copy, "private")
+            modules.set_visibility(copy, "private")
             pending += _symbols(copy)
 
 
@@ -112,7 +112,7 @@ def fill_in(text: str, parts: Mapping[str, Callable[[], bytes]]) -> str:
                 taken.add(own)
                 modules.rename(part, function, own)
             for function in functions.values():
-                ir.SymbolTable.set_visibility(function, "private")
+                modules.set_visibility(function, "private")
                 body_of(module).append(function)
             for argument, operand in zip(main.arguments, call.operands, strict=True):
                 argument.replace_all_uses_with(operand)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,6 +37,8 @@ ELEMENT_TYPES = {
     **{f"{sign}int{bits}": f"{sign}i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
+
+MAX_BRACKETS = 250
 
 _SMALL_BYTES = 1 << 16
 _SHARDING_CALLS = frozenset({"LayoutConstraint", "Sharding", "annotate_device_placement"})
@@ -81,6 +84,7 @@ def read(data: bytes, file: str = "", context: Any = None) -> Module:
                     return _jax.mlir.deserialize_portable_artifact(data, context).operation
             if data.startswith(BYTECODE):
                 return ir.Module.parse(data).operation
+            _refuse_deep_nesting(data)
             text = data.decode(errors="replace")
             if file:
                 with contextlib.suppress(ir.MLIRError):
@@ -98,7 +102,18 @@ def read(data: bytes, file: str = "", context: Any = None) -> Module:
         except ir.MLIRError as error:
             raise Unreadable(_malformed(error, data.startswith(BYTECODE))) from None
         except Unreadable as error:
+            if not wanted:
+                raise
             raise Unreadable(f"Its bytecode is damaged ({error}). Copy it again.") from None
+
+
+def _refuse_deep_nesting(text: bytes) -> None:
+    """MLIR's parser calls itself for each bracket, until it overflows the stack."""
+    code = re.sub(rb'"[^"\n]*"|//[^\n]*|->', b"", text)
+    others = bytes(set(range(256)) - set(b"([{<>}])"))
+    steps = code.translate(bytes.maketrans(b"([{<>}])", b"\1" * 4 + b"\xff" * 4), others)
+    if np.frombuffer(steps, np.int8).cumsum().max(initial=0) > MAX_BRACKETS:
+        raise Unreadable(f"Its brackets are nested more than {MAX_BRACKETS} deep.")
 
 
 def version() -> str:
@@ -113,8 +128,9 @@ def _malformed(error: Any, is_bytecode: bool) -> str:
             f"Its bytecode is damaged, or from another MLIR ({text}). Copy it again, or write it "
             "as text or as a portable artifact."
         )
-    place = first.location if first else None
-    where = f"Line {place.start_line}: " if isinstance(place, ir.FileLineColLoc) else ""
+    where = ""
+    with contextlib.suppress(ValueError, AttributeError):
+        where = f"Line {ir.FileLineColLoc(first and first.location).start_line}: "
     if "is unknown" in text or "unregistered operation" in text:
         return (
             f"{where}{text}. It is misspelt, of another dialect, or newer than StableHLO "
@@ -198,11 +214,15 @@ def rename(module: Module, function: Operation, name: str) -> None:
         ir.SymbolTable.replace_all_symbol_uses(before, name, user)
 
 
+def set_visibility(function: Operation, visibility: str) -> None:
+    function.attributes["sym_visibility"] = ir.StringAttr.get(visibility)
+
+
 def make_main(module: Module, name: str) -> None:
     """Makes this function `main`, and the only public one."""
     with editing(module):
         for other, function in functions_of(module).items():
-            ir.SymbolTable.set_visibility(function, "public" if other == name else "private")
+            set_visibility(function, "public" if other == name else "private")
         rename(module, functions_of(module)[name], "main")
 
 

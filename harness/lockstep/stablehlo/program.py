@@ -338,4 +338,16 @@ def _attributes(operation: Operation) -> dict[str, Any]:
             attrs[name] = np.array(attr).tolist()
         else:
             attrs[name] = getattr(attr, "value", None)
+    if "algorithm" in attrs and _changes_nothing(operation):
+        del attrs["algorithm"]
     return attrs
+
+
+def _changes_nothing(dot: Operation) -> bool:
+    """Whether its algorithm takes the operands in their own types, as a dot without one does."""
+    if dot.name != "stablehlo.dot_general":
+        return False
+    algorithm = stablehlo.DotAlgorithm(dot.attributes["algorithm"])
+    types = [algorithm.lhs_precision_type, algorithm.rhs_precision_type]
+    is_plain = algorithm.num_primitive_operations == 1
+    return bool(is_plain and types == [operand.type.element_type for operand in dot.operands])
