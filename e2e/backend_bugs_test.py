@@ -52,6 +52,7 @@ BUGS = {
         {"crash": [VULKAN]},
     ),
     "negative_id": (segment_sum, [f32(1, 20, 300), np.int32([0, -1, 1])], {"crash": [VMVX, CPU]}),
+    "float16_exp": (tf.exp, [np.float16([-20, 1])], {"compile": [VMVX]}),
     "long_sum": (tf.reduce_sum, [ones(100_003)], {}),
     "reduce_max": (
         lambda x: tf.stack([tf.reduce_max(x), x[0]]),
@@ -167,6 +168,7 @@ ON_SOME_HARDWARE = {
     "long_sum": (VULKAN, "mismatch"),
     "reduce_max": (VULKAN, "mismatch"),
     "sigmoid": (LITE, "mismatch"),
+    "float16_exp": (LITE, "mismatch"),
 }
 
 

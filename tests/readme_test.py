@@ -20,6 +20,14 @@ def test_the_api_pages_examples_run(root, python, tmp_path):
     assert "fail only together" in output and (tmp_path / "bug" / "bundle.json").exists()
 
 
+def test_the_jax_pages_example_prints_what_the_page_shows(root, python, tmp_path):
+    page = root / "docs" / "jax.md"
+    (tmp_path / "page.py").write_text(blocks(page)[0])
+    shown = re.search(r"```\n(iree_llvmcpu.*?)```", page.read_text(), re.DOTALL)[1]
+    _, output = python("page.py")
+    assert all(part in output for part in shown.split("  ...\n")), output
+
+
 def test_the_steps_of_a_call_name_real_functions(root):
     steps = (root / "docs" / "architecture.md").read_text().partition("## Decisions")[0]
     named = re.findall(r"`(?:\w+\.)?(\w+)`\]\(\.\./(harness/\S+\.py)\)", steps)

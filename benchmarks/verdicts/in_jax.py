@@ -15,7 +15,7 @@ from parts import BF16, EVERY, F16, F32, MIXED, normal, uniform
 
 def with_weights(name, build, inputs, dtypes=(F32,), **facts):
     found = parts.with_weights(f"{name} in JAX", build, inputs, dtypes, **facts)
-    return [dataclasses.replace(program, wrap=jax.jit) for program in found]
+    return [dataclasses.replace(program, jit=jax.jit) for program in found]
 
 
 def plain(name, function, inputs, dtypes=(F32,), **facts):

@@ -1,6 +1,5 @@
 """What both sets of programs are built from."""
 
-import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable
@@ -32,11 +31,13 @@ class Program:
     """It has a discrete output, or a decision inside."""
     calls: int = 1
     """A stateful program is called several times, and every call is judged."""
-    wrap: Callable = functools.partial(tf.function, autograph=False)
+    jit: Callable | None = None
+    """`jax.jit`, for a program in JAX."""
 
     def module(self):
         module = tf.Module()
-        module.f = self.wrap(self.build())
+        function = self.build()
+        module.f = self.jit(function) if self.jit else tf.function(function, autograph=False)
         return module
 
 
@@ -50,7 +51,7 @@ def every_step(trace, turns):
 
 
 def places_for_faults(graph):
-    """The name and the kind of each op. Of StableHLO's, those in no function that is called twice."""
+    """The name and the kind of each op. It leaves out StableHLO's that are called twice."""
     inside = list(ops_inside(graph))
     uses = Counter(op.instruction.operation for op in inside)
     names = Counter(op.node.name for op in inside)

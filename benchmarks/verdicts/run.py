@@ -52,7 +52,7 @@ PAST_ROUNDING = 2
 
 REAL_BUGS = {("histogram bins, float32", "iree_interpreter"): "its cast to an integer rounds"}
 REAL_BUGS |= {
-    (f"{name} in JAX, float16", "tflite"): "with AVX512-FP16, XNNPACK's exp is never below 3e-5"
+    (f"{name} in JAX, float16", "tflite"): "XNNPACK's exp is never below 3e-5"
     for name in ("softmax", "attention")
 }
 """Alarms that are not false, by program and backend, each with its cause."""

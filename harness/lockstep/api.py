@@ -43,7 +43,7 @@ def compare_backends(
     """Runs `fn(*args)` on TensorFlow and on each backend, and compares the results.
 
     Args:
-        fn: A Python function of tensors, a `tf.function`, or a Keras model.
+        fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, or a Keras model.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits to judge by, in place of the referee.
         **settings: Any setting of docs/settings.md, by its name.

@@ -53,8 +53,8 @@ def nested_loops(x, y):
     return lax.scan(turn, y[1], x)
 
 
-UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp expm1 floor is_finite
-    log log1p logistic neg round rsqrt sign sin sinh sqrt square tan tanh""".split()
+UNARY = """abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp expm1 floor
+    is_finite log log1p logistic neg round rsqrt sign sin sinh sqrt square tan tanh""".split()
 BINARY = "add atan2 div eq ge gt le lt max min mul ne nextafter pow rem sub".split()
 ON_INTEGERS = """add bitwise_and bitwise_or bitwise_xor div max mul rem shift_left
     shift_right_arithmetic shift_right_logical""".split()

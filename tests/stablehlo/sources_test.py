@@ -272,11 +272,12 @@ print("exit", main(["check", "p.mlir"]), main(["check", "m", "--target_backends=
 ONLY_TENSORFLOW = """
 import sys
 import lockstep, numpy as np, tensorflow as tf
-before = set(sys.modules)
+before = set(sys.modules)  # TensorFlow itself imports JAX where that is installed.
 x = np.float32([-2, 3])
 result = lockstep.compare_backends(tf.pow, x, x, backends=["iree_llvmcpu"], audit=True)
 assert result.locate().ops
-print("imported:", [name for name in set(sys.modules) - before if name.startswith(("jax", "scipy"))])
+parts = "jax", "scipy", "lockstep.stablehlo."
+print("imported:", [name for name in set(sys.modules) - before if name.startswith(parts)])
 """
 
 

@@ -26,7 +26,7 @@ def add_model_and_inputs(parser: argparse.ArgumentParser, needs_model: bool = Tr
     add(
         "model",
         nargs=None if needs_model else "?",
-        help="A SavedModel folder, a .keras, .h5 or frozen .pb file, or file.py:Class. "
+        help="A SavedModel folder, a .keras, .h5, .mlir or frozen .pb file, or file.py:Class. "
         "With --candidate, also a float .tflite or .onnx file.",
     )
     add("--functions", help="The functions to compare, with commas (default: those it serves).")

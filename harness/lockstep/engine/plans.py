@@ -204,7 +204,7 @@ class _Planner:
         program = Program(graph.name, self._specs(slots), _outputs(graph), saved_model=folder)
         weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
         precomputed = bool(graph.literals) and not graph.slots
-        failure = self._export(saving.save, slots, graph.written, folder)
+        failure = self._export(lowering.save_for_shapes, slots, folder)
         return failure or ProgramPlan(
             program, tuple(slots), graph.written, precomputed, self._route(_SAVED)
         )

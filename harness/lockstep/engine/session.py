@@ -42,7 +42,8 @@ class Session:
     The module's own variables never change. See docs/api.md.
 
     Args:
-        module: A `tf.Module`, a Keras model, or a function that returns one.
+        module: A `tf.Module`, a Keras model, or a function that returns one. Also a `jax.jit`
+            function, or a dict or an object that has some.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits for every call.
         **options: Any other setting of docs/settings.md, by its name.

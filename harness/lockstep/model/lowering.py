@@ -187,6 +187,14 @@ def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
     return main
 
 
+def save_for_shapes(
+    graph: Graph, values: Sequence[Array], fed: Sequence[int], folder: Path
+) -> None:
+    """For a backend that takes a SavedModel, and no StableHLO."""
+    fixed = module_lowering.with_fixed_shapes(graph, values)
+    saving.save(fixed, values, fed, graph.written, folder)
+
+
 _PIPELINE = "tf-lower-to-mlprogram-and-hlo"
 _LEFT_OVER = r'(?:= |^ *)"tf\.(\w+)".*?(?:loc\((#loc\d*)\))?$'
 

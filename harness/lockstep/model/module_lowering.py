@@ -7,7 +7,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -64,28 +64,50 @@ class Placeholders:
         return assembly.fill_in(exported, self._modules)
 
 
+def _fixed_modules(graph: Graph, values: Sequence[Array | None]) -> dict[tuple[str, str], Any]:
+    """Each open module with the shapes that it has in this call. Empty if any are not known."""
+    ops = {key: op for key, op in stablehlo_ops.modules_of(graph).items() if op.is_open}
+    found, finder = {key: op.contents.module for key, op in ops.items()}, _ShapeFinder(graph)
+    if dynamic := [key for key, op in ops.items() if op.contents.is_dynamic]:
+        with contextlib.suppress(tf.errors.OpError):
+            finder.run(values, lambda op, inputs: op.execute(inputs), sys.maxsize)
+    for key in dynamic:
+        if len(seen := finder.arguments.get(ops[key], set())) != 1:
+            return {}
+        found[key] = ops[key].contents.fixed(*seen)[0]
+    return found
+
+
+def with_fixed_shapes(graph: Graph, values: Sequence[Array | None]) -> Graph:
+    """A converter would otherwise get open dimensions inside a function of fixed ones."""
+    ops = stablehlo_ops.modules_of(graph)
+    if not any(op.is_open and op.contents.is_dynamic for op in ops.values()):
+        return graph
+    from lockstep.stablehlo import modules
+
+    fixed = _fixed_modules(graph, values)
+    functions = {name: copy_of(function) for name, function in graph.functions.items()}
+    for name, function in functions.items():
+        for node in (node for node in function.node_def if (name, node.name) in fixed):
+            module = fixed[name, node.name]
+            node.attr.clear()
+            text = modules.text_of(module).encode()
+            stablehlo_ops.make_module_node(node, text, *modules.signature(module))
+    return replace(graph, functions=functions)
+
+
 def placeholders(graph: Graph, values: Sequence[Array]) -> Placeholders | None:
     """`None` if there is no module to replace, or if the shapes of one are not known."""
-    ops = {key: op for key, op in stablehlo_ops.modules_of(graph).items() if op.is_open}
-    if not ops:
+    if not (fixed := _fixed_modules(graph, values)):
         return None
     from lockstep.stablehlo import modules
 
-    finder = _ShapeFinder(graph)
-    if any(op.contents.is_dynamic for op in ops.values()):
-        with contextlib.suppress(tf.errors.OpError):
-            finder.run(values, lambda op, inputs: op.execute(inputs), sys.maxsize)
     functions = {name: copy_of(function) for name, function in graph.functions.items()}
     parts: dict[str, Callable[[], bytes]] = {}
     for name, function in functions.items():
-        own = [node for node in function.node_def if (name, node.name) in ops]
+        own = [node for node in function.node_def if (name, node.name) in fixed]
         for node in own:
-            op, target = ops[name, node.name], f"{PREFIX}module{len(parts)}"
-            module = op.contents.module
-            if op.contents.is_dynamic:
-                if len(seen := finder.arguments.get(op, set())) != 1:
-                    return None
-                module = op.contents.fixed(*seen)[0]
+            module, target = fixed[name, node.name], f"{PREFIX}module{len(parts)}"
             parts[target] = functools.partial(modules.bytecode_of, module)
             _make_placeholder(node, target, modules.signature(module)[1])
         _rename_outputs(function, {node.name for node in own})

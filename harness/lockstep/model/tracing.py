@@ -164,10 +164,13 @@ class Model:
     @property
     def served(self) -> list[str]:
         """The functions, less those of a model on disk that only wrap another or train it."""
-        hidden = files.opened_of(self._root).by_name_only
-        return [name for name in self.functions if name not in hidden][
-            : is_jitted(self._root) or None
-        ]
+        hidden = {*files.opened_of(self._root).by_name_only}
+        jitted = {name for name, own in self.functions.items() if isinstance(own, Jitted)}
+        if len(jitted) < len(self.functions):
+            hidden |= jitted  # They are the parts that the TensorFlow functions convert.
+        elif is_jitted(self._root):
+            hidden.add("__call__")
+        return [name for name in self.functions if name not in hidden]
 
     def source_of(self, function: str) -> Source | None:
         return files.opened_of(self._root).source_of(function)
