@@ -183,6 +183,12 @@ def test_a_slice_of_all_the_ops_is_the_same_program(name):
     assert not isinstance(float64.exact(piece.graph, given), str)
 
 
+def test_plus_zero_is_the_larger_zero():
+    binding = bind(lambda x, y: (lax.max(x, y), lax.min(x, y)), *pairs(EDGES[:2]))
+    signs = np.signbit(runner_for(binding.graph).run(binding.args, {})[0])
+    assert signs.tolist() == [[False, False, False, True], [False, True, True, True]]
+
+
 def test_float64_is_float64():
     binding = bind(lambda x: lax.fori_loop(0, 2, lambda _, y: (y + 1) - 1, x), np.float32(1e-10))
     assert runner_for(binding.graph).run(binding.args, {})[0][0] == 0

@@ -19,6 +19,7 @@ from lockstep.stablehlo import modules
 
 X = np.random.default_rng(0).standard_normal([4, 6]).astype(np.float32)
 CPU = "iree_llvmcpu"
+WINDOW = jax.lax.ScatterDimensionNumbers((1,), (), (0,))
 
 TEXT = """func.func @main(%x: tensor<2x3xf32>, %y: tensor<2x3xf32>) -> tensor<2x3xf32> {
   %0 = stablehlo.tanh %x : tensor<2x3xf32>
@@ -27,7 +28,20 @@ TEXT = """func.func @main(%x: tensor<2x3xf32>, %y: tensor<2x3xf32>) -> tensor<2x
 }
 """
 CUSTOM = "stablehlo.custom_call @my_kernel(%x) : (tensor<2x3xf32>) -> tensor<2x3xf32>"
-WITH_CUSTOM_CALL = TEXT.replace("stablehlo.tanh %x : tensor<2x3xf32>", CUSTOM)
+T = "tensor<2x3xf32>"
+WITH_SIDE_EFFECT = f"stablehlo.custom_call @my_log(%x) {{has_side_effect = true}} : ({T}) -> ()"
+RESOURCE = '{{-# dialect_resources: {{ builtin: {{ w: "0x04000000{}" }} }} #-}}'
+
+
+def with_op(op):
+    return TEXT.replace(f"stablehlo.tanh %x : {T}", op)
+
+
+def with_constant(value):
+    return with_op(f"stablehlo.constant {value} : {T}")
+
+
+WITH_CUSTOM_CALL = with_op(CUSTOM)
 
 
 class Pair(typing.NamedTuple):
@@ -112,6 +126,40 @@ def test_float64_when_jax_has_it_switched_on():
         assert agreeing(jax.jit(jnp.square), X.astype(float)).outputs[CPU].dtype == np.float64
 
 
+def test_a_resource_is_a_constant_like_any_other(tmp_path):
+    x = X[:2, :3]
+    text = with_constant("dense_resource<w>") + RESOURCE.format(x.tobytes().hex())
+    (path := tmp_path / "p.mlir").write_text(text)
+    np.testing.assert_array_equal(
+        agreeing(lockstep.load_model(path).main, x, x).outputs["tf"], 2 * x
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x: x > 0, [1e-40, 1]),
+        (lambda x: jnp.arctan2(jax.nn.relu(x), -1.0), [-0.0, 1]),
+        (lambda x: jax.lax.scatter_add(x, np.int32([[2]]), x[None, :2], WINDOW), [1, 2, -3]),
+    ],
+    ids=["a subnormal", "the sign of a zero", "half a window"],
+)
+def test_xla_agrees_at_the_edges(function, values):
+    agreeing(jax.jit(function), np.float32(values), backends=["tf_xla"])
+
+
+def test_a_float16_sum_may_add_in_float16_only_when_it_is_fused():
+    function = jax.jit(lambda x: jnp.tile(x, (40, 1)).sum(0, dtype=x.dtype))
+    x = np.abs(np.random.default_rng(0).standard_normal([16, 16])).astype(np.float16)
+    agreeing(function, x, backends=["tf_xla", CPU])
+
+
+def test_a_sum_that_starts_from_one_is_undefined():
+    function = jax.jit(lambda x: jax.lax.reduce_window(x, 1.0, jax.lax.add, (2,), (1,), "SAME"))
+    result = lockstep.compare_backends(function, np.float32([1, 2, -3]), backends=["tf_xla"])
+    assert "may use its initial value any number of times" in str(result)
+
+
 def test_a_tie_is_no_failure():
     x, w = (
         np.random.default_rng(0).standard_normal(s).astype("f2") for s in ([512, 128], [128, 64])
@@ -181,10 +229,11 @@ def test_a_function_that_cannot_run_gets_one_message(function, message):
         f"// A comment\nmodule {{\n{TEXT}}}".encode("utf-8-sig"),
         TEXT.replace("@main", "@predict").encode(),
         f"{TEXT}func.func private @other() {{ return }}".encode(),
+        TEXT.replace("@main", "private @main").encode(),
         portable(TEXT),
         modules.bytecode_of(modules.read(TEXT.encode())),
     ],
-    ids=["plain", "Notepad", "module", "named", "two functions", "portable", "bytecode"],
+    ids=["plain", "Notepad", "module", "named", "two functions", "private", "portable", "bytecode"],
 )
 def test_each_form_of_a_file_is_the_same_program(tmp_path, data):
     (path := tmp_path / "program.mlir").write_bytes(data)
@@ -208,8 +257,8 @@ def test_a_shape_that_jax_rules_out_is_refused(check, cli, tmp_path):
     (path := tmp_path / "p.mlir").write_text(
         exported(jax.ShapeDtypeStruct(shape, "f")).mlir_module()
     )
-    assert check(path, "--shape=6x3")[0] == 0
-    code, _, errors = cli("check", path, "--shape=5x3")
+    assert check(path, "--shape=x=6x3")[0] == 0
+    code, _, errors = cli("check", path, "--shape=x=5x3")
     assert code == 2 and "does not take (f32[5,3])" in errors
 
 
@@ -235,8 +284,13 @@ def test_generated_indices_stay_inside_their_table(cli, tmp_path):
         (portable(TEXT)[:-20], "damaged"),
         ("module {" * 50_000, "nested"),
         ("func.func @main() { return }", "returns nothing"),
+        (with_constant("sparse<[[0, 1]], [2.0]>"), "a sparse constant"),
+        (with_constant("dense_resource<__elided__>"), "weights were left out"),
+        (with_constant("dense_resource<w>") + RESOURCE.format("00" * 8), "8 bytes is no f32[2,3]"),
+        (with_op(f"func.call @main(%x, %y) : ({T}, {T}) -> {T}"), "calls itself"),
+        (TEXT.replace("  return", f"{WITH_SIDE_EFFECT}\nreturn"), "custom_call my_log at"),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_a_bad_file_gets_one_message(cli, tmp_path, data, message):
     (path := tmp_path / "bad.mlir").write_bytes(data if isinstance(data, bytes) else data.encode())
@@ -267,6 +321,7 @@ import sys
 sys.modules.update(jax=None, jaxlib=None)
 from lockstep.cli.main import main
 print("exit", main(["check", "p.mlir"]), main(["check", "m", "--target_backends=tf_xla"]))
+main(["replay", "bundle"])
 """
 
 ONLY_TENSORFLOW = """
@@ -281,15 +336,47 @@ print("imported:", [name for name in set(sys.modules) - before if name.startswit
 """
 
 
+@pytest.mark.slow
 def test_without_jax_the_message_says_what_to_install(python, tmp_path):
     (tmp_path / "p.mlir").write_text(TEXT)
     module = tf.Module()
     module.f = tf.function(jax2tf.convert(jnp.sin), [tf.TensorSpec([3])], autograph=False)
     tf.saved_model.save(module, str(tmp_path / "m"))
+    lockstep.compare_backends(jax.jit(jnp.power), X, X // 1, backends=[CPU]).save(
+        tmp_path / "bundle"
+    )
     _, output = python("-c", WITHOUT_JAX)
-    assert "exit 2 0" in output and output.count(stablehlo.INSTALL) == 2
+    assert "exit 2 0" in output and output.count(stablehlo.INSTALL) >= 2
+    assert "NaN or an infinity is in a different place" in output and "ModuleNot" not in output
     assert "the reference is XLA too" in output
 
 
+@pytest.mark.slow
 def test_a_tensorflow_user_imports_no_jax(python):
     assert "imported: []" in python("-c", ONLY_TENSORFLOW)[1]
+
+
+ON_KERAS = """
+import keras, lockstep, numpy as np
+q, v = keras.Input([None, 4], name="q"), keras.Input([None, 4], name="v")
+keras.Model([q, v], keras.layers.MultiHeadAttention(1, 4)(q, v)).save("m.keras")
+result = lockstep.check_model("m.keras", backends=["iree_llvmcpu"], shape=["q=2x3x4", "v=2x5x4"])
+result.assert_all_close()
+
+class Raised(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(8)
+
+    def call(self, x):
+        return keras.ops.power(self.dense(x), x)
+
+print(lockstep.compare_backends(Raised(), np.full([4, 8], 2.0), backends=["iree_llvmcpu"]).locate())
+"""
+
+
+@pytest.mark.slow
+def test_keras_on_jax_from_a_file_and_from_a_class(python, tmp_path):
+    (tmp_path / "net.py").write_text(ON_KERAS)
+    code, output = python("net.py", KERAS_BACKEND="jax")
+    assert code == 0 and 'stablehlo.power "XlaCallModule/power" at net.py:14' in output, output

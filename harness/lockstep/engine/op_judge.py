@@ -74,7 +74,8 @@ class OpJudge:
 
     def _fault(self, path: str, actual: Array, wrong: Array, remark: str = "") -> OpReport:
         right = self.evaluation.tf_results[path]
-        wrong = wrong if wrong.any() else (actual != right).reshape(-1)
+        differs = (actual != right).reshape(-1)
+        wrong = wrong & differs if (wrong & differs).any() else differs
         at = int(wrong.argmax())
         values = (show_value(side.reshape(-1)[at]) for side in (actual, right))
         example = "it gives {} where tf gives {}".format(*values)
@@ -161,6 +162,10 @@ class OpJudge:
                 f"accumulates in {dtype_name(actual.dtype)}" if narrow else "adds in a poor order"
             )
             sharpness = eps
+            if not honest and narrow and self.step.op.type == "stablehlo.reduce":
+                # Its body asks for 16-bit additions, and XLA makes them only in a fused kernel.
+                honest = self.sums.adds_exactly(evaluation.call, path, self.step)
+                sharpness = max(eps, 2 * residual.relative)
         elif op in error_model.ELIMINATIONS:  # One rounded pivot scales all of the result.
             worst = evaluation.worst(path, WORST_RUNS[1])
             sharpness = 2 * float(np.linalg.norm(worst)) / max(float(np.linalg.norm(exact)), 1e-300)

@@ -214,7 +214,9 @@ class _Case:
             is_clear = False
         if fit.passes and is_clear and not evaluation.reference_is_off(path, right):
             return self._agreement(fit, "sums that are added in order explain that" * summed)
-        if not (decides or fit.passes) and evaluation.is_hopeless(path, actual):
+        # The sign of a zero, which some ops leave open, moves an angle by a whole turn.
+        may_jump = decides or "Atan2" in kinds_of(evaluation.call.graph)
+        if not (may_jump or fit.passes) and evaluation.is_hopeless(path, actual):
             return None if evaluation.reference_is_off(path, right) else self._mismatch()
         return None
 

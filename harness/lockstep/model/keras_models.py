@@ -242,18 +242,29 @@ class OnJax:
             changed[:] = [at for at, value in enumerate(after) if value is not others[at]]
             return outputs, [after[at] for at in changed]
 
-        def dimensions(x: Any) -> str:
-            sizes = enumerate(x.shape.as_list())
-            return ", ".join(f"size{axis}" if size is None else "_" for axis, size in sizes)
+        def convert(are_alike: bool) -> Any:
+            """The inputs share their batch size. With `are_alike` they share all open sizes."""
+            numbers = itertools.count()
 
-        shapes = None, None, *jax.tree.map(dimensions, inputs)
-        converted = jax2tf.convert(
-            run,
-            polymorphic_shapes=shapes,
-            with_gradient=False,
-            native_serialization_platforms=["cpu"],
-        )
-        outputs, updates = converted(*self._variables, *inputs)
+            def dimensions(x: Any) -> str:
+                names = (
+                    0 if are_alike or not axis else next(numbers) for axis in range(x.shape.rank)
+                )
+                sizes = enumerate(zip(x.shape.as_list(), names, strict=True))
+                return ", ".join(
+                    "_" if size is not None else f"size{a}_{n}" for a, (size, n) in sizes
+                )
+
+            shapes = None, None, *jax.tree.map(dimensions, inputs)
+            options = {"with_gradient": False, "native_serialization_platforms": ["cpu"]}
+            return jax2tf.convert(run, polymorphic_shapes=shapes, **options)(
+                *self._variables, *inputs
+            )
+
+        try:
+            outputs, updates = convert(are_alike=False)
+        except (TypeError, ValueError):
+            outputs, updates = convert(are_alike=True)
         for at, value in zip(changed, updates, strict=True):
             self._variables[1][at].assign(value)
         return outputs

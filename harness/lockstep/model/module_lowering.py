@@ -19,13 +19,13 @@ from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
 from lockstep.model.interpreter import GraphInterpreter
 from lockstep.model.ops import Op, Tensor
 from lockstep.model.stablehlo_ops import ModuleOp
-from lockstep.stablehlo import BYTECODE
+from lockstep.stablehlo import BYTECODE, is_installed
 
 
 def whole_program(graph: Graph) -> ModuleOp | None:
     """The module, if the graph is one of the user's with nothing around it."""
     op, *others = stablehlo_ops.modules_of(graph).values() or [None]
-    if not op or others or stablehlo_ops.FILE not in op.node.attr:
+    if not (op and is_installed()) or others or stablehlo_ops.FILE not in op.node.attr:
         return None
     main = graph.main
     copies = {f"{n.name}:output:0": n.input[0] for n in main.node_def if n.op == "Identity"}

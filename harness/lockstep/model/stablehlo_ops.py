@@ -17,21 +17,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
-from packaging.version import Version
 from tensorflow.core.framework import node_def_pb2
 
 from lockstep import stablehlo
 from lockstep.arrays import Array, Spec, dtype_named
-from lockstep.errors import UsageError
 from lockstep.model.graph import Graph, NodeDef, Site
 from lockstep.model.ops import Callee, Op, Place, Schedule, Tensor, wide_type
 from lockstep.model.runtime import to_array, to_tensor
 from lockstep.model.sites import site_among
-from lockstep.stablehlo import Unreadable
+from lockstep.stablehlo import Invalid, Unreadable
 
 if TYPE_CHECKING:
     from lockstep.stablehlo.other_runners import OnXla
-    from lockstep.stablehlo.program import Block, Instruction, Result
+    from lockstep.stablehlo.program import Block, Frames, Instruction, Result
 
 CALL_MODULE = "XlaCallModule"
 
@@ -111,17 +109,28 @@ class StableHloOp(Op):
         try:
             return self.on_xla.run(arrays)
         except Unreadable as error:
-            raise _invalid(_cannot_run(self, error)) from None
+            raise _invalid(cannot_run(self.label, self.instruction.frames, error)) from None
 
     def undefined(self, inputs: Sequence[Tensor]) -> str | None:
         """What it does with these inputs that StableHLO leaves to each backend."""
-        from lockstep.stablehlo import gathering
+        from lockstep.stablehlo import gathering, reducing
 
         if self.kind in ("RealDiv", "TruncateMod") and self.input_types[1].is_integer:
             return None if to_array(inputs[1]).all() else "divides an integer by zero"
         if self.kind == "TensorScatterUpdate" and not self.on_xla:
             places, _ = gathering.scatter_places(self.instruction, *map(to_array, inputs))
-            return "writes to one index twice" if np.unique(places).size < places.size else None
+            if np.unique(places).size < places.size:
+                return "writes to one index twice"
+        if self.type == "stablehlo.scatter" and not self.on_xla:
+            if gathering.cuts_a_window(self.instruction, *map(to_array, inputs)):
+                return "has a window that is only partly in range"
+        if self.kind in ("Sum", "Cumsum", "Prod", "Cumprod") and reducing.combiner(
+            self.instruction
+        ):
+            held = self.instruction.held.get(1)
+            start = held.attrs["value"] if held else to_array(inputs[1])
+            if start != (1 if self.kind.endswith("rod") else 0):
+                return "may use its initial value any number of times"
         return None
 
     def copy_to(self, node: NodeDef, site: Site | None, shapes: Sequence[Any]) -> list[Any]:
@@ -147,12 +156,12 @@ class StableHloOp(Op):
         return [spec.shape for spec in results]
 
 
-def _cannot_run(op: StableHloOp, error: Unreadable) -> str:
-    site = site_among(op.instruction.frames)
+def cannot_run(op: str, frames: Frames, error: Unreadable) -> str:
+    site = site_among(frames)
     return (
-        f"It has {op.label}{f' at {site}' if site else ''}, which neither Lockstep nor XLA can run "
-        f"on the CPU ({str(error).rstrip('.')}). Export the program for the CPU, import the "
-        "package that registers the target, or replace the op."
+        f"It has {op}{f' at {site}' if site else ''}, which neither Lockstep nor XLA can run on "
+        f"the CPU ({str(error).rstrip('.')}). Export the program for the CPU, import the package "
+        "that registers the target, or replace the op."
     )
 
 
@@ -186,7 +195,10 @@ class _Contents:
 
     @functools.cached_property
     def schedule(self) -> Schedule | str:
-        """Its ops, or else why it cannot be opened. With open dimensions they cannot run."""
+        """Its ops, or else why it cannot be opened. With open dimensions they cannot run.
+
+        Raises `Invalid` for a module that nothing could run.
+        """
         attr = self._node.attr
         if not stablehlo.is_installed():
             return f"To open it, install {stablehlo.INSTALL}"
@@ -194,11 +206,25 @@ class _Contents:
             return "It calls back into TensorFlow."
         try:
             schedule = self._schedule_of(self.module)
+            self._require_known_shapes()
+        except Invalid:
+            raise
         except Unreadable as error:
             return str(error)
         if len(schedule.arguments) != len(attr["Tin"].list.type):
             return "It takes other arguments than its op does, as JAX wrote before 2023."
         return schedule
+
+    def _require_known_shapes(self) -> None:
+        """Raises `Unreadable` if the arguments' shapes are fixed, and others depend on values."""
+        from lockstep.stablehlo import modules
+
+        arguments = modules.signature(self.module)[0]
+        if self.is_dynamic and not any(None in (spec.shape or ()) for spec in arguments):
+            try:
+                modules.with_shapes(self.module, arguments)
+            except Unreadable:
+                raise Unreadable("A shape in it depends on the data.") from None
 
     def _schedule_of(self, module: Any) -> Schedule:
         from lockstep.stablehlo import program
@@ -326,58 +352,3 @@ def why_closed(graph: Graph) -> str:
     """Why one of the graph's modules cannot be opened, if there is such a module."""
     schedules = (module.contents.schedule for module in modules_of(graph).values())
     return next((why for why in schedules if isinstance(why, str)), "")
-
-
-def refuse_unrunnable(graph: Graph, subject: str) -> None:
-    """Raises `UsageError` for a module that could give no reference result on any inputs."""
-    for module in modules_of(graph).values():
-        try:
-            _check(module)
-        except Unreadable as error:
-            raise UsageError(f"Cannot run the StableHLO of {subject}. {error}") from None
-
-
-def _tensorflow_reads(data: bytes) -> bool:
-    """Its StableHLO may be newer than jaxlib's."""
-    from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
-
-    try:
-        return bool(
-            stablehlo.target_version(data) and in_tensorflow.deserialize_portable_artifact_str(data)
-        )
-    except ValueError:
-        return False
-
-
-def _check(module: ModuleOp) -> None:
-    from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
-
-    contents, newest = module.contents, in_tensorflow.get_current_version()
-    wanted = stablehlo.target_version(module.attrs["module"])
-    if wanted and wanted > Version(newest):
-        raise Unreadable(
-            f"It is StableHLO {wanted}, and TensorFlow {tf.__version__} reads up to {newest}. "
-            "Export it again with an older JAX, or for an older version of StableHLO."
-        )
-    if stablehlo.is_installed() and not module.is_open:
-        try:
-            contents.module  # noqa: B018 - it raises the reason.
-        except Unreadable:
-            if not _tensorflow_reads(module.attrs["module"]):
-                raise
-    calls = [op for op in _ops_of(contents.schedule) if op.type == "stablehlo.custom_call"]
-    if calls and contents.is_dynamic:
-        from lockstep.stablehlo import modules
-
-        specs = modules.signature(contents.module)[0]
-        shapes = [[1 if size is None else size for size in spec.shape or ()] for spec in specs]
-        try:
-            calls = list(_ops_of(contents.fixed(module.arguments(shapes))[1]))
-        except tf.errors.OpError:
-            return
-    for op in calls:
-        try:
-            if op.on_xla and op.type == "stablehlo.custom_call":
-                op.on_xla.compile()
-        except Unreadable as error:
-            raise Unreadable(_cannot_run(op, error)) from None

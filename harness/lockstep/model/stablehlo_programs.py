@@ -1,5 +1,7 @@
-"""Makes a whole StableHLO program a TensorFlow function of one `XlaCallModule` op."""
+"""Takes StableHLO in: makes a whole program a function of one `XlaCallModule` op, and refuses a
+module that nothing could run."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+from packaging.version import Version
 from tensorflow.core.framework import node_def_pb2
 
 from lockstep import stablehlo
 from lockstep.errors import UsageError
 from lockstep.model import stablehlo_ops
+from lockstep.model.graph import Graph
 from lockstep.model.saved_models import Opened
+from lockstep.model.stablehlo_ops import ModuleOp
 from lockstep.model_source import start_of
 from lockstep.stablehlo import BYTECODE, Unreadable
 from lockstep.textfile import read_text
@@ -22,6 +27,9 @@ MAX_BYTES = 900 << 20
 """As text a program takes twice the room of its bytecode, and a graph must stay below 2 GiB."""
 
 _SUFFIXES = ".mlir", ".mlirbc", ".stablehlo"
+
+_TENSORFLOWS_OWN = "shape_assertion", "tf."
+"""Custom calls that TensorFlow removes before XLA sees them."""
 
 _REFINES_ANY_SHAPES = 7
 """In later calling conventions, TensorFlow sets open dimensions only where JAX marked them."""
@@ -51,6 +59,8 @@ def read_program(path: Path) -> Opened:
         module = modules.read(data, file)
         if not (names := modules.entry_points(module)):
             raise Unreadable("It has no public function. Give it a func.func called main.")
+        returning = [n for n in names if modules.returns_values(modules.functions_of(module)[n])]
+        names = returning or names
         functions = {
             name: as_function(data, file, name, module if name == names[0] else None)
             for name in names
@@ -81,9 +91,9 @@ def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = 
     changes = ["its sharding annotations removed"] * modules.remove_sharding(module)
     if not results:
         raise Unreadable(f"@{entry} returns nothing, so there is nothing to compare.")
-    if entry != "main":
+    if entry != "main" or not modules.is_public(modules.functions_of(module)[entry]):
         modules.make_main(module, entry)
-        changes.append(f"@{entry} renamed to @main")
+        changes.append("@main made public" if entry == "main" else f"@{entry} renamed to @main")
     # TensorFlow has another MLIR than jaxlib, and only a portable artifact is the same in both.
     if changes or (data.startswith(BYTECODE) and not stablehlo.target_version(data)):
         data = modules.text_of(module).encode()
@@ -104,3 +114,66 @@ def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = 
     function = tf.function(call, autograph=False).get_concrete_function(*specs)
     function._arg_keywords = [spec.name for spec in arguments]
     return function
+
+
+def refuse_unrunnable(graph: Graph) -> None:
+    """Raises `UsageError` for a module that could give no reference result on any inputs."""
+    for module in stablehlo_ops.modules_of(graph).values():
+        try:
+            _check_version(module.attrs["module"])
+            if stablehlo.is_installed() and (module.is_open or _is_parsed(module)):
+                _check_custom_calls(module)
+        except Unreadable as error:
+            raise UsageError(f"Cannot run the StableHLO of {graph.name}. {error}") from None
+
+
+def _check_version(data: bytes) -> None:
+    from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
+
+    wanted, newest = stablehlo.target_version(data), in_tensorflow.get_current_version()
+    if wanted and wanted > Version(newest):
+        raise Unreadable(
+            f"It is StableHLO {wanted}, and TensorFlow {tf.__version__} reads up to {newest}. "
+            "Export it again with an older JAX, or for an older version of StableHLO."
+        )
+
+
+def _is_parsed(module: ModuleOp) -> bool:
+    """False if only TensorFlow can parse it, whose StableHLO may be newer than jaxlib's."""
+    from tensorflow.compiler.mlir.stablehlo import stablehlo as in_tensorflow
+
+    try:
+        return module.contents.module is not None
+    except Unreadable:
+        with contextlib.suppress(ValueError):
+            data = module.attrs["module"]
+            if stablehlo.target_version(data):
+                in_tensorflow.deserialize_portable_artifact_str(data)
+                return False
+        raise
+
+
+def _check_custom_calls(op: ModuleOp) -> None:
+    """Has XLA compile one call of each target. Open dimensions are 1 for that."""
+    from lockstep.stablehlo import assembly, modules, other_runners, program
+
+    def calls_in(module: Any) -> dict[str, Any]:
+        found = ((modules.call_target(inner), inner) for inner in modules.walk(module))
+        return {
+            name: call for name, call in found if name and not name.startswith(_TENSORFLOWS_OWN)
+        }
+
+    calls = calls_in(module := op.contents.module)
+    if calls and op.contents.is_dynamic:
+        try:
+            specs = modules.signature(module)[0]
+            shapes = [[1 if size is None else size for size in spec.shape or ()] for spec in specs]
+            calls = calls_in(module := modules.with_shapes(module, op.arguments(shapes)))
+        except (Unreadable, ValueError):
+            return
+    for name, call in calls.items():
+        try:
+            other_runners.compile_for_xla(assembly.custom_call_alone(call))
+        except Unreadable as error:
+            label, frames = f"{call.name} {name}", program.frames_of(call.location)
+            raise Unreadable(stablehlo_ops.cannot_run(label, frames, error)) from None

@@ -20,7 +20,7 @@ from tensorflow.python.framework import auto_control_deps_utils
 
 from lockstep.arrays import Array
 from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import arguments, files, jax_functions, keras_models, stablehlo_ops
+from lockstep.model import arguments, files, jax_functions, keras_models, stablehlo_programs
 from lockstep.model.captures import Captures
 from lockstep.model.constants import lift_constants
 from lockstep.model.graph import Graph, Slot, canonical_functions
@@ -261,7 +261,7 @@ class Model:
         if key not in self._graphs:
             # The trace is kept so that its id is never reused.
             graph = self._new_graph(function, concrete)
-            stablehlo_ops.refuse_unrunnable(graph, graph.name)
+            stablehlo_programs.refuse_unrunnable(graph)
             self._graphs[key] = concrete, graph
         return self._graphs[key][1]
 

@@ -20,6 +20,10 @@ class Unreadable(Exception):
     """A program that cannot be parsed, given shapes, or taken apart. The text says why."""
 
 
+class Invalid(Unreadable):
+    """A program that XLA could not run as a whole either."""
+
+
 @functools.cache
 def is_installed() -> bool:
     return all(map(importlib.util.find_spec, ("jax", "jaxlib")))

@@ -69,6 +69,20 @@ def alone(
         return modules.text_of(module)
 
 
+def custom_call_alone(call: Operation) -> str:
+    """A module of this one custom call, whatever its types are."""
+    with modules.editing(call):
+        module = ir.Module.create().operation
+        types = [value.type for value in call.operands], [value.type for value in call.results]
+        body = func.FuncOp("main", types, ip=ir.InsertionPoint(body_of(module))).add_entry_block()
+        clone = call.clone(ir.InsertionPoint(body)).operation
+        for at, value in enumerate(body.arguments):
+            clone.operands[at] = value
+        func.ReturnOp([*clone.results], ip=ir.InsertionPoint(body))
+        _copy_callees(clone, call, module)
+        return modules.text_of(module)
+
+
 def _symbols(operation: Operation) -> list[str]:
     """The functions that an op, and those inside it, refer to."""
     found = []

@@ -76,10 +76,8 @@ def gather(own: Instruction, x: Array, indices: Array) -> Array:
     return np.broadcast_to(x[tuple(places)], shape)
 
 
-def scatter_places(
-    own: Instruction, x: Array, indices: Array, updates: Array
-) -> tuple[Array, Array]:
-    """The flat index and the value of each update. One that falls outside `x` is left out."""
+def _targets(own: Instruction, x: Array, indices: Array, updates: Array) -> tuple[Array, ...]:
+    """For each update: its flat index, whether it is in `x`, and whether its whole window is."""
     attrs = own.attrs
     window_axes, indexed = attrs["update_window_dims"], attrs["scattered_dims_to_operand_dims"]
     batched = [
@@ -91,7 +89,23 @@ def scatter_places(
     places = _places(x.ndim, starts, updates.shape, window_axes, dropped)
     for place, size in zip(places, x.shape, strict=True):
         flat, is_inside = flat * size + place, is_inside & (place >= 0) & (place < size)
-    return np.asarray(flat)[is_inside], updates[is_inside]
+    is_whole = np.broadcast_to(is_inside.all(tuple(window_axes), keepdims=True), updates.shape)
+    return np.asarray(flat), is_inside, is_whole
+
+
+def scatter_places(own: Instruction, *operands: Array) -> tuple[Array, Array]:
+    """The flat index and the value of each update.
+
+    As in XLA and JAX, a window that is partly outside is left out whole. The specification leaves
+    out only the part.
+    """
+    flat, _, is_whole = _targets(own, *operands)
+    return flat[is_whole], operands[2][is_whole]
+
+
+def cuts_a_window(own: Instruction, *operands: Array) -> bool:
+    _, is_inside, is_whole = _targets(own, *operands)
+    return bool((is_inside != is_whole).any())
 
 
 def scatter(own: Instruction, body: Body, x: Array, indices: Array, updates: Array) -> Array:

@@ -52,6 +52,8 @@ def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[A
         operands = [
             x.astype(least) if is_inexact(x.dtype) and x.itemsize < 4 else x for x in operands
         ]
+    if computes and not wide and own.type in _ELEMENTWISE:
+        operands = [*map(_flushed, operands)]
     bodies = [functools.partial(run_block, region, wide=wide) for region in own.regions]
     with np.errstate(all="ignore"):
         found = _KERNELS[own.type](own, *bodies, *operands)
@@ -72,7 +74,7 @@ def run_block(block: Block, inputs: Sequence[Array], wide: bool = False) -> list
 
 
 def _flushed(x: Array) -> Array:
-    """XLA, IREE and TensorFlow give zero for a subnormal float32 on a CPU."""
+    """XLA, IREE and TensorFlow take and give zero for a subnormal float32 on a CPU."""
     if x.dtype not in (np.float32, np.float64, ml_dtypes.bfloat16):
         return x
     is_small = (np.abs(x) < ml_dtypes.finfo(x.dtype).tiny) & (x != 0)
@@ -124,6 +126,17 @@ def _power(x: Array, y: Array) -> Any:
         return np.power(widen(x), widen(y))
     inverse = np.where(np.abs(x) == 1, np.where(y % 2, x, 1), 0).astype(x.dtype)
     return np.where(y < 0, inverse, np.power(x, np.maximum(y, 0)))
+
+
+def _extreme(pick: np.ufunc, sign: int) -> Callable[..., Any]:
+    """Of two zeros, +0 is the larger. NumPy gives either."""
+
+    def kernel(x: Array, y: Array) -> Any:
+        if x.dtype.kind != "f":
+            return pick(x, y)
+        return np.where((x == 0) & (y == 0), sign * (sign * x + sign * y), pick(x, y))
+
+    return kernel
 
 
 def _sign(x: Array) -> Any:
@@ -309,6 +322,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "imag": np.imag,
     "is_finite": np.isfinite,
+    "maximum": _extreme(np.maximum, 1),
+    "minimum": _extreme(np.minimum, -1),
     "negate": np.negative,
     "not": np.invert,
     "popcnt": lambda x: np.bitwise_count(_unsigned(x)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from packaging.version import Version
 
 from lockstep.arrays import Array, Spec, dtype_named
 from lockstep.errors import first_line
-from lockstep.stablehlo import BYTECODE, Unreadable, target_version
+from lockstep.stablehlo import BYTECODE, Invalid, Unreadable, target_version
 
 Module = Any
 Operation = Any
@@ -41,6 +42,7 @@ _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
 MAX_BRACKETS = 250
 
 _SMALL_BYTES = 1 << 16
+_WRAPPED_MAIN = "_wrapped_jax_export_main"
 _SHARDING_CALLS = frozenset({"LayoutConstraint", "Sharding", "annotate_device_placement"})
 
 _lock = threading.RLock()
@@ -192,18 +194,21 @@ def functions_of(module: Module) -> dict[str, Operation]:
 def entry_points(module: Module) -> list[str]:
     """`main`, or else each public function."""
     functions = {name: f for name, f in functions_of(module).items() if f.regions[0].blocks}
-    public = [
-        name
-        for name, function in functions.items()
-        if "sym_visibility" not in function.attributes
-        or function.attributes["sym_visibility"].value == "public"
-    ]
-    return ["main"] if "main" in functions else public
+    return ["main"] if "main" in functions else [n for n, f in functions.items() if is_public(f)]
+
+
+def is_public(function: Operation) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def returns_values(function: Operation) -> bool:
+    return bool(function.attributes["function_type"].value.results)
 
 
 def refuse_other_dialects(module: Module) -> None:
     for operation in walk(module):
-        if not operation.name.startswith(("stablehlo.", "chlo.", "mhlo.", "func.", "sdy.")):
+        if not operation.name.startswith(("stablehlo.", "chlo.", "func.", "sdy.")):
             raise Unreadable(f"It has the op {operation.name}, which is not StableHLO.")
 
 
@@ -221,6 +226,8 @@ def set_visibility(function: Operation, visibility: str) -> None:
 def make_main(module: Module, name: str) -> None:
     """Makes this function `main`, and the only public one."""
     with editing(module):
+        if name != "main" and (declared := functions_of(module).get("main")):
+            rename(module, declared, "declared_main")
         for other, function in functions_of(module).items():
             set_visibility(function, "public" if other == name else "private")
         rename(module, functions_of(module)[name], "main")
@@ -228,6 +235,8 @@ def make_main(module: Module, name: str) -> None:
 
 def spec_of(value: Value, name: str = "") -> Spec:
     tensor = value.type
+    if isinstance(tensor, ir.TupleType):
+        raise Unreadable(f"It has a value of the type {tensor}. Pass its parts one by one.")
     is_tensor = isinstance(tensor, ir.RankedTensorType)
     if not (dtype := is_tensor and _DTYPES.get(str(tensor.element_type))):
         raise Unreadable(
@@ -247,13 +256,23 @@ def type_text(spec: Spec) -> str:
     return f"tensor<{sizes}{ELEMENT_TYPES[spec.dtype]}>"
 
 
+def _name_of(argument: Value, module: Module) -> str:
+    """With open dimensions, JAX's `main` only checks them. The function it calls has the names."""
+    places = [argument.location]
+    for use in () if isinstance(argument.location, ir.NameLoc) else argument.uses:
+        call = use.owner.operation
+        if call.name == "func.call" and call.attributes["callee"].value == _WRAPPED_MAIN:
+            blocks = functions_of(module)[_WRAPPED_MAIN].regions[0].blocks
+            places += [block.arguments[use.operand_number].location for block in blocks]
+    return next((place.name_str for place in places if isinstance(place, ir.NameLoc)), "")
+
+
 def signature(module: Module, function: str = "main") -> tuple[list[Spec], list[Spec]]:
     """The arguments, under the names that JAX gave them if it did, and the results."""
     if function not in entry_points(module):
         raise Unreadable(f"It has no function called {function}.")
     body = body_of(functions_of(module)[function])
-    places = [argument.location for argument in body.arguments]
-    names = [place.name_str if isinstance(place, ir.NameLoc) else "" for place in places]
+    names = [_name_of(argument, module) for argument in body.arguments]
     if len(set(names) - {""}) < len(names):
         names = [f"arg{index}" for index in range(len(names))]
     arguments = [spec_of(*pair) for pair in zip(body.arguments, names, strict=True)]
@@ -357,6 +376,8 @@ def constant_of(operation: Operation) -> Array:
         printed = operation.get_asm(use_local_scope=False, assume_verified=True)
     if "dense_resource" in printed[:200]:
         return _resource(operation, spec)
+    if "dense<" not in printed[:200]:
+        raise Invalid("It has a sparse constant, which XLA does not take. Write it as dense<>.")
     literal = printed.partition("dense<")[2].partition(">")[0]
     if literal.startswith('"0x'):
         return np.frombuffer(bytes.fromhex(literal[3:-1]), dtype).reshape(shape)
@@ -375,9 +396,13 @@ def _resource(operation: Operation, spec: Spec) -> Array:
         operation.clone(ir.InsertionPoint(module.body))
         digits = text_of(module.operation, False).partition('"0x')[2].partition('"')[0]
     if not digits:
-        raise Unreadable("Its weights were left out when it was printed. Print it whole.")
-    values = np.frombuffer(bytes.fromhex(digits[8:]), dtype_named(spec.dtype))
-    return values.reshape(sizes_of(spec))
+        raise Invalid("Its weights were left out when it was printed. Print it whole.")
+    data, dtype, shape = bytes.fromhex(digits[8:]), dtype_named(spec.dtype), sizes_of(spec)
+    if len(data) != dtype.itemsize * math.prod(shape):
+        raise Invalid(
+            f"It is not valid StableHLO. A resource of {len(data)} bytes is no {spec.type}."
+        )
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def evaluate(

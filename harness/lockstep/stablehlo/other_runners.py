@@ -34,6 +34,19 @@ def on_reference_interpreter(text: str, inputs: Sequence[Array]) -> list[Array]:
     return modules.evaluate(lines, names, results, "\n".join(functions))
 
 
+def compile_for_xla(text: str) -> Any:
+    import jax
+    from jax._src.lax import linalg
+    from jaxlib import xla_client
+
+    device = jax.devices("cpu")[0]
+    linalg.initialize_lapack()
+    try:
+        return device.client.compile_and_load(text, xla_client.DeviceList((device,)))
+    except RuntimeError as error:
+        raise Unreadable(first_line(error)[:200]) from None
+
+
 class OnXla:
     """One op that has no NumPy kernel, such as a call of LAPACK."""
 
@@ -41,26 +54,13 @@ class OnXla:
         self._own = own
         self._executable: Any = None
 
-    def compile(self) -> None:
-        import jax
-        from jax._src.lax import linalg
-        from jaxlib import xla_client
-
-        own, device = self._own, jax.devices("cpu")[0]
-        linalg.initialize_lapack()
-        arguments, results = ([x.spec for x in side] for side in (own.operands, own.results))
-        try:
-            self._executable = device.client.compile_and_load(
-                assembly.alone(own, arguments, results), xla_client.DeviceList((device,))
-            )
-        except RuntimeError as error:
-            raise Unreadable(first_line(error)[:200]) from None
-
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         import jax
 
         if not self._executable:
-            self.compile()
+            own = self._own
+            arguments, results = ([x.spec for x in side] for side in (own.operands, own.results))
+            self._executable = compile_for_xla(assembly.alone(own, arguments, results))
         with jax.enable_x64():
             given = [jax.device_put(value, jax.devices("cpu")[0]) for value in inputs]
             try:

@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from lockstep.arrays import Spec
-from lockstep.stablehlo import Unreadable, modules
+from lockstep.stablehlo import Invalid, Unreadable, modules
 from lockstep.stablehlo.modules import Module, Operation, Value, body_of, children
 
 MAX_OPS = 1_000_000
@@ -155,10 +155,12 @@ class _Reader:
     ) -> list[Any]:
         *operations, last = children(block)
         self._count += len(operations) + 1
-        if self._count > MAX_OPS or place.depth > MAX_DEPTH:
-            raise Unreadable(
-                f"With its calls inlined it has more than {MAX_OPS:,} ops, or is nested more than "
-                f"{MAX_DEPTH} deep, as a function that calls itself is."
+        if self._count > MAX_OPS:
+            raise Unreadable(f"With its calls inlined it has more than {MAX_OPS:,} ops.")
+        if place.depth > MAX_DEPTH:
+            raise Invalid(
+                f"Its calls and regions are nested more than {MAX_DEPTH} deep, as they are when a "
+                "function calls itself. Write that as a loop."
             )
         for operation in operations:
             operands = [known[value] for value in operation.operands]
@@ -185,7 +187,7 @@ class _Reader:
         found: list[Instruction],
     ) -> list[Any]:
         if not self.functions[callee].regions[0].blocks:
-            raise Unreadable(f"It calls @{callee}, which has no body.")
+            raise Invalid(f"It calls @{callee}, which has no body.")
         body = body_of(self.functions[callee])
         inner = _Place(
             place.scope + _scope(operation.location, keep_last=True),
@@ -241,18 +243,22 @@ class _Reader:
 
     def _frames_of(self, location: Any) -> Frames:
         if (key := location.attr) not in self._frames:
-            frames, pending = list[tuple[str, int]](), [location]
-            while pending and len(frames) < MAX_DEPTH:
-                if isinstance(place := pending.pop(), ir.FileLineColLoc):
-                    frames.append((place.filename, place.start_line))
-                elif isinstance(place, ir.NameLoc):
-                    pending.append(place.child_loc)
-                elif isinstance(place, ir.CallSiteLoc):
-                    pending += place.caller, place.callee
-                elif isinstance(place, ir.FusedLoc):
-                    pending += reversed(place.locations)
-            self._frames[key] = tuple(frame for frame in frames if frame[0] != "-")
+            self._frames[key] = frames_of(location)
         return self._frames[key]
+
+
+def frames_of(location: Any) -> Frames:
+    frames, pending = list[tuple[str, int]](), [location]
+    while pending and len(frames) < MAX_DEPTH:
+        if isinstance(place := pending.pop(), ir.FileLineColLoc):
+            frames.append((place.filename, place.start_line))
+        elif isinstance(place, ir.NameLoc):
+            pending.append(place.child_loc)
+        elif isinstance(place, ir.CallSiteLoc):
+            pending += place.caller, place.callee
+        elif isinstance(place, ir.FusedLoc):
+            pending += reversed(place.locations)
+    return tuple(frame for frame in frames if frame[0] != "-")
 
 
 def _callee(operation: Operation) -> str:
