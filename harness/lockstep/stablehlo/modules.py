@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -18,9 +17,9 @@ from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, func, mhlo, sdy, stablehlo
 from packaging.version import Version
 
-from lockstep.arrays import Array, Spec, dtype_named
+from lockstep.arrays import Spec
 from lockstep.errors import first_line
-from lockstep.stablehlo import BYTECODE, Invalid, Unreadable, target_version
+from lockstep.stablehlo import BYTECODE, Unreadable, target_version
 
 Module = Any
 Operation = Any
@@ -63,6 +62,11 @@ def new_context() -> Any:
 _shared_context = functools.cache(new_context)
 
 
+def context_for(size: int) -> Any:
+    """A context takes milliseconds to make, and keeps each constant for as long as it lives."""
+    return _shared_context() if size < _SMALL_BYTES else new_context()
+
+
 @contextlib.contextmanager
 def editing(owner: Module | Operation) -> Iterator[None]:
     """Ops, types and attributes are made inside this. MLIR's objects are not safe to share."""
@@ -72,8 +76,7 @@ def editing(owner: Module | Operation) -> Iterator[None]:
 
 def read(data: bytes, file: str = "", context: Any = None) -> Module:
     """Text, bytecode or a portable artifact. The ops of a text get `file` as their location."""
-    # A context takes milliseconds to make, and keeps each constant for as long as it lives.
-    context = context or (_shared_context() if len(data) < _SMALL_BYTES else new_context())
+    context = context or context_for(len(data))
     if (wanted := target_version(data)) and wanted > Version(version()):
         raise Unreadable(
             f"It is StableHLO {wanted}, and the installed jaxlib reads up to {version()}. "
@@ -82,7 +85,7 @@ def read(data: bytes, file: str = "", context: Any = None) -> Module:
     with _lock, context, ir.Location.unknown():
         try:
             if wanted:
-                with _errors():
+                with native_errors():
                     return _jax.mlir.deserialize_portable_artifact(data, context).operation
             if data.startswith(BYTECODE):
                 return ir.Module.parse(data).operation
@@ -142,7 +145,7 @@ def _malformed(error: Any, is_bytecode: bool) -> str:
 
 
 @contextlib.contextmanager
-def _errors() -> Iterator[None]:
+def native_errors() -> Iterator[None]:
     """Turns a failure of native code into `Unreadable`, and keeps MLIR from printing it."""
     told: list[str] = []
 
@@ -292,12 +295,12 @@ def with_shapes(module: Module, arguments: Sequence[Spec]) -> Module:
     types = ", ".join(map(type_text, arguments))
     if arguments:
         run_passes(copy, f"stablehlo-refine-arguments{{types='{types}'}}")
-    with editing(copy), _errors():
+    with editing(copy), native_errors():
         return read(_jax.mlir.refine_polymorphic_shapes(bytecode_of(copy)))
 
 
 def run_passes(module: Module, pipeline: str) -> None:
-    with editing(module), _errors():
+    with editing(module), native_errors():
         _register_passes()
         passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module)
 
@@ -363,78 +366,3 @@ def new_main(module: Module, arguments: Sequence[Spec], results: Sequence[Spec])
     types = ([ir.Type.parse(type_text(spec)) for spec in side] for side in (arguments, results))
     at_start = ir.InsertionPoint.at_block_begin(body_of(module))
     return func.FuncOp("main", (next(types), next(types)), ip=at_start).add_entry_block()
-
-
-def constant_of(operation: Operation) -> Array:
-    """The value of a constant op."""
-    spec = spec_of(operation.result)
-    dtype, shape = dtype_named(spec.dtype), sizes_of(spec)
-    with contextlib.suppress(TypeError, ValueError, BufferError):
-        return np.array(memoryview(operation.attributes["value"]), dtype).reshape(shape)
-    # The bindings give no buffer for bfloat16, float8 and complex numbers, or for a resource.
-    with editing(operation):
-        printed = operation.get_asm(use_local_scope=False, assume_verified=True)
-    if "dense_resource" in printed[:200]:
-        return _resource(operation, spec)
-    if "dense<" not in printed[:200]:
-        raise Invalid("It has a sparse constant, which XLA does not take. Write it as dense<>.")
-    literal = printed.partition("dense<")[2].partition(">")[0]
-    if literal.startswith('"0x'):
-        return np.frombuffer(bytes.fromhex(literal[3:-1]), dtype).reshape(shape)
-    if not literal:
-        return np.zeros(shape, dtype)
-    listed = Spec("", spec.dtype, spec.shape if literal.startswith("[") else ())
-    line = f"%0 = stablehlo.constant dense<{literal}> : {type_text(listed)}"
-    (value,) = evaluate([line], ["%0"], [listed])
-    return np.array(np.broadcast_to(value, shape))
-
-
-def _resource(operation: Operation, spec: Spec) -> Array:
-    """MLIR prints a resource's bytes after the op, behind four bytes that give their alignment."""
-    with editing(operation):
-        module = ir.Module.create()
-        operation.clone(ir.InsertionPoint(module.body))
-        digits = text_of(module.operation, False).partition('"0x')[2].partition('"')[0]
-    if not digits:
-        raise Invalid("Its weights were left out when it was printed. Print it whole.")
-    data, dtype, shape = bytes.fromhex(digits[8:]), dtype_named(spec.dtype), sizes_of(spec)
-    if len(data) != dtype.itemsize * math.prod(shape):
-        raise Invalid(
-            f"It is not valid StableHLO. A resource of {len(data)} bytes is no {spec.type}."
-        )
-    return np.frombuffer(data, dtype).reshape(shape)
-
-
-def evaluate(
-    lines: Sequence[str], names: Sequence[str], specs: Sequence[Spec], others: str = ""
-) -> list[Array]:
-    """Runs lines of StableHLO on its reference interpreter, and returns the named values.
-
-    `others` has the functions that the lines call. Results come back as raw bits, for the same
-    reason as in `constant_of`.
-    """
-    lines, returned = list(lines), {}
-    for number, (name, spec) in enumerate(zip(names, specs, strict=True)):
-        dtype, parts = dtype_named(spec.dtype), [name]
-        if dtype.kind == "c":
-            real = Spec("", f"float{4 * dtype.itemsize}", spec.shape)
-            for part in ("real", "imag"):
-                types = f"({type_text(spec)}) -> {type_text(real)}"
-                lines.append(f"%{part}{number} = stablehlo.{part} {name} : {types}")
-                returned[f"%{part}{number}"] = type_text(real)
-            continue
-        bits = Spec("", "bool" if dtype.kind == "b" else f"uint{8 * dtype.itemsize}", spec.shape)
-        types = f"({type_text(spec)}) -> {type_text(bits)}"
-        lines.append(f"%bits{number} = stablehlo.bitcast_convert {parts[0]} : {types}")
-        returned[f"%bits{number}"] = type_text(bits)
-    types = ", ".join(returned.values())
-    lines.append(f"return {', '.join(returned)} : {types}")
-    text = "\n".join([f"func.func @main() -> ({types}) {{", *lines, "}", others])
-    with _lock, new_context() if len(text) > _SMALL_BYTES else _shared_context(), _errors():
-        raw = (np.array(item) for item in stablehlo.eval_module(ir.Module.parse(text), []))
-        results = []
-        for spec in specs:
-            dtype, value = dtype_named(spec.dtype), next(raw)
-            value = np.stack([value, next(raw)], -1) if dtype.kind == "c" else value
-            results.append(value.reshape(-1).view(dtype).reshape(sizes_of(spec)))
-        return results

@@ -12,6 +12,7 @@ from lockstep.arrays import Array, write_mlir_literal
 from lockstep.errors import first_line
 from lockstep.stablehlo import Unreadable, assembly, modules
 from lockstep.stablehlo.program import Instruction
+from lockstep.stablehlo.values import evaluate
 
 
 def on_reference_interpreter(text: str, inputs: Sequence[Array]) -> list[Array]:
@@ -31,7 +32,7 @@ def on_reference_interpreter(text: str, inputs: Sequence[Array]) -> list[Array]:
     names = [f"%out{index}" for index in range(len(results))]
     types = (f"({', '.join(map(modules.type_text, side))})" for side in (arguments, results))
     lines.append(f"{', '.join(names)} = call @lockstep_program({given}) : {' -> '.join(types)}")
-    return modules.evaluate(lines, names, results, "\n".join(functions))
+    return evaluate(lines, names, results, "\n".join(functions))
 
 
 def compile_for_xla(text: str) -> Any:

@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import stablehlo
 from lockstep.arrays import Spec
 from lockstep.stablehlo import Invalid, Unreadable, modules
 from lockstep.stablehlo.modules import Module, Operation, Value, body_of, children
+from lockstep.stablehlo.values import constant_of
 
 MAX_OPS = 1_000_000
 MAX_DEPTH = 100
@@ -325,7 +326,7 @@ def _needed(instructions: Sequence[Instruction], results: Sequence[Result]) -> l
 def _attributes(operation: Operation) -> dict[str, Any]:
     """The attributes that a kernel reads, as plain values. A struct's fields join the others."""
     if operation.name in (CONSTANT, "chlo.constant"):
-        value = modules.constant_of(operation)
+        value = constant_of(operation)
         value.flags.writeable = False
         return {"value": value}
     attrs: dict[str, Any] = {}
