@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 
 def blocks(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
@@ -13,6 +15,7 @@ def test_the_readmes_examples_are_the_ones_in_examples(root, python):
     assert code == 0 and "Every backend agrees" in output
 
 
+@pytest.mark.slow
 def test_the_api_pages_examples_run(root, python, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(root / "docs" / "api.md")))
     code, output = python("page.py")
@@ -20,6 +23,7 @@ def test_the_api_pages_examples_run(root, python, tmp_path):
     assert "fail only together" in output and (tmp_path / "bug" / "bundle.json").exists()
 
 
+@pytest.mark.slow
 def test_the_jax_pages_example_prints_what_the_page_shows(root, python, tmp_path):
     page = root / "docs" / "jax.md"
     (tmp_path / "page.py").write_text(blocks(page)[0])

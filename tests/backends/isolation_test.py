@@ -53,6 +53,7 @@ def test_a_segfault_fails_one_test(run_case):
     assert "1 call compared, 1 agreed, 1 failed" in report.summary
 
 
+@pytest.mark.slow
 def test_a_hang_fails_one_test(run_case):
     report = run_case(bad_then_good(), "hangs", backend_timeout=15)
     assert list(report.problems) == ["test_1"]
@@ -88,6 +89,7 @@ tf.test.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_the_test_process(how, tmp_path, root):
     for name in ("lockstep.toml", "planted.py"):

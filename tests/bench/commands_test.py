@@ -65,6 +65,7 @@ def gate(cli, planted):
     return run
 
 
+@pytest.mark.slow
 def test_a_slowdown_is_measured_again_and_a_speedup_is_not(gate):
     assert gate("steady", "slow") == (1, set(), "slower", 2)
     assert gate("slow", "steady") == (0, set(), "ok", 1)
@@ -74,6 +75,7 @@ def test_too_noisy_is_its_own_answer(gate):
     assert gate("steady", "erratic", "--retries=1") == (3, set(), "too noisy", 2)
 
 
+@pytest.mark.slow
 def test_new_failures_fail_and_old_ones_do_not(gate):
     assert gate("steady", "wrong") == (1, {"mismatch"}, "not timed", 0)
     assert gate("steady", "refuses") == (1, {"compile"}, "not timed", 0)

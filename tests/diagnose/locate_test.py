@@ -269,6 +269,7 @@ def reduced(cli, folder):
     return json.loads(output)
 
 
+@pytest.mark.slow
 def test_reduce_gives_both_sides_the_same_weights(fail, cli):
     """With a stale embedded weight, every simpler weight would seem to fail."""
     weights = tf.Variable([1e-9, 0.75])
@@ -285,6 +286,7 @@ def test_reduce_gives_both_sides_the_same_weights(fail, cli):
     assert facts["signature"]["kind"] == "nan"
 
 
+@pytest.mark.slow
 def test_reduce_keeps_the_kind_of_mismatch(fail, cli):
     boxes = f32([[0, 0, 1, 1], [0, 0, 1, 1.1], [0, 0, 1.1, 1], [5, 5, 6, 6]])
     function = lambda boxes, scores: tf.image.non_max_suppression(boxes, scores, 4)  # noqa: E731
@@ -319,6 +321,7 @@ def test_a_script_that_does_not_show_the_fault_is_not_kept(fail, cli):
     assert "reproduce.sh" not in {path.name for path in (folder / "reduced").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_script_for_tflite_needs_no_lockstep(fail, cli):
     """TFLite overwrites one of a loop's values before it copies it to the other."""
 

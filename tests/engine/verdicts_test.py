@@ -99,7 +99,13 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("function, args, fault", WRONG.values(), ids=WRONG)
+SLOW = dict.fromkeys(["causal mask", "float16 MLP"], pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "function, args, fault",
+    [pytest.param(*case, id=name, marks=SLOW.get(name, ())) for name, case in WRONG.items()],
+)
 def test_a_fault_fails_where_the_honest_backend_passes(function, args, fault):
     faulty = with_fault(fault) if fault in (EIGHTH, FEW, MASK, HALF) else spoiled(fault)
     result = lockstep.compare_backends(function, *args, backends=[CPU, faulty])

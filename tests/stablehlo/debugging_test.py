@@ -66,6 +66,7 @@ def test_it_is_located_from_the_function_and_reduced_to_one_op(cli, check, tmp_p
     assert check(reduced, f"--target_backends={CPU}", "--range=-2:-1", "--edge_values")[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [None, ["batch, 6"]], ids=["fixed", "open"])
 def test_it_is_located_from_a_saved_model(cli, check, tmp_path, shapes):
     module = tf.Module()
@@ -79,6 +80,7 @@ def test_it_is_located_from_a_saved_model(cli, check, tmp_path, shapes):
     assert_power(located(cli, results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["text", "bytecode", "text without locations"])
 def test_it_is_located_from_a_file(cli, check, tmp_path, form):
     exported, path = jax.export.export(jax.jit(model))(X), tmp_path / "model.mlir"
@@ -94,6 +96,7 @@ def test_it_is_located_from_a_file(cli, check, tmp_path, form):
     return assert_power(located(cli, results), *[] if form in forms else ["model.mlir", line])
 
 
+@pytest.mark.slow
 def test_it_is_located_inside_a_scan_and_a_branch():
     def turn(h, row):
         h = jax.lax.cond(row[0] > 0, lambda: jnp.power(h - 1, jnp.round(row)), lambda: h * row)
@@ -126,6 +129,7 @@ def test_an_audit_finds_it_where_the_output_hides_it():
     assert not audited.agrees and 'stablehlo.power "power" at' in str(audited)
 
 
+@pytest.mark.slow
 def test_an_audit_looks_inside_a_loop_that_gives_only_decisions(root):
     def function(x):
         return jax.lax.fori_loop(0, 2, lambda _, n: n + (jnp.tanh(x + n) > 2).sum(), 0)
@@ -148,6 +152,7 @@ def test_a_fault_in_a_widening_dot_is_not_taken_for_its_inputs_rounding(root):
     assert result.failed == {"bad": "mismatch"}
 
 
+@pytest.mark.slow
 def test_a_dump_has_each_op(cli, tmp_path):
     settings = {"path": str(tmp_path / "dump"), "iteration": "all"}
     (config := tmp_path / "dump.json").write_text(json.dumps(settings))

@@ -168,6 +168,7 @@ def test_a_tie_is_no_failure():
     assert (result.outputs[CPU] != result.outputs["tf"]).any() and "tie" in str(result)
 
 
+@pytest.mark.slow
 def test_modules_inside_a_tensorflow_loop_with_a_variable():
     step = jax2tf.convert(lambda x, w: jnp.tanh(x @ w), with_gradient=False)
     module = tf.Module()
@@ -244,6 +245,7 @@ def test_each_form_of_a_file_is_the_same_program(tmp_path, data):
     np.testing.assert_allclose(result.outputs[CPU], np.tanh(x) + x, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
 def test_shape_sets_open_dimensions(check, tmp_path, shapes):
     (path := tmp_path / "p.mlir").write_text(TEXT.replace("2x3", "?x3"))

@@ -113,6 +113,7 @@ def test_a_killed_run_leaves_whole_results_and_no_process(project):
     assert "The run did not finish" in (project.folder / "junit.xml").read_text()
 
 
+@pytest.mark.slow
 def test_watch_reruns_what_a_save_affects(project):
     helper = project.folder / "helper.py"
     helper.write_text("VALUE = 1")
@@ -164,6 +165,7 @@ def test_pytest_has_the_tags_as_marks_and_writes_results(project):
     assert (project.folder / "junit.xml").read_text().count("<failure") == 1
 
 
+@pytest.mark.slow
 def test_last_failed_reruns_a_slow_test_until_it_passes(project):
     source = (
         PLAIN

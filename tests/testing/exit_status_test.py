@@ -51,6 +51,7 @@ def test_strict_fails_a_run_whose_every_test_is_skipped(run):
     assert run("    @pytest.mark.skip\n" + AGREES, *PYTEST, "--strict")[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", [SCRIPT, SUITE], ids=str)
 def test_a_class_below_the_main_block_is_reported(run, runner):
     code, output = run(f"{AGREES}{MAIN}\nclass Late(T):\n    def test_b(self): pass\n", *runner)

@@ -37,6 +37,7 @@ def test_the_flag_wins_under_pytest(python, two_files):
     assert "only the reference ran" in output
 
 
+@pytest.mark.slow
 def test_the_flag_wins_in_a_script(python, two_files, vulkan, tmp_path):
     code, output = python("a_test.py", "--target_backends=tf,iree_vulkan")
     assert code == 0, output
