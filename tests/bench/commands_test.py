@@ -71,6 +71,7 @@ def test_a_slowdown_is_measured_again_and_a_speedup_is_not(gate):
     assert gate("slow", "steady") == (0, set(), "ok", 1)
 
 
+@pytest.mark.slow
 def test_too_noisy_is_its_own_answer(gate):
     assert gate("steady", "erratic", "--retries=1") == (3, set(), "too noisy", 2)
 
@@ -88,6 +89,7 @@ def test_a_wrong_baseline_does_not_excuse_a_worse_candidate(gate):
     assert gate("nearly", "nearly")[:2] == (3, set())
 
 
+@pytest.mark.slow
 def test_a_candidate_that_breaks_while_it_is_timed(gate):
     assert gate("steady", "tires")[:3] == (1, {"mismatch"}, "not timed")
     assert gate("steady", "raises")[:3] == (1, {"run"}, "not timed")

@@ -94,6 +94,7 @@ def causes(result):
     return " ".join(text for layer in result.layers for text in layer["causes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float", "onnx", "float16", "dynamic", "int8", "int16"])
 def test_an_honest_file_passes_and_one_wrong_layer_is_named(file, kind):
     honest = check(file(kind))
@@ -176,6 +177,7 @@ def test_metrics_have_their_usual_values():
     assert (quality.mean("accuracy"), quality.mean("reference")) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reference, kind", [("float", "int8"), ("onnx", "float"), ("float", "onnx")]
 )
@@ -187,6 +189,7 @@ def test_a_converted_file_can_be_the_reference(file, cli, reference, kind):
     assert cli("locate", cell(wrong)["bundle"])[0] == 1
 
 
+@pytest.mark.slow
 def test_a_bad_candidate_gets_one_message(file, cli, tmp_path, root):
     tf.saved_model.save(net := Net(), str(tmp_path / "m"), net.predict)
     dense = root / "examples" / "first_test.py:Dense"

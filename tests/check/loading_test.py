@@ -16,6 +16,7 @@ FILES = sorted(str(path.relative_to(OLD)) for path in OLD.glob("[0-9]*/*"))
 NOT_IN_STABLEHLO = {"1.13/table": "a resource", "1.13/recurrent": "enable_control_flow_v2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_of_an_older_release_checks_with_no_flag(check_json, name):
     code, result = check_json(OLD / name)

@@ -53,6 +53,7 @@ def start_failure(board):
     return status.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [

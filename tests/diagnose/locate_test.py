@@ -146,6 +146,7 @@ def test_a_crash_is_located(locate):
     assert (found["stage"], found["types"]) == ("crash", ["UnsortedSegmentSum"])
 
 
+@pytest.mark.slow
 def test_a_fault_that_hides_when_intermediates_are_returned(locate):
     function = buried(lambda x: tf.tanh(tf.add(x, 0.5, name="first"), name="second"))
     assert locate(function, [f32([0.1, 0.2])], "bad_fusion")["types"] == ["AddV2", "Tanh"]
@@ -294,6 +295,7 @@ def test_reduce_keeps_the_kind_of_mismatch(fail, cli):
     assert facts["signature"]["kind"] == "shape"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, x, right, wrong",
     [(tf.float64, 1.0, "2.000000e+00", "2.00000003"), (tf.bfloat16, 1e-3, "2.000000e+00", "4.0")],

@@ -325,6 +325,7 @@ def test_fused_ops_may_decide_as_float64_does():
     assert result.agrees, result
 
 
+@pytest.mark.slow
 def test_a_decomposition_may_choose_other_signs_but_no_other_vectors():
     backends = ["tf_xla", CPU]
     assert lockstep.compare_backends(tf.linalg.svd, normal(F32, 8, 8), backends=backends).agrees
@@ -376,6 +377,7 @@ def test_a_less_precise_kernel_passes_with_a_note_that_names_it():
     assert "accumulates in float16" in verdict.notes[0]
 
 
+@pytest.mark.slow
 def test_a_fault_twice_the_recorded_sharpness_is_caught():
     sharpness = lockstep.compare_backends(mlp, *LAYERS, backends=[CPU]).verdicts[CPU].sharpness
     assert 0 < sharpness < 0.05

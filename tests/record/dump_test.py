@@ -123,6 +123,7 @@ def test_a_bad_config_is_named(tmp_path, text, complaint):
         dump_config.load(tmp_path / "dump.json")
 
 
+@pytest.mark.slow
 def test_a_bad_config_exits_2(tmp_path, python, root):
     (tmp_path / "dump.json").write_text('{"path": "d", "mode": "fast"}')
     for runner in ([], ["-m", "pytest"]):

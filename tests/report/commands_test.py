@@ -23,6 +23,7 @@ def commands(page):
     return dict(zip(purposes, texts, strict=True))
 
 
+@pytest.mark.slow
 def test_each_command_runs_after_the_first_checkout_is_gone(
     cli, open_report, root, tmp_path, monkeypatch
 ):

@@ -99,6 +99,7 @@ def test_a_tier_runs_only_when_it_is_asked_for(project, cli):
     assert "needs" not in cli("test", project.folder, "--list", "--test_tag_filters=models")[1]
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_whole_results_and_no_process(project):
     project.write("a_test.py", "def test_it(self): self.call()")
     project.write("b_test.py", "def test_it(self):\n self.call()\n log('asleep')\n time.sleep(600)")

@@ -115,6 +115,7 @@ def test_caught():
     assert len(list(tmp_path.glob("artifacts/failures/*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_script_fails_if_a_thread_loses_a_failure(run):
     check = "lambda: lockstep.compare_backends(M().f, WRONG).assert_all_close()"
     farewell = "import atexit; atexit.register(print, 'Farewell')"
