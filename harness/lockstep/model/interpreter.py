@@ -24,6 +24,11 @@ class OutOfSteps(Exception):
 Apply = Callable[[Op, list[Tensor]], list[Tensor]]
 
 
+def run_plainly(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    """The `Apply` that changes nothing. `Op.execute` itself would skip a subclass's own."""
+    return op.execute(inputs)
+
+
 class GraphInterpreter:
     """Follows calls, loops and branches itself, and hands every other op to `apply`."""
 

@@ -16,7 +16,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.model import stablehlo_ops
 from lockstep.model.editing import PREFIX
 from lockstep.model.graph import MAIN, FunctionDef, Graph, copy_of
-from lockstep.model.interpreter import GraphInterpreter
+from lockstep.model.interpreter import GraphInterpreter, run_plainly
 from lockstep.model.ops import Op, Tensor
 from lockstep.model.stablehlo_ops import ModuleOp
 from lockstep.stablehlo import BYTECODE, is_installed
@@ -70,7 +70,7 @@ def _fixed_modules(graph: Graph, values: Sequence[Array | None]) -> dict[tuple[s
     found, finder = {key: op.contents.module for key, op in ops.items()}, _ShapeFinder(graph)
     if dynamic := [key for key, op in ops.items() if op.contents.is_dynamic]:
         with contextlib.suppress(tf.errors.OpError):
-            finder.run(values, lambda op, inputs: op.execute(inputs), sys.maxsize)
+            finder.run(values, run_plainly, sys.maxsize)
     for key in dynamic:
         if len(seen := finder.arguments.get(ops[key], set())) != 1:
             return {}

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, is_uniform
 from lockstep.model.graph import MAIN, Graph, Site
-from lockstep.model.interpreter import GraphInterpreter, variable_path
+from lockstep.model.interpreter import GraphInterpreter, run_plainly, variable_path
 from lockstep.model.ops import Callee, Op, Tensor, truth
 from lockstep.model.runtime import cpu, new_variable, to_array, to_tensor
 
@@ -104,16 +104,12 @@ def _is_one_literal(value: Value) -> bool:
     return value.origin == "literal" and not value.producer and is_uniform(value.array)
 
 
-def _execute(op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    return op.execute(inputs)
-
-
 class _Recorder(GraphInterpreter):
     """The interpreter hands tensors on untouched, so each `Value` is found by its tensor's id."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace.graph)
-        self.begin(_execute, MAX_STEPS)
+        self.begin(run_plainly, MAX_STEPS)
         self._trace, self._prefix = trace, ""
         self._plain = GraphInterpreter(trace.graph)
         self._values: dict[int, Value] = {}
@@ -154,7 +150,7 @@ class _Recorder(GraphInterpreter):
         held = {i: self._variables[id(t)] for i, t in enumerate(inputs) if id(t) in self._variables}
         if op.type == "ReadVariableOp" and held:
             return [held[0].value.tensor]
-        self._plain.begin(_execute, MAX_STEPS)
+        self._plain.begin(run_plainly, MAX_STEPS)
         outputs = self._plain.step(op, inputs)
         if op.kind == "Const":
             origin = "weight" if op.attrs.get("is_weight") else "literal"
