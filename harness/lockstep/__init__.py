@@ -17,7 +17,14 @@ if TYPE_CHECKING:
         compare_backends,
         load_model,
     )
-    from lockstep.errors import BackendError, LockstepError, MismatchError, UsageError, VerdictError
+    from lockstep.errors import (
+        BackendError,
+        LockstepError,
+        MismatchError,
+        UndecidedError,
+        UsageError,
+        VerdictError,
+    )
 
 __version__ = "0.1.0"
 
@@ -29,6 +36,7 @@ __all__ = [
     "MismatchError",
     "Session",
     "Tolerance",
+    "UndecidedError",
     "UsageError",
     "VerdictError",
     "check_model",

@@ -60,6 +60,10 @@ class VerdictError(LockstepError, AssertionError):
     """No backend disagreed, yet a pass would mislead: a stale marker, or nothing compared."""
 
 
+class UndecidedError(VerdictError):
+    """No backend failed, but one could not be judged. The message says what would settle it."""
+
+
 def chained(error: BaseException | None) -> Iterator[BaseException]:
     """The error, the one that it was raised from, and so on."""
     seen = set()

@@ -85,7 +85,7 @@ class Record:
             failed, counted = comparison.failed, comparison.status.counted
             for name in {*comparison.verdicts, *failed} - {
                 *comparison.expected,
-                *comparison.undecided,
+                *comparison.uncounted,
             }:
                 totals = {None: "agreed", "mismatch": "mismatched"}
                 self.count_call(counted, name, totals.get(failed.get(name), "failed"))

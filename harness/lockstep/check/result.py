@@ -27,6 +27,8 @@ class Tally:
 
     stage: Stage | None = None
     """Of the first failure."""
+    unknown: str = ""
+    """Why a sample could not be judged, and what would settle it."""
     compared: int = 0
     max_error: float = 0.0
     misplaced: bool = False
@@ -53,6 +55,7 @@ class Tally:
     def add(self, comparison: Comparison, backend: str) -> None:
         verdict = comparison.verdicts[backend]
         self.compared += 1
+        self.unknown = self.unknown or verdict.unknown
         self.max_error = max(self.max_error, verdict.max_abs)
         self.misplaced |= any(finding.misplaced for finding in verdict.findings)
         self.by_rounding |= verdict.by_rounding
@@ -140,9 +143,15 @@ class CheckResult:
         return {name: str(t.stage) for _, name, t in reversed(self._tallies) if t.stage}
 
     @property
+    def undecided(self) -> dict[str, str]:
+        """For each backend that did not fail and could not be judged, the first reason."""
+        tallies = ((name, t) for _, name, t in reversed(self._tallies) if name not in self.failed)
+        return {name: tally.unknown for name, tally in tallies if tally.unknown}
+
+    @property
     def agrees(self) -> bool:
         unproven = self.left_out or any(tally.warnings for *_, tally in self._tallies)
-        return not self.failed and not (self.session.settings.strict and unproven)
+        return not (self.failed or self.undecided or (self.session.settings.strict and unproven))
 
     @property
     def _layers(self) -> Mapping[str, Any]:

@@ -114,4 +114,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(f"\n{result}")
         if request.write_test:
             print(f"Wrote {request.write_test} and {request.inputs_of_test}")
+    if result.undecided and not result.failed:
+        return 3
     return 1 if not result.agrees else 0 if outputs.written else 2

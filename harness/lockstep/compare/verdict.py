@@ -54,6 +54,8 @@ class Finding:
     agrees: bool
     problem: str = ""
     """What is wrong, where that is not a matter of single values: its shape, say."""
+    unknown: str = ""
+    """Why it could not be judged, and then what would settle it. `agrees` is then false."""
     wrong_type: str = ""
     """`shape` or `dtype`, with a `problem`."""
     is_constant: bool = False
@@ -80,6 +82,11 @@ class Finding:
     index at which a chunk starts, and chunks with no wrong value are left out. It is `None` where
     values were not judged one by one."""
 
+    @property
+    def fails(self) -> bool:
+        """It was judged, and is wrong."""
+        return not (self.agrees or self.unknown)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -92,6 +99,16 @@ class Verdict:
     @property
     def agrees(self) -> bool:
         return all(finding.agrees for finding in self.findings)
+
+    @property
+    def fails(self) -> bool:
+        return any(finding.fails for finding in self.findings)
+
+    @property
+    def unknown(self) -> str:
+        """Why it neither agrees nor fails, and what would settle it. Empty if it does either."""
+        reasons = (finding.unknown for finding in self.findings if finding.unknown)
+        return "" if self.fails else next(reasons, "")
 
     @property
     def by_rounding(self) -> bool:
@@ -133,6 +150,7 @@ def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0
         lines.append(f"{label}{verdict.agreement}{rounding}")
     for finding in wrong[:FINDINGS_SHOWN]:
         lines.append(f"{label}{finding.path}  {finding.type}   {headline(finding)}")
+        lines += [f"    Undecided: {finding.unknown}"] * bool(finding.unknown)
         lines += _details(finding, backend, reference)
     if rest := [finding.path for finding in wrong[FINDINGS_SHOWN:]]:
         names = ", ".join(rest[:8]) + (", ..." if len(rest) > 8 else "")

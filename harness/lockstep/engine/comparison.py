@@ -17,7 +17,14 @@ from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import EXACT, LIMITS, Rules, Tolerance, as_tolerances
 from lockstep.compare.verdict import Verdict
 from lockstep.engine import judging, messages
-from lockstep.errors import BackendError, MismatchError, UsageError, VerdictError, unknown
+from lockstep.errors import (
+    BackendError,
+    MismatchError,
+    UndecidedError,
+    UsageError,
+    VerdictError,
+    unknown,
+)
 from lockstep.model import arguments
 from lockstep.outcome import Failure, Outcome, Signature, Stage
 from lockstep.record import bundle as bundles
@@ -55,7 +62,7 @@ class Comparison:
     """The tolerances that it is judged by."""
     expected: Collection[str] = ()
     """The backends whose failure a test's marker expects."""
-    undecided: Collection[str] = ()
+    uncounted: Collection[str] = ()
     """Those that disagree so far, in a test that ended before it could state a tolerance."""
     audits: bool = False
     """Whether every op is judged too, and not only where the referee needs that."""
@@ -95,14 +102,20 @@ class Comparison:
         verdict = None if self.outcomes[backend].failure else self.verdicts.get(backend)
         if failure := self.outcomes[backend].failure:
             return failure.stage
-        return Stage.MISMATCH if verdict and not verdict.agrees else None
+        return Stage.MISMATCH if verdict and verdict.fails else None
 
     @property
     def failed(self) -> dict[str, str]:
         """For each backend that failed, the stage at which it did."""
-        left_out = {*self.expected, *self.undecided}
+        left_out = {*self.expected, *self.uncounted}
         stages = ((name, self.stage(name)) for name in self.outcomes if name not in left_out)
         return {name: str(stage) for name, stage in stages if stage}
+
+    @property
+    def undecided(self) -> dict[str, str]:
+        """For each backend that could not be judged: why, and what would settle it."""
+        verdicts = ((n, v) for n, v in self.verdicts.items() if n not in self.uncounted)
+        return {name: verdict.unknown for name, verdict in verdicts if verdict.unknown}
 
     def signature(self, backend: str) -> Signature | None:
         if not (stage := self.stage(backend)):
@@ -124,9 +137,9 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        """Whether a backend was compared, and none failed. With `strict`, a warning fails too."""
+        """Whether every backend was judged and passed. With `strict`, a warning fails too."""
         vacuous = self.session.settings.strict and self.warnings
-        return bool(self.verdicts) and not self.failed and not vacuous
+        return bool(self.verdicts) and not (self.failed or self.undecided or vacuous)
 
     def __bool__(self) -> bool:
         """`assert result` would otherwise always pass."""
@@ -158,9 +171,9 @@ class Comparison:
             return self
         return dataclasses.replace(self, rules=[*self.rules, *stated] if inherit else stated)
 
-    def excusing(self, expected: Collection[str], undecided: Collection[str] = ()) -> Self:
+    def excusing(self, expected: Collection[str], uncounted: Collection[str] = ()) -> Self:
         """The same verdicts, with these backends left out of `failed`."""
-        other = dataclasses.replace(self, expected=expected, undecided=undecided)
+        other = dataclasses.replace(self, expected=expected, uncounted=uncounted)
         vars(other)["verdicts"] = self.verdicts
         return other
 
@@ -184,7 +197,7 @@ class Comparison:
     def _raise_if_red(self) -> None:
         __tracebackhide__ = True
         error, reasons = self.error(), "; ".join(self.warnings)
-        if error and self.session.settings.locate:
+        if self.failed and error and self.session.settings.locate:
             error.args = (f"{error}\n\n{self.locate()}",)
         elif not error and not self.verdicts:
             error = VerdictError(self.message())
@@ -196,10 +209,10 @@ class Comparison:
             warnings.warn(f"{self.call.title} proves little: {reasons}.", stacklevel=3)
 
     def error(self, remarks: str = "") -> Exception | None:
-        """What an assertion raises if a backend has failed."""
-        if not self.failed:
+        """What an assertion raises if a backend has failed, or could not be judged."""
+        if not (self.failed or self.undecided):
             return None
-        error: Any = MismatchError(self.message() + remarks)
+        error: Any = (MismatchError if self.failed else UndecidedError)(self.message() + remarks)
         if self.failures.keys() - set(self.expected):
             # A call on `tf` alone raises what TensorFlow raised, as calling the module would.
             own = next(iter(self.failures.values())).error if len(self.outcomes) == 1 else None
@@ -290,7 +303,7 @@ class Comparison:
             "signature": {**parts, "stage": str(signature.stage)},
         }
         verdict = self.verdicts.get(backend)
-        finding = verdict and next(finding for finding in verdict.findings if not finding.agrees)
+        finding = verdict and next(finding for finding in verdict.findings if finding.fails)
         if finding and finding.path != judging.AUDIT:
             sides = (self.results(name)[finding.path] for name in (self.reference, backend))
             fields["picture"] = picture(finding.path, next(sides), next(sides), finding)

@@ -24,8 +24,10 @@ def describe(comparison: Comparison, bundle: Path | None) -> str:
     reference, title, failed = comparison.reference, comparison.call.title, comparison.failed
     missing = [name for name in comparison.failures if name in failed]
     lines = _no_result_lines(comparison, missing, bundle) if missing else []
-    if Stage.MISMATCH in failed.values() or comparison.undecided:
+    if Stage.MISMATCH in failed.values() or comparison.uncounted:
         lines += [*[""] * bool(lines), f"Disagreements with {reference} in {title}", ""]
+    elif not lines and comparison.undecided:
+        lines = [f"Cannot tell whether every backend agrees with {reference} in {title}", ""]
     elif not lines and not comparison.verdicts:
         return f"Nothing was compared in {title}: only the reference ran."
     elif not lines:
@@ -39,8 +41,8 @@ def describe(comparison: Comparison, bundle: Path | None) -> str:
         else:
             said = "fails, as expected" if name in comparison.expected else "returned a result"
             lines.append(f"  {name:<{width}}   {said}")
-    if comparison.undecided:
-        names = ", ".join(comparison.undecided)
+    if comparison.uncounted:
+        names = ", ".join(comparison.uncounted)
         lines.append(f"  Not counted for {names}: the test had no chance to state a tolerance.")
     if not failed:
         lines += [f"  Warning: {warning}." for warning in comparison.warnings]

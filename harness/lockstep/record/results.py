@@ -27,6 +27,8 @@ class Status(enum.StrEnum):
     EXPECTED = "expected"
     INCOMPLETE = "incomplete"
     """Something else's failure ended the test before this backend had a verdict."""
+    UNDECIDED = "undecided"
+    """The backend gave a result that could not be judged."""
     FAILED = "failed"
 
     @property

@@ -180,8 +180,8 @@ class TestRun:
         stages = {name: stage for name in comparison.outcomes if (stage := comparison.stage(name))}
         expected, name_of_call = self._note_expected(comparison, stages), comparison.call.graph.name
         signatures = (comparison.signature(name) for name in stages if name not in expected)
-        undecided = [s.backend for s in signatures if s and s.kind == "value" and not final]
-        comparison = comparison.excusing(expected, undecided)
+        uncounted = [s.backend for s in signatures if s and s.kind == "value" and not final]
+        comparison = comparison.excusing(expected, uncounted)
         agreeing = {n: verdict for n, verdict in comparison.verdicts.items() if verdict.agrees}
         for name, verdict in agreeing.items():
             self.record.count_call(comparison.status.counted, name, "agreed")
