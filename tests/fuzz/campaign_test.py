@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from lockstep.errors import UsageError
 from lockstep.fuzz import campaign as campaigns
+from lockstep.fuzz import summary
 from lockstep.fuzz.campaign import Campaign, Stream
 from lockstep.fuzz.findings import Finding, key_of, known_bugs
 from lockstep.fuzz.steering import Experience
@@ -45,6 +46,28 @@ def test_the_smallest_of_a_group_is_kept_and_all_are_counted(campaign):
         campaign.folder / finding.bundle,
         "1",
     )
+
+
+def test_an_undecided_program_has_its_own_column_and_keeps_its_reason(campaign):
+    record(campaign, 0)
+    campaign.record("a", 1, {"result": "undecided", "why": "No time.", "source": "v0 = a0"}, b"")
+    from_journal = Campaign.read(campaign.folder)
+    campaign.save()
+    for read in (from_journal, Campaign.read(campaign.folder)):
+        facts = summary.to_json(read)
+        assert [facts["backends"]["a"][key] for key in ("agreed", "undecided")] == [1, 1]
+        assert (facts["findings"], facts["undecided"][0]["source"]) == ([], "v0 = a0")
+        assert "Undecided: program 1 of a: No time." in summary.lines(read)
+
+
+def test_a_campaign_of_version_1_opens(campaign):
+    record(campaign, 0, "k")
+    campaign.save()
+    data = json.loads((state := campaign.folder / campaigns.FILE_NAME).read_text())
+    del data["undecided"]
+    state.write_text(json.dumps({**data, "format_version": 1}))
+    read = Campaign.read(campaign.folder)
+    assert (read.programs, len(read.findings), read.undecided) == (1, 1, [])
 
 
 def test_a_journal_that_is_cut_anywhere_loses_only_its_unfinished_line(campaign):
@@ -108,7 +131,7 @@ def test_what_steers_a_program_does_not_depend_on_the_order_of_answers(order):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda data: json.dumps({**data, "format_version": 2}), "format"),
+        (lambda data: json.dumps({**data, "format_version": 3}), "format"),
         (lambda data: json.dumps({**data, "findings": [{}]}), "is damaged"),
         (lambda data: json.dumps(data)[:99], "campaign.json"),
     ],

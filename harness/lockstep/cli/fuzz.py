@@ -21,7 +21,7 @@ from lockstep.fuzz import campaign as campaigns
 from lockstep.fuzz import jobs, loop, summary
 from lockstep.fuzz.campaign import SOURCES, Campaign
 from lockstep.fuzz.findings import Finding
-from lockstep.fuzz.jobs import AGREED, FAILED
+from lockstep.fuzz.jobs import AGREED, FAILED, UNDECIDED
 from lockstep.record import manifest
 from lockstep.settings import Settings
 from lockstep.suite.dask_cluster import files_for
@@ -71,7 +71,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", type=typed_path, help="A model's inputs, as for `lockstep check`.")
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
-    parser.epilog = "It exits 1 if it has a new finding. With --verbose it prints each program."
+    parser.epilog = (
+        "It exits 1 if it has a new finding, or else 3 if a program could not be judged. "
+        "With --verbose it prints each program."
+    )
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -106,7 +109,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if is_complete and not all(s.counts[AGREED] + s.counts[FAILED] for s in streams):
         print("lockstep: on some backend, no program was compared.", file=sys.stderr)
         return 3
-    return 130 if not is_complete else 3 if campaign.losses else 0
+    return 130 if not is_complete else 3 if campaign.losses or campaign.count(UNDECIDED) else 0
 
 
 def _run(

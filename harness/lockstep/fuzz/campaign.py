@@ -22,17 +22,20 @@ from typing import Any
 from lockstep.backends.wire import Message
 from lockstep.errors import UsageError
 from lockstep.fuzz.findings import KINDS, Finding
-from lockstep.fuzz.jobs import LOST
+from lockstep.fuzz.jobs import LOST, UNDECIDED
 from lockstep.fuzz.steering import Experience
 from lockstep.record import folders
 from lockstep.record.results import read_versioned
 from lockstep.suite.dask_cluster import unpack
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no undecided programs."""
+
 FILE_NAME, JOURNAL, FINDINGS, SOURCES = "campaign.json", "journal.jsonl", "findings", "sources"
 
 _JOURNAL_LINES = 200
 _MAX_KEPT = 20
+_MAX_UNDECIDED_KEPT = 200
 
 
 def learned_from(index: int) -> int:
@@ -104,6 +107,8 @@ class Campaign:
     """The keys of its baselines' findings, each with the backends that showed it."""
     losses: list[str] = field(default_factory=list)
     """Why the first few programs were lost."""
+    undecided: list[dict[str, Any]] = field(default_factory=list)
+    """The first programs that could not be judged: `backend`, `program`, `reason` and `source`."""
     seconds: float = 0.0
     limit: float = float("inf")
     """The bytes that its findings' bundles may take."""
@@ -114,6 +119,9 @@ class Campaign:
     @property
     def programs(self) -> int:
         return sum(stream.done for stream in self.streams.values())
+
+    def count(self, result: str) -> int:
+        return sum(stream.counts[result] for stream in self.streams.values())
 
     @property
     def has_room(self) -> bool:
@@ -152,6 +160,8 @@ class Campaign:
             "loss": answer.get("bug", ""),
             "total_seconds": self.seconds + now - (self._clock or now),
         }
+        if entry["result"] == UNDECIDED:
+            entry["undecided"] = {"reason": answer["why"], "source": answer["source"]}
         self._clock = now
         try:
             with (self.folder / JOURNAL).open("a") as journal:
@@ -198,6 +208,10 @@ class Campaign:
         self.seconds = entry["total_seconds"]
         if entry["loss"] and len(self.losses) < _MAX_KEPT:
             self.losses.append(f"Program {entry['index']} of {backend}: {entry['loss']}")
+        if "undecided" in entry and len(self.undecided) < _MAX_UNDECIDED_KEPT:
+            self.undecided += [
+                {"backend": backend, "program": entry["index"], **entry["undecided"]}
+            ]
         for finding in (Finding(**data) for data in entry["findings"]):
             held = self.findings.setdefault(finding.key, finding)
             held.seen[backend] = held.seen.get(backend, 0) + 1
@@ -216,7 +230,7 @@ class Campaign:
             "format_version": FORMAT_VERSION,
             **{
                 key: getattr(self, key)
-                for key in ("seed", "mutates", "seconds", "inherited", "losses")
+                for key in ("seed", "mutates", "seconds", "inherited", "losses", "undecided")
             },
             "versions": folders.versions(),
             "findings": [dataclasses.asdict(finding) for finding in self.listed()],
@@ -236,6 +250,10 @@ class Campaign:
         try:
             campaign = cls(folder, int(data["seed"]), str(data["mutates"]))
             campaign.seconds, campaign.losses = float(data["seconds"]), [*data["losses"]]
+            campaign.undecided = [
+                {key: entry[key] for key in ("backend", "program", "reason", "source")}
+                for entry in data.get("undecided", ())
+            ]
             campaign.inherited = {key: [*names] for key, names in data["inherited"].items()}
             campaign.streams = {name: Stream.from_json(s) for name, s in data["backends"].items()}
             campaign.findings = {entry["key"]: Finding(**entry) for entry in data["findings"]}

@@ -30,7 +30,7 @@ from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
 from lockstep.fuzz.findings import Finding
 from lockstep.fuzz.generator import Builder
-from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL
+from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, UNDECIDED
 from lockstep.fuzz.programs import Program
 from lockstep.fuzz.steering import Experience, pair_feature
 from lockstep.fuzz.triage import Triage
@@ -189,6 +189,9 @@ class _Run:
             comparison = session.run(call)
         with self._timing("judging"):
             failed = comparison.failed
+        if not failed and comparison.undecided:
+            answer.update(result=UNDECIDED, why=comparison.undecided[backend])
+            return
         if not failed and comparison.verdicts:
             together = {pair_feature(a, b, False) for a, b in itertools.combinations({*ops}, 2)}
             own = [

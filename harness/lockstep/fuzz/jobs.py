@@ -24,9 +24,10 @@ from lockstep.settings import resolve
 from lockstep.suite import dask_cluster
 from lockstep.suite.launching import PRELOAD_FOR_WORKERS
 
-AGREED, REFUSED, FAILED, INVALID, LOST = RESULTS = "agreed", "refused", "failed", "invalid", "lost"
-"""What becomes of a program. It is invalid if TensorFlow gives no result for it, and lost if its
-job died or met a bug of Lockstep's."""
+RESULTS = "agreed", "failed", "undecided", "refused", "invalid", "lost"
+AGREED, FAILED, UNDECIDED, REFUSED, INVALID, LOST = RESULTS
+"""What becomes of a program. It is undecided if its result could not be judged, invalid if
+TensorFlow gives no result for it, and lost if its job died or met a bug of Lockstep's."""
 
 TRIAL = struct.Struct("<q")
 """A job writes down the number of the expression that TensorFlow is running, or else zero."""

@@ -6,14 +6,14 @@ from lockstep import console
 from lockstep.console import plural
 from lockstep.fuzz.campaign import Campaign
 from lockstep.fuzz.findings import KINDS, UNSUPPORTED, Finding
-from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, LOST, REFUSED, RESULTS
+from lockstep.fuzz.jobs import RESULTS, UNDECIDED
 from lockstep.record.folders import write_or_warn
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report import page
 
 RESULTS_FILE, PAGE_FILE = "results.json", "report.html"
 
-_REFUSALS_SHOWN = 10
+_REFUSALS_SHOWN, _UNDECIDED_SHOWN = 10, 5
 
 
 def to_json(campaign: Campaign) -> dict[str, Any]:
@@ -33,6 +33,7 @@ def to_json(campaign: Campaign) -> dict[str, Any]:
         },
         "findings": [_facts(campaign, finding) for finding in campaign.listed()],
         "losses": campaign.losses,
+        "undecided": campaign.undecided,
     }
 
 
@@ -65,13 +66,14 @@ def headline(campaign: Campaign) -> str:
     kinds = [f"{n} {kind}" for kind in KINDS if (n := sum(f.kind == kind for f in new))]
     text = plural(len(new), "new finding") + f" ({', '.join(kinds)})" * bool(new)
     known = len(campaign.findings) - len(new)
-    return f"{text}{f' and {known} known' * bool(known)} in {plural(campaign.programs, 'program')}"
+    text += f"{f' and {known} known' * bool(known)} in {plural(campaign.programs, 'program')}"
+    undecided = campaign.count(UNDECIDED)
+    return text + f", of which {undecided} could not be judged" * bool(undecided)
 
 
 def backend_table(campaign: Campaign) -> list[list[str]]:
-    shown = AGREED, FAILED, REFUSED, INVALID, LOST
-    return [["backend", "programs", *shown]] + [
-        [name, str(stream.done), *(str(stream.counts[result]) for result in shown)]
+    return [["backend", "programs", *RESULTS]] + [
+        [name, str(stream.done), *(str(stream.counts[result]) for result in RESULTS)]
         for name, stream in campaign.streams.items()
     ]
 
@@ -100,6 +102,11 @@ def lines(campaign: Campaign) -> list[str]:
     if more := len(refusals[_REFUSALS_SHOWN:]):
         text.insert(-1, f"and {more} more that are unsupported")
     text += [*console.table(backend_table(campaign)), ""]
+    undecided = [
+        f"Undecided: program {entry['program']} of {entry['backend']}: {entry['reason']}"
+        for entry in campaign.undecided[:_UNDECIDED_SHOWN]
+    ]
+    text += [*undecided, ""] * bool(undecided)
     if campaign.losses:
         text += [f"Warning: a job died or met a bug in Lockstep. {campaign.losses[0]}".rstrip(), ""]
     if not all(finding.bundle for finding in campaign.findings.values()):
@@ -125,5 +132,8 @@ def write_page(campaign: Campaign, command: str, complete: bool) -> None:
         title = f"{ops_text(finding)} ({finding.name.rpartition('-')[2]})"
         status = Status.FAILED if is_new else Status.EXPECTED
         results.add([Cell(group, title, finding.backend, status, **cell)])
+    for entry in campaign.undecided:
+        title, message = f"program {entry['program']}", f"{entry['reason']}\n\n{entry['source']}"
+        results.add([Cell(UNDECIDED, title, entry["backend"], Status.UNDECIDED, message=message)])
     if write_or_warn(source := campaign.folder / RESULTS_FILE, results.to_text()):
         write_or_warn(campaign.folder / PAGE_FILE, page.to_html(results, None, source))

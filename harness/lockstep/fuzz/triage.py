@@ -117,7 +117,7 @@ class Triage:
         if failed.stage(backend) in (Stage.MISMATCH, Stage.CRASH):
             yield [step for ops in experience.failed_slices() for step in _joined(trace, ops)]
         if verdict := failed.verdicts.get(backend):
-            wrong = (trace.named.get(f.path) for f in verdict.findings if not f.agrees)
+            wrong = (trace.named.get(f.path) for f in verdict.findings if f.fails)
             lasts = [value.producer for value in wrong if value and value.producer]
             yield min(([last, *ancestors(last)] for last in lasts), key=len, default=[])
             return
