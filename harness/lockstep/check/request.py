@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.check.media import ImageOptions
 from lockstep.errors import UsageError, unknown
 from lockstep.record import folders
+from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS
 from lockstep.settings.options import words
@@ -144,6 +145,10 @@ class CheckRequest:
         return isinstance(self.model, str | os.PathLike)
 
     def __post_init__(self) -> None:
+        for name in ("model", "inputs", "labels", "candidate", "write_test", "remedy", "recorded"):
+            if isinstance(path := getattr(self, name), str | os.PathLike):
+                if (expanded := os.path.expanduser(path)) != str(path):
+                    object.__setattr__(self, name, expanded)
         for name, (kind, low, high) in LIMITS.items():
             value = getattr(self, name)
             if value is not None and not (type(value) in (int, kind) and low <= value <= high):
@@ -193,30 +198,29 @@ class CheckRequest:
         path = Path(self.write_test or "")
         return path.with_name(f"{path.stem}_inputs.npz")
 
-    def adjust(self, settings: Settings, other_files: Iterable[Any] = ()) -> Settings:
-        """Weights are embedded by default, and nothing is written inside the model's folder."""
+    def adjust(self, settings: Settings, outputs: Mapping[str, Any] | None = None) -> Settings:
+        """Embeds the weights by default, and refuses an output that would change an input.
+
+        `outputs` are those of the command that are not part of the request, by flag.
+        """
         if self.is_converted:
             settings = dataclasses.replace(settings, reference_backend=REFERENCE)
         if "iree_weights" not in settings.origins:
             settings = dataclasses.replace(settings, iree_weights="constant")
-        if self.is_on_disk:
+        if self.is_on_disk and "artifacts_dir" not in settings.origins:
             model = Path(self.model).resolve()
             model = model.parent if model.name == "saved_model.pb" else model
-            inside = settings.artifacts_dir.resolve().is_relative_to(model)
-            if inside and "artifacts_dir" not in settings.origins:
+            if settings.artifacts_dir.resolve().is_relative_to(model):
                 elsewhere = Path(tempfile.gettempdir(), f"lockstep-{os.getuid()}")
                 settings = dataclasses.replace(settings, artifacts_dir=elsewhere)
-            for path in (
-                settings.artifacts_dir,
-                settings.cache_dir,
-                self.write_test,
-                self.remedy,
-                *other_files,
-            ):
-                if path and Path(path).resolve().is_relative_to(model):
-                    raise UsageError(
-                        f"{path} is inside the model's folder, where Lockstep never writes."
-                    )
+        inputs = [("the model", self.model), ("--inputs", self.inputs)]
+        inputs += [("--candidate", self.candidate), ("--labels", self.labels)]
+        if self.pack:
+            own = ("pack.json", "inputs", "outputs")
+            inputs += [("--recorded", self.pack.folder / name) for name in own]
+        files = {"--remedy": self.remedy, "--write_test": self.write_test, **(outputs or {})}
+        files["the inputs of --write_test"] = self.write_test and self.inputs_of_test
+        check_outputs(files, inputs, settings, runs_code=callable(self.inputs))
         folders.check_writable(settings.artifacts_dir)
         if self.remedy and not os.access(Path(self.remedy).absolute().parent, os.W_OK):
             raise UsageError(

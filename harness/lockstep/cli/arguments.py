@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import gc
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -70,4 +71,4 @@ def print_json(**fields: Any) -> None:
 
 def typed_path(text: str) -> Path:
     """A shell leaves the `~` of `--out=~/x` as it is."""
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))

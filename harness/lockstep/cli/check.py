@@ -93,7 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     given = vars(arguments)
     request = CheckRequest(**{f.name: given[f.name] for f in dataclasses.fields(CheckRequest)})
-    settings = request.adjust(settings, (given[name] for name in FILES))
+    settings = request.adjust(settings, {f"--{name}": given[name] for name in FILES})
     specs = request.backends(settings, named=bool(arguments.target_backends))
     outputs = Outputs(arguments.typed, given)
     load_engine(arguments, specs)

@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import lockstep
@@ -28,7 +29,8 @@ from lockstep.cli import (
 from lockstep.cli.arguments import BACKEND_OPTIONS
 from lockstep.console import progress
 from lockstep.errors import UsageError
-from lockstep.settings import resolve
+from lockstep.record.overwriting import check_outputs
+from lockstep.settings import Settings, resolve
 from lockstep.settings.options import OPTIONS
 
 
@@ -58,6 +60,19 @@ _COMMANDS = {
     "dump": _of(dump),
     "device": _of(device),
     "cache": _of(cache),
+}
+
+_REPORTS = "--results", "--junit_xml"
+
+# The arguments that a command writes to, and those that it reads. `check` and `pack` have more,
+# which their `CheckRequest` looks after, as it does for the Python API.
+_PATHS = {
+    "check": (_REPORTS, ("model", "--inputs", "--candidate", "--labels")),
+    "test": (_REPORTS, ()),
+    "gate": (_REPORTS, ("--changed_files",)),
+    "report": (("--output", "--markdown", "--junit_xml"), ("results", "--baseline")),
+    "bench": (("--results",), ("target", "--inputs", "--candidate")),
+    "fuzz": (("--out",), ("source", "--inputs", "--baseline")),
 }
 
 _TAKE_DASHES = (
@@ -96,7 +111,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with contextlib.ExitStack() as stack:
             stack.callback(progress.clear)
-            return int(arguments.run(arguments, resolve(vars(arguments))))
+            settings = resolve(vars(arguments))
+            _check_paths(arguments, settings)
+            return int(arguments.run(arguments, settings))
     except UsageError as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 2
@@ -105,6 +122,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+
+
+def _check_paths(arguments: argparse.Namespace, settings: Settings) -> None:
+    """Expands the `~` that a shell leaves in `--results=~/r.json`, and guards the inputs."""
+    given = vars(arguments)
+    written, read = _PATHS.get(arguments.command, ((), ()))
+    named = {flag.lstrip("-") for flag in (*written, *read)}
+    for name, value in given.items():
+        if isinstance(value, Path) or (name in named and isinstance(value, str)):
+            given[name] = type(value)(os.path.expanduser(value))
+    files = {flag: given[flag.lstrip("-")] for flag in written}
+    if any(files.values()):
+        values = ((flag, given[flag.lstrip("-")]) for flag in read)
+        inputs = [(flag, x) for flag, v in values for x in (v if isinstance(v, list) else [v])]
+        check_outputs(files, inputs, settings, runs_code=arguments.command == "test")
 
 
 def _join_values(words: Sequence[str]) -> list[str]:

@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UsageError(f"{arguments.out} exists. Delete it, or give --out another name.")
     if Path.cwd() == folder or folder.is_symlink():
         raise UsageError(f"--out={arguments.out} is in use. Name a new folder.")
-    settings = request.adjust(dataclasses.replace(settings, reference_backend="tf"), [folder])
+    settings = dataclasses.replace(settings, reference_backend="tf")
+    settings = request.adjust(settings, {"--out": folder})
     folders.check_writable(folder.parent, "Give --out")
     specs = _backends(request, settings, bool(arguments.target_backends))
     load_engine(arguments, specs)

@@ -23,6 +23,7 @@ from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest
 from lockstep.record.call import Call
 from lockstep.record.folders import versions
+from lockstep.record.overwriting import check_outputs
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ def write(
 ) -> None:
     """`facts` has each backend's version, device and flags. `programs` become `input.mlir`."""
     call, graph = bundle.call, bundle.call.graph
+    if folder.exists():
+        read = [(name, spec.options.get("file")) for name, spec in bundle.specs.items()]
+        check_outputs(
+            {"The bundle": folder}, [*read, ("model", graph.source and graph.source.path)]
+        )
     with folders.writing(folder) as partial:
         (partial / "arrays").mkdir()
         arrays: dict[int, dict[str, Any]] = {}

@@ -36,9 +36,17 @@ def damaged(folder: Path, what: str) -> UsageError:
 def check_replaceable(folder: Path) -> None:
     """A bundle takes the place of an empty folder or of another bundle, and of nothing else."""
     if os.path.lexists(folder):
-        is_free = folder.is_dir() and ((folder / FILE_NAME).is_file() or not any(folder.iterdir()))
+        is_free = folder.is_dir() and (_is_bundle(folder) or not any(folder.iterdir()))
         if not is_free or folder.is_symlink() or Path.cwd().is_relative_to(folder):
             raise UsageError(f"{folder} is in use. Save the bundle to a new folder.")
+
+
+def _is_bundle(folder: Path) -> bool:
+    """Other tools have a `bundle.json` too."""
+    with contextlib.suppress(UsageError, ValueError, AttributeError, RecursionError):
+        keys = json.loads(read_text(folder / FILE_NAME, _MAX_BYTES)).keys()
+        return bool(keys >= {"format_version", "backends", "files"})
+    return False
 
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
