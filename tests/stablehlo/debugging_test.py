@@ -157,7 +157,7 @@ def test_a_dump_has_each_op(cli, tmp_path):
     settings = {"path": str(tmp_path / "dump"), "iteration": "all"}
     (config := tmp_path / "dump.json").write_text(json.dumps(settings))
     lockstep.compare_backends(jax.jit(model), X, backends=[CPU], dump_config=config)
-    code, output, _ = cli("dump", "diff", tmp_path / "dump/tf", tmp_path / "dump" / CPU)
+    code, output, _ = cli("dump", "diff", tmp_path / "dump/numpy", tmp_path / "dump" / CPU)
     assert code == 1 and "stablehlo.power" in output and f"debugging_test.py:{LINE}" in output
 
 

@@ -131,7 +131,7 @@ def test_a_resource_is_a_constant_like_any_other(tmp_path):
     text = with_constant("dense_resource<w>") + RESOURCE.format(x.tobytes().hex())
     (path := tmp_path / "p.mlir").write_text(text)
     np.testing.assert_array_equal(
-        agreeing(lockstep.load_model(path).main, x, x).outputs["tf"], 2 * x
+        agreeing(lockstep.load_model(path).main, x, x).outputs["numpy"], 2 * x
     )
 
 
@@ -165,7 +165,7 @@ def test_a_tie_is_no_failure():
         np.random.default_rng(0).standard_normal(s).astype("f2") for s in ([512, 128], [128, 64])
     )
     result = agreeing(jax.jit(lambda x, w: jnp.argmax(x @ w, 1)), x, w)
-    assert (result.outputs[CPU] != result.outputs["tf"]).any() and "tie" in str(result)
+    assert (result.outputs[CPU] != result.outputs["numpy"]).any() and "tie" in str(result)
 
 
 @pytest.mark.slow
@@ -198,7 +198,7 @@ def test_an_op_that_only_xla_can_run_is_said_to_be_compared_with_itself():
 
 def test_lapack_gives_a_reference_although_iree_refuses_it():
     result = lockstep.compare_backends(jax.jit(jnp.linalg.inv), X @ X.T, backends=[CPU])
-    np.testing.assert_allclose(result.outputs["tf"], np.linalg.inv(X @ X.T), 1e-3)
+    np.testing.assert_allclose(result.outputs["numpy"], np.linalg.inv(X @ X.T), 1e-3)
     assert result.failed == {CPU: "compile"}
 
 

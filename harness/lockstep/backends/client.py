@@ -365,6 +365,7 @@ def _fields(program: Program, explain: bool) -> Message:
         "source": program.source and asdict(program.source),
         "keeps_state": program.keeps_state,
         "calibration": program.calibration and str(program.calibration),
+        "compiler_options": program.compiler_options,
     }
 
 

@@ -63,6 +63,9 @@ class Info:
     may_flush_float16: bool = False
     """Whether its float16 arithmetic may give zero for subnormals, as IREE's and XNNPACK's do on
     aarch64."""
+    quirks: Sequence[str] = ()
+    """The names of known habits that it has, from the table in docs/referee.md, beyond those of
+    the built-in backend that its class derives from."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ class Program:
     """Whether it is a file whose function writes variables. Such a file holds them itself."""
     calibration: Path | None = None
     """A `.npz` file, whose `arr_0`, `arr_1`, ... are the inputs of one sample after another."""
+    compiler_options: str = ""
+    """The `compiler_options` that the user gave `jax.jit`, as JSON."""
 
     @property
     def stablehlo(self) -> str:

@@ -3,6 +3,8 @@
 import functools
 import importlib.metadata
 import json
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +16,9 @@ from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS
 from lockstep.settings.options import OPTIONS, Option, command
 
 ENTRY_POINTS = "lockstep.backends"
-TF = "tf"
+TF, NUMPY = "tf", "numpy"
+"""The reference's two names. It is `numpy` for a model that is all StableHLO."""
+JAX = "jax"
 
 ALIASES = {"iree_vmvx": "iree_interpreter"}
 
@@ -24,6 +28,7 @@ BUILT_IN = {
     "iree_llvmcpu": "lockstep.backends.iree:LlvmCpu",
     "iree_vulkan": "lockstep.backends.iree:Vulkan",
     "tf_xla": "lockstep.backends.xla:Xla",
+    JAX: "lockstep.backends.jax_jit:JaxJit",
     "tflite": "lockstep.backends.tflite:TfLite",
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
     "iree_llvmcpu_arm64": "lockstep.backends.remote.arm64:LlvmCpuArm64",
@@ -34,6 +39,17 @@ RECORDED = "lockstep.backends.recorded:Recorded"
 
 CONVERTERS = "tf_xla", "tflite", "onnxruntime"
 """The built-in backends whose workers use TensorFlow."""
+
+_JAX_CONFIG = (
+    "jax_compiler_enable_remat_pass",
+    "jax_disable_most_optimizations",
+    "jax_exec_time_optimization_effort",
+    "jax_memory_fitting_effort",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_use_shardy_partitioner",
+)
+"""What JAX 0.10 reads when it compiles. Its other settings act as it traces and lowers."""
 
 
 class Options(Mapping[str, Any]):
@@ -61,13 +77,22 @@ class Options(Mapping[str, Any]):
         return Options({key: value for key, value in self.items() if key not in keys})
 
 
+class ByBackend(dict[str, Any]):
+    """A value for each backend, where `tf` also finds the reference that is named `numpy`."""
+
+    def __missing__(self, name: str) -> Any:
+        if name != TF or NUMPY not in self:
+            raise KeyError(name)
+        return self[NUMPY]
+
+
 @dataclass(frozen=True)
 class BackendSpec:
     """All that a worker needs to host a backend. Two equal specs share one worker."""
 
     name: str
     factory: str = ""
-    """`module:Class`. Empty for TensorFlow itself."""
+    """`module:Class`. Empty for TensorFlow itself, and for `numpy`."""
     python: str | None = None
     options: Options = field(default_factory=Options)
     """Its own options. One that the backend does not have is an error."""
@@ -105,7 +130,7 @@ class BackendSpec:
     def with_options(self, **options: Any) -> "BackendSpec":
         """The same backend with these options set. Values are read as lockstep.toml's are."""
         if self.is_tf and options:
-            raise UsageError(f"{self.name} is TensorFlow itself, which has no options.")
+            raise UsageError(f"{self.name} is Lockstep's reference, which has no options.")
         for key in options.keys() & set(SHARED_KEYS):
             options[key] = OPTIONS[key].read(options[key], Path.cwd(), key)
         if "launcher" in options:
@@ -164,13 +189,19 @@ def known_names(settings: Settings) -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *_plugins(), *settings.config.variants]))
 
 
+def unaliased(name: str, settings: Settings) -> str:
+    """`tf` and `numpy` both stand for the name that is true of the model."""
+    if name in (TF, NUMPY) and not (NUMPY in settings.config.variants or NUMPY in _plugins()):
+        return NUMPY if settings.is_stablehlo else TF
+    return ALIASES.get(name, name)
+
+
 def canonical(name: str, settings: Settings, origin: str) -> str:
     """A backend's one name, however the user spelled it."""
     if not isinstance(name, str):
         raise UsageError(f"{origin}: a backend is named by text such as 'tf', not by {name!r}.")
-    name = name.strip().lower()
-    name = ALIASES.get(name, name)
-    if name in BUILT_IN or name in settings.config.variants or name in _plugins():
+    name = unaliased(name.strip().lower(), settings)
+    if name in (NUMPY, *BUILT_IN) or name in settings.config.variants or name in _plugins():
         return name
     raise UsageError(f"{origin}: {unknown('backend', name, known_names(settings))}")
 
@@ -187,7 +218,8 @@ def reference_name(settings: Settings) -> str:
 def selected_names(settings: Settings) -> tuple[str, ...]:
     """What the user selected, or else the default."""
     origin = settings.origins.get("target_backends", "")
-    return canonical_names(settings.target_backends or DEFAULT_BACKENDS, settings, origin)
+    default = *DEFAULT_BACKENDS, *[JAX] * settings.has_jit
+    return canonical_names(settings.target_backends or default, settings, origin)
 
 
 def spec_of(name: str, settings: Settings) -> BackendSpec:
@@ -197,7 +229,8 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
     chain, variants = [name], settings.config.variants
     origin = variants[name].origin if name in variants else name
     while factory is None and (variant := variants.get(chain[-1])):
-        if chain[-1] in BUILT_IN or chain[-1] in ALIASES:
+        # A lockstep.toml may have had its own `jax` before that name was built in.
+        if chain[-1] in BUILT_IN.keys() - {JAX} or chain[-1] in ALIASES:
             raise UsageError(f"{variant.origin}: that name is built in. Give the variant its own.")
         options = {**variant.options, **options}
         python, factory = python or variant.python, variant.factory
@@ -208,7 +241,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
                 raise UsageError(f"{origin}: its bases form a loop: {' -> '.join([*chain, base])}.")
             chain.append(base)
     if factory is None:
-        factory = BUILT_IN[chain[-1]] if chain[-1] in BUILT_IN else _plugins()[chain[-1]]
+        factory = {NUMPY: "", **_plugins(), **BUILT_IN}[chain[-1]]
     if not factory:
         if options or python:
             raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")
@@ -220,8 +253,16 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]
         options["iree_compile_flags"] = [*settings.iree_compile_flags, *flags]
-    spec = BackendSpec(name, factory, python, Options(options), origin=origin)
+    shared = Options(_as_jax_compiles_here() if factory == BUILT_IN[JAX] else {})
+    spec = BackendSpec(name, factory, python, Options(options), shared, origin=origin)
     return spec.with_settings(settings)
+
+
+def _as_jax_compiles_here() -> dict[str, Any]:
+    """Until JAX is imported, only variables can have set it up, and a worker inherits those."""
+    values = jax.config.values if (jax := sys.modules.get("jax")) else {}
+    config = {name: values[name] for name in _JAX_CONFIG if name in values}
+    return {"xla_flags": os.environ.get("XLA_FLAGS", ""), "jax_config": config}
 
 
 def specs_of(
@@ -234,6 +275,7 @@ def specs_of(
         else spec_of(canonical(item, settings, "backends="), settings)
         for item in (selected_names(settings) if backends is None else backends)
     ]
+    given = [BackendSpec(unaliased(TF, settings)) if s == BackendSpec(TF) else s for s in given]
     specs = {spec.name: spec for spec in given}
     reference = specs.get(settings.reference_backend) or spec_of(reference_name(settings), settings)
     return {reference.name: reference, **specs}

@@ -202,6 +202,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         request["source"] and Source.from_json(request["source"]),
         request["keeps_state"],
         request["calibration"] and Path(request["calibration"]),
+        request["compiler_options"],
     )
 
 

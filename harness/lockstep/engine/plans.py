@@ -17,7 +17,7 @@ from lockstep.backends.interface import Program
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.tensorflow_worker import worker
-from lockstep.model import lowering, saving
+from lockstep.model import lowering, saving, stablehlo_ops
 from lockstep.model.graph import Graph
 from lockstep.outcome import Failure, Stage, State
 from lockstep.record.call import Call
@@ -193,7 +193,8 @@ class _Planner:
         weights = {at: self.values[slot] for at, slot in parameters if slot in self.embedded}
         slots = tuple(slot for slot in lowered.inputs if slot not in self.embedded)
         outputs = lowered.outputs + lowered.updates
-        program = Program(self.graph.name, self._specs(slots), outputs, lowered.text, weights)
+        facts = self.graph.name, self._specs(slots), outputs, lowered.text, weights
+        program = Program(*facts, compiler_options=stablehlo_ops.compiler_options(self.graph))
         precomputed = bool(lowered.baked or self.graph.literals) and not lowered.uses_inputs
         updates, route = tuple(s.name for s in lowered.updates), self._route(lowered.route)
         return ProgramPlan(program, slots, updates, precomputed, route)

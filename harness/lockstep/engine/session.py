@@ -27,7 +27,8 @@ from lockstep.engine.tensorflow_worker import in_background, worker
 from lockstep.errors import UnavailableError, UsageError
 from lockstep.model.graph import Graph
 from lockstep.model.sites import calling_file
-from lockstep.model.tracing import Binding, Model
+from lockstep.model.stablehlo_ops import CALL_MODULE
+from lockstep.model.tracing import Binding, Model, settings_for
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record.call import Call, CallStatus
 from lockstep.run_state import run_state
@@ -62,9 +63,15 @@ class Session:
     ) -> None:
         """Lockstep's own front ends pass `settings`, and a `Model` or `None` as the module."""
         self.is_users_own = settings is None
-        self.settings = settings = settings or run_state.settings_for(
+        settings = settings or run_state.settings_for(
             calling_file(), options, ["tolerances", "rtol", "atol"]
         )
+        tensorflow_worker.start_server()
+        worker.start()
+        is_built = isinstance(module, Model) or not self.is_users_own
+        self._model = module if is_built else Model.of(module)
+        settings = settings_for(settings, [self._model]) if self.is_users_own else settings
+        self.settings = settings
         run_state.has_strict_session |= self.is_users_own and settings.strict
         if backends is None:
             backends = run_state.in_this_job(registry.selected_names(settings))
@@ -86,17 +93,13 @@ class Session:
         self.dumper = dumping.dumper_for(dump_config.load(path)) if path else None
         if not all(spec.is_tf for spec in self.backends.values()):
             Cache(settings.cache_dir, settings.cache_megabytes).check_writable()
-        tensorflow_worker.start_server()
         start_workers(self.backends)
-        worker.start()
         self._lock, self._closed = threading.Lock(), False
         self._written: defaultdict[str, dict[str, tuple[Array, CallStatus]]] = defaultdict(dict)
         """For each backend, the variables that its calls have changed, and the call that did."""
         self._in_files: dict[str, tuple[Graph, int, State]] = {}
         """For each backend that runs a file with variables inside: the function that it ran last,
         how many times in a row, and the reference's variables after that."""
-        is_built = isinstance(module, Model) or not self.is_users_own
-        self._model = module if is_built else Model.of(module)
         self.reset()
 
     def __enter__(self) -> Self:
@@ -144,9 +147,18 @@ class Session:
             raise UsageError("This session is closed. Make the call inside its `with` block.")
         if not isinstance(function, str):
             raise UsageError('call takes the name of a function first, as in call("predict", x).')
-        comparison = self.advance(self.model.bind(function, args, kwargs))
+        binding = self.model.bind(function, args, kwargs)
+        comparison = self.advance(binding, self.backends_for(binding.graph))
         self.dump(comparison)
         return comparison
+
+    def _cannot_jit(self, graph: Graph, backend: str) -> bool:
+        return self.backends[backend].family == registry.JAX and CALL_MODULE not in graph.op_types
+
+    def backends_for(self, graph: Graph) -> list[str]:
+        """Where JAX and TensorFlow functions are tested together, `jax` runs only JAX's."""
+        is_mixed = self.settings.has_jit
+        return [name for name in self.backends if not (is_mixed and self._cannot_jit(graph, name))]
 
     def advance(
         self,
@@ -157,6 +169,11 @@ class Session:
         """Runs a call from each backend's current variables, and then updates them."""
         graph, initial = binding.graph, self.model.initial
         names = [name for name in self.backends if backends is None or name in backends]
+        for name in (name for name in names if self._cannot_jit(graph, name)):
+            raise UsageError(
+                f"{name} runs jax.jit functions and StableHLO, and {graph.name} is TensorFlow's. "
+                f"Leave {name} out, or select tf_xla to run the function on XLA."
+            )
         explain = names if explain is None else explain
         with contextlib.ExitStack() as locked:
             locked.enter_context(self._lock)

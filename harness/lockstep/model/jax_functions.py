@@ -104,7 +104,8 @@ class Jitted:
             ) from None
         if made:
             names = [leaves[index][0] for index in made.module_kept_var_idx]
-            graph = _with_paths(graph_of(_as_function(label, made)), names, made.out_tree)
+            function = _as_function(label, made, dict(self._jitted._jit_info.compiler_options_kvs))
+            graph = _with_paths(graph_of(function), names, made.out_tree)
             structure = PyTree(made.out_tree, [aval.dtype for aval in made.out_avals])
             self._exported[id(jaxpr)] = _Exported(jaxpr, graph, made.module_kept_var_idx, structure)
         found = self._exported[id(jaxpr)]
@@ -154,12 +155,15 @@ def _why(error: Exception) -> str:
     return first_line(error)
 
 
-def _as_function(label: str, exported: Any) -> Any:
+def _as_function(label: str, exported: Any, compiler_options: Mapping[str, Any]) -> Any:
+    options = json.dumps(compiler_options, default=lambda level: level.value)
     try:
         if len(exported.mlir_module_serialized) > stablehlo_programs.MAX_BYTES:
             limit = stablehlo_programs.MAX_BYTES >> 20
             raise Unreadable(f"It holds over {limit} MiB of constants. Pass them as arguments.")
-        return stablehlo_programs.as_function(exported.mlir_module_serialized)
+        return stablehlo_programs.as_function(
+            exported.mlir_module_serialized, compiler_options=options * bool(compiler_options)
+        )
     except Unreadable as error:
         raise UsageError(f"Cannot run the StableHLO of {label}. {error}") from None
 

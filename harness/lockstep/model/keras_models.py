@@ -216,6 +216,11 @@ def is_on_jax(model: Any) -> bool:
     return bool(keras and isinstance(model, keras.Layer) and keras.backend.backend() == "jax")
 
 
+def runs_on_jax(root: Any) -> bool:
+    """Whether it is a model of Keras's JAX backend, or the `keras_module` of one."""
+    return is_on_jax(root) or isinstance(getattr(root, "__dict__", {}).get("_call"), OnJax)
+
+
 class OnJax:
     """Calls a model of Keras's JAX backend inside a `tf.function`, as one `XlaCallModule` op."""
 

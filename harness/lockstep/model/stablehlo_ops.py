@@ -39,6 +39,9 @@ FILE = "_lockstep_file"
 CHANGES = "_lockstep_changes"
 """On the same node: how the program was changed before it went in."""
 
+COMPILER_OPTIONS = "_lockstep_compiler_options"
+"""On the node of a `jax.jit` function that has some, and on each op that is cut from it: JSON."""
+
 _ONE_OP = "_lockstep_op"
 """On a node that is one op of a slice. That op has the node's name and source line."""
 
@@ -153,6 +156,7 @@ class StableHloOp(Op):
             raise _invalid(error) from None
         make_module_node(node, text.encode(), given, results)
         node.attr[_ONE_OP].b = True
+        node.attr.MergeFrom(self.node.attr)
         return [spec.shape for spec in results]
 
 
@@ -230,9 +234,9 @@ class _Contents:
         from lockstep.stablehlo import program
 
         node = self._node
-        return _schedule(
-            program.main_of(module), self._function, node.name * (_ONE_OP in node.attr)
-        )
+        kept = {key: attr for key, attr in node.attr.items() if key == COMPILER_OPTIONS}
+        only_name = node.name * (_ONE_OP in node.attr)
+        return _schedule(program.main_of(module), self._function, kept, only_name)
 
     def fixed(self, arguments: Sequence[Spec]) -> tuple[Any, Schedule]:
         """The module for arguments of these types, and its ops."""
@@ -282,8 +286,13 @@ class ModuleOp(Op):
         return self.contents.fixed(self.arguments([tensor.shape for tensor in inputs]))[1]
 
 
-def _schedule(block: Block, function: str, only_name: str = "") -> Schedule:
-    """`function` is the graph's function that runs these ops once, or nothing inside a loop."""
+def _schedule(
+    block: Block, function: str, kept: Mapping[str, Any], only_name: str = ""
+) -> Schedule:
+    """`function` is the graph's function that runs these ops once, or nothing inside a loop.
+
+    `kept` has the attributes of the module's node that each op takes with it into a slice.
+    """
     from lockstep.stablehlo import kernels, kinds, other_runners, program
 
     arguments = [f"%{index}" for index in range(len(block.arguments))]
@@ -295,14 +304,14 @@ def _schedule(block: Block, function: str, only_name: str = "") -> Schedule:
         is_named = bool(only_name) and own is block.instructions[-1]
         name = only_name if is_named else f"constant_{len(steps)}" if kind == "Const" else own.name
         if own.type in program.CONTROL_FLOW:
-            attrs["branches"] = parts = [_schedule(region, "") for region in own.regions]
+            attrs["branches"] = parts = [_schedule(region, "", kept) for region in own.regions]
             keys = ("cond", "body") if kind == "While" else ("then_branch", "else_branch")
             attrs.update(zip(keys, parts, strict=False))
         elif not kernels.has_kernel(own):
             on_xla = other_runners.OnXla(own)
         sides = own.operands, own.results
         inputs, outputs = (tuple(tf.as_dtype(x.spec.dtype) for x in side) for side in sides)
-        node = node_def_pb2.NodeDef(name=name, op=own.type)
+        node = node_def_pb2.NodeDef(name=name, op=own.type, attr=kept)
         facts = function, node, attrs, inputs, outputs, {"output": 0}
         op = StableHloOp(*facts, own, kind, on_xla, has_own_site=not is_named)
         steps.append((op, [places[operand] for operand in own.operands]))
@@ -346,6 +355,11 @@ def ops_inside(graph: Graph) -> Iterator[StableHloOp]:
 def kinds_of(graph: Graph) -> frozenset[str]:
     """The graph's op types, with the kinds of the ops inside its modules."""
     return graph.op_types | {op.kind for op in ops_inside(graph)}
+
+
+def compiler_options(graph: Graph) -> str:
+    attrs = (module.node.attr for module in modules_of(graph).values())
+    return next((a[COMPILER_OPTIONS].s.decode() for a in attrs if COMPILER_OPTIONS in a), "")
 
 
 def why_closed(graph: Graph) -> str:

@@ -81,7 +81,9 @@ def _crashes_reader(data: bytes) -> bool:
     return done.returncode < 0
 
 
-def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = None) -> Any:
+def as_function(
+    data: bytes, file: str = "", entry: str = "main", parsed: Any = None, compiler_options: str = ""
+) -> Any:
     """A concrete function of the program's flat arguments. `parsed` may be changed."""
     from lockstep.stablehlo import modules
 
@@ -101,6 +103,8 @@ def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = 
     stablehlo_ops.make_module_node(node, data, arguments, results)
     node.attr[stablehlo_ops.FILE].s = file.encode(errors="surrogateescape")
     node.attr[stablehlo_ops.CHANGES].s = ", and ".join(changes).encode()
+    if compiler_options:
+        node.attr[stablehlo_ops.COMPILER_OPTIONS].s = compiler_options.encode()
     if modules.is_dynamic(module):
         node.attr["version"].i = _REFINES_ANY_SHAPES
 
@@ -113,7 +117,13 @@ def as_function(data: bytes, file: str = "", entry: str = "main", parsed: Any = 
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in arguments]
     function = tf.function(call, autograph=False).get_concrete_function(*specs)
     function._arg_keywords = [spec.name for spec in arguments]
+    function.lockstep_is_stablehlo = True
     return function
+
+
+def is_whole_program(function: Any) -> bool:
+    """Whether `as_function` made it."""
+    return hasattr(function, "lockstep_is_stablehlo")
 
 
 def refuse_unrunnable(graph: Graph) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -9,7 +10,7 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ from lockstep.model.runtime import cpu, error_text, keep_off_gpus
 from lockstep.model.seeding import seeded
 from lockstep.model.sites import raised_at, traced_sites
 from lockstep.model_source import Source
+from lockstep.settings import Settings
 
 _FUNCTION_TYPES = (
     tf.types.experimental.PolymorphicFunction,
@@ -172,6 +174,10 @@ class Model:
             hidden.add("__call__")
         return [name for name in self.functions if name not in hidden]
 
+    def is_jit(self, function: str) -> bool:
+        """Whether the user runs it with `jax.jit`. Keras's JAX backend does that for them."""
+        return isinstance(self.functions[function], Jitted) or keras_models.runs_on_jax(self._root)
+
     def source_of(self, function: str) -> Source | None:
         return files.opened_of(self._root).source_of(function)
 
@@ -310,6 +316,17 @@ class Model:
             find_sites=functools.partial(traced_sites, names, concrete),
             source=self.source_of(function),
         )
+
+
+def settings_for(
+    settings: Settings, models: Iterable[Model], functions: Sequence[str] = ()
+) -> Settings:
+    """The settings with what these models, or these functions of theirs, are written in."""
+    each = [(model, name) for model in models for name in functions or model.functions]
+    jitted = [model.is_jit(name) for model, name in each]
+    files = (stablehlo_programs.is_whole_program(model.functions[name]) for model, name in each)
+    is_stablehlo = bool(each) and all(map(any, zip(jitted, files, strict=True)))
+    return dataclasses.replace(settings, has_jit=any(jitted), is_stablehlo=is_stablehlo)
 
 
 def _functions_of(root: Any) -> dict[str, Any]:

@@ -52,6 +52,10 @@ class Settings:
     """Where each option that the user set came from, for messages."""
     given: frozenset[str] = frozenset()
     """The options that a keyword, a flag or a variable set, and not the config file."""
+    has_jit: bool = False
+    """Whether the model has a `jax.jit` function. Known once it is open, as is the next field."""
+    is_stablehlo: bool = False
+    """Whether all its functions are StableHLO, which NumPy evaluates in TensorFlow's place."""
 
 
 def resolve(

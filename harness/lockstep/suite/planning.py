@@ -100,7 +100,8 @@ def _settings(entry: Entry, request: Request, facts: Survey) -> Settings:
     if facts.own_selection:
         environ[options.BACKENDS_VARIABLE] = facts.own_selection
     flags = {**request.flags, **options.peek([*shared.args, *request.args])}
-    return resolve(flags, entry.file.parent, environ)
+    settings = resolve(flags, entry.file.parent, environ)
+    return dataclasses.replace(settings, has_jit=facts.may_have_jit)
 
 
 def _expected_backends(entry: Entry, settings: Settings, facts: Survey) -> list[str]:

@@ -15,7 +15,9 @@ from lockstep.settings.options import BACKENDS_VARIABLE
 _NOT_SOURCE = re.compile(r"\..*|__pycache__|node_modules|site-packages|bazel-.*")
 # A folder that holds one of these is a virtual environment, a conda one, or a bundle.
 _FOREIGN = {"pyvenv.cfg", "conda-meta", "bundle.json"}
-_READ_AT_IMPORT = re.compile(r"\b(?!TF_CPP_|TF_CONFIG)(?:TF|XLA|KERAS|OMP|MKL|ONEDNN|DNNL|CUDA)_\w")
+_READ_AT_IMPORT = re.compile(
+    r"\b(?!TF_CPP_|TF_CONFIG)(?:TF|XLA|JAX|KERAS|OMP|MKL|ONEDNN|DNNL|CUDA)_\w"
+)
 
 
 def source_files(folder: Path) -> Iterator[Path]:
@@ -52,6 +54,11 @@ class Survey:
 
     def mentions(self, word: str) -> bool:
         return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self.text))
+
+    @property
+    def may_have_jit(self) -> bool:
+        """Whether it may test a `jax.jit` function, or a Keras model on JAX."""
+        return self.mentions("jax") and (self.mentions("jit") or self.mentions("KERAS_BACKEND"))
 
     @property
     def configures_tensorflow(self) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from lockstep.backends import registry
-from lockstep.backends.registry import ALIASES
 from lockstep.compare.tolerance import EXACT, Tolerance
 from lockstep.engine.comparison import Comparison, stated_tolerances
 from lockstep.engine.judging import NOTHING_TO_COMPUTE
@@ -52,7 +51,8 @@ class Module:
         except (re.error, TypeError) as error:
             raise UsageError(f"multi({pattern!r}) needs a regular expression: {error}.") from None
         known = registry.known_names(selection.settings)
-        named = [registry.ALIASES.get(n, n) for n in (*known, *registry.ALIASES) if search(n)]
+        spellings = *known, *registry.ALIASES, *selection.specs
+        named = [selection.name_of(name) for name in spellings if search(name)]
         if not named:
             raise UsageError(
                 f"multi({pattern!r}) matches no backend. There are: {', '.join(known)}."
@@ -64,7 +64,7 @@ class Module:
     def __getattr__(self, name: str) -> "Functions":
         _refuse_special(name)
         selection = self._run.selection
-        backend = registry.ALIASES.get(name, name)
+        backend = selection.name_of(name)
         if backend in selection.specs:
             return Functions(self._run, self._name, backend)
         selection.skip_if_unselected(backend)
@@ -96,14 +96,15 @@ class Functions:
         def call(*args: Any, **kwargs: Any) -> Any:
             binding = self.__model.bind(name, args, kwargs)
             alone = isinstance(backends, str)
-            names = [backends] if isinstance(backends, str) else [session.reference, *backends]
+            fields = [own for own in session.backends_for(binding.graph) if own in backends]
+            names = [backends] if isinstance(backends, str) else [session.reference, *fields]
             comparison = run.advance(session, binding, names)
             run.admit(comparison, module)
             if alone:
                 run.release(comparison)
                 run.record.count(names[0], "alone")
                 return comparison.output_of(names[0])
-            results = _tuple_type(tuple(backends))(*map(comparison.output_of, backends))
+            results = _tuple_type(tuple(fields))(*map(comparison.output_of, fields))
             results._run, results._comparison = run, comparison
             return results
 
@@ -129,9 +130,9 @@ class _ResultMethods:
     _comparison: Comparison
 
     def __getattr__(self, name: str) -> Any:
-        if ALIASES.get(name) in self._fields:
-            return getattr(self, ALIASES[name])
         if not name.startswith("_"):
+            if (own := self._run.selection.name_of(name)) in self._fields:
+                return getattr(self, own)
             self._run.selection.skip_if_unselected(name)
         raise UnknownNameError(f"In this result: {unknown('backend', name, self._fields)}")
 

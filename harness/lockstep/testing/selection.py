@@ -2,12 +2,13 @@
 
 import dataclasses
 import unittest
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.session import Session
+from lockstep.model.tracing import Model, settings_for
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
@@ -28,9 +29,12 @@ class Selection:
     elsewhere: Sequence[str] = ()
     """Backends that the test would run on alone, and that this job leaves to others."""
 
+    def name_of(self, spelling: str) -> str:
+        return registry.unaliased(spelling, self.settings)
+
     def skip_if_unselected(self, name: str) -> None:
         """A test that names a real backend which this run does not use is skipped."""
-        name = registry.ALIASES.get(name, name)
+        name = self.name_of(name)
         if name not in self.specs and name in registry.known_names(self.settings):
             raise unittest.SkipTest(self.why_not(name))
 
@@ -45,9 +49,24 @@ class Selection:
 
 
 def select(
+    settings: Settings,
+    limits: Sequence[Sequence[str]],
+    markers: Sequence[Marker],
+    models: Callable[[], Iterable[Model]] = tuple,
+) -> Selection:
+    """`limits` holds each `backends=` of the class.
+
+    `models` builds its modules, which is left undone for a test that is skipped whatever they are.
+    """
+    at_most = _select(dataclasses.replace(settings, has_jit=True), limits, markers)
+    if at_most.reference in at_most.skipped or (at_most.skipped and len(at_most.specs) < 2):
+        return _select(settings, limits, markers)
+    return _select(settings_for(settings, models()), limits, markers)
+
+
+def _select(
     settings: Settings, limits: Sequence[Sequence[str]], markers: Sequence[Marker]
 ) -> Selection:
-    """`limits` holds each `backends=` of the class."""
     reference = registry.reference_name(settings)
     limits = [registry.canonical_names(limit, settings, "backends=") for limit in limits]
     from_class = bool(limits) and settings.target_backends is None
