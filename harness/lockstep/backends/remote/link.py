@@ -91,7 +91,9 @@ class Link:
         first = b""
         if not _PLAIN_WORD.fullmatch(python):
             # No quoting suits both kinds of launcher, so a shell there reads it from the stream.
-            home, path = ('"$HOME"', python[1:]) if python.startswith("~/") else ("", python)
+            # The device's shell expands a `~/` or a `~user/` that is not quoted.
+            home = "".join(re.findall(r"\A~[\w.-]*/", python, re.ASCII))
+            path = python.removeprefix(home)
             first = f"echo lockstep-'shell;'; exec {home}{shlex.quote(path)} ".encode()
             first += f"{' '.join(_PYTHON_FLAGS)}\n".encode()
         self._spawn([*launcher, *(["sh"] if first else [python, *_PYTHON_FLAGS])])
