@@ -1,5 +1,6 @@
 """`lockstep bisect`, with real pip, real git and real IREE."""
 
+import functools
 import json
 import subprocess
 import zipfile
@@ -47,25 +48,51 @@ def write_wheel(folder, package, release, source=""):
             wheel.writestr("planted_release.py", source)
 
 
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Makes an index for pip. Each wheel only tells the planted backend which faults to have."""
+
+    def make(faults_by_release):
+        (index := tmp_path / "index").mkdir()
+        for release, faults in faults_by_release.items():
+            write_wheel(index, "iree-base-compiler", release, f"FAULTS = {faults}")
+        write_wheel(index, "iree-base-runtime", "0.1.0")
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        monkeypatch.setenv("PIP_FIND_LINKS", str(index))
+        monkeypatch.setattr(releases, "published", functools.cache(releases.published.__wrapped__))
+        return index
+
+    return make
+
+
 @pytest.mark.slow
-def test_releases(failure, cli, tmp_path, monkeypatch):
-    """Each of these wheels only tells the planted backend which faults to have."""
+def test_releases(failure, cli, tmp_path, publish):
     bundle = failure(f'{failure.faulty}\nfaults = {{wrong = ["tanh"]}}')
-    (index := tmp_path / "index").mkdir()
-    for release, faults in {"0.1.0": {}, "0.3.0": WRONG, "0.10.0": {}}.items():
-        write_wheel(index, "iree-base-compiler", release, f"FAULTS = {faults}")
+    index = publish({"0.1.0": {}, "0.3.0": WRONG, "10.0.0": {}})
     (index / "iree_base_compiler-0.2.0-py3-none-any.whl").write_text("no zip")
-    write_wheel(index, "iree-base-runtime", "0.1.0")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
-    monkeypatch.setattr(releases, "published", releases.published.__wrapped__)
     code, output, _ = cli("bisect", bundle, "--releases", f"--cache_dir={tmp_path / 'cache'}")
     assert code == 0
     for text in (output, (bundle / "reduced" / "report.md").read_text()):
         assert "First bad release: IREE 0.3.0. Last good release: 0.1.0." in text
         assert "It may have come in 0.2.0 instead, which had to be skipped." in text
         assert "Cannot install iree-base-compiler==0.2.0" in text
-        assert "It was fixed in IREE 0.10.0." in text
+        assert "It was fixed in IREE 10.0.0." in text
+
+
+@pytest.mark.slow
+def test_a_fault_of_a_build_that_the_index_does_not_list(failure, cli, tmp_path, publish):
+    (built := tmp_path / "built.json").write_text(json.dumps(WRONG))
+    bundle = failure(f"{failure.faulty}\nbuild = {json.dumps(str(built))}")
+    publish({"0.1.0": {}})
+    command = "bisect", bundle, "--releases", f"--cache_dir={tmp_path / 'cache'}", "--json"
+    code, output, _ = cli(*command)
+    facts = json.loads(output)
+    assert (code, facts["last_good"], "(installed)" in facts["first_bad"]) == (1, "0.1.0", True)
+    built.write_text("{}")  # As on a machine that has another build than the bundle's.
+    manifest = bundle / "bundle.json"
+    manifest.write_text(manifest.read_text().replace("compiler 3.", "compiler 9."))
+    code, output, _ = cli(*command)
+    assert code == 3 and "may be a nightly or a yanked release" in output
 
 
 def test_commits(failure, cli, tmp_path):
@@ -97,6 +124,14 @@ def test_commits(failure, cli, tmp_path):
     assert (code, facts["last_good"], facts["first_bad"]) == (1, commits[3], commits[4])
     assert facts["skipped"] == [commits[2]]
     assert "Change 4" in (bundle / "reduced" / "report.md").read_text()
+    # From here on, git fails to check out the first bad commit.
+    hook = repository / ".git" / "hooks" / "post-checkout"
+    hook.write_text(f'#!/bin/sh\ntest "$2" != {commits[4]}\n')
+    hook.chmod(0o755)
+    code, output, _ = bisect(f"{commits[3]}..HEAD", "--json")
+    facts = json.loads(output)
+    assert (facts["skipped"], facts["suspects"]) == ([commits[4]], [commits[5], commits[4]])
+    assert "First bad commit" not in output and "git checkout failed" in output
     for span, words in {
         f"HEAD..{commits[0]}": "must be an ancestor",
         "nothing..HEAD": "has no commit 'nothing'",

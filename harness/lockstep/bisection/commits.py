@@ -14,7 +14,7 @@ from lockstep.backends.process import describe_exit, scratch_folder, watched_gro
 from lockstep.backends.registry import BackendSpec, Options
 from lockstep.bench.dependents import git
 from lockstep.bisection.trials import Answer, Test, Trial, table_of
-from lockstep.errors import UsageError
+from lockstep.errors import UndecidedError, UsageError
 
 _LOG_BYTES = 600
 
@@ -120,35 +120,41 @@ def search(
 
     with _work_tree(commits) as tree:
 
-        def try_head() -> Answer:
-            commit = git(tree, "rev-parse", "HEAD").strip()
+        def try_commit(commit: str) -> Answer:
             progress(f"building {title(commit)}")
-            problem = _build(command, tree, shows_output)
+            try:
+                # A build may have changed tracked files, or made one that this commit tracks.
+                git(tree, "checkout", "--quiet", "--force", "--detach", commit)
+                problem = _build(command, tree, shows_output)
+            except UsageError as error:
+                problem = str(error)
             moved = _moved(spec, commits.root, tree, commit)
             trials[commit] = Trial(Answer.SKIPPED, problem) if problem else test(moved)
             progress(f"{commit[:10]}: {trials[commit].answer}")
-            git(tree, "reset", "--hard", "--quiet")  # A build may have changed tracked files.
             return trials[commit].answer
 
         for commit, wanted in ((commits.bad, Answer.BAD), (commits.good, Answer.GOOD)):
-            git(tree, "checkout", "--quiet", "--detach", commit)
-            if try_head() is not wanted:
-                raise UsageError(_wrong_end(title(commit), wanted, trials[commit], spec, commits))
-        git(tree, "bisect", "start", commits.bad, commits.good, "--")
+            if try_commit(commit) is not wanted:
+                error = UndecidedError if trials[commit].is_undecided else UsageError
+                raise error(_wrong_end(title(commit), wanted, trials[commit], spec, commits))
+        git(tree, "bisect", "start", "--no-checkout", commits.bad, commits.good, "--")
         # When it is done, git stays on the commit that was tried last.
-        while git(tree, "rev-parse", "HEAD").strip() not in trials:
-            verb = {Answer.SKIPPED: "skip"}.get(answer := try_head(), answer)
+        while (commit := git(tree, "rev-parse", "BISECT_HEAD").strip()) not in trials:
+            verb = {Answer.SKIPPED: "skip"}.get(answer := try_commit(commit), answer)
             with contextlib.suppress(UsageError):  # It exits with 2 if only skipped ones are left.
-                git(tree, "bisect", verb)
+                git(tree, "bisect", verb, commit)
         bad = git(tree, "rev-parse", "refs/bisect/bad").strip()
     goods = [commit for commit, trial in trials.items() if trial.answer is Answer.GOOD]
     edge = git(
         commits.root, "rev-list", "--topo-order", "--boundary", bad, "--not", *goods, "--"
     ).split()
     suspects = [commit for commit in edge if not commit.startswith("-")]
+    if untried := [commit for commit in suspects if commit not in trials]:
+        raise UndecidedError(f"git bisect stopped before it had tried {title(untried[0])}.")
     before = [commit[1:] for commit in edge if commit.startswith("-")]
     last_good = next((commit for commit in before if commit in goods), before[0])
-    text = [f"First bad commit: {title(bad)}", f"Last good commit: {title(last_good)}"]
+    first = "First commit that is known to be bad" if suspects[1:] else "First bad commit"
+    text = [f"{first}: {title(bad)}", f"Last good commit: {title(last_good)}"]
     if len(suspects) > 1:
         text.append("It may have come in one of these instead, which had to be skipped:")
         text += [f"  {title(commit)}" for commit in suspects[1:]]

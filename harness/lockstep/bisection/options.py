@@ -10,7 +10,7 @@ from lockstep.backends.registry import BackendSpec, family_of
 from lockstep.bisection.phases import IreeCompile, where_it_enters
 from lockstep.bisection.trials import Answer, RecordedFailure, Trial
 from lockstep.diagnose.locate import shrink
-from lockstep.errors import UsageError
+from lockstep.errors import UndecidedError, UsageError
 
 FLAGS = "iree_compile_flags"
 
@@ -119,7 +119,9 @@ def search(failure: RecordedFailure, progress: Callable[..., None]) -> dict[str,
         raise UsageError(f"{spec.name} cannot start: {problem.summary}")
     ready, found = session.client(spec.name).ready, _Search(failure, progress)
     assert ready
-    if (start := found.trial([])).answer is Answer.SKIPPED:
+    if (start := found.trial([])).is_undecided:
+        raise UndecidedError(f"With its own options, {spec.name} is {start.why}")
+    if start.answer is Answer.SKIPPED:
         raise UsageError(f"{spec.name} now fails in another way than the bundle has. {start.why}")
     fails = start.answer is Answer.BAD
     candidates = [Change(FLAGS, flag, removes=True) for flag in _flags_of(spec)]
@@ -143,6 +145,8 @@ def search(failure: RecordedFailure, progress: Callable[..., None]) -> dict[str,
             "makes the fault go" if fails else "makes the fault come, and it is gone without them"
         )
         text = [f"None of {len(candidates)} changes of options {verb}."]
+    if unjudged := sum(trial.is_undecided for trial in found.trials.values()):
+        text.append(f"Undecided, and so counted as neither good nor bad: {unjudged} of the tries.")
     return {
         "status": "fails" if fails else "gone",
         "workarounds" if fails else "triggers": names,

@@ -12,10 +12,12 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.bench import environments
 from lockstep.bisection.trials import Answer, Test, Trial, table_of
 from lockstep.errors import UsageError, first_line
+from lockstep.outcome import Failure
 from lockstep.settings import Settings
 
 _MEGABYTES_EACH = 400
@@ -50,10 +52,15 @@ def project_of(spec: BackendSpec, built_in: str) -> Project:
     )
 
 
-def release_in(version_text: str) -> str:
-    """The release that a backend's own account of its version names, or nothing."""
-    found = re.search(r"(?:compiler|LiteRT|runtime) (\d+\.\d+\.\d+)", version_text)
-    return found[1] if found else ""
+def release_in(version_text: str, whole: bool = False) -> str:
+    """The release that a backend's own account of its version names, or nothing.
+
+    `whole` keeps an ending such as `rc20261115`. In IREE, releases have one just as nightlies do.
+    """
+    found = re.search(
+        r"(?:compiler|LiteRT|runtime) (\d+\.\d+\.\d+)((?:rc|\.dev)\d+)?", version_text
+    )
+    return found[1] + (found[2] or "") * whole if found else ""
 
 
 @functools.cache
@@ -87,6 +94,8 @@ def installed(
     wanted = [f"{project.package}=={release}"]
     if project.companion:
         older = [v for v in published(project.companion) if Version(v) <= Version(release)]
+        # The two are yanked together, and pip installs a yanked release if it is pinned.
+        older += [release] * (release not in published(project.package))
         wanted += [f"{project.companion}=={version}" for version in older[-1:]]
 
     def build(folder: Path) -> None:
@@ -183,12 +192,21 @@ def search(
     spec: BackendSpec,
     project: Project,
     test: Test,
-    seen_in: str,
+    seen_on: str,
     settings: Settings,
     progress: Callable[[str], None],
     good: str = "",
 ) -> dict[str, Any]:
+    """`seen_on` is the version text of the build that showed the fault.
+
+    The index lists neither nightly nor yanked releases. So the release that showed the fault is
+    asked for by name, and the build that is installed here is tried as well.
+    """
+
+    @functools.cache
     def try_release(release: str) -> Trial:
+        if release == own_name:
+            return own_trial
         with contextlib.ExitStack() as stack:
             try:
                 own = stack.enter_context(installed(spec, project, release, settings, progress))
@@ -198,11 +216,38 @@ def search(
         progress(f"{project.name} {release}: {trial.answer}")
         return trial
 
-    facts = Search(published(project.package), try_release).run(seen_in, good)
-    return {"project": project.name, **facts, "text": _lines(project.name, facts)}
+    seen_in = release_in(seen_on)
+    order = {name: Version(name) for name in (*published(project.package), seen_in) if name}
+    status = client_for(spec).status(settings.backend_timeout)
+    here = "" if isinstance(status, Failure) else status.info.version
+    progress(f"trying the installed {project.name}")
+    own_name, own_trial = f"{release_in(here, whole=True)} (installed)".strip(), test(spec)
+    if own_trial.answer is Answer.BAD:
+        twin = release_in(here)
+        if twin not in order or try_release(twin).answer is not Answer.BAD:
+            order[own_name] = Version(release_in(here, whole=True) or "9999")
+            seen_in = own_name if seen_in in (twin, "") else seen_in
+    names = sorted(order, key=lambda name: (order[name], name))
+    facts = (found := Search(names, try_release)).run(seen_in, good)
+    doubt, fixed = "", facts["fixed_in"]
+    later = names.index(fixed) + 1 if fixed else 0
+    if facts["status"] in ("fixed", "never failed"):
+        is_same_build = bool(here) and seen_on.startswith(here) and own_trial.answer is Answer.GOOD
+        if unsure := [at for at, t in found.trials.items() if t.is_undecided and at >= later]:
+            doubt = f"{project.name} {names[max(unsure)]} could not be judged"
+        elif own_trial.is_undecided:
+            doubt = f"the installed {project.name} is {own_trial.why.rstrip('.')}"
+        elif not is_same_build and (not fixed or seen_in in names[later:]):
+            doubt = (
+                f"the fault was seen with {seen_on or 'an unknown build'}, which may be a nightly "
+                "or a yanked release. Install that build and run this again, or use --commits"
+            )
+    if doubt:
+        facts.update(status="unknown", fixed_in=None)
+    return {"project": project.name, **facts, "text": _lines(project.name, facts, doubt)}
 
 
-def _lines(project: str, facts: dict[str, Any]) -> list[str]:
+def _lines(project: str, facts: dict[str, Any], doubt: str) -> list[str]:
     names = [entry["name"] for entry in facts["tried"]]
     text = []
     if facts["first_bad"]:
@@ -215,14 +260,15 @@ def _lines(project: str, facts: dict[str, Any]) -> list[str]:
                 f"It may have come in {' or '.join(unsure)} instead, which had to be skipped."
             )
     elif facts["oldest_bad"]:
-        which = "that can run it" if names[0] != facts["oldest_bad"] else "that is published"
+        which = "that was not skipped" if names[0] != facts["oldest_bad"] else "that is published"
         text.append(
             f"It always failed. {project} {facts['oldest_bad']} has the fault, and is the oldest "
             f"release {which}.{' So has each later one that was tried.' * (not facts['fixed_in'])}"
         )
-    elif facts["status"] == "unknown":
-        text.append(f"Cannot tell: no release of {project} can run it.")
+    elif facts["status"] == "unknown" and not doubt:
+        text.append(f"Cannot tell: no release of {project} gave a result that could be judged.")
     else:
         text.append(f"No release of {project} that was tried has this fault.")
     text += [f"It was fixed in {project} {facts['fixed_in']}."] * bool(facts["fixed_in"])
+    text += [f"Cannot tell whether the fault is gone: {doubt}."] * bool(doubt)
     return [*text, "", *table_of(facts["tried"])]

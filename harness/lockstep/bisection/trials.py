@@ -31,7 +31,7 @@ class Answer(enum.StrEnum):
     GOOD = "good"
     BAD = "bad"
     SKIPPED = "skipped"
-    """It gives no evidence: it cannot start, or it fails in another way."""
+    """It gives no evidence: it cannot start, fails in another way, or cannot be judged."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Trial:
     answer: Answer
     why: str = ""
     signature: Signature | None = None
+    is_undecided: bool = False
 
     def to_json(self, name: str) -> dict[str, Any]:
         return {"name": name, "answer": str(self.answer), "why": self.why}
@@ -83,6 +84,8 @@ class RecordedFailure:
                     why = f"{signature.stage}: {messages.one_line(comparison, spec.name)}"
                     is_same = self._is_same(signature, comparison.failures.get(spec.name))
                     return Trial(Answer.BAD if is_same else Answer.SKIPPED, why, signature)
+                if why := comparison.undecided.get(spec.name, ""):
+                    return Trial(Answer.SKIPPED, f"undecided: {why}", is_undecided=True)
             return Trial(Answer.GOOD)
         finally:
             session.client(spec.name).stop()

@@ -13,7 +13,7 @@ from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json, typ
 from lockstep.cli.debugging import open_bundle
 from lockstep.console import progress
 from lockstep.corpus import ops
-from lockstep.errors import UsageError
+from lockstep.errors import UndecidedError, UsageError
 from lockstep.outcome import Stage
 from lockstep.record import manifest
 from lockstep.record import results as stored
@@ -56,7 +56,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     is_gate = arguments.bundle.is_file() and arguments.bundle.name != manifest.FILE_NAME
     if arguments.ops and not is_gate:
         raise UsageError("--ops is for a gate's results file. A bundle has only one call.")
-    facts = _of_gate(arguments, settings) if is_gate else _of_bundle(arguments, settings)
+    try:
+        facts = _of_gate(arguments, settings) if is_gate else _of_bundle(arguments, settings)
+    except UndecidedError as error:
+        facts = {"status": "unknown", "text": [f"Cannot tell. {error}"]}
     progress.clear()
     if arguments.json:
         print_json(**facts)
@@ -69,35 +72,48 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 def _of_bundle(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
     data = manifest.read(arguments.bundle)
-    recorded, failed = open_bundle(arguments, settings, every_backend=False)
+    recorded, _ = open_bundle(arguments, settings, every_backend=False)
     from lockstep.bisection import commits, options, releases
-    from lockstep.bisection.trials import RecordedFailure
+    from lockstep.bisection.trials import Answer, RecordedFailure
     from lockstep.diagnose import bug_report
 
     names = [name for name, spec in recorded.session.backends.items() if not spec.is_tf]
-    if not (failed := [name for name in failed if name != recorded.reference]) or not names:
+    stages = data["failed"]
+    if not stages:  # It may have been undecided, and a longer --referee_timeout may settle it.
+        recorded = recorded.session.run(recorded.call)
+        stages = {name: s for name, s in recorded.failed.items() if s != Stage.UNAVAILABLE}
+        if not stages and recorded.undecided:
+            raise UndecidedError(recorded.message())
+        names = [name for name in names if name in stages]
+    if not (failed := [name for name in stages if name != recorded.reference]) or not names:
         raise UsageError(f"In {arguments.bundle}, no backend fails against the reference.")
     backend = next((name for name in names if name != recorded.reference), names[0])
     # Another backend than the one that failed is searched for the same kind of failure.
     as_recorded = backend if backend in failed else failed[0]
-    stage = Stage(data["failed"][as_recorded])
+    stage = Stage(stages[as_recorded])
     if stage in (Stage.IMPORT, Stage.UNAVAILABLE):
         raise UsageError(
             f"{as_recorded} fails at {stage}, before its compiler runs. No build can differ."
         )
-    failure = RecordedFailure(recorded, backend, stage)
+    failure, source = RecordedFailure(recorded, backend, stage), recorded.call.graph.source
+    recorded.session.problem_starting(backend)
+    if source and not source.is_unchanged and recorded.session.converts_files(backend):
+        if failure.test(failure.spec).answer is Answer.GOOD:
+            raise UndecidedError(
+                f"{backend} converted {source.path}, which has changed or is gone, and the "
+                "bundle's copy of the function does not show the fault. Run lockstep check again."
+            )
     if arguments.flags:
         mode, facts = "flags", options.search(failure, progress)
     elif arguments.releases:
-        recorded.session.problem_starting(backend)
         ready = recorded.session.client(backend).ready
         built_in = ready.built_in if ready else registry.built_in_among([failure.spec.factory])
         project = releases.project_of(failure.spec, built_in)
-        seen_in = releases.release_in(str(data["backends"][as_recorded].get("version", "")))
+        seen_on = str(data["backends"].get(as_recorded, {}).get("version", ""))
         test = functools.partial(failure.test, checks_itself=True)
         mode, facts = (
             "releases",
-            releases.search(failure.spec, project, test, seen_in, settings, progress),
+            releases.search(failure.spec, project, test, seen_on, settings, progress),
         )
     else:
         span = commits.CommitRange.of(arguments.commits, arguments.source_dir)
@@ -152,6 +168,7 @@ def _of_gate(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any
         )
     with releases.installed(spec, project, good, settings, progress) as baseline:
         test = Slowdown(op, baseline, threshold, settings).test
-        facts = releases.search(spec, project, test, bad, settings, progress, good)
+        seen_on = str(results.backends.get(CANDIDATE, ""))
+        facts = releases.search(spec, project, test, seen_on, settings, progress, good)
     title = f"{op.name} on {name}, against {project.name} {good} (threshold {100 * threshold:g}%)"
     return {"backend": name, "op": op.name, **facts, "text": [title, *facts["text"]]}

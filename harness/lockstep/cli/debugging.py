@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep.cli.arguments import load_engine, print_json
 from lockstep.console import progress
 from lockstep.errors import UsageError
+from lockstep.outcome import Stage
 from lockstep.record import manifest
 from lockstep.settings import Settings, options
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundle", type=Path, help="A folder under failures/.")
+    parser.add_argument("--candidate", type=Path, help="A file to run in place of the bundle's.")
 
 
 def add_reduce_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +50,11 @@ def open_bundle(
 
     bundle = bundles.read(arguments.bundle, data)
     named = arguments.target_backends and settings.target_backends
-    session = session_for(
-        bundle, [*(named or (not every_backend and bundle.failed) or bundle.outcomes)], settings
-    )
+    names = [*(named or (not every_backend and bundle.failed) or bundle.outcomes)]
+    session = session_for(bundle, names, settings, getattr(arguments, "candidate", None))
+    problem = session.problem_starting(session.reference)
+    if problem and problem.stage is Stage.UNAVAILABLE:
+        raise UsageError(f"The reference, {session.reference}, is unavailable: {problem.summary}")
     recorded = Comparison(
         session, bundle.call, dict(bundle.outcomes), bundle.rules, quality=bundle.quality
     )
@@ -70,14 +74,25 @@ def replay(arguments: argparse.Namespace, settings: Settings) -> int:
     progress(f"running {recorded.call.title}")
     again = recorded.session.run(recorded.call)
     stages, text = {name: again.stage(name) for name in again.outcomes}, again.message()
-    if gone := [name for name in failed if name in stages and not stages[name]]:
+    undecided = dict(again.undecided)
+    for name in (name for name in failed if name in again.verdicts and not stages[name]):
+        if again.outcomes[name].stands_in and name not in undecided:
+            undecided[name] = (
+                f"The converted file cannot be run again, as {again.outcomes[name].notes[-1]}. "
+                "Run lockstep check again to see whether it still fails."
+            )
+            text += f"\n\nCannot tell for {name}. {undecided[name]}"
+    passed = [name for name in again.outcomes if not stages[name] and name not in undecided]
+    if gone := [n for n in failed if n in passed and (n in again.verdicts or n == again.reference)]:
         text += f"\n\nThe failure no longer reproduces on {', '.join(gone)}."
     progress.clear()
     if arguments.json:
-        print_json(call=again.call.title, stages=stages, message=text)
+        print_json(call=again.call.title, stages=stages, undecided=undecided, message=text)
     else:
         print(text)
-    return 1 if again.failed else 0 if again.targets else 2
+    if set(again.failed.values()) - {Stage.UNAVAILABLE}:
+        return 1
+    return 2 if again.failed or not again.targets else 3 if undecided else 0
 
 
 def locate(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -101,11 +116,11 @@ def locate(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def _status(answers: list[dict[str, Any]]) -> int:
-    """A backend that cannot run here says nothing about whether its failure is gone."""
-    reproduced, unavailable = (
-        any(a[key] for a in answers) for key in ("reproduced", "unavailable")
-    )
-    return 1 if reproduced else 2 if unavailable else 0
+    """A backend that cannot run, or cannot be judged, does not show that its failure is gone."""
+    for key, status in (("reproduced", 1), ("unavailable", 2), ("undecided", 3)):
+        if any(answer.get(key) for answer in answers):
+            return status
+    return 0
 
 
 def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -119,7 +134,11 @@ def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
     from lockstep.diagnose.locate import locate
     from lockstep.diagnose.probes import smaller_probes
 
-    best = locate(recorded, _suspects(recorded, failed)[0], progress)
+    # In a bundle with no failure, any of the backends may be the one that was undecided.
+    for backend in _suspects(recorded, failed):
+        best = locate(recorded, backend, progress)
+        if failed or best.reproduced or _status([explanation.summarise(best)]):
+            break
     folder, ending, proof = arguments.bundle / bug_report.FOLDER, "done", ""
     if best.trace and best.probe and best.prober:
         bug_report.write(folder, best, prove=False)
@@ -133,6 +152,7 @@ def reduce(arguments: argparse.Namespace, settings: Settings) -> int:
             proof = bug_report.write(folder, best, prove=True)
         except KeyboardInterrupt:
             ending = "interrupted"
+            proof = "There is no script for the backend's own tools. Let reduce finish to get one."
     facts = explanation.summarise(best)
     progress.clear()
     if arguments.json:

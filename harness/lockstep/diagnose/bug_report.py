@@ -37,8 +37,8 @@ _PROGRAM = "reduced.mlir"
 
 
 def write(folder: Path, location: Location, prove: bool) -> str:
-    """With `prove`, the script for the backend's own tools is run, and kept only if it shows the
-    fault. Returns a line on how that went, or nothing."""
+    """The script for the backend's own tools is kept only with `prove`, which runs it to see that
+    it shows the fault. Returns a line on how that went, or nothing."""
     probe, name = location.probe, location.backend
     assert probe
     session, proof = probe.comparison.session, ""
@@ -51,7 +51,8 @@ def write(folder: Path, location: Location, prove: bool) -> str:
         commands = ["python reduced_test.py    # needs TensorFlow and Lockstep"]
         if script := _write_own_script(partial, probe, code, Owner(summary["owner"])):
             runs = prove and script.runs_here
-            if problem := _run_script(partial, probe, script) if runs else "":
+            problem = _run_script(partial, probe, script) if runs else ""
+            if problem := problem if prove else "`lockstep reduce` adds it when it finishes.":
                 (partial / script.name).unlink()
                 proof = f"There is no {script.name}: {problem}"
             else:
@@ -197,7 +198,7 @@ def _write_own_script(
 def _threshold(probe: Probe) -> float:
     """Half of the error separates it from rounding at any scale. It is 0 if no number differs."""
     verdict = probe.comparison.verdicts.get(probe.signature.backend)
-    return max(f.max_abs for f in verdict.findings if not f.agrees) / 2 if verdict else 0.0
+    return max(f.max_abs for f in verdict.findings if f.fails) / 2 if verdict else 0.0
 
 
 def _buffer(folder: Path, name: str, value: Array) -> str:

@@ -16,8 +16,15 @@ from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS, ConfigFile
 
 
-def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Session:
-    """These backends and the bundle's reference, judged by the bundle's tolerances alone."""
+def session_for(
+    bundle: Bundle, names: Sequence[str], settings: Settings, candidate: Path | None = None
+) -> Session:
+    """These backends and the bundle's reference, judged by the bundle's tolerances alone.
+
+    `candidate` takes the place of the bundle's own.
+    """
+    if candidate:
+        bundle = _with_candidate(bundle, candidate)
     asked = settings.origins.get("reference_backend") == "--reference_backend"
     reference = settings.reference_backend if asked else bundle.reference
     specs = [_spec(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
@@ -28,11 +35,32 @@ def session_for(bundle: Bundle, names: Sequence[str], settings: Settings) -> Ses
                 "This call's recorded outputs depend on the calls before it, so it cannot be "
                 f"judged alone. Run: lockstep check {flag}"
             )
+    for spec in (spec for spec in specs if spec.is_shipped_file):
+        if _is_missing(path := spec.options.get("file") or spec.options.get("folder")):
+            other = ", or name it with --candidate" * (
+                spec.name == "candidate" and "file" in spec.options
+            )
+            raise UsageError(
+                f"{spec.name} needs {path}, which is not on this machine and not in the bundle. "
+                f"Copy it into the current folder{other}."
+            )
     own = dataclasses.replace(settings, reference_backend=specs[0].name, config=ConfigFile())
     own = dataclasses.replace(own, audit=settings.audit or bundle.audited)
     session = Session(None, specs, settings=own)
     session.rules, session.quality = bundle.rules, bundle.quality
     return session
+
+
+def _with_candidate(bundle: Bundle, file: Path) -> Bundle:
+    spec = bundle.specs.get("candidate")
+    if not (spec and "file" in spec.options):
+        raise UsageError("--candidate is for the bundle of a check that had one. Leave it out.")
+    suffix = Path(spec.options["file"]).suffix.lower()
+    if not (file.is_file() and file.suffix.lower() == suffix):
+        raise UsageError(f"For this bundle, --candidate takes a {suffix} file. {file} is none.")
+    built = Options({**spec.shared, "built": file.stat().st_ctime_ns})
+    spec = dataclasses.replace(spec.with_options(file=str(file.absolute())), shared=built)
+    return dataclasses.replace(bundle, specs={**bundle.specs, spec.name: spec})
 
 
 def _spec(bundle: Bundle, name: str, settings: Settings) -> BackendSpec:

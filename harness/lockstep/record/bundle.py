@@ -20,7 +20,7 @@ from lockstep.model.graph import Graph, Site, Slot
 from lockstep.model.runtime import LoweringError
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Stage, State
-from lockstep.record import folders, manifest
+from lockstep.record import folders, manifest, shipped_files
 from lockstep.record.call import Call
 from lockstep.record.folders import versions
 from lockstep.record.overwriting import check_outputs
@@ -77,6 +77,7 @@ def write(
                 "class": spec.factory,
                 "python": spec.python,
                 "options": {"options": dict(spec.options), "shared": dict(spec.shared)},
+                "shipped": shipped_files.copy_into(partial, spec, call),
                 "state": store_all(call.state_on(name)),
                 "args": [store(value) for value in call.args_on(name)],
                 "in_step": call.in_step(name, bundle.reference),
@@ -181,9 +182,10 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     )
     specs, states, outcomes = {}, {}, {}
     for name, entry in data["backends"].items():
-        options = (Options(entry["options"][key]) for key in ("options", "shared"))
+        copies = {k: str(folder.absolute() / path) for k, path in entry["shipped"].items()}
+        own, shared = Options(entry["options"]["options"] | copies), entry["options"]["shared"]
         place = entry["class"], entry["python"]
-        specs[name] = BackendSpec(name, *place, next(options), next(options), origin=str(folder))
+        specs[name] = BackendSpec(name, *place, own, Options(shared), origin=str(folder))
         states[name] = state(entry["state"])
         failure = entry["failure"] and Failure(
             Stage(entry["failure"]["stage"]), entry["failure"]["summary"]

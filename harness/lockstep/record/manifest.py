@@ -12,8 +12,13 @@ from lockstep.errors import UsageError
 from lockstep.record import folders
 from lockstep.textfile import read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no `shipped/`: it names a candidate only by its path."""
+
 FILE_NAME = "bundle.json"
+
+_NOTES_VERSION = 1
+"""Of `located.json` and `bisected.json`."""
 
 _MAX_BYTES = 256 << 20
 
@@ -51,7 +56,8 @@ def _is_bundle(folder: Path) -> bool:
 
 def write(folder: Path, contents: dict[str, Any]) -> None:
     """Checksums what replaying depends on. Logs and MLIR are the user's to edit."""
-    files = [p for name in ("arrays", "saved_model") for p in sorted((folder / name).rglob("*"))]
+    needed = "arrays", "saved_model", "shipped"
+    files = [p for name in needed for p in sorted((folder / name).rglob("*"))]
     checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
     data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
     (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
@@ -59,14 +65,15 @@ def write(folder: Path, contents: dict[str, Any]) -> None:
 
 
 def _share_arrays(folder: Path, checksums: dict[str, str]) -> None:
-    """Makes each large array a hard link to an equal one in a bundle beside this one.
+    """Makes each large array or candidate a hard link to an equal one in a bundle beside it.
 
     So the failures of one model take its weights' room once, and each can still be copied alone.
     """
     own = {
         folder / name: digest
         for name, digest in checksums.items()
-        if name.startswith("arrays") and (folder / name).stat().st_size >= _SHARED_FROM_BYTES
+        if name.startswith(("arrays", "shipped"))
+        and (folder / name).stat().st_size >= _SHARED_FROM_BYTES
     }
     with contextlib.suppress(OSError):
         others = (p for p in folder.parent.glob(f"*/{FILE_NAME}") if own and p.parent != folder)
@@ -86,7 +93,7 @@ def _share_arrays(folder: Path, checksums: dict[str, str]) -> None:
 def _link(existing: Path, path: Path) -> bool:
     with contextlib.suppress(OSError):
         if not existing.is_symlink() and filecmp.cmp(existing, path, shallow=False):
-            os.link(existing, link := path.with_suffix(".link"))
+            os.link(existing, link := path.with_name(".link"))
             link.replace(path)
             return True
     return False
@@ -95,7 +102,7 @@ def _link(existing: Path, path: Path) -> bool:
 def write_location(folder: Path, facts: dict[str, Any]) -> None:
     """Keeps `locate`'s answer for the report, if the bundle can be written to."""
     with contextlib.suppress(UsageError):
-        text = json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=1)
+        text = json.dumps({"format_version": _NOTES_VERSION, **facts}, indent=1)
         folders.replace_text(_location_path(folder, facts["backend"]), text)
 
 
@@ -108,7 +115,7 @@ def read_location(folder: Path, backend: str) -> dict[str, Any]:
 def write_bisection(folder: Path, mode: str, facts: dict[str, Any]) -> None:
     """Keeps one of `bisect`'s answers, beside those of its other modes."""
     answers = {**read_bisections(folder, facts["backend"]), mode: facts}
-    text = json.dumps({"format_version": FORMAT_VERSION, "answers": answers}, indent=1)
+    text = json.dumps({"format_version": _NOTES_VERSION, "answers": answers}, indent=1)
     folders.replace_text(_location_path(folder, facts["backend"]).with_name("bisected.json"), text)
 
 
@@ -149,6 +156,8 @@ def read(folder: Path) -> dict[str, Any]:
                 raise damaged(folder, f"{name} is missing")
             if _digest(folder / name) != digest:
                 raise damaged(folder, f"{name} does not match its checksum")
+        for entry in data["backends"].values() if version == 1 else ():
+            entry["shipped"] = {}
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError) as error:
