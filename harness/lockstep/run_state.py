@@ -19,7 +19,14 @@ from typing import Any, TypeVar
 
 from lockstep import console
 from lockstep.console import plural
-from lockstep.errors import UsageError, chained, unknown
+from lockstep.errors import (
+    LockstepError,
+    UndecidedError,
+    UsageError,
+    VerdictError,
+    chained,
+    unknown,
+)
 from lockstep.settings import Settings, resolve
 from lockstep.settings.file_scope import FileScopes
 from lockstep.settings.options import OPTIONS
@@ -29,6 +36,12 @@ Error = TypeVar("Error", bound=BaseException)
 
 WARNINGS_SHOWN = 10
 NOTHING_COMPARED = "--strict: nothing was compared in this run, so it proves nothing."
+
+_COMPARED = "agreed", "mismatched", "disagreed", "undecided"
+"""The totals of calls whose result was compared with the reference's."""
+
+_ONCE_THE_TEST_FAILS = {"disagreed": "mismatched", "returned_failure": "failed"}
+"""The plain API returns a failure and does not raise it, so it starts in a total of its own."""
 
 
 @dataclass
@@ -45,6 +58,8 @@ class Record:
     """For each backend that failed the test, the fields of its cell."""
     expected: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The same for each backend that failed as a marker says."""
+    undecided: dict[str, str] = field(default_factory=dict)
+    """For each backend whose result could not be judged and ended the test: why."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a backend was skipped."""
     sharpness: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -72,25 +87,28 @@ class Record:
                 self.count(backend, before, -1)
             counted[backend] = total
             self.count(backend, total)
-            if total in ("agreed", "mismatched", "disagreed"):
+            if total in _COMPARED:
                 self.count_call(counted, self.reference, "reference")
 
     def add_failure(self, error: BaseException, write_bundle: bool = True) -> None:
         """Counts a failure that the test did not catch, writes its bundle, and adds the bundle's
         path to its message. Does the same for each error that it was raised from."""
         for link in chained(error):
-            if (comparison := vars(link).pop("comparison", None)) is None:
+            if (comparison := vars(link).get("comparison")) is None:
                 continue
+            vars(link)["comparison"] = None
             before, filed = comparison.message(), comparison.file(self.test, write_bundle)
             failed, counted = comparison.failed, comparison.status.counted
             for name in {*comparison.verdicts, *failed} - {
                 *comparison.expected,
                 *comparison.uncounted,
             }:
-                totals = {None: "agreed", "mismatch": "mismatched"}
+                no_failure = "undecided" if name in comparison.undecided else "agreed"
+                totals = {None: no_failure, "mismatch": "mismatched"}
                 self.count_call(counted, name, totals.get(failed.get(name), "failed"))
             self.failures = {**filed.cells, **self.failures}
-            if hasattr(link, "comparison"):
+            self.undecided = {**comparison.undecided, **self.undecided}
+            if isinstance(link, LockstepError):
                 text = str(link).replace(before, filed.message)
                 link.args = (f"{text}\n\n{filed.ending}".rstrip(),)
             else:  # TensorFlow's own error.
@@ -120,6 +138,8 @@ class RunState:
         self.problems: list[str] = []
         """Why the run fails, though no test did."""
         self._plain: Record | None = None
+        self._returned = Record("")
+        """Has the `failures` and `undecided` that the plain API has returned to this test."""
 
     def settings_for(
         self,
@@ -150,6 +170,7 @@ class RunState:
     def drain(self) -> list[dict[str, Any]]:
         """Takes the records so far. What nobody takes is summarised when the process exits."""
         taken, self.records, self._plain = self.records, [], None
+        self._returned = Record("")
         return [asdict(record) for record in taken]
 
     def plain_record(self, reference: str) -> Record:
@@ -158,45 +179,86 @@ class RunState:
         self._plain.reference = reference
         return self._plain
 
+    @property
+    def _is_test_run(self) -> bool:
+        return bool(self.has_runner or self.records or self.strict)
+
     def count_plain_call(self, comparison: Any, verdicts: Mapping[str, Any]) -> None:
         """In a test run, the plain API's comparisons are in the summary and the results too."""
-        if self.has_runner or self.records or self.strict:
-            record = self.plain_record(comparison.reference)
-            record.versions.update(comparison.session.versions)
-            for name, verdict in verdicts.items():
-                total = "agreed" if verdict.agrees else "disagreed"
-                record.count_call(comparison.status.counted, name, total)
-                record.note_sharpness(name, comparison.call.graph.name, verdict)
+        if not self._is_test_run:
+            return
+        record, counted = self.plain_record(comparison.reference), comparison.status.counted
+        record.versions.update(comparison.session.versions)
+        for name, failure in comparison.failures.items():
+            record.count_call(counted, name, "returned_failure")
+            self._returned.failures[name] = {"stage": str(failure.stage), "error": failure.summary}
+        for name, verdict in verdicts.items():
+            total = "agreed" if verdict.agrees else "disagreed" if verdict.fails else "undecided"
+            record.count_call(counted, name, total)
+            record.note_sharpness(name, comparison.call.graph.name, verdict)
+            if verdict.fails:
+                self._returned.failures[name] = {"stage": "mismatch"}
+            elif verdict.unknown:
+                self._returned.undecided[name] = verdict.unknown
 
-    def add_plain_failure(self, error: BaseException, test: str) -> None:
-        """For an error that ended a test which is no `SavedModelTestCase`."""
-        for link in chained(error):
-            if (comparison := vars(link).get("comparison")) is not None:
+    def count_check(self, result: Any) -> None:
+        """Adds what `check_model` found over all its samples, and in no single call."""
+        for cell in result.to_cells("", "") if self._is_test_run else ():
+            record, name = self.plain_record(result.session.reference), cell.backend
+            if cell.status == "failed":
+                record.count(name, "returned_failure", name not in self._returned.failures)
+                kept = "stage", "error", "signature", "bundle", "picture", "location", "layers"
+                self._returned.failures[name] = {key: getattr(cell, key) for key in kept}
+            elif cell.status == "undecided":
+                record.count(name, "undecided", name not in self._returned.undecided)
+                self._returned.undecided[name] = cell.message
+
+    def add_plain_failure(self, error: BaseException, test: str) -> bool:
+        """Counts an error that ended a test. Returns whether it only says "cannot tell"."""
+        links = [link for link in chained(error) if "comparison" in vars(link)]
+        for link in links:
+            if (comparison := vars(link)["comparison"]) is not None:
                 record = self.plain_record(comparison.reference)
                 record.test = test
                 record.add_failure(link)
+        if links or not (self._plain and isinstance(error, AssertionError | LockstepError)):
+            return isinstance(error, UndecidedError)
+        # An error that names no call, as from `assert result.agrees`, is put down to every call
+        # that did not agree.
+        record, returned = self._plain, self._returned
+        record.test = test
+        for name, counts in record.counts.items():
+            for before, after in _ONCE_THE_TEST_FAILS.items():
+                record.count(name, after, counts.pop(before, 0))
+        record.failures = {**returned.failures, **record.failures}
+        record.undecided = {**returned.undecided, **record.undecided}
+        is_assertion = type(error) is AssertionError and bool(record.undecided)
+        return isinstance(error, UndecidedError) or (is_assertion and not record.failures)
 
     def raising(self, error: Error) -> Error:
         self.thread_errors.watch(error)
         return error
 
-    def uncaught_in_plain_test(self, test: str, older_threads: set[threading.Thread]) -> str:
-        """The failures of the plain API that a test left on other threads, as one message."""
+    def uncaught_in_plain_test(
+        self, test: str, older_threads: set[threading.Thread]
+    ) -> LockstepError | None:
+        """An error for the gravest failure of the plain API that a test left on another thread."""
         if "lockstep.engine.session" in sys.modules:
             wait_for_threads(older_threads)
-        errors = self.thread_errors.take_uncaught()
-        for error in errors[:1]:
-            self.add_plain_failure(error, test)
-        texts = ["".join(traceback.format_exception_only(error)).rstrip() for error in errors[:1]]
-        return "".join(
-            f"Nothing caught this failure on another thread or task.\n{t}" for t in texts
-        )
+        if not (errors := self.thread_errors.take_uncaught()):
+            return None
+        kind = UndecidedError if self.add_plain_failure(errors[0], test) else VerdictError
+        text = "".join(traceback.format_exception_only(errors[0])).rstrip()
+        error = kind(f"Nothing caught this failure on another thread or task.\n{text}")
+        error.comparison = None  # It has been counted.
+        return error
 
     def finish(self) -> None:
-        """At exit: prints the summary, and makes the exit status 1 if a pass would be false."""
+        """At exit: prints the summary, and changes the exit status if a pass would be false."""
         atexit.unregister(self.finish)
         if uncaught := self.uncaught_in_plain_test("script", set()):
-            self.problems.append(uncaught)
+            self.problems.append(str(uncaught))
+        status = 3 if isinstance(uncaught, UndecidedError) and len(self.problems) == 1 else 1
         records = self.drain()
         if records:
             print("\nLockstep summary", *summary_lines(records), sep="\n", file=sys.stderr)
@@ -204,15 +266,18 @@ class RunState:
             self.problems.append(NOTHING_COMPARED)
         if self.problems:
             print(*(f"lockstep: {text}" for text in self.problems), sep="\n", file=sys.stderr)
-            atexit.register(_FailLast())
+            atexit.register(_FailLast(status))
 
 
 class _FailLast:
-    """Makes the exit status 1, once every other exit handler has run.
+    """Sets the exit status, once every other exit handler has run.
 
     Python has no way to change the status this late, or to add a handler that runs last. It does
     release all handlers after the last has run, and that ends the process here.
     """
+
+    def __init__(self, status: int) -> None:
+        self._status = status
 
     def __call__(self) -> None:
         pass
@@ -221,7 +286,7 @@ class _FailLast:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        os._exit(1)
+        os._exit(self._status)
 
 
 run_state = RunState()
@@ -244,7 +309,7 @@ def proves_something(records: Iterable[Mapping[str, Any]]) -> bool:
 
 
 def _backend_line(counts: Counter[str]) -> str:
-    compared = counts["agreed"] + counts["mismatched"] + counts["disagreed"]
+    compared = sum(counts[total] for total in _COMPARED)
     if "reference" in counts and not compared:
         parts = [f"{plural(counts['reference'], 'call')} compared, as the reference"]
         parts += [f"{counts['failed']} failed"] if counts["failed"] else []
@@ -252,7 +317,9 @@ def _backend_line(counts: Counter[str]) -> str:
         failed = counts["mismatched"] + counts["failed"]
         parts = [f"{plural(compared, 'call')} compared, {counts['agreed']} agreed, {failed} failed"]
     extras = (
+        ("undecided", f"{counts['undecided']} undecided"),
         ("disagreed", f"{counts['disagreed']} disagreed without failing a test"),
+        ("returned_failure", f"{counts['returned_failure']} failed without failing a test"),
         ("expected", plural(counts["expected"], "expected failure")),
         ("skipped", f"{plural(counts['skipped'], 'test')} skipped"),
         ("alone", f"{plural(counts['alone'], 'call')} run alone"),
@@ -272,8 +339,14 @@ def summary_lines(records: Sequence[Mapping[str, Any]]) -> list[str]:
         for warning in record["warnings"]:
             warnings.setdefault(warning, []).append(record["test"])
     text = console.table([(name, _backend_line(counts)) for name, counts in totals.items()], 2)
-    if not any(c["agreed"] or c["mismatched"] or c["disagreed"] for c in totals.values()):
+    if not any(counts[total] for counts in totals.values() for total in _COMPARED):
         text.append("  Nothing was compared in this run.")
+    undecided = [
+        f"  Undecided: {record['test']} on {name}: {why}"
+        for record in records
+        for name, why in record["undecided"].items()
+    ]
+    text += list(dict.fromkeys(undecided))[:WARNINGS_SHOWN]
     text += dict.fromkeys(f"  {note}" for record in records for note in record["notes"])
     for warning, tests in list(warnings.items())[:WARNINGS_SHOWN]:
         more = f" and {len(tests) - 1} more" if len(tests) > 1 else ""

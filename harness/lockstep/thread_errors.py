@@ -2,63 +2,54 @@
 
 Python prints such an error, or keeps it in a future that nobody reads, and carries on. A wrong
 result would then end in a pass.
+
+An error's traceback starts at the frame that last caught it. So when a test ends, that frame says
+whether it was the user's code that caught the error, or the code that runs threads and tasks.
 """
 
-import concurrent.futures
-import contextlib
+import dis
 import gc
+import inspect
 import sys
 import threading
 import time
 import traceback
-import weakref
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
-from lockstep.errors import chained
+from lockstep.errors import UndecidedError, chained, first_line
 
 IDLE_WAIT_SECONDS = 5.0
 """How long a test's end waits for a thread that it started, while that thread makes no call."""
 
-# When an error's traceback ends in one of these, no code of the user's caught it.
 _THREAD_RUNNERS = ("threading", "concurrent.futures.", "multiprocessing.", "asyncio.")
 _MAKES_CALLS = ("lockstep.api", "lockstep.engine", "lockstep.testing.proxies")
-_RUN_CALLBACKS = ("Future._invoke_callbacks", "Future.add_done_callback")
 
 
 @dataclass(eq=False)
 class _Watched:
     error: BaseException
     owner: object
-    in_event_loop: bool
-    future: Any = None
-    """That of the pool's task which was running."""
-    was_read: bool = False
-    was_logged: bool = False
-    """Whether asyncio has reported that nothing caught it."""
+    frames: list[FrameType]
+    """From where it was raised, out to the function that the thread or task was given to run."""
+    ended_thread: bool = False
 
     @property
     def uncaught(self) -> bool:
-        if self.in_event_loop and (self.was_logged or _is_in_unread_asyncio_future(self.error)):
+        if self.ended_thread or not (last := self.error.__traceback__):
+            return self.ended_thread  # `assertRaises` removes the traceback.
+        if _runs_threads(frame := last.tb_frame):
             return True
-        future, final = self.future, self.error
-        if future is not None:
-            if not future.done() or self.was_read:
-                return False
-            final = future._exception
-        last = final.__traceback__ if self.error in chained(final) else None
-        if not last or (self.in_event_loop and _module_of(last.tb_frame).startswith("asyncio.")):
-            return False
-        return _runs_threads(last.tb_frame)
+        if frame in self.frames:  # It may have been caught only to raise another error from it.
+            return _ended_by_raising(frame) and _ended_by_raising(self.frames[-1])
+        # asyncio's tasks are written in C, so they add no frame when they catch an error.
+        return bool(frame.f_code.co_flags & inspect.CO_COROUTINE) and _ended_by_raising(frame)
 
 
-def _is_in_unread_asyncio_future(error: BaseException) -> bool:
-    """An error moves on from its task to any `gather` or other task that waits for that one."""
-    kind = sys.modules["asyncio"].Future
-    futures = [item for item in gc.get_objects() if issubclass(type(item), kind)]
-    # asyncio clears `_log_traceback` when somebody awaits a future or asks for its exception.
-    return any(f._log_traceback and error in chained(f._exception) for f in futures)
+def _ended_by_raising(frame: FrameType) -> bool:
+    if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN_", "YIELD_")):
+        return False
+    return not any(frame in _stack(top) for top in current_frames().values())
 
 
 def _module_of(frame: FrameType) -> str:
@@ -69,32 +60,50 @@ def _runs_threads(frame: FrameType) -> bool:
     return _module_of(frame).startswith(_THREAD_RUNNERS)
 
 
+def _stack(top: FrameType) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(top)]
+
+
+_pausing_collector = threading.RLock()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """`sys._current_frames()`, with no garbage collection inside it.
+
+    That function holds the lock on Python's list of threads while it allocates frames. In Python
+    3.11.7 an allocation may start a collection, and a finalizer may then let another thread run. If
+    that thread starts a thread, it waits for the lock and keeps the GIL, so the process hangs.
+    """
+    with _pausing_collector:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 class ThreadErrors:
     def __init__(self) -> None:
         self._watched: list[_Watched] = []
+        self._others: list[str] = []
         self._lock = threading.Lock()
+
+    def listen(self) -> None:
+        """Notices each error that ends a thread. pytest or Python still reports it as usual."""
+        with self._lock:
+            if not isinstance(threading.excepthook, _Hook):
+                threading.excepthook = _Hook(self._watched, self._others)
 
     def watch(self, error: BaseException, owner: object = None) -> None:
         """Call this just before raising the error. `owner` is the test that it belongs to."""
         stack = _stack(sys._getframe())
-        if threading.current_thread() is threading.main_thread() and not any(
-            map(_runs_threads, stack)
-        ):
-            return
-        asyncio = sys.modules.get("asyncio")
-        loop = asyncio and asyncio._get_running_loop()
-        watched = _Watched(error, owner, in_event_loop=bool(loop))
-        if loop:
-            _notice_logs(watched, loop)
-        for frame in stack:
-            if frame.f_code.co_qualname in _RUN_CALLBACKS:
-                break  # A callback's error never reaches the future.
-            if frame.f_code.co_qualname == "_WorkItem.run":
-                _notice_reads(watched, frame.f_locals["self"].future)
-        with self._lock:
-            self._watched.append(watched)
-            if not isinstance(threading.excepthook, _Hook):
-                threading.excepthook = _Hook(self._watched)
+        depth = next((n for n, frame in enumerate(stack) if _runs_threads(frame)), None)
+        if depth or threading.current_thread() is not threading.main_thread():
+            self.listen()
+            with self._lock:
+                self._watched.append(_Watched(error, owner, stack[:depth]))
 
     def watch_misuse(self, error: BaseException) -> None:
         """Bad usage that stops a call, or an assertion, leaves that call unjudged."""
@@ -102,59 +111,34 @@ class ThreadErrors:
             self.watch(error)
 
     def take_uncaught(self, owner: object = None) -> list[BaseException]:
-        """Those of this owner, or of none, that nobody caught. The rest of them are forgotten."""
+        """Those of this owner, or of none, that nobody caught, with the undecided ones last. The
+        rest of them are forgotten."""
         with self._lock:
             own = [watched for watched in self._watched if watched.owner in (owner, None)]
             self._watched[:] = [w for w in self._watched if w.owner not in (owner, None)]
-        return [watched.error for watched in own if watched.uncaught]
+        # Where one was raised while handling another, what became of the later one decides.
+        handled = {id(link) for watched in own for link in [*chained(watched.error)][1:]}
+        errors = [w.error for w in own if id(w.error) not in handled and w.uncaught]
+        return sorted(errors, key=lambda error: isinstance(error, UndecidedError))
 
-
-def _stack(top: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(top)]
-
-
-def _notice_logs(watched: _Watched, loop: Any) -> None:
-    original = loop.call_exception_handler
-
-    waiting: Any = getattr(original, "watched", None)
-
-    def call_exception_handler(context: dict[str, Any]) -> None:
-        for each in waiting:
-            each.was_logged |= each.error in chained(context.get("exception"))
-        original(context)
-
-    if waiting is None:
-        vars(call_exception_handler)["watched"] = waiting = weakref.WeakSet()
-        with contextlib.suppress(AttributeError):  # A loop that is written in C.
-            loop.call_exception_handler = call_exception_handler
-    waiting.add(watched)
-
-
-def _notice_reads(watched: _Watched, future: concurrent.futures.Future[Any]) -> None:
-    """A test that asks a future for its exception has caught it."""
-    watched.future, original = future, future.exception
-
-    def exception(timeout: float | None = None) -> BaseException | None:
-        watched.was_read |= not _runs_threads(sys._getframe(1))
-        return original(timeout)
-
-    future.exception = exception  # type: ignore[method-assign]
-    for top in sys._current_frames().values():  # A thread may be waiting in that method already.
-        for frame in _stack(top):
-            if frame.f_code.co_qualname == "Future.exception" and frame.f_locals["self"] is future:
-                watched.was_read = True
+    def take_others(self) -> list[str]:
+        """A line for each thread that an error other than Lockstep's has ended."""
+        return [self._others.pop(0) for _ in range(len(self._others))]
 
 
 class _Hook:
-    """Notices a thread that catches a watched error, and ends with another raised from it."""
-
-    def __init__(self, watched: list[_Watched]) -> None:
-        self._watched, self._next = watched, threading.excepthook
+    def __init__(self, watched: list[_Watched], others: list[str]) -> None:
+        self._watched, self._others, self._next = watched, others, threading.excepthook
 
     def __call__(self, arguments: threading.ExceptHookArgs) -> None:
-        for watched in self._watched[:]:
-            if arguments.exc_value and watched.error in chained(arguments.exc_value):
-                watched.error = arguments.exc_value
+        error, trace = arguments.exc_value, arguments.exc_traceback
+        own = [watched for watched in self._watched[:] if watched.error in chained(error)]
+        for watched in own:
+            watched.ended_thread = True
+        if trace and not own and not isinstance(error, SystemExit):
+            what = first_line(traceback.format_exception_only(error)[0])
+            line = traceback.extract_tb(trace)[-1]
+            self._others.append(f"a thread ended at {line.filename}:{line.lineno} with {what}")
         self._next(arguments)
 
 
@@ -163,7 +147,7 @@ def working_threads(older: set[threading.Thread]) -> list[bool]:
 
     `older` are the threads from before the test. Of those, only a pool's workers count.
     """
-    frames, found = sys._current_frames(), []
+    frames, found = current_frames(), []
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         top = frames.get(thread.ident or 0)
         if top and thread.name != "lockstep":

@@ -104,7 +104,6 @@ def catching(function):
         function()
 
 
-@pytest.mark.parametrize("backend, text", [("scales", "Disagreements"), ("segfaults", "SIGSEGV")])
 @pytest.mark.parametrize(
     "start",
     [
@@ -120,17 +119,45 @@ def catching(function):
         lambda f: in_a_loop(f, lambda work: asyncio.create_task(awaiting(work))),
         lambda f: in_a_loop(f, lambda _: asyncio.get_running_loop().call_soon(f)),
         lambda f: in_a_pool(int, lambda future: future.add_done_callback(lambda _: f())),
+        lambda f: in_a_pool(f, lambda future: future.exception()),
+        lambda f: in_a_task(f, awaited=True),
+        lambda f: in_an_old_pool(lambda: wrapping(f)),
+        lambda f: in_a_task(lambda: wrapping(f)),
     ],
     ids="thread pool ThreadPool task wrapped_thread wrapped_pool never_joined gather wait_for "
-    "inner_task call_soon callback".split(),
+    "inner_task call_soon callback only_looked_at returned_by_gather wrapped_ThreadPool "
+    "wrapped_task".split(),
 )
-def test_a_failure_that_nothing_catches_fails_the_test(run_body, start, backend, text):
+def test_a_failure_that_nothing_catches_fails_the_test(run_body, start):
     def body(m, _):
         start(lambda: m.all.double(BAD).assert_all_close())
 
-    report = run_body(Net, body, backend)
-    assert text in report.text and "nothing caught it" in report.text
+    report = run_body(Net, body, "scales")
+    assert "Disagreements" in report.text and "nothing caught it" in report.text
     assert len(report.folders) == 1
+
+
+@pytest.mark.parametrize("start", [on_a_thread, in_a_pool, in_a_task])
+def test_a_crash_that_nothing_catches_fails_the_test(run_body, start):
+    report = run_body(Net, lambda m, _: start(lambda: m.all.double(BAD)), "segfaults")
+    assert "SIGSEGV" in report.text and "nothing caught it" in report.text
+    assert len(report.folders) == 1
+
+
+def test_a_bare_assert_on_a_thread_is_a_warning_and_reaches_the_runners_hook(run_body, monkeypatch):
+    seen = []
+    monkeypatch.setattr(threading, "excepthook", seen.append)
+
+    def body(m, _):
+        def check():
+            assert m.all.double(GOOD).scales[0] == 0, "my own check"
+
+        on_a_thread(check)
+
+    summary = run_body(Net, body, "scales").assert_green().summary
+    assert "Warning: a thread ended at" in summary and "AssertionError: my own check" in summary
+    assert [type(arguments.exc_value) for arguments in seen] == [AssertionError]
+    assert "my own check" in run_body(Net, body, "scales", strict=True).text
 
 
 @pytest.mark.parametrize(
@@ -139,12 +166,11 @@ def test_a_failure_that_nothing_catches_fails_the_test(run_body, start, backend,
         lambda f: on_a_thread(lambda: catching(f)),
         lambda f: in_a_pool(lambda: catching(f)),
         lambda f: in_a_pool(f, lambda future: catching(future.result)),
-        lambda f: in_a_pool(f, lambda future: future.exception()),
         lambda f: on_a_thread(lambda: unittest.TestCase().assertRaises(AssertionError, f)),
-        lambda f: in_a_task(f, awaited=True),
+        lambda f: in_a_loop(f, lambda _: catching(f)),
         lambda f: in_a_loop(f, lambda work: asyncio.create_task(awaiting_and_catching(work))),
     ],
-    ids="thread task_of_pool result exception assertRaises gather wait_for".split(),
+    ids="thread task_of_pool result assertRaises coroutine wait_for".split(),
 )
 def test_a_failure_that_the_test_catches_does_not(run_body, start):
     def body(m, _):

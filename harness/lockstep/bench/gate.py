@@ -87,9 +87,14 @@ class Gate:
             status = Status.EXPECTED if stage else Status.PASSED
             if side == CANDIDATE and stage and _is_worse(comparison):
                 status, facts = Status.FAILED, self._file(workload, comparison, stage)
+            elif reason := _why_undecided(comparison, side):
+                status, facts = Status.UNDECIDED, {"message": comparison.message(), "error": reason}
+                why = why or f"The {side}'s result could not be judged."
+            elif stage:
+                facts.update(message=_why_expected(comparison, side), error=message)
             self._set(case, side, status, compared=int(side in comparison.verdicts), **facts)
             why = why or (f"The {side} fails it: {stage}." if stage else "")
-            if side == CANDIDATE and not stage:
+            if side == CANDIDATE and status is Status.PASSED:
                 self.proved |= any(finding.total for finding in comparison.verdicts[side].findings)
         return why
 
@@ -169,7 +174,8 @@ class Gate:
         verdicts = [benchmark.verdict for benchmark in self.benchmarks]
         if Speed.SLOWER in verdicts or self.results.with_status(Status.FAILED):
             return 1
-        return 3 if Speed.NOISY in verdicts or not self.proved else 0
+        undecided = self.results.with_status(Status.UNDECIDED)
+        return 3 if undecided or Speed.NOISY in verdicts or not self.proved else 0
 
 
 def _is_worse(comparison: Comparison) -> bool:
@@ -186,4 +192,18 @@ def _is_worse(comparison: Comparison) -> bool:
 
 
 def _wrong_values(finding: Finding) -> float:
-    return 0 if finding.agrees else math.inf if finding.problem else finding.differing
+    return 0 if not finding.fails else math.inf if finding.problem else finding.differing
+
+
+def _why_undecided(comparison: Comparison, side: str) -> str:
+    """One output that is wrong on both sides does not excuse another that was not judged."""
+    findings = comparison.verdicts[side].findings if side in comparison.verdicts else ()
+    return next((finding.unknown for finding in findings if finding.unknown), "")
+
+
+def _why_expected(comparison: Comparison, side: str) -> str:
+    if comparison.reference in comparison.failures:
+        return "The reference gives no result for this case, so the gate does not count it."
+    if side == BASELINE:
+        return "The baseline fails this case. The gate counts only the candidate's new failures."
+    return f"The baseline fails too ({comparison.stage(BASELINE)}), so this failure is not new."

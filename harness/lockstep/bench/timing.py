@@ -17,6 +17,7 @@ from lockstep.engine.session import Session
 from lockstep.errors import UsageError
 from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
+from lockstep.record.results import Status
 
 FORMAT_VERSION = 1
 
@@ -113,7 +114,10 @@ def measure_all(
     """A row for each workload on each backend. They take turns, so no compile slows another."""
 
     def fault(workload: Workload, backend: str) -> dict[str, Any]:
-        stage, message = problem(workload.check(session, [session.reference, backend]), backend)
+        comparison = workload.check(session, [session.reference, backend])
+        if backend in comparison.undecided:
+            return {"status": str(Status.UNDECIDED), "message": comparison.message()}
+        stage, message = problem(comparison, backend)
         return {"status": str(stage), "message": message} if stage else {}
 
     rows: list[dict[str, Any]] = []

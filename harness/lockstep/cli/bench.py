@@ -18,6 +18,7 @@ from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_j
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
 from lockstep.record.folders import check_writable, versions, write_or_warn
+from lockstep.record.results import Status
 from lockstep.report import tables
 from lockstep.settings import Settings, resolve
 
@@ -78,12 +79,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     session = Session(None, specs.values(), settings=settings)
     timing.refuse_emulators(session)
     problems: list[str] = []
+    has_failed = False
     if is_test:
         from lockstep.testing.collecting import workloads_of
 
         print(f"Running {arguments.target}", file=sys.stderr)
         given = {name: value for name in OPTIONS if (value := getattr(arguments, name))}
-        found, problems = workloads_of(Path(arguments.target).absolute(), given, list(specs))
+        file = Path(arguments.target).absolute()
+        found, problems, has_failed = workloads_of(file, given, list(specs))
     else:
         found = list(_of_model(request, session) if request else _of_ops(picked))
     rows = timing.measure_all(found, session, arguments.seconds, console.progress)
@@ -103,7 +106,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UsageError("There was no call to time.")
     lines = console.table(tables.bench_table(rows))
     print(json.dumps(result, indent=2) if arguments.json else "\n".join(lines))
-    return 1 if failures or problems else 0 if saved else 2
+    if has_failed or any(row["status"] != Status.UNDECIDED for row in failures):
+        return 1
+    return 3 if failures or problems else 0 if saved else 2
 
 
 def _of_ops(picked: Iterable[ops.CorpusOp]) -> Iterable[Workload]:

@@ -85,8 +85,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         raise UsageError("--inputs, --shape and --range are for a model. Give the model too.")
     baseline = arguments.baseline and Campaign.read(arguments.baseline)
     folder = arguments.out or settings.artifacts_dir / f"fuzz-{arguments.seed or 0}"
-    if baseline and folder.resolve() == baseline.folder.resolve():
-        raise UsageError(f"{folder} cannot be its own baseline. Give another --out.")
     mutates = _identity(arguments.source, settings) if arguments.source else ""
     with campaigns.opened(folder, arguments.seed, mutates) as campaign:
         campaign.limit = arguments.megabytes * 2**20

@@ -27,7 +27,7 @@ from lockstep.console import plural
 from lockstep.corpus import ops
 from lockstep.errors import UsageError
 from lockstep.record import folders
-from lockstep.record.results import Status
+from lockstep.record.results import RED, Status
 from lockstep.report import tables
 from lockstep.report.outputs import Outputs
 from lockstep.settings import Settings, resolve
@@ -172,7 +172,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.json:
         print(outputs.results.to_text(), end="")
         return status
-    new = outputs.results.with_status(Status.FAILED)
+    new = outputs.results.with_status(*RED)
     for message in tables.listed([cell.message for cell in new], _MESSAGES_SHOWN):
         print(f"\n{message}")
     about = [
@@ -196,6 +196,7 @@ def _facts(gate: Gate) -> dict[str, Any]:
             counts.setdefault(cell.file, Counter())[cell.status] += 1
     words = {
         Status.FAILED: "NEWLY FAIL",
+        Status.UNDECIDED: "UNDECIDED",
         Status.PASSED: "agree",
         Status.EXPECTED: "failed before too",
     }
@@ -206,10 +207,12 @@ def _facts(gate: Gate) -> dict[str, Any]:
     ]
     total = sum(counts.values(), Counter())
     speeds = Counter(benchmark.verdict for benchmark in gate.benchmarks)
+    undecided = len(gate.results.with_status(Status.UNDECIDED))
     found = [
         (total[Status.FAILED], plural(total[Status.FAILED], "new failure")),
         (speeds[Speed.SLOWER], plural(speeds[Speed.SLOWER], "slowdown")),
         (speeds[Speed.NOISY], f"{plural(speeds[Speed.NOISY], 'benchmark')} too noisy"),
+        (undecided, plural(undecided, "undecided result")),
         (not gate.proved, "no case gave a right result"),
     ]
     problems = ", ".join(phrase for count, phrase in found if count)

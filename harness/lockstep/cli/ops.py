@@ -8,6 +8,7 @@ from lockstep.cli.arguments import print_json
 from lockstep.corpus import known, ops
 from lockstep.errors import UsageError
 from lockstep.record import results
+from lockstep.record.results import Status
 from lockstep.settings import Settings
 
 OPTIONS = ()
@@ -26,9 +27,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.scoreboard:
         print(known.to_markdown(), end="")
     elif arguments.propose_failures:
-        print(
-            known.propose(results.read(arguments.propose_failures)) or "# No case failed.\n", end=""
-        )
+        found = results.read(arguments.propose_failures)
+        print(known.propose(found) or "# No case failed.\n", end="")
+        if found.with_status(Status.UNDECIDED) and not found.with_status(Status.FAILED):
+            return 3
     else:
         cases = [case for op in ops.named(" ".join(arguments.names) or "all") for case in op.cases]
         failing = {

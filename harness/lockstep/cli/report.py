@@ -5,7 +5,6 @@ import functools
 import json
 from pathlib import Path
 
-from lockstep.errors import UsageError
 from lockstep.record import results as stored
 from lockstep.record.folders import replace_text
 from lockstep.report import markdown, outputs, page
@@ -41,12 +40,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         (arguments.junit_xml, lambda results, _: outputs.to_junit_xml(results)),
     ]
     written = {path: writer for path, writer in writers if path}
-    inputs = [path.resolve() for path in (arguments.results, baseline) if path]
-    for path in written:
-        if path.resolve() in inputs:
-            raise UsageError(
-                f"{path} holds results, which this would overwrite. Give another name."
-            )
     for path, writer in written.items():
         replace_text(path, writer(results, changed))
     if arguments.json:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.console import plural, progress
-from lockstep.record.results import Cell, Status
+from lockstep.record.results import RED, Cell, Status
 from lockstep.report import tables
 from lockstep.report.outputs import Outputs
 from lockstep.run_state import NOTHING_COMPARED, proves_something, summary_lines
@@ -46,7 +46,7 @@ class SuiteRun:
         print(*lines, sep="\n", file=self._file, flush=True)
 
     def _show_progress(self) -> None:
-        text = f"{self._done} of {self._total} jobs done, {self._red} failed"
+        text = f"{self._done} of {self._total} jobs done, {self._red} did not pass"
         progress(text, self._done, self._total, in_logs=False)
 
     def add(self, result: JobResult) -> None:
@@ -60,11 +60,12 @@ class SuiteRun:
             self._left_out.update({(f"{job.name} {test}", b, why): None for b in job.backends})
         self._save()
         self._done += len(job.backends)
-        self._red += len(result.failed)
+        red = result.backends_with(*RED)
+        self._red += len(red)
         word = _outcome(result)
         where = f", by {result.worker}" if result.worker else ""
         line = f"[{self._done}/{self._total}] {job.label} {word} in {result.seconds:.1f} s{where}"
-        shown = self._test_output == "all" or (result.failed and self._test_output == "errors")
+        shown = self._test_output == "all" or (red and self._test_output == "errors")
         remarks = dict.fromkeys(result.remarks)
         self._print(line, *([result.output.rstrip(), ""] if shown else []), *remarks)
         self._show_progress()
@@ -86,6 +87,8 @@ class SuiteRun:
         seconds = time.monotonic() - self._started
         jobs = f"{plural(self._total, 'job')} in {seconds:.1f} s"
         self._print(*lines, "", f"{jobs}: {tables.tally(total)}." if ran else "No test ran.")
+        if total[Status.UNDECIDED] and not total[Status.FAILED]:
+            return 3
         failed = total[Status.FAILED] or total[Status.INCOMPLETE]
         if self._strict and total and not failed and not proves_something(self._records):
             self._print(NOTHING_COMPARED)
@@ -95,7 +98,8 @@ class SuiteRun:
 
 def _outcome(result: JobResult) -> str:
     ran = [*dict.fromkeys(c.backend for c in result.cells if c.status is not Status.SKIPPED)]
-    word, named = ("FAILED", result.failed) if result.failed else ("passed", ran)
+    red = ((str(status).upper(), result.backends_with(status)) for status in RED)
+    word, named = next((pair for pair in red if pair[1]), ("passed", ran))
     if not named:
         return "ran no test"
     return word if set(named) == set(result.job.backends) else f"{word} on {', '.join(named)}"
@@ -112,7 +116,7 @@ def _left_out_lines(left_out: Iterable[Sequence[str]], ran: Collection[str]) -> 
 
 
 def _with_command(cell: Cell, job: Job) -> Cell:
-    if cell.status is not Status.FAILED:
+    if cell.status not in RED:
         return cell
     is_own = matrix.absolute(job.name) == matrix.absolute(job.file)
     words = ["lockstep", "test", matrix.shown(matrix.absolute(job.file)) if is_own else job.name]

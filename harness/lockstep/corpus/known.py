@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from lockstep.backends.registry import BUILT_IN, TF
 from lockstep.corpus.ops import Case, all_cases, all_ops, read_data
+from lockstep.errors import first_line
 from lockstep.outcome import Stage
 from lockstep.record.results import Cell, Results, Status
 
@@ -87,10 +88,17 @@ def _reason(cell: Cell) -> str:
 
 
 def propose(results: Results) -> str:
-    """Entries for the failures in a run of the corpus, and a comment on each stale one."""
+    """Entries for the failures in a run of the corpus, and a comment on each stale one.
+
+    An undecided case gets a comment too, as no entry can expect it.
+    """
     cases = {case.method: case for case in all_cases()}
     failed: dict[tuple[Case, str, str], list[str]] = {}
-    comments = []
+    comments = [
+        f"# {cases[name].name} on {cell.backend} is undecided: {first_line(cell.error or '?')}\n"
+        for cell in results.with_status(Status.UNDECIDED)
+        if (name := cell.test.rpartition(".")[2]) in cases
+    ]
     for cell in results.with_status(Status.FAILED):
         if not (case := cases.get(cell.test.rpartition(".")[2])):
             continue
@@ -112,7 +120,8 @@ def propose(results: Results) -> str:
     return "\n".join(filter(None, ["".join(comments), *map(to_toml, proposed)]))
 
 
-BACKENDS = [name for name in BUILT_IN if name != TF]
+BACKENDS = [name for name in BUILT_IN if name not in (TF, "jax")]
+"""The corpus is of TensorFlow's ops, which `jax` cannot run."""
 
 _HEADER = """\
 # Op scoreboard

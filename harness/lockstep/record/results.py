@@ -16,7 +16,8 @@ from lockstep.errors import UsageError
 from lockstep.record.folders import replace_text, versions
 from lockstep.textfile import read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no `undecided` status and no `earlier_results`."""
 
 MAX_FILE_BYTES = 1 << 30
 
@@ -35,6 +36,9 @@ class Status(enum.StrEnum):
     def severity(self) -> int:
         return list(Status).index(self)
 
+
+RED = Status.FAILED, Status.UNDECIDED
+"""The statuses of a backend that keeps its test from passing."""
 
 Key = tuple[str, str, str]
 
@@ -106,6 +110,8 @@ class Results:
     started: str = field(default_factory=_now)
     complete: bool = False
     """False in a file that a killed run left."""
+    earlier_results: str = ""
+    """Until the run is complete: the name of the copy, beside this file, of what it replaced."""
     directory: str = field(default_factory=os.getcwd)
     """Where the run started. With `checkout`, it lets the report make paths relative."""
     checkout: str = field(default_factory=checkout_root)
@@ -204,6 +210,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     failures: dict[str, dict[str, Any]] = {}
     expected: dict[str, dict[str, Any]] = {}
     reasons: dict[str, str] = {}
+    undecided: dict[str, str] = {}
     warnings: list[str] = []
     sharpness: dict[str, dict[str, float]] = {}
     reference = ""
@@ -213,6 +220,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         failures.update(record["failures"])
         expected.update(record["expected"])
         reasons.update(record["reasons"])
+        undecided.update(record["undecided"])
         warnings += record["warnings"]
         for name, outputs in record.get("sharpness", {}).items():
             sharpness.setdefault(name, {}).update(outputs)
@@ -220,8 +228,8 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     tried = [name for name in counts if name != reference and not counts[name]["skipped"]]
     if not tried and not (outcome is Status.SKIPPED and backends):
         tried = list(counts)[:1] or list(backends)
-    used = [n for n in counts if any(counts[n][k] for k in ("agreed", "alone", "expected"))]
-    used += [name for name in counts if counts[name]["disagreed"]]
+    kinds = "agreed", "alone", "expected", "disagreed", "undecided"
+    used = [name for name in counts if any(counts[name][kind] for kind in kinds)]
     if (used == [reference] or reference in expected) and outcome is Status.PASSED:
         tried.append(reference)
 
@@ -230,11 +238,15 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
             return Status.SKIPPED, reasons.get(name, message)
         if name not in tried:
             return Status.SKIPPED, "It is not among this test's backends."
-        if outcome is Status.FAILED:
-            if name in failures or reference in failures or not failures:
-                return outcome, message
-            why = f"{count['agreed']} agreed before the failure of {', '.join(failures)} ended it."
-            return Status.INCOMPLETE, f"Of the test's calls, {why}"
+        if outcome in RED:
+            is_tests_own = outcome is Status.FAILED and not failures
+            if name in failures or reference in failures or is_tests_own:
+                return Status.FAILED, message
+            if name in undecided or not (failures or undecided):
+                return Status.UNDECIDED, message
+            what = "the failure of" if failures else "an undecided result of"
+            why = f"{count['agreed']} agreed before {what} {', '.join(failures or undecided)}"
+            return Status.INCOMPLETE, f"Of the test's calls, {why} ended it."
         if outcome is Status.INCOMPLETE:
             return outcome, message
         if name in expected or outcome is Status.EXPECTED:
@@ -250,7 +262,11 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         count = counts.get(name, Counter())
         status, text = judge(name, count)
         failure = failures.get(name) or failures.get(reference) or {"stage": ERROR}
-        facts = {Status.FAILED: failure, Status.EXPECTED: expected.get(name, {})}.get(status, {})
+        facts = {
+            Status.FAILED: failure,
+            Status.UNDECIDED: {"error": undecided.get(name, "")},
+            Status.EXPECTED: expected.get(name, {}),
+        }.get(status, {})
         cells.append(
             Cell(
                 file,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.record import manifest
-from lockstep.record.results import Cell, Results, Status, checkout_root
+from lockstep.record.results import RED, Cell, Results, Status, checkout_root
 from lockstep.report.changes import Changes
 from lockstep.report.tables import gate_table
 
@@ -94,7 +94,7 @@ def _endings(path: Path) -> list[Path]:
 
 def _cell(cell: Cell, paths: _Paths) -> dict[str, Any]:
     data = cell.to_json()
-    if data.pop("rerun", "") and cell.status is Status.FAILED:
+    if data.pop("rerun", "") and cell.status in RED:
         data["rerun"], data["placeholders"] = paths.command(cell.rerun)
     if cell.bundle:
         found, shown = paths.bundle(cell.bundle)

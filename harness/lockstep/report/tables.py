@@ -8,12 +8,16 @@ from typing import Any
 from lockstep import console
 from lockstep.console import plural
 from lockstep.errors import first_line
-from lockstep.record.results import Results, Status
+from lockstep.record.results import RED, Cell, Results, Status
 
 LISTED = 20
 """How many tests a list names before it only counts the rest."""
 
-_WORDS = {Status.EXPECTED: "expected to fail"}
+_WORDS = {
+    Status.EXPECTED: "expected to fail",
+    Status.FAILED: "FAILED",
+    Status.UNDECIDED: "UNDECIDED",
+}
 
 
 def gist(message: str) -> str:
@@ -23,14 +27,19 @@ def gist(message: str) -> str:
     return first_line(found[-1] if found and is_traceback else message) if message.strip() else ""
 
 
+def reason_of(cell: Cell) -> str:
+    """One line on a cell. An undecided one says why, and what would settle it."""
+    return (cell.status is Status.UNDECIDED and cell.error) or gist(cell.message)
+
+
 def listed(lines: Sequence[str], most: int = LISTED) -> list[str]:
     return [*lines[:most], *([f"... and {len(lines) - most} more"] if lines[most:] else [])]
 
 
 def tally(counts: Counter[Status]) -> str:
-    order = Status.FAILED, Status.INCOMPLETE, Status.PASSED, Status.EXPECTED, Status.SKIPPED
+    order = *RED, Status.INCOMPLETE, Status.PASSED, Status.EXPECTED, Status.SKIPPED
     parts = [f"{counts[s]} {_WORDS.get(s, s)}" for s in order if counts[s]]
-    return ", ".join(parts).replace(" failed", " FAILED")
+    return ", ".join(parts)
 
 
 def table(results: Results) -> list[str]:
@@ -50,6 +59,9 @@ def table(results: Results) -> list[str]:
     if failed := results.with_status(Status.FAILED):
         named = [f"{cell.file} {cell.test} on {cell.backend}: {cell.stage}" for cell in failed]
         lines += ["", "Failed:", *(f"  {line}" for line in listed(named))]
+    if undecided := results.with_status(Status.UNDECIDED):
+        named = [f"{c.file} {c.test} on {c.backend}: {reason_of(c)}" for c in undecided]
+        lines += ["", "Undecided:", *(f"  {line}" for line in listed(named))]
     return lines
 
 
@@ -74,7 +86,8 @@ def bench_table(rows: Sequence[Row]) -> list[list[str]]:
     table = [["benchmark", "backend", "median", "95% interval", "transfers", "compile"]]
     for row in rows:
         if row["status"] != "ok":
-            word = "skipped" if row["status"] == "skipped" else f"FAILS: {row['status']}"
+            words = {"skipped": "skipped", "undecided": "UNDECIDED"}
+            word = words.get(row["status"], f"FAILS: {row['status']}")
             table.append([row["name"], row["backend"], word, "", "", ""])
             continue
         compiling = duration(row["compile_seconds"]) if row["compile_seconds"] else "-"

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from lockstep.outcome import Stage
-from lockstep.record.results import ERROR, Cell, Status, cells_of
+from lockstep.record.results import ERROR, RED, Cell, Status, cells_of
 from lockstep.suite.jobs import WHOLE_FILE, Job, JobResult
 from lockstep.suite.launching import Ending, Launcher
 
@@ -73,11 +73,11 @@ def _collect_launch(job: Job, endings: Sequence[Ending], result: JobResult) -> l
         records = [record for report in told for record in report["records"]]
         found = cells_of(job.name, {**worst, "records": records}, job.backends)
         if job.backends != result.job.backends and worst["outcome"] == Status.SKIPPED:
-            why = "The test cannot go on without the backend that failed it."
+            why = "The test cannot go on without the backend that ended it."
             found = [Cell(job.name, test, n, Status.INCOMPLETE, "", why) for n in job.backends]
         cells.update(((test, cell.backend), cell) for cell in found)
         # With a client missing, or with no backend at fault, a follow-up would end the same way.
-        if len(told) == len(endings) and any(c.status is Status.FAILED for c in found):
+        if len(told) == len(endings) and any(c.status in RED for c in found):
             undone[test] = [cell.backend for cell in found if cell.status is Status.INCOMPLETE]
         for record in records:
             counts = record["counts"].items()
@@ -134,7 +134,7 @@ def _bad_ending(job: Job, rank: int, ending: Ending) -> tuple[str, str, str, lis
         return test, ERROR, facts["error"], []
     elif "ended" not in facts or ending.code < 0:
         stage, summary = str(Stage.CRASH), f"{who} {ending.how} before it had finished."
-    elif ending.code and not any(event.get("outcome") == Status.FAILED for event in journal):
+    elif ending.code and not any(event.get("outcome") in RED for event in journal):
         stage, summary = ERROR, f"{who} {ending.how}, though no test failed."
     else:
         return None

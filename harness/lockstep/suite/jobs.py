@@ -177,6 +177,5 @@ class JobResult:
         cells = [Cell(job.name, WHOLE_FILE, b, Status.FAILED, stage, message) for b in job.backends]
         return cls(job, cells, output=message)
 
-    @property
-    def failed(self) -> list[str]:
-        return list(dict.fromkeys(c.backend for c in self.cells if c.status is Status.FAILED))
+    def backends_with(self, *statuses: Status) -> list[str]:
+        return list(dict.fromkeys(c.backend for c in self.cells if c.status in statuses))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from lockstep.errors import UsageError
 from lockstep.record.folders import write_or_warn
-from lockstep.record.results import Status, read_versioned
+from lockstep.record.results import RED, Status, read_versioned
 from lockstep.settings.config_file import FILE_NAME
 from lockstep.suite.jobs import Job, JobResult
 from lockstep.suite.matrix import absolute
@@ -34,7 +34,7 @@ class _Red(NamedTuple):
 
 
 class LastFailed:
-    """A job stays red until each of its red tests has passed, or is gone."""
+    """A job stays red until each of its failed or undecided tests has passed, or is gone."""
 
     def __init__(self, artifacts_dir: Path) -> None:
         self._path = artifacts_dir / "last_failed.json"
@@ -68,7 +68,7 @@ class LastFailed:
         entry, shards = str(absolute(job.name)), (job.shard, job.shard_count)
         now = set(filter(stays, self._red))
         for cell in result.cells:
-            if cell.status is Status.FAILED:
+            if cell.status in RED:
                 backend = cell.backend if cell.backend in job.backends else job.backends[0]
                 now.add(_Red(entry, backend, cell.test, *shards, full))
         if now != self._red:

@@ -14,7 +14,7 @@ from lockstep import thread_errors
 from lockstep.compare.tolerance import Tolerance
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
-from lockstep.errors import BackendError, UsageError, VerdictError
+from lockstep.errors import BackendError, UndecidedError, UsageError, VerdictError
 from lockstep.model.tracing import Binding, Model
 from lockstep.outcome import Stage
 from lockstep.record.call import CallStatus
@@ -28,6 +28,11 @@ MAX_WAITING_CALLS, MAX_WAITING_BYTES = 32, 256 << 20
 
 MAX_KEPT_FAILURES = 8
 """How many of those that fail keep their values, so that a bundle can be written."""
+
+_UNCAUGHT = (
+    "This was raised on another thread or task, and nothing caught it. If the test expects it, "
+    "call the future's result(), or await the task, inside assertRaises."
+)
 
 
 class ExpectedStop(BaseException):
@@ -69,7 +74,11 @@ class TestRun:
         """These count only if the test goes on to neither assert on them nor ignore them."""
         self._older_threads = set(threading.enumerate())
         self._notes: dict[object, str] = {note: note for note in record.notes}
+        self._undecided: set[str] = set()
+        """The backends that have had a result which could not be judged."""
         self._ended = False
+        run_state.thread_errors.listen()
+        run_state.thread_errors.take_others()  # They are from before this test.
         self._count_compiles(-1)
 
     def _new_session(self, model: Model | None) -> Session:
@@ -180,15 +189,19 @@ class TestRun:
         stages = {name: stage for name in comparison.outcomes if (stage := comparison.stage(name))}
         expected, name_of_call = self._note_expected(comparison, stages), comparison.call.graph.name
         signatures = (comparison.signature(name) for name in stages if name not in expected)
+        unsure = list(comparison.undecided)
         uncounted = [s.backend for s in signatures if s and s.kind == "value" and not final]
-        comparison = comparison.excusing(expected, uncounted)
+        comparison = comparison.excusing(expected, [*uncounted, *unsure * (not final)])
+        for name in comparison.undecided:
+            self.record.count_call(comparison.status.counted, name, "undecided")
+            self._undecided.add(name)
         agreeing = {n: verdict for n, verdict in comparison.verdicts.items() if verdict.agrees}
         for name, verdict in agreeing.items():
             self.record.count_call(comparison.status.counted, name, "agreed")
             self.record.note_sharpness(name, name_of_call, verdict)
             for note in [n for n in verdict.notes if n not in comparison.outcomes[name].notes][:1]:
                 self._note(f"{name}, {name_of_call}: {note}", key=(name, name_of_call))
-        if failed := comparison.failed:
+        if (failed := comparison.failed) or comparison.undecided:
             return _Judged(comparison.error(self._expectations.remarks(failed)), failed, ())
         allowed = {*self.allowed_warnings}
         if self.allows_constant_outputs:
@@ -231,16 +244,19 @@ class TestRun:
             early = self._judge(waiting.comparison)
             with self._lock:
                 if self._waiting.pop(status, None):  # Another thread may have asserted meanwhile.
-                    if early.error and len(self._early_errors()) >= MAX_KEPT_FAILURES:
-                        vars(early.error).pop("comparison", None)
+                    if early.error and self._has_enough_like(early):
+                        vars(early.error)["comparison"] = None
                     if early.error:
                         early.error.__traceback__ = waiting.line
                     if early.error or early.warnings:
                         self._early[status] = early
 
-    def _early_errors(self) -> list[BaseException]:
-        errors = (early.error for early in self._early.values() if early.error)
-        return list(itertools.islice(errors, MAX_KEPT_FAILURES))
+    def _has_enough_like(self, judged: _Judged) -> bool:
+        """Undecided results are counted apart, so that they cannot crowd out a failure."""
+        alike = (
+            e for e in self._early.values() if e.error and bool(e.failed) == bool(judged.failed)
+        )
+        return len([*itertools.islice(alike, MAX_KEPT_FAILURES)]) == MAX_KEPT_FAILURES
 
     @property
     def has_working_threads(self) -> bool:
@@ -252,9 +268,7 @@ class TestRun:
             for other in uncaught[1:]:
                 self.record.add_failure(other, write_bundle=False)
             self.forget_unasserted()
-            uncaught[0].add_note(
-                "This was raised on another thread or task, and nothing caught it."
-            )
+            uncaught[0].add_note(_UNCAUGHT)
             raise uncaught[0]
         self._judge_oldest(everything=True)
         early, self._early = self._early, {}
@@ -264,13 +278,17 @@ class TestRun:
             for name, stage in judged.failed.items():
                 total = "mismatched" if stage == Stage.MISMATCH else "failed"
                 self.record.count_call(status.counted, name, total)
-        if errors:
-            more = f" So did {len(errors) - 1} more." if errors[1:] else ""
+        failures = [error for error in errors if not isinstance(error, UndecidedError)]
+        if errors := failures or errors:
+            ending, verb = ("failed", "did") if failures else ("is undecided", "are")
+            more = f" So {verb} {len(errors) - 1} more." if errors[1:] else ""
             errors[0].args = (
-                f"The test never asserted on this result, so it was judged anyway, and failed."
+                f"The test never asserted on this result, so it was judged anyway, and {ending}."
                 f"{more} To leave a result out, call .ignore() on it.\n\n{errors[0]}",
             )
             raise errors[0]
+        for text in run_state.thread_errors.take_others():
+            self.warn(text)
 
     def conclude(self, ran_to_end: bool) -> None:
         """The checks that end a test that has not failed."""
@@ -284,7 +302,11 @@ class TestRun:
                     "unavailable" if stage is Stage.UNAVAILABLE else f"failed to start ({stage})"
                 )
                 raise BackendError(f"{name} is selected, but {state}: {problem.summary}")
-        if ran_to_end and (stale := self._expectations.unexpected_passes()):
+        stale = self._expectations.unexpected_passes()
+        for name in self._undecided:  # Its result may well be the mismatch that is expected.
+            if (name, Stage.MISMATCH) in self._expectations.markers:
+                stale.pop(name, None)
+        if ran_to_end and stale:
             self.record.failures.update({name: {"stage": "unexpected pass"} for name in stale})
             advice = "If the bug is fixed, take the backend out of expect_failure."
             raise VerdictError("\n".join(["Unexpected pass:", *stale.values(), advice]))

@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lockstep.errors import LockstepError, UsageError, VerdictError
+from lockstep.errors import LockstepError, UndecidedError, UsageError, VerdictError
 from lockstep.model.runtime import keep_off_gpus
 from lockstep.model.tracing import Model
 from lockstep.record.folders import check_writable
@@ -39,8 +39,8 @@ def _check_script() -> None:
 class _Guard:
     """Sees what escapes from a step of a test: only those failures count."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, outcome: Any) -> None:
+        self._record, self._outcome = record, outcome
 
     def __enter__(self) -> None:
         pass
@@ -52,6 +52,9 @@ class _Guard:
             trim_traceback(traceback)
         if error and not isinstance(error, unittest.SkipTest):
             self._record.add_failure(error)
+            run_state.add_plain_failure(error, self._record.test)
+        if isinstance(error, UndecidedError) and self._outcome:
+            self._outcome.expecting_failure = False  # It does not satisfy `expectedFailure`.
         return isinstance(error, ExpectedStop)
 
 
@@ -155,10 +158,16 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             settings = dataclasses.replace(settings, **item.settings)  # type: ignore[arg-type]
         check_writable(settings.artifacts_dir)
         method = getattr(self, self._testMethodName)
+        modules = {module.name: module for item in declarations for module in item.modules}
+        traced: Any = getattr(
+            self, "_modules", None
+        )  # A `TracedModuleTestCase` names its module so.
+        every = [*modules.values(), *[traced] * isinstance(traced, ModuleDeclaration)]
         selection = select(
             settings,
             [item.backends for item in declarations if item.backends is not None],
             [*getattr(self, MARKERS, ()), *getattr(method, MARKERS, ())],
+            lambda: map(self._lockstep_model, every),
         )
         record.reference = selection.reference
         record.reasons = {
@@ -174,7 +183,6 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             len(selection.specs) < 2 or selection.reference in selection.skipped
         ):
             self.skipTest(selection.why_not(next(iter(selection.skipped))))
-        modules = {module.name: module for item in declarations for module in item.modules}
         models = {key: self._lockstep_model(module) for key, module in modules.items()}
         tolerances = [rule for item in declarations for rule in item.tolerances]
         self._lockstep_run = run = TestRun(selection, tolerances, record)
@@ -195,7 +203,7 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
             self._lockstep_run = None
 
     def _lockstep_guard(self) -> _Guard:
-        return _Guard(self._lockstep_record or Record(self.id()))
+        return _Guard(self._lockstep_record or Record(self.id()), self._outcome)
 
     def _callSetUp(self) -> None:  # noqa: N802
         self._lockstep_stopped = True

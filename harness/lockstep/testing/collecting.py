@@ -19,10 +19,11 @@ from lockstep.testing.job import run_as_main
 
 def workloads_of(
     file: Path, given: Mapping[str, Any], backends: list[str]
-) -> tuple[list[Workload], list[str]]:
+) -> tuple[list[Workload], list[str], bool]:
     """One workload for each function and shapes, with the tolerances that its test states.
 
-    The second value has the message of each test that failed.
+    The second value has the message of each test that did not pass, and the third says
+    whether any of those failed. The others are undecided.
     """
     found: dict[tuple[object, str], tuple[Workload, CallStatus]] = {}
 
@@ -54,11 +55,12 @@ def workloads_of(
         unittest.TextTestRunner.run = original  # type: ignore[method-assign]
         sys.argv, sys.path[:], sys.modules["__main__"], run_state.flags = saved
         run_state.listener = None
-        run_state.drain()
+        records = run_state.drain()
     problems = [f"{test}\n{text}" for r in results for test, text in (*r.errors, *r.failures)]
     if code and not problems:
         raise UsageError(f"{file} exited with {code}, though no test failed.")
     for workload, status in found.values() if not problems else ():
         for name in status.unverified:
             workload.excused.setdefault(name, "the test ignores its result")
-    return [workload for workload, _ in found.values()], problems
+    undecided = {r["test"] for r in records if r["undecided"] and not r["failures"]}
+    return [workload for workload, _ in found.values()], problems, len(problems) > len(undecided)

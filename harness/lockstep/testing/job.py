@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep import settings
-from lockstep.errors import UsageError
+from lockstep.errors import UndecidedError, UsageError
 from lockstep.record.results import Status
 from lockstep.run_state import run_state
 from lockstep.suite.jobs import TIMEOUT_SIGNAL, WHOLE_FILE, Job
@@ -221,14 +221,20 @@ class Observer(unittest.TestSuite):
         self._started: float | None = None
 
     def run(self, result: Any, debug: bool = False) -> Any:
-        def failed(test: Any, error: Any) -> None:
-            run_state.add_plain_failure(error[1], name_of(test))
-            self._see(test, Status.FAILED, result._exc_info_to_string(error, test))
+        def failed(test: Any, error: Any, title: str = "") -> None:
+            is_undecided = run_state.add_plain_failure(error[1], name_of(test))
+            status = Status.UNDECIDED if is_undecided else Status.FAILED
+            self._see(test, status, title + result._exc_info_to_string(error, test))
 
         def subtest(test: Any, part: Any, error: Any) -> None:
             if error:
-                run_state.add_plain_failure(error[1], name_of(test))
-                self._see(test, Status.FAILED, f"{part}\n{result._exc_info_to_string(error, test)}")
+                failed(test, error, f"{part}\n")
+
+        def failed_as_expected(test: Any, error: Any) -> None:
+            if isinstance(error[1], UndecidedError):
+                failed(test, error)
+            else:
+                self._see(test, Status.EXPECTED, "")
 
         def skipped(test: Any, reason: str) -> None:
             # One skipped subtest does not make a skipped test.
@@ -243,7 +249,7 @@ class Observer(unittest.TestSuite):
             "addFailure": failed,
             "addSubTest": subtest,
             "addSkip": skipped,
-            "addExpectedFailure": lambda test, _: self._see(test, Status.EXPECTED, ""),
+            "addExpectedFailure": failed_as_expected,
             "addUnexpectedSuccess": lambda test: self._see(test, Status.FAILED, "Unexpected pass."),
         }
         for name, listener in listeners.items():
@@ -254,6 +260,7 @@ class Observer(unittest.TestSuite):
         self._started, self._older_threads = time.monotonic(), set(threading.enumerate())
         self._waiting = [other for other in self._waiting if other is not test]
         self._journal(started=name_of(test))
+        run_state.thread_errors.listen()
 
     def _succeed(self, test: Any) -> None:
         """unittest also passes a body that never ran, and a failure on another thread."""
@@ -264,12 +271,15 @@ class Observer(unittest.TestSuite):
             or inspect.isasyncgenfunction(method)
             or (unawaited and inspect.iscoroutinefunction(method))
         ):
-            problem = "Its body never ran: it is `async def`, or has a `yield`."
+            problem: object = "Its body never ran: it is `async def`, or has a `yield`."
         else:
             problem = run_state.uncaught_in_plain_test(name_of(test), self._older_threads)
-        self._see(test, Status.FAILED if problem else Status.PASSED, problem)
-        if problem:
-            self._journal(remarks=[f"{name_of(test)}: {problem}"])
+        status = Status.UNDECIDED if isinstance(problem, UndecidedError) else Status.FAILED
+        self._see(test, status if problem else Status.PASSED, str(problem or ""))
+        # unittest prints these, but the output of a job that passes is not shown.
+        remarks = [f"Warning: {text}" for text in run_state.thread_errors.take_others()]
+        for remark in filter(None, [problem, *remarks]):
+            self._journal(remarks=[f"{name_of(test)}: {remark}"])
 
     def _see(self, test: Any, status: Status, message: str) -> None:
         if self._started is not None:

@@ -17,8 +17,9 @@ from typing import Any
 
 import pytest
 
-from lockstep.errors import UsageError
-from lockstep.record.results import Status, cells_of
+from lockstep.errors import UndecidedError, UsageError
+from lockstep.record.overwriting import check_outputs
+from lockstep.record.results import RED, Status, cells_of
 from lockstep.report.outputs import FILES, Outputs
 from lockstep.run_state import NOTHING_COMPARED, proves_something, run_state, summary_lines
 from lockstep.settings import config_file, dump_config, file_scope, resolve
@@ -85,6 +86,10 @@ def pytest_configure(config: pytest.Config) -> None:
             if path := run_state.settings_for(None).dump_config:
                 dump_config.load(path)
         if any(paths.values()) and not hasattr(config, "workerinput"):
+            paths = {name: path and os.path.expanduser(path) for name, path in paths.items()}
+            files = {f"--{name}": path for name, path in paths.items()}
+            files["--junitxml"] = config.getoption("xmlpath", None)
+            check_outputs(files, settings=run_state.settings_for(None), runs_code=True)
             config.pluginmanager.register(_ResultsFiles(config, paths), "lockstep-results")
     except UsageError as error:
         pytest.exit(str(error), returncode=2)
@@ -150,6 +155,7 @@ def pytest_runtest_protocol(
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
     older = set(threading.enumerate())
     item.stash[_RUNNING], has_failed = True, False
     try:
@@ -162,7 +168,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     finally:
         item.stash[_RUNNING] = False
         if (uncaught := run_state.uncaught_in_plain_test(item.name, older)) and not has_failed:
-            pytest.fail(uncaught, pytrace=False)
+            raise uncaught from None
 
 
 class _Summary:
@@ -175,10 +181,15 @@ class _Summary:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
-        for info in [call.excinfo, *(getattr(item, "_excinfo", None) or ())]:
-            if info:
-                run_state.add_plain_failure(info.value, item.name)
+        infos = filter(None, [call.excinfo, *(getattr(item, "_excinfo", None) or ())])
+        undecided = [i.value for i in infos if run_state.add_plain_failure(i.value, item.name)]
         report = yield
+        if call.excinfo and call.excinfo.value in undecided:
+            report.lockstep_undecided = True
+            named = (mark.kwargs.get("raises") for mark in item.iter_markers("xfail"))
+            if hasattr(report, "wasxfail") and UndecidedError not in named:
+                report.outcome = "failed"  # Nothing shows that the expected failure happened.
+                del report.wasxfail
         # A subtest is reported while its test still adds to the record.
         if not item.stash.get(_RUNNING, False) and (records := run_state.drain()):
             report.lockstep_records = records
@@ -276,7 +287,7 @@ class _ResultsFiles:
         for cell in cells_of(file, report, () if backends else [NO_BACKEND]):
             words = ["pytest", "::".join([file, *names])]
             words += [f"--lockstep_target_backends={cell.backend}"] if backends else []
-            rerun = shlex.join(words) if cell.status is Status.FAILED else ""
+            rerun = shlex.join(words) if cell.status in RED else ""
             results.add([dataclasses.replace(cell, rerun=rerun)])
         for record in records:
             results.backends.update(record["versions"])
@@ -284,6 +295,8 @@ class _ResultsFiles:
 
 
 def _status(phase: Any) -> Status:
+    if phase.failed and hasattr(phase, "lockstep_undecided"):
+        return Status.UNDECIDED
     return (
         Status.EXPECTED if hasattr(phase, "wasxfail") and phase.skipped else Status(phase.outcome)
     )
