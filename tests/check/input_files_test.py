@@ -113,6 +113,13 @@ PAIR = [Spec("x", "float32", (None, 2))]
         (',0,1\n0,"0.5", 1.5\n1,2,-3\n', {}),
         ("# a,b\n5.0e-01,1.5e+00\n# note\n2,-3\n", {}),
         ("0.5 1.5\n2  -3\n", {}),
+        ("Export,2026-01-05\na,b\n0.5,1.5\n2,-3\n", {}),
+        ("Export; all | day\n\na,b\n0.5,1.5\n2,-3\n", {}),
+        ("Export,2026-01-05\nid,x_0,x_1\n7,0.5,1.5\n8,2,-3\n", {}),
+        ("# 9,9\n####\n0.5,1.5\n#8,8\n2,-3\n", {}),
+        ("Al,Smith,0.5,1.5\nBo,Jones,2,-3\n", {"columns": "3,4"}),
+        ("name,2025,2026\nAl,0.5,1.5\nBo,2,-3\n", {"columns": "2025,2026"}),
+        ("0,1,label\n0.5,1.5,1\n2,-3,0\n", {"columns": "0,1"}),
         ("x_0\tx_1\tlabel\n0.5\t1.5\tcat\n2\t-3\tdog\n", {}),
         ("name,Top speed,age\nAl,1.5,0.5\nBo,-3,2\n", {"columns": "age, top speed"}),
     ],
@@ -140,12 +147,36 @@ def test_columns_go_to_the_inputs_that_they_name(tmp_path):
         ("a,b,c\n1,2,3\n", "3 values for x.*--columns"),
         ("1,2\n3,n/a\n", "'n/a' is no number"),
         ("a,b\n", "no row of values"),
+        ("a,b\n1,2\n#N/A,6\n", "line 3: '#N/A' is no number"),
+        ("#DIV/0!,2\n3,4\n", "line 1: '#DIV/0!' is no number"),
+        ("1,2\n#####,4\n", "line 2: '#####' is no number"),
+        ("NA,3\n1,2\n", "line 1: 'NA' is no number"),
+        ("NULL,NULL\n1,2\n", "line 1: 'NULL' is no number"),
+        ("NA,\n1,2\n", "line 1"),
+        ('1,2\n"1,250.25",3\n', "no thousands separator"),
+        ("oops,3\n1,2\n", "line 1: 'oops' is no number"),
+        ("0,1\n0.5,2\n", "line 1 may be a sample, or the header that pandas writes"),
+        ("Export,all\na,b\n1,2\n", "Line 1 is read as the header. If it is a title"),
+        ("Export,2026,3\na,b\n1,2\n", "line 1 has 3 cells.* If it is a title"),
     ],
 )
 def test_a_bad_table_names_its_line(tmp_path, text, complaint):
     (tmp_path / "in.csv").write_text(text)
     with pytest.raises(UsageError, match=complaint):
         load(tmp_path / "in.csv", PAIR)
+
+
+def test_the_header_that_pandas_writes_is_no_sample(tmp_path):
+    (path := tmp_path / "in.csv").write_text("0,1,2,3\n0.5,1.0,2.0,3.0\n")
+    assert [v.tolist() for v in values(path, (4,))] == [[0.5, 1, 2, 3]]
+    path.write_text("0,1,2,3\n4,5,6,7\n")
+    assert [v.tolist() for v in values(path, (4,), "int32")] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_no_line_of_text_is_taken_for_a_title(tmp_path):
+    (tmp_path / "in.csv").write_text("good\nbad\nwell,so so\nfine,thanks\n")
+    with pytest.raises(UsageError, match="line 3 has 2 cells"):
+        values(tmp_path / "in.csv", (None,), "string")
 
 
 def values(path, shape, dtype="float32", **flags):
@@ -166,6 +197,35 @@ def test_every_way_to_save_an_image_reads_the_same(tmp_path):
     image.rotate(90, expand=True).save(tmp_path / "phone.png", exif=turned)
     found = values(tmp_path, (None, None, None, 3))
     np.testing.assert_allclose(found, np.broadcast_to(grey[..., None] / 255, [8, 1, 2, 3, 3]), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "dtype, black, white",
+    [
+        ("uint8", 0, 255),
+        ("uint16", 0, 65535),
+        ("float32", 0, 1),
+        ("float32", 0, 255),
+        ("float32", 0, 1.5),
+        ("float32", -1000, 3000),
+        ("int32", 0, 255),
+        ("int32", 0, 65535),
+        ("int32", 0, 2**31 - 1),
+    ],
+)
+def test_a_turned_tiff_of_any_depth_is_the_picture(tmp_path, dtype, black, white):
+    picture = np.arange(6).reshape(2, 3) / 5
+    stored = np.rot90(black + picture * (white - black)).astype(dtype)
+    Image.fromarray(stored).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    np.testing.assert_allclose(values(tmp_path, (None, None))[0], picture, 1e-6)
+
+
+def test_a_dim_float_tiff_stays_dim_and_nan_is_refused(tmp_path):
+    Image.fromarray(np.float32([[0, 0.2]])).save(tmp_path / "a.tif")
+    np.testing.assert_allclose(values(tmp_path, (None, None))[0], [[0, 0.2]], 1e-6)
+    Image.fromarray(np.float32([[0, np.nan]])).save(tmp_path / "a.tif")
+    with pytest.raises(UsageError, match="pixels that are NaN"):
+        values(tmp_path, (None, None))
 
 
 def test_an_image_takes_the_inputs_layout_size_and_scale(tmp_path):
@@ -194,6 +254,27 @@ def test_every_way_to_save_a_sound_reads_the_same(tmp_path):
     soundfile.write(tmp_path / "z.wav", wave, 44100)
     with pytest.raises(UsageError, match="44100 samples a second"):
         values(tmp_path, (None,))
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 3), (None, 2, None), (2, None), (1, 3, 2)])
+def test_stereo_keeps_its_channels(tmp_path, shape):
+    sides = np.array([[0, 0.5, -0.25], [0.25, 0, 0.75]])
+    soundfile.write(tmp_path / "a.wav", sides.T, 16000)
+    (found,) = values(tmp_path, shape)
+    np.testing.assert_equal(found.squeeze(), sides.T if shape[-1] == 2 else sides)
+
+
+@pytest.mark.parametrize("length", [None, 100, 4000])
+def test_sounds_that_cannot_be_sought_in(tmp_path, length):
+    wave = np.sin(np.arange(3200) / 10) / 2
+    soundfile.write(tmp_path / "gsm.wav", wave, 8000, "GSM610")
+    soundfile.write(flac := tmp_path / "piped.flac", wave, 8000)
+    data = flac.read_bytes()
+    flac.write_bytes(data[:22] + bytes(4) + data[26:])  # A length of 0 stands for an unknown one.
+    gsm, piped = values(tmp_path, (length,))
+    np.testing.assert_allclose(piped, np.pad(wave, (0, 800))[: length or 3200], atol=1e-4)
+    decoded = soundfile.read(tmp_path / "gsm.wav", 3200)[0]
+    np.testing.assert_equal(gsm, np.pad(decoded, (0, 800))[: length or 3200])
 
 
 def test_a_header_with_a_comma_has_columns(tmp_path):

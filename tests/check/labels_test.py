@@ -8,6 +8,8 @@ from lockstep.errors import UsageError
     "text",
     [
         "2\n0\n",
+        "Export,2026-01-05\nfile,class\nb.png,0\na b.png,2\n",
+        "Export,2026-01-05\nlabel\n2\n0\n",
         "label\r\n2\r\n0",
         "2.000000000000000000e+00\n0.000000000000000000e+00\n",
         "file,class\nb.png,0\na b.png,2\n",
@@ -28,6 +30,10 @@ def test_labels_as_people_save_them(tmp_path, text, encoding):
     "text, message",
     [
         ("", "holds no label"),
+        ("NA\n1\n", "line 1 has 'NA'"),
+        ("1\n#N/A\n", "line 2 has '#N/A'"),
+        ("Export,2026\n1\n2\n", "If line 1 is a title"),
+        ("Export,2026\nfile,class\na.png,2\n", "If line 1 is a title"),
         ("1\ncat\n", "line 2"),
         ("a.png,1\na.png,2\n", "labels a.png 2 times"),
         ("b.png,1\n", "no label for a.png"),
@@ -38,6 +44,10 @@ def test_unclear_labels_are_refused(tmp_path, text, message):
     (tmp_path / "labels.txt").write_text(text)
     with pytest.raises(UsageError, match=message):
         Labels(tmp_path / "labels.txt", None).take("a.png", 1, 3)
+
+
+def test_a_name_matches_however_its_accents_are_stored():
+    assert Labels({"caf\u00e9.png": 1}, None).take("in/cafe\u0301.png", 1, 3) == [1]
 
 
 @pytest.mark.parametrize("names, wanted", [(["dog", "cat"], 1), (["10", "7"], 10)])

@@ -25,9 +25,41 @@ _NUMBER = re.compile(
     r"[-+]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|nan|inf|infinity)|true|false", re.IGNORECASE
 )
 
+_MISSING = re.compile(
+    r"|n/?a|n\.a\.|<na>|null|none|nil|missing|\\n|[-?.*\N{EN DASH}\N{EM DASH}]+|##+|#n/?[a-z]{1,2}"
+    r"|#n/a n/a|#\S+[!?]|err:\d+",
+    re.IGNORECASE,
+)
+"""What spreadsheets, R, pandas and databases write for a value that they do not have."""
+_DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d[-/.]\d\d?[-/.]\d\d")
+
 _FILLS = 2
 
 Row = tuple[int, list[str]]
+
+
+def _is_name(cell: str) -> bool:
+    return not (_NUMBER.fullmatch(cell.replace("\N{MINUS SIGN}", "-")) or _MISSING.fullmatch(cell))
+
+
+def is_comment(cells: Sequence[str]) -> bool:
+    """A row that starts with `#N/A` or `#DIV/0!` is none. A line of `#` alone is one."""
+    is_rule = not cells[0].strip("#") and not any(map(_NUMBER.fullmatch, cells[1:2]))
+    return cells[0].startswith("#") and (is_rule or not _MISSING.fullmatch(cells[0]))
+
+
+def is_text(cells: Sequence[str]) -> bool:
+    return any(map(_is_name, cells)) and not any(map(_NUMBER.fullmatch, cells))
+
+
+def without_titles(rows: list[Row]) -> list[Row]:
+    """A title has no number, and its width or a date in it tells it from a header."""
+    width = max((len(cells) for _, cells in rows[len(rows) // 2 :]), default=0)
+    for index, ((_, cells), (_, below)) in enumerate(itertools.pairwise(rows)):
+        signs = len(cells) > width, any(map(_DATE.search, cells)), is_text(below)
+        if not (is_text(cells) and (len(cells) < width or sum(signs) > 1)):
+            return rows[index:]
+    return rows[-1:]
 
 
 class CsvReader:
@@ -35,15 +67,29 @@ class CsvReader:
 
     def __init__(self, path: Path, specs: Sequence[Spec], columns: Sequence[str]) -> None:
         self._path, self._specs, self._has_columns = path, specs, bool(columns)
+        self._has_text = any(spec.dtype == "string" for spec in specs)
         rows = self._read()
         start = list(itertools.islice(rows, _LOOKED_AT))
-        # A title above the table has fewer cells than the table, and no number.
-        width = max((len(cells) for _, cells in start), default=0)
-        while width > 1 and len(start[0][1]) == 1 and not _NUMBER.fullmatch(start[0][1][0]):
-            start.pop(0)
-        self._header = start.pop(0)[1] if start and self._is_header(start[0][1], columns) else []
+        table = without_titles(start)
+        if table and self._has_text and not self._names_a_column(table[0][1], columns):
+            table = start  # Any line of text may be a sample.
+        self._remark = f", from line {table[0][0]}" if len(table) < len(start) else ""
+        has_header = bool(start := table) and self._is_header(start, columns)
+        self._header_line, self._header = start.pop(0) if has_header else (0, [])
         if not start:
             raise UsageError(f"{path} has no row of values.")
+        self._first_line, first = start[0]
+        widths = {len(own) for _, own in start[1:]}
+        if (
+            widths
+            and len(first) not in widths
+            and _is_name(first[0])
+            and not (has_header or self._has_text)
+        ):
+            raise UsageError(
+                f"{path}, line {self._first_line} has {len(first)} cells, and the next row has "
+                f"{len(start[1][1])}. If it is a title, delete it."
+            )
         self._width = len(self._header or start[0][1])
         cells = (cell for _, own in start for cell in own)
         self._has_commas = any(
@@ -58,10 +104,12 @@ class CsvReader:
         if start and (told := re.fullmatch(r'"?sep=(.)"?\s*', start[0])):  # As Excel writes it.
             delimiter, start[0] = told[1], ""
         else:
-            text = "".join(re.sub('"[^"]*"', "", line) for line in start if line[:1] != "#")
-            has_text = any(spec.dtype == "string" for spec in self._specs)
-            marks = "\t,;|" if has_text else "\t;|, "
-            delimiter = next((mark for mark in marks if mark in text), ",")
+            bare = [re.sub('"[^"]*"', "", line) for line in start if line.strip()]
+            bare = [line for line in bare if line[0] != "#"] or bare
+            # A title may have any mark in it, so the later lines decide.
+            text, later = "".join(bare), "".join(bare[len(bare) // 2 :])
+            marks = "\t,;|" if self._has_text else "\t;|, "
+            delimiter = next((mark for mark in marks if mark in later), ",")
             has_columns = self._has_columns or re.search(",.*,|[.]|[^\\W\\d].*,|,.*[^\\W\\d]", text)
             if delimiter == "," and self._is_one_value and not has_columns:
                 delimiter = ";"  # The commas of a single column are decimal marks.
@@ -74,9 +122,10 @@ class CsvReader:
                 while cells and not cells[-1]:
                     cells.pop()
                 # NumPy's savetxt writes the header as a comment.
-                if cells and cells[0].startswith("#") and self._specs[0].dtype != "string":
+                if cells and is_comment(cells) and self._specs[0].dtype != "string":
+                    cells[0] = cells[0].lstrip("# ")
                     is_header = reader.line_num == 1 and len(cells) > 1 and delimiter != " "
-                    cells = [cells[0].lstrip("# "), *cells[1:]] if is_header else []
+                    cells = cells if is_header and is_text(cells) else []
                 if cells:
                     yield reader.line_num, cells
         except csv.Error as error:
@@ -89,12 +138,39 @@ class CsvReader:
         first, *others = self._specs
         return not others and "float" in first.dtype and _fits(1, first) == _FILLS
 
-    def _is_header(self, cells: Sequence[str], columns: Sequence[str]) -> bool:
-        if any(spec.dtype == "string" for spec in self._specs):
-            return bool(columns) or len(cells) > 1 or _same_name(cells[0], self._specs[0].name)
-        numbered = [cell for cell in cells if cell] == [str(n) for n in range(len(cells) - 1)]
-        words = [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
-        return 2 * len(words) >= len(cells) or (numbered and not cells[0])
+    def _names_a_column(self, cells: Sequence[str], columns: Sequence[str]) -> bool:
+        """Whether the row has the name of an input, or a name that `columns` has."""
+        wanted = {name.lower() for name in columns} - {str(n + 1) for n in range(len(cells))}
+        return any(
+            cell.lower() in wanted or any(_same_name(cell, spec.name) for spec in self._specs)
+            for cell in cells
+        )
+
+    def _is_header(self, rows: Sequence[Row], columns: Sequence[str]) -> bool:
+        """A first row that is no header is read as values, so a bad cell in it is named."""
+        (line, cells), *below = rows
+        if self._has_text:
+            return bool(columns) or len(cells) > 1 or self._names_a_column(cells, columns)
+        if is_text(cells) or self._names_a_column(cells, columns):
+            return True
+        # Pandas names columns 0, 1, 2 and so on.
+        numbered = [n for n, cell in enumerate(cells) if cell and not _is_name(cell)]
+        if not numbered or [cells[n] for n in numbered] != [str(n) for n in range(len(numbered))]:
+            return False
+        named = [n for n, cell in enumerate(cells) if _is_name(cell)]
+        if not cells[0] or any(not _is_name(own[n]) for _, own in below for n in named if own[n:]):
+            return True
+        whole = {own[n].lstrip("+-").isdigit() for _, own in below for n in numbered if own[n:]}
+        if False not in whole:
+            self._remark = f", with line {line} as a sample and not as a header"
+            return False
+        if True in whole or len(numbered) < 3:
+            raise UsageError(
+                f"{self._path}, line {line} may be a sample, or the header that pandas writes. "
+                "If it is a header, delete it. If it is a sample, write its 0 as 0.0."
+            )
+        self._remark = f", with line {line} as the header"
+        return True
 
     def _assign(self, wanted: Sequence[str]) -> list[list[int]]:
         """The columns of each input."""
@@ -129,7 +205,7 @@ class CsvReader:
     def describe(self, index: int) -> str:
         names = [self._header[n] if self._header else str(n + 1) for n in self._columns[index]]
         shown = ", ".join(names if len(names) <= 6 else [*names[:3], "...", names[-1]])
-        return f"column{'s' * (len(names) > 1)} {shown} of {self._path}"
+        return f"column{'s' * (len(names) > 1)} {shown} of {self._path}{self._remark}"
 
     def __iter__(self) -> Iterator[tuple[str, list[Any]]]:
         for number, cells in self._rows:
@@ -159,7 +235,20 @@ class CsvReader:
         text = cell.replace("\N{MINUS SIGN}", "-").lower()
         if not _NUMBER.fullmatch(text) or len(text) > 400:
             what = f"{cell[:40]!r} is no number" if cell else "a cell is empty"
-            raise UsageError(f"{place}: {what}. Correct it, or leave its column out of --columns.")
+            fix = "Correct it, or leave its column out of --columns."
+            if re.fullmatch(r"[-+]?\d{1,3}(?:[,.'\s]\d{3})+(?:[.,]\d+)?", text):
+                fix = "Save the numbers with no thousands separator."
+            elif (
+                place.endswith(f", line {self._first_line}")
+                and cell[:1].isalpha()
+                and _is_name(cell)
+            ):
+                fix += (
+                    f" Line {self._header_line} is read as the header. If it is a title, delete it."
+                    if self._header
+                    else " If this line is a title, delete it. In a header, no name is a number."
+                )
+            raise UsageError(f"{place}: {what}. {fix}")
         if ("." if self._has_commas else ",") in text and _MAY_BE_THOUSANDS.fullmatch(text):
             raise UsageError(
                 f"{place}: {cell} may have a decimal mark or a thousands separator. Save the "

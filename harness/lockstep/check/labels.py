@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array
+from lockstep.check.csv_inputs import is_comment, is_text, without_titles
 from lockstep.errors import UsageError, first_line
 from lockstep.textfile import read_json, read_text
 
@@ -27,6 +29,11 @@ _COLUMNS = (
 
 def _is_whole(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text)) and float(text).is_integer()
+
+
+def _composed(name: str) -> str:
+    """macOS writes the é of a file's name as two characters, and editors write it as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 class Labels:
@@ -46,7 +53,7 @@ class Labels:
         self._by_name: dict[str, Array] | None = None
         if isinstance(given, Mapping):
             self._by_name = {
-                str(k).replace("\\", "/").removeprefix("./"): self._numbers(v)
+                _composed(str(k)).replace("\\", "/").removeprefix("./"): self._numbers(v)
                 for k, v in given.items()
             }
         else:
@@ -97,7 +104,7 @@ class Labels:
             if (folder := path.relative_to(self._folder).parts[0]) in self._classes:
                 return np.array([self._classes[folder]])
         ends = ["/".join(path.parts[start:]) for start in range(len(path.parts))]
-        for name in (str(path), *ends, path.stem):
+        for name in map(_composed, (str(path), *ends, path.stem)):
             if name in self._by_name:
                 return self._by_name[name]
         raise UsageError(f"{self._origin} has no label for {path}. Add one.")
@@ -119,25 +126,27 @@ def _read(path: Path) -> Any:
         except Exception as error:  # A damaged file can raise anything.
             raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
     lines = [(n, text.strip()) for n, text in enumerate(read_text(path, MAX_BYTES).split("\n"), 1)]
-    rows = [
-        (n, _cells(t))
-        for n, t in lines
-        if t.strip(",;\t") and not re.match('#(?![A-Z/])|"?sep=', t)
-    ]
-    if rows and not any(map(_NUMBER.fullmatch, rows[0][1])):
+    rows = [(n, _cells(t)) for n, t in lines if t.strip(",;\t") and not re.match('"?sep=', t)]
+    rows = without_titles([row for row in rows if not is_comment(row[1])])
+    top = rows[0][0] if rows else 0
+    if rows and is_text(rows[0][1]):
         header = [cell.lower() for cell in rows.pop(0)[1]]
         name, label = (
             [n for n, h in enumerate(header) if h and re.fullmatch(p, h)] for p in _COLUMNS
         )
+        name = [n for n in name if any("".join(cells[n : n + 1]) for _, cells in rows)]
         if len(label) == 1 and len(name) <= 1 and (name or len(header) > 2):
             rows = [(n, ["".join(cells[c : c + 1]) for c in name + label]) for n, cells in rows]
     if not rows:
         raise UsageError(f"{path} holds no label.")
-    for number, cells in rows:
-        if len(cells) != len(rows[0][1]) or len(cells) > 2 or not _is_whole(cells[-1]):
+    ((width, _),) = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)
+    for index, (number, cells) in enumerate(rows):
+        if len(cells) != width or len(cells) > 2 or not _is_whole(cells[-1]):
+            title = f" If line {top} is a title, delete it." * (index < 2 and is_text(cells[:1]))
             raise UsageError(
-                f"{path}, line {number}: give every line as a class's number, like 3, or every "
-                "line as a file's name and that number, like cat.jpg,3."
+                f"{path}, line {number} has {first_line(' '.join(cells), 40)!r}. Give every line "
+                "as a class's number, like 3, or every line as a file's name and that number, like "
+                f"cat.jpg,3.{title}"
             )
     if len(rows[0][1]) == 1:
         return [int(float(cells[0])) for _, cells in rows]

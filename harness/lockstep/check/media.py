@@ -22,6 +22,9 @@ MAX_SIDE = 1 << 14
 MAX_SOUND_VALUES = 1 << 28
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_WHITES = 1, 255, 65535, 2**31 - 1, 2**32 - 1
+_SAMPLE_FORMAT = 339
+"""The TIFF tag that tells unsigned integers (1) from signed ones and floats."""
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -127,15 +130,22 @@ class ImageReader:
         from PIL import Image, ImageOps
 
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(path) as opened:
+            # Given a path, Pillow 13 maps a TIFF into memory, and scrambles a turned one.
+            with (
+                warnings.catch_warnings(action="ignore"),
+                path.open("rb") as file,
+                Image.open(file) as opened,
+            ):
                 image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-                    image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+                if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
+                    image = Image.fromarray(_in_8_bits(np.asarray(image), opened))
                 image = image.convert(_MODES[self._channels])
         except Image.DecompressionBombError as error:
             raise UsageError(f"{path} is too large. {error} Save it smaller.") from None
         except (OSError, ValueError, SyntaxError, EOFError) as error:
             cause = first_line(error).rstrip(".")
+            if isinstance(error, Image.UnidentifiedImageError):
+                cause = "it is damaged, or of a kind that Pillow does not read"
             raise UsageError(
                 f"Cannot read the image {path}: {cause}. Replace or remove it."
             ) from None
@@ -143,6 +153,20 @@ class ImageReader:
         fit: Any = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}
         image = fit[self._resize](image, size, Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image, np.float64))
+
+
+def _in_8_bits(pixels: Array, opened: Any) -> Array:
+    """A float or 32-bit TIFF does not say which value is white, so its brightest pixel decides."""
+    black, white = 0.0, 65535.0
+    if opened.format == "TIFF" and opened.mode in ("I", "F"):
+        is_unsigned = opened.tag_v2.get(_SAMPLE_FORMAT, (1,))[0] == 1
+        pixels = (pixels.view(np.uint32) if is_unsigned else pixels).astype(np.float64)
+        if not np.isfinite(pixels).all():
+            raise ValueError("it has pixels that are NaN or infinite")
+        black, top = min(pixels.min(), 0), pixels.max()
+        usual = (own for own in _WHITES if own / 16 < top <= own and not black)
+        white = next(usual, top if top > black else black + 1)
+    return np.round((pixels - black) * (255 / (white - black))).astype(np.uint8)
 
 
 class SoundReader:
@@ -168,20 +192,9 @@ class SoundReader:
     def read(self, path: Path) -> Array:
         if self._spec.dtype == "string":
             return np.array(path.read_bytes(), object)
-        import soundfile
-
         length, shape = self._shape[self._time], [size or 1 for size in self._shape]
-        try:
-            with soundfile.SoundFile(path) as file:
-                frames, rate = min(file.frames, length or file.frames), file.samplerate
-                if not 0 < frames * file.channels <= MAX_SOUND_VALUES:
-                    raise UsageError(f"{path} must hold from 1 to {MAX_SOUND_VALUES:,} values.")
-                sound = file.read(length or -1, always_2d=True, fill_value=0 if length else None)
-        except soundfile.LibsndfileError as error:
-            cause = error.error_string.rstrip(".")
-            raise UsageError(
-                f"Cannot read the sound {path}: {cause}. Replace or remove it."
-            ) from None
+        sound, rate = _read_sound(path, length)
+        sound = np.pad(sound, [(0, (length or len(sound)) - len(sound)), (0, 0)])
         self._first = first = self._first if self._first[1] else (str(path), rate)
         if rate != first[1]:
             raise UsageError(
@@ -189,9 +202,39 @@ class SoundReader:
                 "Convert every file to the rate that the model was trained on."
             )
         sound = np.round(sound * 32768).clip(-32768, 32767) if "int" in self._spec.dtype else sound
-        is_stereo = shape[-1] == sound.shape[1] == 2
-        sound = sound if is_stereo else sound.mean(1)
+        # The channels are on the axis after the time, or else on the one before it.
+        channels = len(shape) - 1 if self._time < len(shape) - 1 else self._time - 1
+        is_stereo = channels >= 0 and shape[channels] == sound.shape[1] == 2
+        sound = sound if is_stereo else sound.mean(1, keepdims=True)
         sound = np.round(sound) if "int" in self._spec.dtype else sound
-        shape[self._time], own = len(sound), [1] * len(shape)
-        own[-1], own[self._time] = 2 if is_stereo else 1, len(sound)
-        return np.broadcast_to(sound.reshape(own), shape)
+        own = [1] * len(shape)
+        own[channels] = sound.shape[1]
+        shape[self._time] = own[self._time] = len(sound)
+        return np.broadcast_to((sound.T if channels < self._time else sound).reshape(own), shape)
+
+
+def _read_sound(path: Path, most: int | None) -> tuple[Array, int]:
+    """The first frames, by time and channel, and their rate. The header's length is not used, as
+    a FLAC file that was written to a pipe has none."""
+    import soundfile
+
+    class Stream(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            """soundfile 0.14 seeks after each read, which fails at the end of such a file."""
+            return False
+
+    blocks, count = [], 0
+    try:
+        with Stream(path) as file:
+            limit = MAX_SOUND_VALUES // file.channels
+            while (left := (most or limit + 1) - count) > 0:
+                blocks.append(file.read(min(left, 1 << 16), always_2d=True))
+                if not len(blocks[-1]):
+                    break
+                count += len(blocks[-1])
+            if not 0 < count <= limit:
+                raise UsageError(f"{path} must hold from 1 to {MAX_SOUND_VALUES:,} values.")
+            return np.concatenate(blocks), file.samplerate
+    except soundfile.LibsndfileError as error:
+        cause = error.error_string.rstrip(".")
+        raise UsageError(f"Cannot read the sound {path}: {cause}. Replace or remove it.") from None
