@@ -30,6 +30,7 @@ def test_labels_as_people_save_them(tmp_path, text, encoding):
     "text, message",
     [
         ("", "holds no label"),
+        ("file,label\n,2\n,0\n", "line 2 has"),
         ("NA\n1\n", "line 1 has 'NA'"),
         ("1\n#N/A\n", "line 2 has '#N/A'"),
         ("Export,2026\n1\n2\n", "If line 1 is a title"),

@@ -134,14 +134,13 @@ def _read(path: Path) -> Any:
         name, label = (
             [n for n, h in enumerate(header) if h and re.fullmatch(p, h)] for p in _COLUMNS
         )
-        name = [n for n in name if any("".join(cells[n : n + 1]) for _, cells in rows)]
         if len(label) == 1 and len(name) <= 1 and (name or len(header) > 2):
             rows = [(n, ["".join(cells[c : c + 1]) for c in name + label]) for n, cells in rows]
     if not rows:
         raise UsageError(f"{path} holds no label.")
     ((width, _),) = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)
     for index, (number, cells) in enumerate(rows):
-        if len(cells) != width or len(cells) > 2 or not _is_whole(cells[-1]):
+        if len(cells) != width or len(cells) > 2 or not (cells[0] and _is_whole(cells[-1])):
             title = f" If line {top} is a title, delete it." * (index < 2 and is_text(cells[:1]))
             raise UsageError(
                 f"{path}, line {number} has {first_line(' '.join(cells), 40)!r}. Give every line "
