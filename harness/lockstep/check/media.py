@@ -127,7 +127,7 @@ class ImageReader:
 
     def _pixels(self, path: Path) -> Array:
         """From 0 to 255, by height, width and channel."""
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
         try:
             # Given a path, Pillow 13 maps a TIFF into memory, and scrambles a turned one.
@@ -144,7 +144,7 @@ class ImageReader:
             raise UsageError(f"{path} is too large. {error} Save it smaller.") from None
         except (OSError, ValueError, SyntaxError, EOFError) as error:
             cause = first_line(error).rstrip(".")
-            if isinstance(error, Image.UnidentifiedImageError):
+            if isinstance(error, UnidentifiedImageError):
                 cause = "it is damaged, or of a kind that Pillow does not read"
             raise UsageError(
                 f"Cannot read the image {path}: {cause}. Replace or remove it."

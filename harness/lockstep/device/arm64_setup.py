@@ -28,7 +28,11 @@ _SYSTEM = (
     *"libc6 libgcc-s1 libstdc++6 libexpat1 zlib1g libffi8 libbz2-1.0 liblzma5".split(),
 )
 _WHEELS = "numpy", "ml_dtypes", "iree-base-runtime", "ai-edge-litert", "flatbuffers"
-_PLATFORMS = "manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"
+_PLATFORMS = (
+    *(f"manylinux_2_{minor}_aarch64" for minor in range(debian.GLIBC_MINOR, 16, -1)),
+    "manylinux2014_aarch64",
+)
+"""Every tag that Debian's glibc can run. pip takes a `--platform` as it is, with no older ones."""
 
 _RUN = f"""#!/bin/sh
 # Runs python3, iree-run-module or the path of any aarch64 program, under QEMU.

@@ -1,23 +1,25 @@
 """Downloads Debian's packages and unpacks them into a folder, with no root and no dpkg."""
 
+import contextlib
 import hashlib
 import http.client
 import io
 import lzma
-import os
 import re
-import tarfile
+import sys
 import urllib.request
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from lockstep.errors import UsageError
 
 MIRROR = "https://deb.debian.org/debian"
 RELEASE = "trixie"
+GLIBC_MINOR = 41
+"""That release has glibc 2.41."""
 
 _MAX_BYTES = 256 << 20
-_AR_START, _AR_HEADER = len(b"!<arch>\n"), 60
 
 
 def _download(url: str) -> bytes:
@@ -64,25 +66,21 @@ def install(
 
 
 def _unpack(package: bytes, root: Path, wanted: Callable[[str], object]) -> None:
-    """A package is an `ar` archive, whose last member is a tar file."""
-    at = _AR_START
-    while not package.startswith(b"data.tar", at):
-        size = int(package[at + 48 : at + 58])
-        at += _AR_HEADER + size + size % 2
+    """A package is an `ar` archive, and its files are in a compressed tar file inside that."""
+    import arpy
+
+    if sys.version_info >= (3, 14):
+        import tarfile
+    else:
+        from backports.zstd import tarfile
+
+    def keep(member: Any, folder: Any) -> Any:
+        # A link that leaves the folder is for a real system.
+        with contextlib.suppress(tarfile.FilterError):
+            return tarfile.data_filter(member, folder) if wanted(member.name) else None
+
     root.mkdir(parents=True, exist_ok=True)
-    root = root.resolve()
-    with tarfile.open(fileobj=io.BytesIO(package[at + _AR_HEADER :]), mode="r|*") as archive:
-        for member in archive:
-            path = root / member.name
-            # For a link, where it leads. One that leaves the folder is for a real system.
-            ends = path, path.parent / member.linkname
-            is_inside = all(end.resolve().is_relative_to(root) for end in ends)
-            if not (is_inside and wanted(member.name) and (member.isfile() or member.issym())):
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)
-            if member.issym():
-                path.symlink_to(member.linkname)
-            elif file := archive.extractfile(member):
-                path.write_bytes(file.read())
-                os.chmod(path, 0o755 if member.mode & 0o100 else 0o644)
+    parts = arpy.Archive(fileobj=io.BytesIO(package))
+    data = next(part for part in parts if part.header.name.startswith(b"data.tar"))
+    with tarfile.open(fileobj=data) as archive:
+        archive.extractall(root, filter=keep)

@@ -57,7 +57,8 @@ def check_outputs(
                     "Give another path."
                 )
     for index, (name, path) in enumerate(written):
-        for other, second in (*written[index + 1 :], *added_to):
+        # `--out` is a folder, which the artifacts may share.
+        for other, second in written[index + 1 :] + added_to * (name != "--out"):
             is_nested = _is_inside(second, path) or (other in files and _is_inside(path, second))
             if is_nested or _identity(path) == _identity(second):
                 raise UsageError(
