@@ -48,8 +48,8 @@ def check_outputs(
             # Nothing reads a new folder inside an input folder, unless that is the model.
             if (name in files or other == "the model") and _is_inside(path, source):
                 raise UsageError(
-                    f"{name}: {path} is inside {source}, the folder of {other}. Lockstep writes "
-                    "nothing there. Give a path outside it."
+                    f"{name}: {path} is inside {source}, the folder of {other}, where Lockstep "
+                    "never writes. Give a path outside it."
                 )
             if name in files and (same := _input_at(source, path)):
                 raise UsageError(
