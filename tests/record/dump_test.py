@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from lockstep.engine.dumping import dumper_for
 from lockstep.errors import UsageError
+from lockstep.record.dump_files import DumpWriter, Tensor
 from lockstep.settings import dump_config
 
 X = np.int8([3, 14, 0])
@@ -131,3 +132,17 @@ def test_a_bad_config_exits_2(tmp_path, python, root):
             *runner, root / "examples/first_test.py", LOCKSTEP_DUMP_CONFIG="dump.json"
         )
         assert code == 2 and "Unknown value 'fast'" in output
+
+
+def test_an_error_that_grows_large_without_a_jump_is_no_pass(cli, tmp_path):
+    writer, ops = (
+        DumpWriter(dump_config.DumpConfig(tmp_path), "a"),
+        [(name, "Mul", "") for name in "pqr"],
+    )
+    for backend, errors in {"a": (0, 0, 0), "b": (1e-4, 5e-3, 0.4)}.items():
+        writer.add_order(backend, 0, 0, ops)
+        values = (np.float32([1 + error]) for error in errors)
+        tensors = [Tensor(n, "Mul", "output", 0, v) for n, v in zip("pqr", values, strict=True)]
+        writer.add_tensors(backend, "net", 0, 0, tensors)
+    code, output, _ = cli("dump", "diff", tmp_path / "a", tmp_path / "b")
+    assert code == 3 and 'grows to 40% by Mul "r"' in output

@@ -19,17 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
-    from lockstep.record.dump_diff import diff  # It imports ml_dtypes, which takes a second.
+    # It imports ml_dtypes, which takes a second.
+    from lockstep.record.dump_diff import NO_ROUNDING, diff
 
     rows = diff(arguments.a, arguments.b)
     jump = next((row for row in rows if row.first_jump), None)
+    # An error can also grow large by steps that are each too small to be a jump.
+    large = next((row for row in rows if row.relative > NO_ROUNDING), None)
+    status = 1 if jump else 3 if large else 0
     if arguments.json:
         ops = [
             {k: None if v == math.inf else v for k, v in dataclasses.asdict(r).items()}
             for r in rows
         ]
         print_json(ops=ops)
-        return int(bool(jump))
+        return status
     table = [("iteration", "graph", "op", "max error", "relative", "")]
     for r in rows:
         errors = f"{r.max_abs:.1e}", f"{r.relative:.1e}", "<- first jump" * r.first_jump
@@ -39,6 +43,11 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         where = f" at {jump.source}" if jump.source else ""
         op = f'{jump.op_type} "{jump.op_name}"{where}'
         print(f"\nThe error first jumps in iteration {jump.iteration}, in {op}.")
+    elif large:
+        print(
+            f"\nCannot tell: the error never jumps, but grows to {large.relative:.0%} by "
+            f'{large.op_type} "{large.op_name}". Run the test with --audit to judge each op.'
+        )
     else:
         print("\nThe error never jumps.")
-    return int(bool(jump))
+    return status

@@ -20,6 +20,8 @@ JUMP = 100.0
 """The error jumps at an op if it is this many times the worst so far, and past rounding."""
 
 ROUNDING_EPS = 1000.0
+NO_ROUNDING = 0.05
+"""A relative error above this is not taken for rounding in any type."""
 
 EXACT = Tolerance(rtol=0, atol=0)
 
@@ -91,7 +93,9 @@ def _rows(first: Path, second: Path) -> Iterator[Row]:
                 )
                 max_abs, relative = _error(a, b)
                 rounding = (
-                    min(ROUNDING_EPS * precision(a.dtype).eps, 0.05) if is_inexact(a.dtype) else 0
+                    min(ROUNDING_EPS * precision(a.dtype).eps, NO_ROUNDING)
+                    if is_inexact(a.dtype)
+                    else 0
                 )
                 jump = not jumped and relative > max(JUMP * worst, rounding)
                 worst, jumped = max(worst, relative), jumped or jump
