@@ -158,7 +158,16 @@ def as_function(
                 getattr(holder, "resource_handle", holder)
             )
         feeds = {name: tensor for name, tensor in feeds.items() if name in used}
-        return tf.import_graph_def(graph, feeds, fetched, "")
+        results = tf.import_graph_def(graph, feeds, fetched, "")
+        # Once XLA has inlined a call, what comes after it waits only for its control outputs.
+        # An op in a branch of TF1's control flow may never run, so it cannot be one.
+        own = v1.get_default_graph()
+        has_branches = any(node.op == "Switch" for node in graph.node)
+        ends = [x.op for x in results] if has_branches else own.get_operations()
+        own.control_outputs.extend(
+            op for op in ends if op._is_stateful or (has_branches and op.inputs)
+        )
+        return results
 
     # `tf.function` would order the ops that touch a variable, which breaks TF1's loops.
     specs = [spec for _, spec in inputs.values()]
