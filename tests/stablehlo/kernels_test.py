@@ -12,7 +12,8 @@ from lockstep.model import float64, lowering, slicing, stablehlo_ops
 from lockstep.model.interpreter import runner_for
 from lockstep.model.op_recording import trace_call
 from lockstep.model.tracing import Model
-from lockstep.stablehlo.other_runners import on_reference_interpreter
+from lockstep.stablehlo import kernels, modules, program
+from lockstep.stablehlo.other_runners import OnXla, on_reference_interpreter
 
 random = np.random.default_rng(0)
 
@@ -103,6 +104,15 @@ CASES = {
         INDICES,
     ),
     "batched scatter": (jax.vmap(lambda row, at: row.at[at].mul(3.0)), X, INDICES[:4]),
+    "scatter with a body": (
+        lambda x, at: x.at[at].apply(lambda y: jnp.maximum(y, jnp.sqrt(y)) + 1),
+        np.float32([-4, 1, 2, 9]),
+        INDICES,
+    ),
+    "zeta and polygamma": (
+        lambda n, x: (lax.zeta(n, x), lax.polygamma(n, x), lax.digamma(x)),
+        *pairs(np.float32([0, 1, 2, 3, -2, 0.5, 2.5])),
+    ),
     "convolution": (functools.partial(conv, window_strides=(2, 1)), IMAGE, floats(3, 2, 4, 5)),
     "dilated": (
         functools.partial(
@@ -181,6 +191,96 @@ def test_a_slice_of_all_the_ops_is_the_same_program(name):
     assert "custom_call" not in (text := lowering.lower(piece.graph, given).text)
     assert all(step.op.type in text for step in trace.steps if step.op.kind != "Cast")
     assert not isinstance(float64.exact(piece.graph, given), str)
+
+
+def one_op(op, dtype, result, count=1, attributes=""):
+    given, made = (f"tensor<{modules.ELEMENT_TYPES[name]}>" for name in (dtype, result))
+    names = [f"%x{index}" for index in range(count)]
+    return f"""func.func @main({", ".join(f"{name}: {given}" for name in names)}) -> {made} {{
+      %y = "{op}"({", ".join(names)}) {attributes} : ({", ".join([given] * count)}) -> {made}
+      return %y : {made}
+    }}"""
+
+
+F, C, INF = "float32", "complex64", np.inf
+NO_MANTISSA = "{exponent_bits = 8 : i32, mantissa_bits = 0 : i32}"
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "inputs", "expected", "attributes"),
+    [
+        ("chlo.lgamma", F, [-INF], np.float32(INF), ""),
+        ("chlo.digamma", F, [0], np.float32(np.nan), ""),
+        ("chlo.erf_inv", F, [-0.0], np.float32(-0.0), ""),
+        ("chlo.acosh", C, [complex(0, -0.0)], np.complex64(1.5707964j), ""),
+        ("stablehlo.atan2", C, [1 + 1j, 2 - 1j], np.complex64(0.2940013 + 0.6412373j), ""),
+        ("stablehlo.convert", C, [1j], np.False_, ""),
+        ("stablehlo.convert", C, [2 + 0j], np.True_, ""),
+        ("stablehlo.clamp", F, [-0.0, 0, 1], np.float32(0), ""),
+        ("stablehlo.divide", C, [1, complex(INF, INF)], np.complex64(0), ""),
+        ("stablehlo.divide", C, [complex(INF, INF), 0.5], np.complex64(complex(INF, INF)), ""),
+        ("stablehlo.divide", C, [1 + 1j, complex(-0.0, 0)], np.complex64(complex(-INF, -INF)), ""),
+        ("stablehlo.reduce_precision", F, [3], np.float32(2), NO_MANTISSA),
+        ("stablehlo.reduce_precision", F, [6], np.float32(8), NO_MANTISSA),
+    ],
+)
+def test_edge_values_are_the_reference_interpreters(op, dtype, inputs, expected, attributes):
+    text = one_op(op, dtype, expected.dtype.name, len(inputs), attributes)
+    module = modules.read(text.encode())
+    (own,) = program.main_of(module).instructions
+    inputs = [np.array(value, dtype) for value in inputs]
+    for (found,) in kernels.run(own, inputs), on_reference_interpreter(text, inputs):
+        np.testing.assert_allclose(found, expected, 1e-6)
+        assert dtype == C or expected != 0 or np.signbit(found) == np.signbit(expected)
+
+
+SCATTER_OF_TWO = """
+func.func @main(%x: tensor<3xf32>, %n: tensor<3xi32>, %at: tensor<4x1xi32>, %new: tensor<4xf32>,
+                %ones: tensor<4xi32>, %scale: tensor<f32>) -> (tensor<3xf32>, tensor<3xi32>) {
+  %r:2 = "stablehlo.scatter"(%x, %n, %at, %new, %ones) ({
+  ^bb0(%a: tensor<f32>, %b: tensor<i32>, %c: tensor<f32>, %d: tensor<i32>):
+    %0 = stablehlo.multiply %c, %scale : tensor<f32>
+    %1 = stablehlo.add %a, %0 : tensor<f32>
+    %2 = stablehlo.add %b, %d : tensor<i32>
+    stablehlo.return %1, %2 : tensor<f32>, tensor<i32>
+  }) {scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0],
+      scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+    : (tensor<3xf32>, tensor<3xi32>, tensor<4x1xi32>, tensor<4xf32>, tensor<4xi32>)
+    -> (tensor<3xf32>, tensor<3xi32>)
+  return %r#0, %r#1 : tensor<3xf32>, tensor<3xi32>
+}"""
+
+
+def test_a_scatter_of_two_arrays_whose_body_uses_a_value_from_outside():
+    module = modules.read(SCATTER_OF_TWO.encode())
+    (own,) = program.main_of(module).instructions
+    at, new = np.int32([[2], [0], [2], [7]]), np.float32([1, 2, 3, 4])
+    inputs = np.ones(3, "f"), np.zeros(3, "i"), at, new, np.ones(4, "i"), np.array(10, "f")
+    assert kernels.has_kernel(own)
+    assert [x.tolist() for x in kernels.run(own, inputs)] == [[21, 1, 41], [1, 0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (lambda y: lax.cond(y > 0, jnp.sqrt, jnp.square, y), [16, 1, 3]),
+        (lambda y: lax.while_loop(lambda z: z < 99, lambda z: z * z, y), [256, 1, 6561]),
+        (lambda y: jnp.stack([y, -y, y / 2]).min(), [-4, 1, -81]),
+    ],
+    ids=["branch", "loop", "array"],
+)
+def test_a_body_may_hold_more_than_arithmetic(body, expected):
+    """XLA ends the process on some of these, so it is no judge."""
+    binding = bind(lambda x, at: x.at[at].apply(body), np.float32([-4, 1, 81]), np.int32([2, 0, 2]))
+    runner = runner_for(binding.graph)
+    assert runner.run(binding.args, {})[0][0].tolist() == expected and not runner.on_xla
+
+
+def test_an_op_that_falls_back_on_xla_keeps_nan():
+    module = modules.read(one_op("stablehlo.maximum", F, F, 2).encode())
+    (own,) = program.main_of(module).instructions
+    for pair in ([-4, np.nan], [np.nan, -4]):
+        assert np.isnan(OnXla(own).run([np.array(x, F) for x in pair])[0])
 
 
 def test_plus_zero_is_the_larger_zero():

@@ -76,9 +76,10 @@ def gather(own: Instruction, x: Array, indices: Array) -> Array:
     return np.broadcast_to(x[tuple(places)], shape)
 
 
-def _targets(own: Instruction, x: Array, indices: Array, updates: Array) -> tuple[Array, ...]:
+def _targets(own: Instruction, *operands: Array) -> tuple[Array, ...]:
     """For each update: its flat index, whether it is in `x`, and whether its whole window is."""
-    attrs = own.attrs
+    attrs, count = own.attrs, len(own.results)
+    x, indices, updates = operands[0], operands[count], operands[count + 1]
     window_axes, indexed = attrs["update_window_dims"], attrs["scattered_dims_to_operand_dims"]
     batched = [
         *zip(attrs["input_batching_dims"], attrs["scatter_indices_batching_dims"], strict=True)
@@ -93,14 +94,15 @@ def _targets(own: Instruction, x: Array, indices: Array, updates: Array) -> tupl
     return np.asarray(flat), is_inside, is_whole
 
 
-def scatter_places(own: Instruction, *operands: Array) -> tuple[Array, Array]:
-    """The flat index and the value of each update.
+def scatter_places(own: Instruction, *operands: Array) -> tuple[Array, list[Array]]:
+    """The flat index of each update, and its value for each result.
 
     As in XLA and JAX, a window that is partly outside is left out whole. The specification leaves
     out only the part.
     """
     flat, _, is_whole = _targets(own, *operands)
-    return flat[is_whole], operands[2][is_whole]
+    count = len(own.results)
+    return flat[is_whole], [updates[is_whole] for updates in operands[count + 1 : 2 * count + 1]]
 
 
 def cuts_a_window(own: Instruction, *operands: Array) -> bool:
@@ -108,10 +110,10 @@ def cuts_a_window(own: Instruction, *operands: Array) -> bool:
     return bool((is_inside != is_whole).any())
 
 
-def scatter(own: Instruction, body: Body, x: Array, indices: Array, updates: Array) -> Array:
-    result = x.flatten()
-    combine_at(own, body, result, *scatter_places(own, x, indices, updates))
-    return result.reshape(x.shape)
+def scatter(own: Instruction, body: Body, *operands: Array) -> list[Array]:
+    results = [x.flatten() for x in operands[: len(own.results)]]
+    combine_at(own, body, results, *scatter_places(own, *operands))
+    return [result.reshape(operands[0].shape) for result in results]
 
 
 def sort(own: Instruction, comes_first: Body, *operands: Array) -> list[Any]:

@@ -132,12 +132,12 @@ def _counts_along(own: Instruction, axis: int) -> bool:
     """Whether its second operand holds each value's index on this axis."""
     second = own.held.get(1)
     is_iota = second and second.type == IOTA and second.attrs["iota_dimension"] == axis
-    return bool(is_iota and len(own.results) == 2 and kernels.has_kernel(own))
+    return bool(is_iota and len(own.results) == 2 and not own.captured and kernels.has_kernel(own))
 
 
 def _on_samples(own: Instruction, *numbers: int) -> list[Any]:
     region = own.regions[0]
     pairs = zip(numbers, region.arguments, strict=True)
-    return kernels.run_block(
+    return kernels.run_body(
         region, [np.array(n).astype(dtype_named(x.spec.dtype)) for n, x in pairs]
     )

@@ -42,8 +42,14 @@ def compile_for_xla(text: str) -> Any:
 
     device = jax.devices("cpu")[0]
     linalg.initialize_lapack()
+    options = xla_client.CompileOptions()
+    # By default XLA's min and max may drop a NaN, and the user's XLA_FLAGS may allow more.
+    options.env_option_overrides = [
+        ("xla_cpu_enable_fast_min_max", False),
+        ("xla_cpu_enable_fast_math", False),
+    ]
     try:
-        return device.client.compile_and_load(text, xla_client.DeviceList((device,)))
+        return device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
     except RuntimeError as error:
         raise Unreadable(first_line(error)[:200]) from None
 

@@ -180,19 +180,27 @@ def select_and_scatter(
         is_better = (place >= 0) & ((chosen < 0) | ~keeps([best, value])[0])
         best, chosen = np.where(is_better, value, best), np.where(is_better, place, chosen)
     result = np.full(x.size, start, source.dtype)
-    combine_at(own, body, result, chosen[chosen >= 0], source[chosen >= 0])
+    combine_at(own, body, [result], chosen[chosen >= 0], [source[chosen >= 0]])
     return result.reshape(x.shape)
 
 
-def combine_at(own: Instruction, body: Body, flat: Array, places: Array, updates: Array) -> None:
+def combine_at(
+    own: Instruction, body: Body, flats: Sequence[Array], places: Array, updates: Sequence[Array]
+) -> None:
     """Combines each update with the value at its place, in order."""
     if ufunc := UFUNCS.get(name := combiner(own)):
-        ufunc.at(flat, places, updates.astype(flat.dtype))
+        ufunc.at(flats[0], places, updates[0].astype(flats[0].dtype))
     elif name == REPLACE:
-        flat[places] = updates
+        flats[0][places] = updates[0]
     else:
-        for place, update in zip(places, updates, strict=True):
-            flat[place] = body([np.asarray(flat[place]), np.asarray(update)])[0]
+        # The first update of every place goes in one run of the body, then the second, and so on.
+        order = np.argsort(places, kind="stable")
+        turns = np.arange(len(order)) - np.searchsorted(places[order], places[order])
+        for own_turn in np.split(order[np.argsort(turns)], np.bincount(turns).cumsum()[:-1]):
+            at = places[own_turn]
+            found = body([*(flat[at] for flat in flats), *(x[own_turn] for x in updates)])
+            for flat, values in zip(flats, found, strict=True):
+                flat[at] = values
 
 
 def convolution(own: Instruction, x: Array, kernel: Array) -> Array:
