@@ -17,7 +17,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,7 +87,8 @@ class TensorFlowWorker(Connection):
         `stage` is the one that an exception fails. `keep` are arrays that will be sent again.
         """
         if graph.resources or graph.op_types & _CALL_BACK_INTO_PYTHON or graph in self._local:
-            return _perform_here(functools.partial(_attempt, stage, task, graph, *args), timeout)
+            work = functools.partial(_attempt, stage, task, graph, *args)
+            return _perform_here(work, graph, timeout)
         with self.lock:
             try:
                 self._greet(timeout)
@@ -182,18 +183,34 @@ def _attempt(stage: Stage, task: Callable[..., Result], *args: Any) -> Result | 
 
 
 _here = threading.Lock()
+_abandoned: dict[Future[Any], set[int]] = {}
+"""The tasks that ran out of time here, each with the ids of its graph's tables."""
 
 
-def _perform_here(work: Callable[[], Result], timeout: float) -> Result | Failure:
-    """For a graph that needs a table, a Python function or a custom op of this process."""
+def _perform_here(work: Callable[[], Result], graph: Graph, timeout: float) -> Result | Failure:
+    """For a graph that needs a table, a Python function or a custom op of this process.
+
+    A thread cannot be stopped, so a task that runs out of time goes on. Its result is never read,
+    and no later task shares its runner, or uses its tables before it has ended.
+    """
+    seconds, tables = min(timeout, threading.TIMEOUT_MAX), set(map(id, graph.resources.values()))
     with _here:
+        ended, running = wait([task for task, own in _abandoned.items() if own & tables], seconds)
+        for task in ended:
+            del _abandoned[task]
+        if running:
+            summary = "An earlier call ran out of time, and is still using this function's tables."
+            return Failure(Stage.TIMEOUT, f"{summary} If it is only slow, raise --backend_timeout.")
+        future = in_background(work)
         try:
-            return in_background(work).result(min(timeout, threading.TIMEOUT_MAX))
+            return future.result(seconds)
         except TimeoutError:
-            summary = (
-                f"No answer within {timeout:g} s. If it is only slow, raise --backend_timeout."
-            )
-            return Failure(Stage.TIMEOUT, summary)
+            summary = f"No answer within {timeout:g} s."
+            return Failure(Stage.TIMEOUT, f"{summary} If it is only slow, raise --backend_timeout.")
+        finally:
+            if not future.done():  # Also after Ctrl-C.
+                _runners.pop(graph, None)
+                _abandoned.update({future: tables} if tables else {})
 
 
 def _show_prints(graph: Graph, printed: str) -> None:
