@@ -88,6 +88,8 @@ class Outcome:
     """Warnings for whoever ships the file. They cast no doubt on the verdict."""
     scheme: str = ""
     """How the program is quantised, if it is."""
+    untested: str = ""
+    """Why the result says nothing about the backend, and what would change that."""
     precomputed: bool = False
     """All its arguments became constants, which left the backend nothing to compute."""
     hides_variables: bool = False
@@ -99,4 +101,4 @@ class Outcome:
     stands_in: bool = False
     """The backend would convert the model's own files, but got Lockstep's copy of the function."""
     ops_on_xla: tuple[str, ...] = ()
-    """For `tf`: the types of the StableHLO ops that it has no kernel for, and gave to XLA."""
+    """The types of the StableHLO ops that the reference has no kernel for, and gave to XLA."""

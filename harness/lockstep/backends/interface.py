@@ -157,6 +157,9 @@ class Executable(abc.ABC):
     scheme = ""
     """How it is quantised, if it is. It is then judged by its quality, and not by the referee."""
 
+    untested = ""
+    """Why its result says nothing about the backend, and what would change that."""
+
     file_format = ""
     """`tflite` or `onnx`, for Lockstep's own executables that run such a file."""
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from lockstep import forkserver
+from lockstep import forkserver, thread_errors
 from lockstep.backends.wire import Channel
 
 LOG_BYTES = 64 << 10
@@ -97,7 +97,7 @@ def tensorflow_server(may_copy: bool = False) -> socket.socket:
     """
     with _helpers.lock:
         if not _helpers.tensorflow_server:
-            if may_copy and len(sys._current_frames()) == 1:
+            if may_copy and len(thread_errors.current_frames()) == 1:
                 control, pipe = forkserver.serve_from_copy()
             else:
                 server = forkserver.Server(_TENSORFLOW_PRELOAD, _environment())

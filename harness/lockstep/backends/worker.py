@@ -156,7 +156,7 @@ class Host:
 
     @staticmethod
     def facts_of(executable: Executable) -> Message:
-        names = "notes", "known_limits", "cautions", "scheme"
+        names = "notes", "known_limits", "cautions", "scheme", "untested"
         return {name: getattr(executable, name) for name in names}
 
     def _inspect(self, request: Message, arrays: list[Array]) -> Reply:

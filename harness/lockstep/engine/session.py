@@ -412,6 +412,7 @@ class Session:
             known_limits=tuple(reply["known_limits"]),
             cautions=tuple(reply["cautions"]),
             scheme=reply["scheme"],
+            untested=reply["untested"],
             precomputed=plan.precomputed,
             hides_variables=plan.updates is None,
             route_text=plan.route,

@@ -65,7 +65,7 @@ FAILURE = {
     "log": str,
     "op": optional(str),
 }
-FACTS = {"notes": [str], "known_limits": [str], "cautions": [str], "scheme": str}
+FACTS = {"notes": [str], "known_limits": [str], "cautions": [str], "scheme": str, "untested": str}
 MACHINE = {
     **dict.fromkeys(["host", "architecture", "cpu", "cpuinfo", "emulator"], str),
     "features": [str],
@@ -80,7 +80,10 @@ def of_question(request: Mapping[str, Any]) -> Pattern:
     if request["question"] == "contents":
         return {"int8_share": float, "denylist": [str]}
     if request["question"] == "noise":
-        return {"powers": [(float, float)]}
+        axis = {"output": int, "axis": int, "noise": [float], "pieces": [int], "names": [str]}
+        return {"powers": [(float, float)], "axes?": [{**axis, "step": float}]}
+    if request["question"] == "ties":
+        return {"unexplained": [int]}
     place = where(int, lambda index: 0 <= index < len(request["values"]))
     for_each_output = where([float], lambda found: len(found) == len(request["outputs"]))
     layer = {
