@@ -74,25 +74,39 @@ def test_a_damaged_link_fails_one_call(board, ssh, fault, words):
     assert_one_failure(board, session, session.call("double", LARGE), "unavailable", words)
 
 
-def run_for_ever(session, meanwhile=lambda: None):
-    call = session.call("count_to", np.int32(2)).call
-    threading.Timer(0.5, meanwhile).start()
+def run_for_ever(board, session, meanwhile=None, timeout=600):
+    """`meanwhile` is called once the runner is busy with the call. `timeout` is for that alone."""
+    call, client = session.call("count_to", np.int32(2)).call, session.client("board")
+    exchange, runner = client._exchange, board.processes()[1]
+
+    def once_busy(idle):
+        while runner.cpu_times().user < idle + 0.2:
+            time.sleep(0.02)
+        meanwhile()
+
+    def watched(request, arrays, seconds, doing):
+        if doing == "running" and meanwhile:
+            threading.Thread(target=once_busy, args=[runner.cpu_times().user], daemon=True).start()
+        return exchange(request, arrays, timeout if doing == "running" else seconds, doing)
+
     endless = type(call)(call.graph, (np.array(2**31 - 1, np.int32),), {}, {})
-    return session.run(endless, ["board"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "_exchange", watched)
+        return session.run(endless, ["board"])
 
 
 def test_a_link_that_is_cut_in_a_call_ends_the_busy_runner(board, ssh):
     board.configure("iree_interpreter", via=ssh, launcher_timeout=4)
     session = session_on(board)
-    result = run_for_ever(session, lambda: board.plant("cut", "down"))
+    result = run_for_ever(board, session, lambda: board.plant("cut", "down"))
     assert_one_failure(board, session, result, "unavailable", "was lost while running")
 
 
 def test_a_call_that_hangs_is_a_timeout_and_no_silent_link(board, ssh):
     board.configure("iree_interpreter", via=ssh, launcher_timeout=3)
-    session_on(board).call("count_to", np.int32(2)), session_on(board).call("double", X)
-    session = session_on(board, backend_timeout=5)
-    assert_one_failure(board, session, run_for_ever(session), "timeout", "No answer within 5 s")
+    session = session_on(board)
+    result = run_for_ever(board, session, timeout=5)
+    assert_one_failure(board, session, result, "timeout", "No answer within 5 s")
 
 
 @pytest.mark.parametrize(
@@ -107,7 +121,7 @@ def test_a_device_that_dies_is_told_from_a_runtime_that_crashes(board, ssh, vict
     def kill():
         board.processes()[victim].send_signal(signal.SIGSEGV if victim else signal.SIGKILL)
 
-    assert_one_failure(board, session, run_for_ever(session, kill), stage, words)
+    assert_one_failure(board, session, run_for_ever(board, session, kill), stage, words)
 
 
 def test_a_lost_link_is_no_expected_failure(board, run_body):
