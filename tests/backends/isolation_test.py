@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from lockstep import tf_test_utils
+from lockstep.backends.wire import Channel
 
 
 class Double(tf.Module):
@@ -53,11 +54,26 @@ def test_a_segfault_fails_one_test(run_case):
     assert "1 call compared, 1 agreed, 1 failed" in report.summary
 
 
-@pytest.mark.slow
-def test_a_hang_fails_one_test(run_case):
-    report = run_case(bad_then_good(), "hangs", backend_timeout=15)
+def test_a_hang_fails_one_test(run_case, tmp_path, monkeypatch):
+    marker, receive = tmp_path / "pid", Channel.receive
+    monkeypatch.setenv("HANG_MARKER", str(marker))
+
+    def receive_until_it_hangs(channel):
+        """The time is up once the backend hangs, however slow the steps before that are."""
+        wait_for(lambda: channel.is_readable(0.05) or hangs(channel))
+        return receive(channel)
+
+    def hangs(channel):
+        if is_hung := marker.exists() and threading.current_thread().name == "lockstep":
+            marker.unlink()
+            channel.deadline = 0
+        return is_hung
+
+    monkeypatch.setattr(Channel, "receive", receive_until_it_hangs)
+    # Another setting gives another worker, which sees the variable.
+    report = run_case(bad_then_good(), "hangs", backend_timeout=500, cache_megabytes=4001)
     assert list(report.problems) == ["test_1"]
-    assert "timeout: No answer within 15 s while running" in report.text
+    assert "timeout: No answer within 500 s while running" in report.text
     assert "planted.py" in report.text
 
 

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import threading
-import time
 
 import numpy as np
 import pytest
@@ -57,28 +55,25 @@ def test_a_crash_of_the_reference_is_one_failed_call(run_body, cli):
 
 def test_a_hang_of_the_reference_is_one_failed_call():
     lockstep.compare_backends(Net().fine, X)
-    session = lockstep.Session(Net(), ["tf"], backend_timeout=3)
+    session = lockstep.Session(Net(), ["tf"], backend_timeout=0.5)
     assert session.call("hangs", X).failed == {"tf": "timeout"}
     assert lockstep.compare_backends(Net().fine, X).agrees
 
 
-@pytest.mark.parametrize("how, stage", [(signal.SIGSEGV, "crash"), (signal.SIGSTOP, "timeout")])
+@pytest.mark.parametrize("how, stage", [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "timeout")])
 @pytest.mark.parametrize("backend", ["iree_interpreter", "tf_xla"])
-def test_a_crash_or_a_hang_while_lowering_fails_that_backend(how, stage, backend):
-    lockstep.compare_backends(Net().fine, X, backends=[backend])
-    pid = worker._process._process.pid
-    os.kill(
-        pid, signal.SIGSTOP
-    )  # So that it is still busy with the lowering when the signal comes.
+def test_a_crash_or_a_hang_while_lowering_fails_that_backend(how, stage, backend, monkeypatch):
+    exchange, signals = worker._exchange, [how]
 
-    def strike():
-        while not worker.busy:
-            time.sleep(0.01)
-        os.kill(pid, how)
-        os.kill(pid, signal.SIGCONT if how != signal.SIGSTOP else how)
+    def strike_first_lowering(request, arrays, timeout, doing):
+        """The worker gets its signal before the request, so it can never answer."""
+        if doing.startswith("lowering") and signals:
+            os.kill(worker._process._process.pid, signals.pop())
+            timeout = 0.01 if stage == "timeout" else timeout
+        return exchange(request, arrays, timeout, doing)
 
-    threading.Thread(target=strike).start()
-    session = lockstep.Session(Net(), [backend], backend_timeout=5)
+    monkeypatch.setattr(worker, "_exchange", strike_first_lowering)
+    session = lockstep.Session(Net(), [backend])
     result = session.call("fine", X)
     assert result.failed == {backend: stage} and "while lowering" in str(result)
     assert result.outputs["tf"].tolist() == [2, 3]

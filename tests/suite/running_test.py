@@ -11,6 +11,23 @@ NUMBERED = "".join(
     for n in range(5)
 )
 
+# `lockstep`, where a job's time is up once its backend hangs, however slow the steps before are.
+HURRIED = """
+import dataclasses, os, sys, time
+from lockstep.cli.main import main
+from lockstep.suite.launching import Launcher
+
+def wait(self, job, processes, real=Launcher._wait):
+    if "hang" in job.backends:
+        while not os.path.exists(os.environ["HANG_MARKER"]) and processes[0].child.poll() is None:
+            time.sleep(0.05)
+        job = dataclasses.replace(job, timeout=0)
+    real(self, job, processes)
+
+Launcher._wait = wait
+sys.exit(main())
+"""
+
 
 @pytest.fixture(scope="module")
 def suite(new_project):
@@ -29,7 +46,6 @@ def suite(new_project):
         additional_backends = ["scale"]
         [tests."hang_test.py"]
         additional_backends = ["hang"]
-        timeout = 12
         [tests."split_test.py"]
         additional_backends = ["scale"]
         args = { scale = ["--iree_weights=constant"] }
@@ -114,7 +130,9 @@ def suite(new_project):
         """,
     )
     (project.folder / "test_functions.py").write_text("def test_it(): assert False")
-    project.status = project.run("--junit_xml=junit.xml")
+    (project.folder / "hurried.py").write_text(HURRIED)
+    project.environment["HANG_MARKER"] = str(project.folder.with_name("hangs"))
+    project.status = project.run("--junit_xml=junit.xml", module=("hurried", "test"))
     return project
 
 

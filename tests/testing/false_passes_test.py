@@ -77,7 +77,8 @@ def in_a_loop(function, start):
 
     async def main():
         kept = start(work)
-        await asyncio.sleep(0.01)
+        for _ in range(20):  # Enough turns of the loop for any of the tasks to end.
+            await asyncio.sleep(0)
         return kept
 
     asyncio.run(main())

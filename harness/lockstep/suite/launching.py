@@ -28,6 +28,9 @@ _PRIVATE_NETWORK = "lockstep.suite.private_network"
 # load IREE for themselves, since it may be rebuilt during --watch.
 PRELOAD_FOR_WORKERS = "lockstep.backends.worker", "lockstep.backends.iree", "ml_dtypes"
 _TARGET = "lockstep.testing.job:main"
+_ANSWER_SECONDS = 10
+"""How long a job that has timed out gets to say which backend hangs, so that only it is blamed."""
+
 # Each job is sharded, filtered and reported here. absl must not do it a second time.
 _BAZELS = (
     "TEST_TOTAL_SHARDS TEST_SHARD_INDEX TEST_SHARD_STATUS_FILE TESTBRIDGE_TEST_ONLY "
@@ -71,6 +74,12 @@ class _Process:
             self.child = forkserver.Child(own, _TARGET, arguments, env, log.fileno(), lent)
         if not self.child.pid:
             raise forkserver.ServerLost
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether it has said which backends it waits for, or never will."""
+        said = self._journal.exists() and '\n{"busy": ' in self._journal.read_text()
+        return said or self.child.poll() is not None
 
     def new_lines(self) -> list[str]:
         with self._log.open("rb") as file:
@@ -162,7 +171,9 @@ class Launcher:
                 for process in running:
                     process.ending.timed_out = True
                     process.child.send_signal(TIMEOUT_SIGNAL)
-                time.sleep(0.5)
+                deadline = time.monotonic() + _ANSWER_SECONDS
+                while time.monotonic() < deadline and not all(p.has_answered for p in running):
+                    time.sleep(0.05)
                 break
             select.select([process.child for process in running], [], [], 0.2)
         for process in processes:
