@@ -1,5 +1,5 @@
 """`lockstep bench` and `lockstep gate`. No test here depends on how fast the machine is: where a
-time matters, a planted backend sleeps for far longer than any noise."""
+time matters, a planted backend moves its worker's clock forward by far more than any noise."""
 
 import importlib.metadata
 import json
@@ -13,6 +13,9 @@ PLUGIN = """
 import time
 from lockstep.backends import Executable, Stage, StageError
 from lockstep.backends.iree import Interpreter
+
+skipped, real_clock = 0, time.perf_counter
+time.perf_counter = lambda: skipped + real_clock() / 1e6
 
 class Planted(Interpreter):
     defaults = {**Interpreter.defaults, "fault": ""}
@@ -30,17 +33,21 @@ class Wrapped(Executable):
         (value,) = (v.copy() for v in self.honest.run(inputs))
         wrong = {"wrong": value.size, "nearly": 1, "tires": self.count}.get(self.fault, 0)
         value.reshape(-1)[:wrong] = value.reshape(-1)[:wrong] == 0
+        if value.dtype == "float32" and self.fault in ("off", "far_off"):
+            value *= 1.001 if self.fault == "off" else 1.5
         return [value]
 
     def prepare(self, inputs):
         def run():
+            global skipped
             self.count += 1
             assert self.fault != "raises"
             erratic = 3 if self.count % 8 < 4 else 60
-            time.sleep({"slow": 80, "erratic": erratic}.get(self.fault, 15) / 1000)
+            skipped += {"slow": 80, "erratic": erratic}.get(self.fault, 15) / 1000
         return run
 """
 FAULTS = "steady", "slow", "erratic", "wrong", "nearly", "tires", "raises", "refuses"
+FAULTS += "off", "far_off"
 
 
 @pytest.fixture
@@ -93,6 +100,17 @@ def test_a_wrong_baseline_does_not_excuse_a_worse_candidate(gate):
 def test_a_candidate_that_breaks_while_it_is_timed(gate):
     assert gate("steady", "tires")[:3] == (1, {"mismatch"}, "not timed")
     assert gate("steady", "raises")[:3] == (1, {"run"}, "not timed")
+
+
+def test_a_larger_error_in_the_same_values_is_a_new_failure(gate):
+    assert gate("off", "far_off")[:2] == (1, {"mismatch"})
+
+
+def test_an_old_failure_says_that_the_baseline_has_it(cli, planted):
+    sides = "--baseline=refuses", "--candidate=refuses"
+    cells = json.loads(cli("gate", *sides, "--ops=tile", "--json")[1])["cells"]
+    said = {(c["message"], c["error"]) for c in cells if c["backend"] == "candidate"}
+    assert said == {("The baseline fails too (compile), so this failure is not new.", "not today")}
 
 
 def test_another_python_brings_its_own_compiler(cli, planted, tmp_path):
@@ -151,7 +169,7 @@ def test_bench_times_only_right_results(cli, planted, tmp_path):
     assert rows["tile", "wrong"]["status"] == "mismatch"
     assert "median_seconds" not in rows["tile", "wrong"]
     low, high = rows["tile", "slow"]["interval_seconds"]
-    assert 0.08 <= low <= rows["tile", "slow"]["median_seconds"] <= high
+    assert 0.0799 <= low <= rows["tile", "slow"]["median_seconds"] <= high
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,16 @@ from lockstep.bench.timing import CannotTime, Timer, Workload, problem, refuse_e
 from lockstep.compare.verdict import Finding
 from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.engine.comparison import Comparison
+from lockstep.engine.messages import one_line
 from lockstep.engine.session import Session
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 from lockstep.record.results import Cell, Results, Status
 
 NOT_TIMED = "not timed"
+
+_LARGER_ERROR = 2
+"""Where both sides are wrong, an error that is this many times the baseline's is a new failure."""
 
 _FIRST_LOOK = 32
 """Pairs before an attempt may end early. It looks again each time their number has doubled."""
@@ -91,7 +95,9 @@ class Gate:
                 status, facts = Status.UNDECIDED, {"message": comparison.message(), "error": reason}
                 why = why or f"The {side}'s result could not be judged."
             elif stage:
-                facts.update(message=_why_expected(comparison, side), error=message)
+                is_wrong = side in comparison.verdicts
+                facts["error"] = one_line(comparison, side) if is_wrong else first_line(message)
+                facts["message"] = _why_expected(comparison, side) + f"\n\n{message}" * is_wrong
             self._set(case, side, status, compared=int(side in comparison.verdicts), **facts)
             why = why or (f"The {side} fails it: {stage}." if stage else "")
             if side == CANDIDATE and status is Status.PASSED:
@@ -183,12 +189,19 @@ def _is_worse(comparison: Comparison) -> bool:
     before, after = comparison.stage(BASELINE), comparison.stage(CANDIDATE)
     if before is after is Stage.MISMATCH:
         pairs = zip(*(comparison.verdicts[s].findings for s in (BASELINE, CANDIDATE)), strict=True)
-        return any(_wrong_values(new) > _wrong_values(old) for old, new in pairs)
+        return any(_is_further_off(new, old) for old, new in pairs)
     # A clean refusal is no worse than another, or than a crash or a hang.
     refusals = Stage.IMPORT, Stage.COMPILE
     if before in (*refusals, Stage.CRASH, Stage.TIMEOUT) and after in refusals:
         return False
     return after not in (None, before)
+
+
+def _is_further_off(new: Finding, old: Finding) -> bool:
+    if _wrong_values(new) > _wrong_values(old):
+        return True
+    is_larger = new.max_abs > _LARGER_ERROR * old.max_abs or new.misplaced > old.misplaced
+    return new.fails and not old.problem and is_larger
 
 
 def _wrong_values(finding: Finding) -> float:
