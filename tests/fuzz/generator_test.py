@@ -161,3 +161,8 @@ def test_a_changed_model_keeps_its_own_ops_though_they_are_new_and_others_failed
     experience = Experience.from_corpus("iree_interpreter")
     changed = [mutation.mutate(Builder(Random(seed), experience), steps) for seed in range(20)]
     assert sum("tf.raw_ops." in program.source for program in changed) >= 16
+
+
+def test_no_first_program_is_empty_though_every_op_is_a_risk():
+    builders = (Builder(Random(seed), Experience()) for seed in range(12))
+    assert all(generator.generate(builder, index=0).outputs for builder in builders)

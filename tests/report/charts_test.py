@@ -98,3 +98,26 @@ def test_the_error_is_drawn_along_the_network(open_report, save):
     assert page.locator("#layer-chart .wrong").count() == 1 and heights[-1] == max(heights)
     assert "<b>bad</b> (ADD)" in page.inner_text(".layer-at-fault")
     assert "2 tensors could not be matched" in page.inner_text("#layers")
+
+
+def test_a_layer_that_spoils_anothers_range_is_low_named_and_found(open_report, save):
+    def layer(name, own, effect, *causes):
+        figures = {"snr_db": 0.0, "local_snr_db": own, "effect_db": effect}
+        return {"name": name, "op": "ADD", "source": None, "causes": causes, **figures}
+
+    cause = "a range wasted on outliers: the converter gives the same one to scaled"
+    layers = [layer("fine", 39, 40), layer("scaled", 0, 1.6), layer("masked", 55, 200, cause)]
+    facts = {"layers": layers, "at_fault_places": [1, 2], "unmatched": 0, "layer_remarks": []}
+    fields = {"layers": facts, "error": "SNR -3.2 dB", "compared": 20, "bundle": "failures/f-1"}
+    cells = [Cell("m", "f", "b", Status.FAILED, **fields), Cell("m", "g", "b", Status.PASSED)]
+    page = open_report(save("results.json", cells), width=390)
+    page.fill("#search", "masked")
+    (found,) = page.locator(".cell").all()
+    found.click()
+    page.wait_for_selector("#layer-chart[viewBox^='0 0 3']")
+    fine, *wrong = (float(n.get_attribute("cy")) for n in page.locator("#layer-chart circle").all())
+    assert fine < wrong[0] == wrong[1]
+    names = page.locator("#layer-chart .name")
+    assert names.all_text_contents() == ["2. scaled: 1.6 dB", "3. masked: 1.6 dB"]
+    assert names.first.bounding_box()["height"] >= 12
+    assert "Error, in the one call that the bundle holds" in page.inner_text("#detail")

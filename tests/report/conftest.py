@@ -5,6 +5,9 @@ import pytest
 
 from lockstep.record.results import Results
 
+# A page from a loopback address counts as secure, and one from this name for it does not.
+_FLAGS = ["--host-resolver-rules=MAP ci.test 127.0.0.1, MAP * ~NOTFOUND", "--no-proxy-server"]
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -14,7 +17,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=path)
+        chromium = playwright.chromium.launch(executable_path=path, args=_FLAGS)
         yield chromium
         chromium.close()
 

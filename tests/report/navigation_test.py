@@ -1,5 +1,9 @@
 """Links, history, filters, layout and the keyboard."""
 
+import functools
+import http.server
+import threading
+
 import pytest
 
 from lockstep.record.results import Cell, Status
@@ -138,3 +142,29 @@ def test_the_focus_survives_a_filter_that_redraws_or_hides_the_cell(results, ope
     page.click("#clear")
     page.keyboard.press("Escape")
     assert is_focused_and_in_sight(page.locator("#search"))
+
+
+@pytest.fixture
+def plain_http(tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://ci.test:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("scheme", ["file", "http"])
+def test_copying_works_from_a_file_and_on_plain_http(save, open_report, plain_http, scheme):
+    command = f"lockstep test {scheme}_test.py"
+    page = open_report(save("r.json", [Cell("f", "t", "b", Status.FAILED, rerun=command)]))
+    if scheme == "http":
+        page.goto(f"{plain_http}/report.html")
+        assert page.evaluate("navigator.clipboard === undefined")
+    page.click(".cell")
+    for name, expected in (("Copy: Run the test again", command), ("Copy link", page.url)):
+        (button := page.get_by_role("button", name=name)).click()
+        button.get_by_text("Copied").wait_for()
+        page.fill("#search", "")
+        page.press("#search", "Control+V")
+        assert page.input_value("#search") == expected and page.url.startswith(scheme)
+        page.fill("#search", "")

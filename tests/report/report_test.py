@@ -7,6 +7,9 @@ from lockstep.record.results import Cell, Status
 
 HOSTILE = "</script><script>alert(1)</script><img src=x onerror=alert(1)> | {data} \x1b[0m \udc80"
 
+DRAWN_AT_REAL_WIDTH = """() => [...document.querySelectorAll(".plot svg")]
+    .every((plot) => Math.abs(plot.viewBox.baseVal.width - plot.clientWidth) < 1)"""
+
 
 def rows(page):
     return page.locator("#grid tr.test th").all_text_contents()
@@ -117,6 +120,17 @@ def test_what_changed_since_a_baseline(save, open_report, cli):
     assert (rows(page), page.input_value("#search")) == (["fixed"], "")
 
 
+def test_an_undecided_result_is_no_pass_and_says_why(save, open_report):
+    why = "The referee ran out of time. Raise --referee_timeout."
+    cells = [Cell("f", "a", "b", Status.PASSED), Cell("f", "z", "b", Status.UNDECIDED, error=why)]
+    page = open_report(save("r.json", cells))
+    assert page.inner_text("h1.bad") == "Lockstep: 1 undecided, 1 passed"
+    assert rows(page) == ["z", "a"]
+    page.click(".cell.undecided")
+    assert page.inner_text("#error") == why
+    assert page.inner_text("#facts") == "f · b · undecided", "No time was recorded."
+
+
 def test_a_killed_run_says_so_in_its_title(save, open_report, cli):
     results = save("r.json", [Cell("f", "t", "b", Status.PASSED)], complete=False)
     page = open_report(results, "--baseline", results)
@@ -189,6 +203,7 @@ def test_the_gate_shows_a_huge_ratio_on_its_axis(save, open_report, tmp_path, wi
     junit, markdown = tmp_path / "junit.xml", tmp_path / "summary.md"
     files = "--junit_xml", junit, "--markdown", markdown
     page = open_report(save("gate.json", [], gate=gate), *files, width=width)
+    page.wait_for_function(DRAWN_AT_REAL_WIDTH)
     times = "\N{MULTIPLICATION SIGN}"
     assert page.locator("#gate-plot g > title").all_text_contents() == [
         f"matmul: 1,654{times}, slower",
@@ -206,3 +221,8 @@ def test_the_gate_shows_a_huge_ratio_on_its_axis(save, open_report, tmp_path, wi
     assert page.locator("#gate .banner").all_text_contents() == ["Warning: Same compiler."]
     assert "Warning.cc changed" in page.inner_text("#gate")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.wait_for_selector(f"#gate .table{'.wraps' if width == 390 else ':not(.wraps)'}")
+    verdict = page.get_by_role("cell", name="SLOWER").bounding_box()
+    assert verdict["x"] + verdict["width"] <= width
+    interval, dot = (page.locator(f"#gate-plot {k}").last for k in (".interval", "circle"))
+    assert interval.bounding_box()["height"] > 1.5 * dot.bounding_box()["height"]

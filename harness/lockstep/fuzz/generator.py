@@ -236,9 +236,19 @@ class Builder(Draft):
         if trial := self.attempt(text, [name], features_of(name, [value.dtype], [value.shape])):
             self.add(trial)
 
+    def grow_anyway(self, size: int) -> None:
+        """As `grow`. If steering turns down every op as too risky, it takes more risk."""
+        for _ in range(10):
+            self.grow(size)
+            if self.size:
+                return
+            self._risk_left += 0.5
+
 
 def generate(builder: Builder, index: int) -> Program:
     """A campaign's first programs are small, while it learns what the backend refuses."""
     most = min(MAX_OPS, 10 + index)
-    builder.grow(max(MIN_OPS, round(builder.random.triangular(MIN_OPS - 1, most, 0.7 * most))))
+    builder.grow_anyway(
+        max(MIN_OPS, round(builder.random.triangular(MIN_OPS - 1, most, 0.7 * most)))
+    )
     return builder.program()

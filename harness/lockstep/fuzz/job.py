@@ -179,6 +179,9 @@ class _Run:
         backend, answer = self._task["backend"], self.answer
         ops = [op for statement in program.statements for op in statement.ops]
         answer["ops"] = len(ops)
+        if not program.outputs:
+            answer["why"] = "It has no output."
+            return
         try:
             with self._timing("tracing"):
                 call = program.trace()

@@ -1,5 +1,6 @@
 """What a campaign shows: its JSON, its table, and the results that the report page lists."""
 
+from collections import Counter
 from typing import Any
 
 from lockstep import console
@@ -72,14 +73,17 @@ def headline(campaign: Campaign) -> str:
 
 
 def backend_table(campaign: Campaign) -> list[list[str]]:
-    return [["backend", "programs", *RESULTS]] + [
-        [name, str(stream.done), *(str(stream.counts[result]) for result in RESULTS)]
-        for name, stream in campaign.streams.items()
-    ]
+    """Several programs may show one finding, and a refused program may show one too."""
+    found = Counter((f.backend, campaign.is_new(f)) for f in campaign.findings.values())
+    rows = [["backend", "programs", *RESULTS, "new findings", "known findings"]]
+    for name, stream in campaign.streams.items():
+        counts = stream.done, *(stream.counts[result] for result in RESULTS)
+        rows.append([name, *map(str, (*counts, found[name, True], found[name, False]))])
+    return rows
 
 
 def ops_text(finding: Finding) -> str:
-    return ", ".join(finding.ops[:6]) + ", ..." * (len(finding.ops) > 6) or "no slice fails"
+    return ", ".join(finding.ops[:6]) + ", ..." * (len(finding.ops) > 6) or "the whole program"
 
 
 def lines(campaign: Campaign) -> list[str]:
@@ -118,7 +122,8 @@ def write_page(campaign: Campaign, command: str, complete: bool) -> None:
     """A finding is a failed cell if it is new, and an expected failure if it is known."""
     results = Results(command, complete=complete)
     results.backends = {name: stream.version for name, stream in campaign.streams.items()}
-    results.campaign = {"headline": headline(campaign), "table": backend_table(campaign)}
+    table, kinds = backend_table(campaign), [*KINDS, UNDECIDED]
+    results.campaign = {"headline": headline(campaign), "table": table, "kinds": kinds}
     for finding in campaign.listed():
         is_new, cell = campaign.is_new(finding), {"stage": finding.stage, **finding.cell}
         about = [f"Seen in {plural(n, 'program')} on {name}." for name, n in finding.seen.items()]
@@ -128,10 +133,9 @@ def write_page(campaign: Campaign, command: str, complete: bool) -> None:
         about += [] if is_new else [f"Known: {finding.known_as or 'the baseline has it.'}"]
         cell["message"] = f"{' '.join(about)}\n\n{cell.get('message', '')}".strip()
         cell["bundle"] = finding.bundle and str(campaign.folder.absolute() / finding.bundle)
-        group = f"{KINDS.index(finding.kind) + 1}. {finding.kind}"
         title = f"{ops_text(finding)} ({finding.name.rpartition('-')[2]})"
         status = Status.FAILED if is_new else Status.EXPECTED
-        results.add([Cell(group, title, finding.backend, status, **cell)])
+        results.add([Cell(finding.kind, title, finding.backend, status, **cell)])
     for entry in campaign.undecided:
         title, message = f"program {entry['program']}", f"{entry['reason']}\n\n{entry['source']}"
         results.add([Cell(UNDECIDED, title, entry["backend"], Status.UNDECIDED, message=message)])

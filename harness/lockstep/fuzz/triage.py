@@ -152,7 +152,9 @@ class Triage:
         elif backend in BUILT_IN and spec.family.startswith("iree_"):
             compiler = "iree"
         key = findings.key_of(compiler, signature, ops, trait)
-        return Finding(key, backend, str(signature.stage), self.index, ops)
+        # This is all that the page has of a finding for whose bundle there is no room.
+        cell = {"error": messages.one_line(failed, backend), "message": self.program.source}
+        return Finding(key, backend, str(signature.stage), self.index, ops, cell=cell)
 
     def _write(self, finding: Finding, failed: Comparison, location: Location) -> None:
         """Fills in the finding's details, and writes its bundle."""
@@ -161,6 +163,8 @@ class Triage:
         reduced = location.probe.comparison if location.probe else failed
         facts = explanation.summarise(location)
         finding.ops = [op["type"] for op in facts["ops"]] or finding.ops
+        # The lines are those of the whole program, and the page shows the reduced one.
+        facts["ops"] = [{**op, "source": None, "code": None} for op in facts["ops"]]
         own, plain = (s.backends[backend].options for s in (reduced.session, self.plain))
         finding.options = {key: value for key, value in own.items() if plain.get(key) != value}
         finding.error = messages.one_line(reduced, backend)

@@ -205,7 +205,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
 
     Each of `backends` gets a cell even if the test did not use it.
     """
-    outcome, message = Status(report["outcome"]), _shorten(report["message"])
+    outcome, message = Status(report["outcome"]), shorten(report["message"])
     counts: dict[str, Counter[str]] = {}
     failures: dict[str, dict[str, Any]] = {}
     expected: dict[str, dict[str, Any]] = {}
@@ -283,7 +283,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     return cells
 
 
-def _shorten(message: str) -> str:
+def shorten(message: str) -> str:
     if len(message) <= MAX_MESSAGE_CHARACTERS:
         return message
     half = MAX_MESSAGE_CHARACTERS // 2

@@ -1,6 +1,7 @@
 """The report: one HTML file that holds its data, style and script, and fetches nothing."""
 
 import base64
+import contextlib
 import hashlib
 import importlib.resources
 import json
@@ -10,10 +11,12 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from lockstep.errors import UsageError
 from lockstep.record import manifest
-from lockstep.record.results import RED, Cell, Results, Status, checkout_root
+from lockstep.record.results import RED, Cell, Results, Status, checkout_root, shorten
 from lockstep.report.changes import Changes
 from lockstep.report.tables import gate_table
+from lockstep.textfile import read_text
 
 _SCRIPTS = ("dom.js", "charts.js", "layers.js", "failure.js", "gate.js", "grid.js", "page.js")
 
@@ -33,6 +36,7 @@ class _Paths:
 
     def __init__(self, results: Results, source: Path) -> None:
         self._source, self._has_directory = source.resolve(), bool(results.directory)
+        self._is_campaign = bool(results.campaign)
         self._run_directory = Path(results.directory or Path.cwd())
         self._run_checkout = Path(results.checkout or self._run_directory)
         # The folder to run commands in, from the top of the checkout. Empty if it is not known.
@@ -58,7 +62,8 @@ class _Paths:
         if found != original:
             if found.is_relative_to(self._local_checkout) or not os.path.isdir(original):
                 return found, os.path.relpath(found, self._local_directory)
-        return found, self._relative(original)
+        # A campaign's page is in its folder, so its reader has the bundles where they are.
+        return found, self._relative(original) or (str(found) if self._is_campaign else None)
 
     def command(self, recorded: str) -> tuple[str, dict[str, str]]:
         """Returns the command, and the path that each placeholder in it stands for."""
@@ -92,6 +97,21 @@ def _endings(path: Path) -> list[Path]:
     return [Path(*path.parts[start:]) for start in range(1, len(path.parts))]
 
 
+def _case_in(bundle: Path, backend: str) -> dict[str, Any]:
+    """The reduced case that is in a bundle, or else a fuzzed program as it was generated."""
+    folder = bundle / "reduced"
+    with contextlib.suppress(UsageError):
+        if read_text(folder / "report.md").startswith(f"# {backend}:"):
+            scripts = [
+                name for name in ("reproduce.sh", "reproduce.py") if (folder / name).exists()
+            ]
+            code = shorten(read_text(folder / "reduced_test.py"))
+            return {"reduced": {"code": code, "scripts": scripts}}
+    with contextlib.suppress(UsageError):
+        return {"program": shorten(read_text(bundle / "program.py"))}
+    return {}
+
+
 def _cell(cell: Cell, paths: _Paths) -> dict[str, Any]:
     data = cell.to_json()
     if data.pop("rerun", "") and cell.status in RED:
@@ -107,6 +127,7 @@ def _cell(cell: Cell, paths: _Paths) -> dict[str, Any]:
         spellings = rf"{re.escape(cell.bundle)}|(?<![^\s'])[^\s']*failures/{re.escape(found.name)}"
         message = shown.join(re.split(spellings, cell.message))
         data.update(bundle=shown, location=location, message=message)
+        data.update(_case_in(found, cell.backend))
         if answers := manifest.read_bisections(found, cell.backend).values():
             data["bisected"] = "\n\n".join("\n".join(answer["text"]) for answer in answers)
     return data

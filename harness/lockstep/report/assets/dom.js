@@ -22,23 +22,47 @@ const number = (count) => count.toLocaleString("en");
 const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (counts) => counts.reduce((total, count) => total + count, 0);
 
-// A table that is wider than its place scrolls by itself, so that the page never does.
-function table(header, rows) {
-  const row = (tag, items) => el("tr", {}, items.map((item) => el(tag, {}, item)));
-  return el("div", { class: "scrolls" },
-    el("table", {}, header && row("th", header), rows.map((items) => row("td", items))));
+// Calls `fit` with the node's width once the node is on the page, and whenever that width changes.
+function onWidth(node, fit) {
+  let known = 0;
+  new ResizeObserver(() => requestAnimationFrame(() => {
+    if (node.clientWidth && node.clientWidth !== known) fit(known = node.clientWidth);
+  })).observe(node);
+  return node;
 }
 
+// A plot is drawn at its real width, so that its text has the same size on every screen.
+function plot(draw) {
+  const node = el("div", { class: "plot" }, draw(760));
+  return onWidth(node, (width) => node.replaceChildren(draw(width)));
+}
+
+// In a table that is wider than its place, each row wraps, and each value gets its column's name.
+function table(header, rows) {
+  const row = (tag, items) =>
+    el("tr", {}, items.map((item, column) => el(tag, header ? { "data-column": header[column] } : {}, item)));
+  const node = el("div", { class: "table" },
+    el("table", {}, header && row("th", header), rows.map((items) => row("td", items))));
+  return onWidth(node, (width) => {
+    node.classList.remove("wraps");
+    node.classList.toggle("wraps", node.scrollWidth > width);
+  });
+}
+
+const isCampaign = Boolean(data.campaign.table);
+
 const STATUSES = {
-  failed: "failed",
+  failed: isCampaign ? "new" : "failed",
+  undecided: "undecided",
   incomplete: "incomplete",
   passed: "passed",
-  expected: "expected to fail",
+  expected: isCampaign ? "known" : "expected to fail",
   skipped: "skipped",
 };
 const CHANGES = {
   newly_failing: "newly failing",
   failing_not_in_baseline: "failing, not run in the baseline",
+  newly_undecided: "newly undecided",
   newly_passing: "newly passing",
 };
 

@@ -46,8 +46,14 @@ function commandRows(cell) {
     const path = typedFolder ? `${typedFolder.replace(/\/+$/, "")}/${name}` : cell.bundle;
     const rest = `${shellPath(path)} --target_backends=${shellWord(cell.backend)}`;
     const isFile = cell.layers || cell.location?.layers || cell.backend === "candidate";
-    if (!cell.location?.ops?.length && !cell.layers) commands.push(["Find the op", `lockstep locate ${rest}`]);
-    if (!isFile) commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
+    const run = (file) => `${file.endsWith(".sh") ? "sh" : "python"} ${shellPath(`${path}/reduced/${file}`)}`;
+    if (cell.reduced) {
+      commands.push(["Run the reduced case", run("reduced_test.py")],
+        ...cell.reduced.scripts.map((file) => ["Run it without Lockstep", run(file)]));
+    } else if (!cell.program) {
+      if (!cell.location?.ops?.length && !cell.layers) commands.push(["Find the op", `lockstep locate ${rest}`]);
+      if (!isFile) commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
+    }
     if (!cell.bisected && /^(iree_|tflite)/.test(cell.backend)) {
       commands.push(["Find the first bad release", `lockstep bisect ${rest} --releases`]);
     }
@@ -71,7 +77,7 @@ function folderField(cell, redraw) {
     redraw();
   };
   const value = typedFolder || folder;
-  return el("label", { class: "folder muted" }, "The run's failures folder must be at",
+  return el("label", { class: "folder muted" }, `The run's ${isCampaign ? "findings" : "failures"} folder must be at`,
     el("input", { id: "failures-folder", value, placeholder: folder, spellcheck: false, oninput }));
 }
 
@@ -91,7 +97,11 @@ function detailOf(cell, close) {
   const { picture, location: found, signature } = cell;
   const layers = [cell.layers, found].find((facts) => facts?.layers);
   const facts = [cell.file, cell.backend, resultOf(cell), CHANGES[cell.change],
-    `${plural(cell.compared ?? 0, "call")} compared`, `${(cell.seconds ?? 0).toFixed(2)} s`];
+    cell.compared && `${plural(cell.compared, "call")} compared`,
+    cell.seconds && `${cell.seconds.toFixed(cell.seconds < 0.01 ? 3 : 2)} s`];
+  // The message may give a figure for all of a check's samples, where the bundle holds the worst one.
+  const ofOneCall = cell.bundle && cell.compared > 1 ? ", in the one call that the bundle holds" : "";
+  const errorTitle = cell.status === "undecided" ? "Why it could not be judged" : `Error${ofOneCall}`;
   const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
   const messageTitle = cell.status === "expected" && cell.error ? "Why it is expected to fail" : "Message";
   return [
@@ -100,12 +110,15 @@ function detailOf(cell, close) {
       button({ id: "close", onclick: close }, "Close")),
     el("p", { id: "facts", class: "muted" }, facts.filter(Boolean).join(" · ")),
     ...(cell.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
-    cell.error && section("Error", el("pre", { id: "error" }, cell.error)),
+    cell.error && section(errorTitle, el("pre", { id: "error" }, cell.error)),
     found?.backend && !found.layers && section("At fault", located(found)),
     cell.bisected && section("What brought it", el("pre", { id: "bisected" }, cell.bisected)),
     layers && section("Error along the network", layerFindings(layers)),
     (cell.bundle || cell.rerun) && commandSection(cell),
-    picture && section(`Errors in ${picture.output} ${picture.type}`,
+    cell.reduced && section("The reduced case", el("pre", { id: "reduced" }, cell.reduced.code),
+      el("p", { class: "muted" }, "A bug report is beside it, in reduced/report.md.")),
+    cell.program && section("The whole program, which could not be reduced", el("pre", { id: "program" }, cell.program)),
+    picture && section(`Errors in ${picture.output} ${picture.type}${ofOneCall}`,
       el("div", { class: "charts" }, histogram(picture), heatMap(picture))),
     cell.message && section(messageTitle, el("pre", { id: "message" }, cell.message)),
     cell.sharpness && section("Smallest relative fault that would have been caught", el("pre", { id: "sharpness" },

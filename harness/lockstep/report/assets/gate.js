@@ -28,9 +28,9 @@ function gateAxis(ratios, left, right) {
 function gatePlot(gate, width) {
   const timed = gate.benchmarks.filter((row) => row.ratio), limit = 1 + gate.threshold;
   // On a narrow page each name goes above its row, and not beside it.
-  const beside = width > 560, step = beside ? 20 : 32, bottom = 22 + timed.length * step;
+  const beside = width > 560, step = beside ? 24 : 38, bottom = 24 + timed.length * step;
   const longestName = Math.max(...timed.map((row) => row.op.length));
-  const left = beside ? Math.min(24 + 7 * longestName, width / 2) : 24;
+  const left = beside ? Math.min(24 + 7 * longestName, width / 2) : 30;
   const ratios = timed.flatMap((row) => [row.ratio, ...row.interval, ...row.attempts]);
   const { x, ticks } = gateAxis([limit, 1 / limit, ...ratios], left, width - 36);
   const rule = (ratio, stroke, dash = "") =>
@@ -41,10 +41,11 @@ function gatePlot(gate, width) {
     const color = { ok: "var(--good)", slower: "var(--bad)" }[row.verdict] ?? "var(--warn)";
     const [x1, x2] = row.interval.map(x);
     return svg("g", {}, svg("title", {}, `${row.op}: ${change}, ${row.verdict}`),
-      beside ? label(left - 12, y + 4, "end", row.op) : label(0, y - 9, "start", `${row.op}  ${change}`),
-      svg("line", { x1, x2, y1: y, y2: y, stroke: color, "stroke-width": 2 }),
+      beside ? label(left - 12, y + 4, "end", row.op) : label(0, y - 12, "start", `${row.op}: ${change}, ${row.verdict}`),
+      // Its ends are taller than the dot, which would hide a short interval.
+      svg("path", { class: "interval", d: `M${x1},${y - 8}v16m0,-8H${x2}m0,-8v16`, stroke: color, "stroke-width": 1.5 }),
       row.attempts.map((ratio) => svg("circle", { cx: x(ratio), cy: y, r: 3, fill: "none", stroke: color })),
-      svg("circle", { cx: x(row.ratio), cy: y, r: 4, fill: color }));
+      svg("circle", { cx: x(row.ratio), cy: y, r: 3, fill: color }));
   });
   const description = { role: "img", "aria-label": "Change in time for each benchmark" };
   return svg("svg", { id: "gate-plot", viewBox: `0 0 ${width} ${bottom + 18}`, ...description },
@@ -56,22 +57,17 @@ function gatePlot(gate, width) {
 }
 
 function drawGate(gate) {
-  const [header, ...rows] = data.gate_table, plot = el("div", { class: "plot" });
+  const [header, ...rows] = data.gate_table;
   const isTimed = gate.benchmarks.some((row) => row.ratio);
   $("gate").hidden = false;
   fill($("gate"), {}, [
     el("h2", {}, "Gate"),
     el("p", {}, `Baseline: ${gate.baseline}. Candidate: ${gate.candidate}.`),
     (gate.warnings ?? []).map((text) => el("p", { class: "banner" }, `Warning: ${text}`)),
-    isTimed && [plot, el("p", { class: "muted" },
-      "The candidate's time against the baseline's. A dot is the median, its line is the 99% interval, ",
+    isTimed && [plot((width) => gatePlot(gate, width)), el("p", { class: "muted" },
+      "The candidate's time against the baseline's. A dot is the median, its bars end the 99% interval, ",
       "and rings are single tries. The axis is compressed far from 0%.")],
     table(header, rows),
     (gate.picked ?? []).map((line) => el("p", { class: "muted" }, line)),
   ]);
-  if (!isTimed) return;
-  // It is drawn at its real width, so that its text has the same size on every screen.
-  const draw = () => plot.replaceChildren(gatePlot(gate, plot.clientWidth || 760));
-  draw();
-  new ResizeObserver(() => requestAnimationFrame(draw)).observe(plot);
 }

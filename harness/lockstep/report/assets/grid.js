@@ -3,7 +3,9 @@ const PAGE = 500;
 // In pixels: a backend's column, and the least that is left for the tests' names.
 const COLUMN_WIDTH = 116, NAME_WIDTH = 180;
 
-const backends = [...new Set(data.cells.map((cell) => cell.backend))].sort();
+// In a campaign, a backend that has no finding has no cell.
+const backends = [...new Set([...data.cells.map((cell) => cell.backend), ...Object.keys(isCampaign ? data.backends : {})])]
+  .sort();
 const changeByKey = new Map(Object.keys(CHANGES).flatMap((kind) =>
   (data.changes?.[kind] ?? []).map((key) => [JSON.stringify(key), kind])));
 
@@ -14,18 +16,19 @@ for (const cell of data.cells) {
     rows.push({ file: cell.file, test: cell.test, cells: [] });
   }
   cell.change = changeByKey.get(JSON.stringify([cell.file, cell.test, cell.backend]));
-  cell.words = [cell.file, cell.test, cell.backend, cell.stage, cell.error, cell.message]
-    .join("\n").toLowerCase();
+  const parts = [cell.layers?.layers, cell.location?.layers, cell.location?.ops].flatMap((list) => list ?? []);
+  cell.words = [cell.file, cell.test, cell.backend, cell.stage, cell.error, cell.message, cell.warnings,
+    parts.map((part) => [part.name, part.op, part.type, part.source, part.causes])].flat(Infinity).join("\n").toLowerCase();
   rows.at(-1).cells.push(cell);
 }
+const kinds = data.campaign.kinds ?? [];
+rows.sort((a, b) => kinds.indexOf(a.file) - kinds.indexOf(b.file));
 
-const GROUPS = data.campaign.table
-  ? ["New findings", "", "Known findings"]
-  : ["Tests that failed", "Tests that are incomplete", "Other tests"];
-function groupOf(cells) {
-  if (cells.some((cell) => cell.status === "failed")) return 0;
-  return cells.some((cell) => cell.status === "incomplete") ? 1 : 2;
-}
+const GROUPS = isCampaign
+  ? ["New findings", "Programs that could not be judged", "", "Known findings"]
+  : ["Tests that failed", "Tests that could not be judged", "Tests that are incomplete", "Other tests"];
+const groupOf = (cells) => ["failed", "undecided", "incomplete", ""]
+  .findIndex((status) => !status || cells.some((cell) => cell.status === status));
 
 // The rows and columns that pass the filters, how many of the rows are drawn, and each drawn cell's button.
 let matching = [], columns = [], drawn = 0;
@@ -33,7 +36,7 @@ const buttons = new Map();
 
 function buttonFor(cell) {
   let text = cell.stage || cell.status;
-  if (cell.status === "expected" && cell.stage) text = `expected: ${cell.stage}`;
+  if (cell.status === "expected" && cell.stage) text = `${isCampaign ? "known" : "expected"}: ${cell.stage}`;
   if (cell.change) text += cell.change === "failing_not_in_baseline" ? " (no baseline)" : " (new)";
   if (cell.warnings) text += " ⚠";
   const facts = [resultOf(cell), CHANGES[cell.change], cell.warnings && "with a warning"].filter(Boolean);
@@ -82,10 +85,10 @@ function drawGrid({ search, status, backend }) {
     return { ...row, cells, group: groupOf(cells), found: cells.filter(matches).length };
   }).filter((row) => row.found).sort((a, b) => a.group - b.group);
   const found = sum(matching.map((row) => row.found));
-  $("count").textContent = `${number(found)} of ${plural(data.cells.length, "result")}, `
-    + `in ${number(matching.length)} of ${plural(rows.length, "test")}`;
+  const inRows = `${number(matching.length)} of ${plural(rows.length, isCampaign ? "row" : "test")}`;
+  $("count").textContent = isCampaign ? inRows : `${number(found)} of ${plural(data.cells.length, "result")}, in ${inRows}`;
   $("nothing").hidden = matching.length > 0 || !rows.length;
-  $("grid").tHead.replaceChildren(el("tr", {}, el("th", { scope: "col" }, "Test"),
+  $("grid").tHead.replaceChildren(el("tr", {}, el("th", { scope: "col" }, isCampaign ? "Ops" : "Test"),
     columns.map((name) => el("th", { scope: "col", style: `width: ${COLUMN_WIDTH}px` }, name))));
   $("grid").tBodies[0].replaceChildren();
   buttons.clear();

@@ -95,7 +95,8 @@ function filterButton(filters, attributes, text) {
 const countsOf = (cells) => Object.keys(STATUSES)
   .map((status) => [status, cells.filter((cell) => cell.status === status).length])
   .filter(([, count]) => count);
-const countText = ([status, count]) => `${number(count)} ${STATUSES[status]}`;
+const countText = ([status, count]) => (isCampaign && status !== "undecided"
+  ? plural(count, `${STATUSES[status]} finding`) : `${number(count)} ${STATUSES[status]}`);
 
 function card(backend) {
   const counts = countsOf(data.cells.filter((cell) => cell.backend === backend));
@@ -107,6 +108,7 @@ function card(backend) {
       const attributes = { class: "count", "aria-label": `${countText(entry)} on ${backend}` };
       return filterButton({ backend, status: entry[0] }, attributes, countText(entry));
     }),
+    !counts.length && el("span", { class: "muted" }, "no findings"),
     el("small", {}, Object.hasOwn(data.backends, backend) && data.backends[backend]));
 }
 
@@ -119,9 +121,10 @@ function drawHeader() {
   $("headline").className = isBad ? "bad" : "";
   $("units").textContent = `${plural(data.cells.length, "result")} from ${plural(rows.length, "test")} and `
     + `${plural(backends.length, "backend")}. A result is one test on one backend.`;
-  if (data.campaign.table) drawCampaign(data.campaign);
+  if (isCampaign) drawCampaign(data.campaign);
   $("about").append(data.command, data.started && " · ", el("time", {}, data.started));
   $("unfinished").hidden = data.complete;
+  if (data.earlier_results) $("unfinished").append(` The earlier results are kept in ${data.earlier_results}.`);
   $("totals").append(...backends.map(card));
   $("versions").append(table(null, [data.backends, data.versions].flatMap(Object.entries)));
   $("left-out").hidden = !data.left_out.length;
@@ -130,10 +133,15 @@ function drawHeader() {
 }
 
 function drawCampaign({ table: [header, ...programs] }) {
-  $("units").textContent = "Each row is one finding, under the ops that are left of it. "
-    + "A new one is shown as failed, and a known one as expected to fail.";
+  $("units").textContent = "A finding is one distinct failure, which several programs may show. It is named after "
+    + "the ops that are left once it is reduced.";
+  const undecided = sum(programs.map((row) => Number(row[header.indexOf("undecided")] ?? 0)));
+  const listed = data.cells.filter((cell) => cell.status === "undecided").length;
   $("campaign").hidden = false;
-  fill($("campaign"), {}, [el("h2", {}, "Programs"), table(header, programs)]);
+  fill($("campaign"), {}, [el("h2", {}, "Programs"), table(header, programs),
+    el("p", { class: "muted" }, "A program failed if it gave a wrong result, crashed or hung. ",
+      "It was refused if the backend gave an error, and that finding is listed as unsupported. ",
+      undecided > listed && `The cards and the list have only the first ${listed} undecided programs.`)]);
 }
 
 function drawChanges(changes) {
