@@ -1,5 +1,6 @@
 """Inputs that can show a fault."""
 
+import functools
 import re
 
 import numpy as np
@@ -122,3 +123,83 @@ def test_each_column_covers_its_own_table():
     assert re.search("-1 to 1; in column 0, 0 to 69, .*; in column 1, 0 to 9, ", text)
     text = str(lockstep.check_model(module, backends=["tf_xla"], range=(0, 9)))
     assert "column 0 of x leaves most" in text and "column 1 of x leaves" not in text
+
+
+def checked(function, *specs, **options):
+    module = tf.Module()
+    module.f = tf.function(function, specs, autograph=False)
+    return lockstep.check_model(module, **{"backends": ["tf_again"], "seed": 0, **options})
+
+
+def converted(path, function, *specs):
+    traced = tf.function(function, specs, autograph=False)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [traced.get_concrete_function()], traced
+    )
+    path.write_bytes(converter.convert())
+    return {"candidate": path, "backends": None}
+
+
+ROW = tf.TensorSpec([1, 6], name="x")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, k: tf.nn.relu(x - 3) * k, lambda x, k: tf.reduce_sum(tf.math.log(x - 1)) * k],
+    ids=["constant", "NaN"],
+)
+def test_other_ranges_are_tried_until_an_output_changes(tmp_path, function):
+    wrong = converted(tmp_path / "m.tflite", lambda x: function(x, 2.0), ROW)
+    result = checked(lambda x: function(x, 3.0), ROW, **wrong)
+    assert result.failed and "a further sample with x from" in str(result)
+    assert checked(lambda x: function(x, 2.0), ROW, **wrong).agrees
+
+
+def test_an_output_that_no_range_changes_is_undecided(tmp_path, cli):
+    (tmp_path / "m.py").write_text(
+        "import tensorflow as tf\n"
+        "class M(tf.Module):\n"
+        "    @tf.function(input_signature=[tf.TensorSpec([4])], autograph=False)\n"
+        "    def f(self, x): return {'a': x + 1, 'b': tf.sqrt(-1 - x * x)}\n"
+    )
+    flags = "check", f"{tmp_path}/m.py:M", "--target_backends=tf_xla"
+    code, output, errors = cli(*flags, "--write_test", tmp_path / "a_test.py")
+    assert code == 3 and 'leave out["b"] NaN or infinite' in output, errors
+    assert "raise lockstep.UndecidedError(" in (tmp_path / "a_test.py").read_text()
+    np.save(tmp_path / "x.npy", np.ones(4, np.float32))
+    assert cli(*flags, "--inputs", tmp_path / "x.npy")[0] == 0
+
+
+def test_an_output_that_does_not_depend_on_the_inputs_may_be_constant():
+    assert checked(lambda x: (x * 2, tf.shape(x), tf.zeros_like(x), tf.range(3)), ROW).agrees
+
+
+def test_a_length_is_drawn_within_its_sequence(tmp_path):
+    def pool(x, length, extra):
+        mask = tf.sequence_mask((length + extra) // 2, 6, tf.float32)
+        return tf.reduce_sum(x[:, ::2] * mask[..., None], 1)
+
+    specs = tf.TensorSpec([1, 12, 3], name="x"), tf.TensorSpec([1], tf.int32, name="length")
+    wrong = converted(tmp_path / "m.tflite", lambda x, length: pool(x, length, 0), *specs)
+    run = functools.partial(checked, lambda x, length: pool(x, length, 1), *specs, **wrong)
+    assert all(run(seed=seed).failed for seed in range(3))
+    assert "no generated value of length" in run(range="length=500,999").undecided["candidate"]
+    assert checked(lambda x, length: pool(x, length, 0), *specs, **wrong).agrees
+
+
+def test_a_mask_that_comes_from_zeros_gets_a_padded_sample(tmp_path):
+    def masked(x):
+        return (x + 1) * tf.cast(tf.reduce_any(x != 0, -1, keepdims=True), tf.float32)
+
+    spec = tf.TensorSpec([1, 6, 3], name="x")
+    assert checked(masked, spec, **converted(tmp_path / "m.tflite", lambda x: x + 1, spec)).failed
+
+
+def test_a_function_that_was_not_checked_is_undecided():
+    module = tf.Module()
+    module.f = tf.function(lambda x: x + 1, [ROW], autograph=False)
+    module.g = tf.function(tf.strings.length, [tf.TensorSpec([1], tf.string)], autograph=False)
+    result = lockstep.check_model(module, backends=["tf_again"])
+    assert not result.agrees and "g was not checked" in result.undecided["tf_again"]
+    assert [cell.status for cell in result.to_cells("m", "")] == ["passed", "undecided"]
+    assert lockstep.check_model(module, backends=["tf_again"], functions="f").agrees

@@ -140,7 +140,7 @@ def test_a_result_says_how_much_a_delegate_took(delegate):
     assert "libadd.so took 2 of 4 ops in 2 parts, and left SIN, TANH" in str(result)
     wrong = lite(delegate=delegate, delegate_options={"offset": 0.01})
     assert lockstep.compare_backends(two_sums, X, backends=wrong).failed == {"tflite": "mismatch"}
-    assert "took 0 of 1 ops, and left TANH, so this result says nothing about it" in str(
+    assert "took 0 of 1 ops, and left TANH" in str(
         lockstep.compare_backends(tf.tanh, X, backends=wrong)
     )
 

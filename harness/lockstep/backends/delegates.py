@@ -60,7 +60,14 @@ class Share:
         text += f" in {self.parts} parts" * (self.parts > 1)
         text += " of the main graph" * (ops_in_all_graphs > count)
         text += f", and left {', '.join(sorted(set(self.left)))}" * bool(self.left)
-        return text + ", so this result says nothing about it" * (not self.taken)
+        return text
+
+    def untested(self, delegate: Delegate) -> str:
+        """Why the result says nothing about the delegate, if it does not."""
+        return (
+            f"the delegate {delegate.name} took no op, so it was not tested. Check that it "
+            "supports this model's ops and types, or leave it out."
+        ) * (not self.taken)
 
 
 def share_in(interpreter: Any) -> Share:

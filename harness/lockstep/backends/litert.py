@@ -20,6 +20,10 @@ _RESET = (
     "the file's fused LSTM keeps its state from call to call, and the model does not. Lockstep "
     "calls reset_all_variables() between calls, and so must your app"
 )
+_UNSEEN = (
+    "LiteRT shows which ops a delegate took only for a file's first signature, so it may not have "
+    "been tested. Convert this function to a file of its own."
+)
 _NO_VALUE = (
     "The file reads a variable that it never initialises. The converter does that to Keras 3 "
     "variables that tf.saved_model.save wrote. Save the model with model.export() instead."
@@ -166,6 +170,22 @@ class Contents:
         """Of the tensors that ops compute."""
         return [t.Name().decode() for t in self._tensors if t.Name() and not self._size_of(t)]
 
+    @property
+    def edge_types(self) -> tuple[list[str], list[str]]:
+        """The types of its quantised inputs, and of its quantised outputs."""
+        graph = self._model.Subgraphs(self.entry)
+        names = {code: name.lower() for name, code in vars(schema().TensorType).items()}
+        inputs, outputs = (
+            sorted(
+                names[t.Type()] for t in map(graph.Tensors, map(side, range(count))) if _scale_of(t)
+            )
+            for side, count in (
+                (graph.Inputs, graph.InputsLength()),
+                (graph.Outputs, graph.OutputsLength()),
+            )
+        )
+        return inputs, outputs
+
     def stated_range(self, index: int) -> tuple[float, float] | None:
         """The real values that an input can stand for, if it is quantised or soon will be."""
         graph = self._model.Subgraphs(self.entry)
@@ -278,6 +298,8 @@ class LiteRtExecutable(Executable):
             summary = _NO_VALUE if "variable != nullptr" in str(error) else first_line(error)
             raise StageError(Stage.RUN, summary, str(error)) from None
         self.notes = (*self._how_it_ran(), *self.fixed_notes)
+        if self.delegate:
+            self.untested = _UNSEEN if self.contents.entry else self._share.untested(self.delegate)
         if self._resets:
             self.restart() if self.contents.entry else self._interpreter.reset_all_variables()
         for index, (name, spec) in enumerate(zip(self.output_names, self._specs, strict=True)):
@@ -310,9 +332,7 @@ class LiteRtExecutable(Executable):
         nodes = sum(op["op_name"] == "DELEGATE" for op in self._interpreter._get_ops_details())
         ran = nodes > self._share.parts
         notes = [] if self.contents.entry else ["XNNPACK ran" if ran else "XNNPACK did not run"]
-        if (delegate := self.delegate) and self.contents.entry:
-            notes = [f"LiteRT shows what {delegate.name} took only for a file's first signature"]
-        elif delegate:
+        if (delegate := self.delegate) and not self.contents.entry:
             notes.insert(0, self._share.text(delegate, len(self.contents.ops)))
         if flex := sorted({op for op in self.contents.ops if op.startswith("Flex")}):
             notes.append(f"TensorFlow's own kernels ran {', '.join(flex)}")

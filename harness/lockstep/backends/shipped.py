@@ -311,6 +311,7 @@ class OnnxFile(_Shipped):
         if program.outputs:
             file = self.load(program)
             return {
+                "input_ranges": questions.input_ranges(file) if file.scheme == "int8" else [],
                 "scheme": file.scheme,
                 "inputs": [{"name_in_file": name} for name in file.input_names],
                 "outputs": [{"name_in_file": name} for name in file.output_names],

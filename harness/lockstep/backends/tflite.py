@@ -34,6 +34,7 @@ same, and the converter does not copy the whole file several times to add its me
 
 SCHEMES = "float16", "dynamic", "int8", "int16"
 _CALIBRATED = "int8", "int16"
+_EDGE_TYPES = {"int8": ("int8", "uint8"), "int16": ("int16",)}
 INT16_OPS = "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"
 
 _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
@@ -47,6 +48,8 @@ class TfLite(Backend):
         "flex": False,
         "quantize": "",
         "keep_float": [],
+        "input_type": "float32",
+        "output_type": "float32",
         "delegate": "",
         "delegate_options": {},
         **runner.OPTIONS,
@@ -61,6 +64,11 @@ class TfLite(Backend):
             raise LockstepError(f"The option quantize: {unknown('scheme', scheme, SCHEMES)}")
         if kept and (scheme != "int8" or not all(isinstance(name, str) for name in kept)):
             raise LockstepError('keep_float is a list of tensors\' names, for quantize = "int8".')
+        for name in ("input_type", "output_type"):
+            if self.options[name] not in (kinds := ("float32", *_EDGE_TYPES.get(scheme, ()))):
+                raise LockstepError(
+                    f"With quantize = {scheme!r}, {name} is one of: {', '.join(kinds)}."
+                )
         here, delegate = litert.version(), Delegate.of(self.options)
         self.runner = self.new_runner()
         version = self.runner.ask(litert.check_runtime, delegate, reply=str)
@@ -98,7 +106,8 @@ class TfLite(Backend):
             calibrated = self._converted(program, shapes, calibrates_only=True)
             # This is what QuantizationDebugger does, less its model for debugging.
             quantise = importlib.import_module("tensorflow.lite.python.convert").mlir_quantize
-            return bytes(quantise(calibrated, denylisted_nodes=self._denylist(calibrated)))
+            edges = dict(zip(("input_data_type", "output_data_type"), self._edges, strict=True))
+            return bytes(quantise(calibrated, denylisted_nodes=self._denylist(calibrated), **edges))
 
         if not program.source and not calibrates_only:
             return convert()
@@ -108,6 +117,10 @@ class TfLite(Backend):
         options |= {"keep_float": None} if calibrates_only else {}
         key = "tflite", digests, repr(source), repr(shapes), options, self._versions(source)
         return self.context.cache.program(key, convert)
+
+    @property
+    def _edges(self) -> list[Any]:
+        return [self._tf.as_dtype(self.options[name]) for name in ("input_type", "output_type")]
 
     def _denylist(self, calibrated: bytes) -> list[str]:
         """The tensors that `keep_float` names. Quantising drops parts of a fused tensor's name."""
@@ -159,6 +172,8 @@ class TfLite(Backend):
             if samples:
                 converter.representative_dataset = lambda: _calibration(source, samples)
                 converter._experimental_calibrate_only = calibrates_only
+                if not calibrates_only:
+                    converter.inference_input_type, converter.inference_output_type = self._edges
             elif size > LARGE_FILE_BYTES:
                 converter._experimental_use_buffer_offset = True
             return bytes(converter.convert())
@@ -315,6 +330,7 @@ class _OfFile(Executable):
             outputs = self.current_file(inputs).run(inputs)
         current = self._current
         self.notes, self.cautions, self.scheme = current.notes, current.cautions, current.scheme
+        self.untested = current.untested
         if self._error:
             self.notes += (
                 f"converted for each call's shapes, because with open dimensions it fails at "

@@ -1,5 +1,6 @@
 """Runs each sample of a model on each backend, and fills in a table of function by backend."""
 
+import collections
 import copy
 import dataclasses
 import itertools
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from lockstep.arrays import Array
+from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import remedy, written_test
 from lockstep.check import samples as sampling
@@ -24,6 +26,7 @@ from lockstep.engine import quantised
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError
+from lockstep.model.tracing import settings_for
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
@@ -48,12 +51,16 @@ def check(
     settings: Settings,
     specs: Mapping[str, BackendSpec],
     progress: Callable[..., None],
+    on_function: Callable[[CheckResult], None] = lambda _: None,
 ) -> CheckResult:
+    """`on_function` gets the result so far, after each function."""
     seed = secrets.randbelow(10**6) if request.seed is None else request.seed
     tolerance = Tolerance(rtol=request.rtol, atol=request.atol)
     progress(f"loading {request.model if request.is_on_disk else 'the model'}")
     model, functions = sampling.open_model(request, specs, settings)
-    session = Session(model, specs.values(), tolerances=tolerance, settings=settings)
+    settings = settings_for(settings, [model], functions)
+    selected = () if request.has_candidate else registry.selected_names(settings)
+    session = Session(model, [*specs.values(), *selected], tolerances=tolerance, settings=settings)
     progress("choosing inputs")
     samples, left_out = sampling.plan_samples(session, functions, request, seed)
     samples, inputs = sampling.for_candidate(samples, request), request.inputs
@@ -74,14 +81,24 @@ def check(
     for function, own in samples.items():
         session.reset()
         if request.write_test:
-            kept[function] = list(own)
-            own = dataclasses.replace(own, items=iter(kept[function]))
+            own = dataclasses.replace(own, items=_keeping(own.items, kept.setdefault(function, [])))
         (run := _FunctionCheck(request, result, function, progress, labels)).run(own)
+        if request.write_test and function in result.table:
+            collections.deque(own.items, 0)  # The test gets the samples after a failure too.
+        on_function(result)
     if not result.table:
         raise UsageError(next(iter(left_out.values())))
     if request.write_test:
-        written_test.write_test(request, kept, session, tolerance, run.labels_taken)
+        untested = {**left_out, **result.untested}
+        written_test.write_test(request, kept, session, tolerance, run.labels_taken, untested)
+    run_state.count_check(result)
     return result
+
+
+def _keeping(samples: Iterator[Sample], kept: list[Sample]) -> Iterator[Sample]:
+    for sample in samples:
+        kept.append(sample)
+        yield sample
 
 
 class _FunctionCheck:
@@ -102,6 +119,7 @@ class _FunctionCheck:
         self._first: list[tuple[Comparison, Array | None]] = []
         """The first samples, each with the labels that the candidate got."""
         self._failing: dict[str, Comparison] = {}
+        self._flips = {name: quantised.Flips() for name in self._row}
         self.labels_taken: list[Array] = []
 
     def _readable(self, samples: Samples) -> Iterator[Sample]:
@@ -128,16 +146,18 @@ class _FunctionCheck:
 
     def run(self, samples: Samples) -> None:
         session, function, running = self._session, self._function, list(self._row)
-        coverage, total = (
-            Coverage(samples.roles.indices),
-            f" of {samples.count}" * bool(samples.count),
-        )
+        coverage = Coverage(samples.roles.indices)
         for done, sample in enumerate(self._calibrate(self._readable(samples))):
+            count = samples.count if done < (samples.count or 0) else None
+            total = f" of {count}" * bool(count)
             text = f"{function}: {sample.label} ({done + 1}{total}) on {', '.join(running)}"
-            self._progress(text, done, samples.count)
+            self._progress(text, done, count)
             comparison = session.advance(sample.binding, [session.reference, *running])
             self._refuse_bad_input(comparison, sample)
-            coverage.add(comparison.call, comparison.outcomes[session.reference].outputs)
+            outputs = comparison.outcomes[session.reference].outputs
+            coverage.add(comparison.call, outputs)
+            if samples.variety and outputs:
+                samples.variety.add(outputs)
             for name in running:
                 self._row[name].route = comparison.routes.get(name, "")
             session.dump(comparison)
@@ -146,10 +166,16 @@ class _FunctionCheck:
                 break
         self._result.inputs[function] = samples.chosen()
         untouched = coverage.warnings()
+        if running and (untested := samples.untested()):
+            self._result.untested[function] = untested
         for name, tally in self._row.items():
             if name in running:
                 tally.cautions = [*tally.cautions, *untouched]
                 self._judge_quality(name, tally)
+                flips = self._flips[name].doubts().values()
+                tally.unknown = tally.unknown or next(
+                    iter(flips), self._result.untested.get(function, "")
+                )
             if session.calibrates(name) and self._result.seed is not None:
                 tally.warnings[_GENERATED] = None
             if self._request.layers and session.backends[name].has_layers:
@@ -181,8 +207,10 @@ class _FunctionCheck:
         taken = {}
         for name, verdict in comparison.verdicts.items():
             self._row[name].add(comparison, name)
-            if name in self._pools and verdict.agrees:
+            if name in self._pools and not verdict.fails:
                 taken[name] = self._pools[name].add(comparison, sample.label)
+            if self._row[name].by_quality:
+                self._flips[name].add(comparison, name)
         if request.write_test and (own := taken.get(CANDIDATE)) is not None:
             self.labels_taken.append(own)
         size = sum(v.nbytes for o in comparison.outcomes.values() for v in o.outputs)
@@ -201,22 +229,24 @@ class _FunctionCheck:
         pool.check_measured(pack.manifest["is_whole"] if pack else not self._request.samples)
         if not tally.by_quality or not quality.paths:
             return
+        wrong_layers = []
         if tally.scheme:
             self._progress(f"{self._function}: working out a fair bar for {name}")
             calls = pool.for_bars([comparison for comparison, _ in self._first[:FOR_BARS]])
             generated = self._result.seed is not None
-            notes = quantised.set_fair_bars(quality, session, name, calls, generated)
-            self._drop_margin_if_wrong(pool)
-            tally.notes.update(dict.fromkeys([*notes, quantised.summary(quality, tally.scheme)]))
+            quantised.set_fair_bars(quality, session, name, calls, generated)
+            wrong_layers = self._wrong_layers(pool)
+            tally.notes[quantised.summary(quality, tally.scheme)] = None
         tally.sharpness = {p: quantised.sharpness(quality, p) for p in quality.paths}
-        tally.warnings.update(dict.fromkeys(quantised.warnings_of(quality)))
         tally.worst_samples = pool.listing()
-        if missed := quality.shortfalls(tally.scheme):
+        tally.unknown = tally.unknown or next(iter(quality.doubts().values()), "")
+        missed = [f"{own.path}: {own.text}" for own in quality.shortfalls(tally.scheme)]
+        if missed := missed + wrong_layers:
             lines = [
                 f"Disagreements with {session.reference} in {self._function}, over all samples",
                 "",
             ]
-            lines += [f"  {name}   {shortfall.path}: {shortfall.text}" for shortfall in missed]
+            lines += [f"  {name}   {text}" for text in missed]
             if self._result.seed is not None and tally.scheme:
                 lines.append(
                     "  The inputs were generated. Confirm this on real ones, with --inputs."
@@ -230,18 +260,33 @@ class _FunctionCheck:
             tally.stage, tally.message = Stage.MISMATCH, "\n".join(lines)
             self._result.messages.append(tally.message)
 
-    def _drop_margin_if_wrong(self, pool: PooledQuality) -> None:
-        """A fair bar has a margin for chance. A file that needs it gets a look at its layers, and
-        loses it if the largest error is a wrong weight or a missing op."""
+    def _wrong_layers(self, pool: PooledQuality) -> list[str]:
+        """A wrong weight can hide in the rounding of the other layers, and can lower the fair bar.
+        So a file that meets its bar still gets a look at its layers. One that needs the margin for
+        chance loses it, if its largest error is a wrong weight or a missing op."""
         quality = pool.quality
+        if not quality.expected or quality.shortfalls():
+            return []
+        self._progress(f"{self._function}: comparing the layers of {pool.backend}")
         bars = {path: round(snr - SLIGHT_DB, 1) for path, snr in quality.expected.items()}
         bars = {path: bar for path, bar in bars.items() if quality.snr_of(path) < bar}
-        if bars and not quality.shortfalls():
-            self._progress(f"{self._function}: comparing the layers of {pool.backend}")
-            worst = [comparison for _, comparison in pool.worst_samples()]
-            if layers.analyse(worst, pool.backend, True, max(bars.values())).proves_fault:
-                bars = {**quality.thresholds.bars, **bars}
-                quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
+        samples = [comparison for _, comparison in pool.worst_samples()]
+        if samples[0].call.graph.written:  # The file's ops are run from its first variables.
+            samples = [self._first[0][0]]
+        if bars:
+            report = layers.analyse(samples, pool.backend, True, max(bars.values()))
+        else:
+            report = layers.analyse(samples[:1], pool.backend, False, only_weights=True)
+        if report.why_not and (bars or quantised.is_poor(quality)):
+            quality.unknown = f"its weights could not be checked. {report.why_not.rstrip('.')}"
+        if bars and report.proves_fault:
+            bars = {**quality.thresholds.bars, **bars}
+            quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
+        wrong = report.wrong or report.at_fault[: report.proves_fault]
+        return [
+            f"the layer {own.name} is wrong: {own.causes[0]}"
+            for own in wrong[: layers.FAULTS_SHOWN]
+        ]
 
     def _look_inside(self, name: str, tally: Tally) -> None:
         if tally.stage not in (None, Stage.MISMATCH) or not tally.compared:
@@ -275,7 +320,7 @@ class _FunctionCheck:
             found = "No remedy was looked for: the candidate is not quantised."
         elif quality and CANDIDATE not in self._failing:
             found = "No remedy is needed: the candidate has the quality asked for."
-            if tally.stage or quantised.is_poor(quality):
+            if tally.stage or tally.unknown or quantised.is_poor(quality):
                 path, seconds = Path(request.remedy or ""), request.remedy_seconds or remedy.SECONDS
                 found = remedy.find_remedy(
                     self._first, quality.thresholds, path, seconds, self._progress

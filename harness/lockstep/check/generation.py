@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -122,6 +122,8 @@ class Choice:
     """The places on the last axis that are drawn in another way."""
     is_bell: bool = False
     """The ends are the extremes of centred data. Even draws would overdrive every later layer."""
+    is_guess: bool = False
+    """Nothing is known of the input, so other ranges may be tried."""
 
     def __str__(self) -> str:
         numbers = (str(n) if isinstance(n, int) else f"{n:.6g}" for n in (self.low, self.high))
@@ -164,7 +166,8 @@ def _choose(
         why = ", the range that the candidate is quantised for" + ", mostly its middle" * is_bell
         return Choice(low, high, why, is_bell=is_bell)
     low, high = (-1.0, 1.0) if inexact else (0, min(limit - 1, most))
-    return Choice(low, high, columns={n: own for n, own in columns.items() if n is not None})
+    own = {column: choice for column, choice in columns.items() if column is not None}
+    return Choice(low, high, columns=own, is_guess=dtype.kind != "b")
 
 
 def _draw(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int, choice: Choice) -> Array:
@@ -188,7 +191,7 @@ def _values(
     """`place` is the sample's number, and how many there are."""
     low, high, (sample, samples) = choice.low, choice.high, place
     if choice.why == _MASK:
-        return _mask(shape, sample, random).astype(dtype)
+        return _mask(shape, sample + (samples == 1), random).astype(dtype)
     if choice.covers:
         # Each value has an equal part of the range to itself, and the samples take turns in it.
         count, turns = math.prod(shape), min(samples, 16)
@@ -248,6 +251,7 @@ class Generator:
         stated: Ranges,
     ) -> None:
         self._recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
+        self.seed = recipe.seed
         self.choices: dict[str, Choice] = {}
         self.roles = Roles()
         # Any table has a row 0. Where that is no valid index, counting starts at 1.
@@ -266,6 +270,12 @@ class Generator:
             s.name: _choose(recipe, s, specs, roles, self._stated, limit) for s in specs
         }
         return tuple(_draw(recipe, s, specs, sample, self.choices[s.name]) for s in specs)
+
+    def redraw(self, number: int, choices: Sequence[Choice]) -> tuple[Array, ...]:
+        """A further sample, with the shapes of the first."""
+        recipe = replace(self._recipe, seed=self.seed + number + 1)
+        pairs = zip(self._specs, choices, strict=True)
+        return tuple(_draw(recipe, spec, self._specs, 0, choice) for spec, choice in pairs)
 
     def _accepted(self, sample: int) -> tuple[Array, ...]:
         tried, why = [], None

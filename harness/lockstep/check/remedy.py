@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.arrays import Array, is_inexact
-from lockstep.backends import registry
+from lockstep.backends import litert, registry
 from lockstep.backends.layers.matching import plain_name
 from lockstep.backends.tflite import INT16_OPS
 from lockstep.check.request import CANDIDATE
@@ -45,6 +45,15 @@ _DESCRIPTIONS = {
     "float16": "float16 weights",
 }
 
+_SAME_TYPES = (
+    "Its inputs and outputs have the candidate's types. Read their scales and zero points from the "
+    "new file."
+)
+_ONLY_INTEGERS = (
+    "Dynamic range and float16 were not tried, as they cannot keep the candidate's integer inputs "
+    "and outputs. Convert a candidate with float ones to try those."
+)
+
 _SEARCH_SHARE = 0.6
 """Of the time. The rest is for the other schemes."""
 
@@ -65,11 +74,15 @@ class Attempt:
 
     @property
     def passes(self) -> bool:
-        return bool(self.quality and not self.quality.shortfalls())
+        return bool(self.quality and not self.quality.shortfalls() and not self.quality.doubts())
 
     @property
     def snr(self) -> float:
         return self.quality.snr if self.quality else -1000.0
+
+    @property
+    def edge_types(self) -> tuple[list[str], list[str]]:
+        return litert.Contents(self.file, None).edge_types if self.file else ([], [])
 
     @property
     def names(self) -> list[str]:
@@ -132,6 +145,8 @@ class Remedy:
         lines.append(
             f"  Judged on {plural(judged, 'sample')}, and calibrated on {calibrated} others."
         )
+        if any(self.before.edge_types):
+            lines.append(f"  {_SAME_TYPES if chosen else _ONLY_INTEGERS}")
         if chosen:
             lines += [f"  Note: {note}." for note in chosen.notes if "converted for" in note]
             lines += [f"  Wrote {self.path}. These lines make it:", ""]
@@ -151,6 +166,8 @@ class _Search:
         self.judged, self._thresholds, self._progress = samples[1::2], thresholds, progress
         self._start, self._seconds = time.monotonic(), seconds
         self.attempts: list[Attempt] = []
+        self.edge_types: tuple[list[str], list[str]] = [], []
+        """The candidate's quantised inputs and outputs, which an app's code depends on."""
 
     def has_time(self, share: float = 1.0) -> bool:
         return time.monotonic() - self._start < share * self._seconds
@@ -192,10 +209,14 @@ class _Search:
         names = list(dict.fromkeys(name for layer in kept for name in layer.keep_float))
         settings = first.session.settings
         spec = registry.spec_of("tflite", settings).with_options(quantize=scheme, keep_float=names)
+        spec = spec.with_options(**_edge_options(self.edge_types))
         specs = [first.session.backends[first.reference], dataclasses.replace(spec, name=NAME)]
         session = Session(None, specs, settings=dataclasses.replace(settings, audit=False))
         try:
             worst = self.measure(attempt, session, NAME)
+            if worst and attempt.edge_types != self.edge_types:
+                worst, attempt.quality = [], None
+                attempt.problem = "the converter would change the types of its inputs or outputs"
             self._progress(f"remedy: {attempt.figures()}")
             if worst and look_inside and not attempt.passes:
                 attempt.report = layers.analyse(worst, NAME, True, self._bar(attempt))
@@ -265,8 +286,9 @@ def find_remedy(
     bars = {name: max(bar, USUAL_SNR) for name, bar in thresholds.bars.items()}
     search = _Search(samples, dataclasses.replace(thresholds, bars=bars), seconds, progress)
     search.measure(before := Attempt(_LADDERS[scheme][0]), first.session, CANDIDATE)
-    chosen = None
-    for name in _LADDERS[scheme]:
+    chosen, search.edge_types = None, before.edge_types
+    # The schemes that round less have only float inputs and outputs.
+    for name in _LADDERS[scheme][: 1 if any(search.edge_types) else None]:
         if search.has_time() and not (chosen and chosen.int8_share > before.int8_share / 2):
             attempt = search.with_layers_in_float() if name == "int8" else search.attempt(name)
             if attempt.passes and not (chosen and len(chosen.file) < len(attempt.file)):
@@ -276,6 +298,12 @@ def find_remedy(
         replace_bytes(path, chosen.file)
     counts = len(search.calibration), len(search.judged)
     return Remedy(before, search.attempts, chosen, path, code, counts, not search.has_time())
+
+
+def _edge_options(types: tuple[list[str], list[str]]) -> dict[str, str]:
+    return {
+        f"{side}_type": own[0] for side, own in zip(("input", "output"), types, strict=True) if own
+    }
 
 
 def _code(source: Source, attempt: Attempt, path: Path) -> str:
@@ -295,9 +323,17 @@ def _code(source: Source, attempt: Attempt, path: Path) -> str:
         lines.append(f"converter.target_spec.supported_ops |= {{tf.lite.OpsSet.{INT16_OPS}}}")
     if attempt.scheme in ("int8", "int16"):
         lines.append("converter.representative_dataset = samples  # Your generator of inputs.")
-    made = "converter.convert()"
+    made, edges = "converter.convert()", _edge_options(attempt.edge_types).items()
     if attempt.denylist:
         lines += ["keep_float = [", *(f"    {name!r}," for name in attempt.denylist), "]"]
+    if not attempt.denylist:
+        lines += [f"converter.inference_{name} = tf.{kind}" for name, kind in edges]
+    elif edges:  # QuantizationDebugger can only write a file with float inputs and outputs.
+        types = "".join(f", {name.replace('_', '_data_')}=tf.{kind}" for name, kind in edges)
+        lines.insert(0, "from tensorflow.lite.python.convert import mlir_quantize")
+        lines.append("converter._experimental_calibrate_only = True")
+        made = f"mlir_quantize(converter.convert(), denylisted_nodes=keep_float{types})"
+    else:
         lines += [
             "options = tf.lite.experimental.QuantizationDebugOptions(denylisted_nodes=keep_float)",
             "debugger = tf.lite.experimental.QuantizationDebugger(",

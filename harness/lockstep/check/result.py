@@ -11,11 +11,11 @@ from lockstep.check.remedy import Remedy
 from lockstep.compare.quality import Quality
 from lockstep.compare.verdict import WITHIN_QUANTISATION
 from lockstep.diagnose import layers
-from lockstep.engine import messages
+from lockstep.engine import messages, quantised
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.judging import NO_REFEREE
 from lockstep.engine.session import Session
-from lockstep.errors import BackendError, MismatchError, VerdictError
+from lockstep.errors import BackendError, MismatchError, UndecidedError, VerdictError
 from lockstep.outcome import Stage
 from lockstep.record.results import ERROR, Cell, Status
 from lockstep.run_state import run_state
@@ -61,6 +61,7 @@ class Tally:
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
         self.notes.update({NO_REFEREE: None} if comparison.call.graph.has_no_ops else {})
+        self.notes.update(dict.fromkeys(quantised.tie_notes(verdict.findings)))
         self.warnings.update(dict.fromkeys(verdict.warnings))
         verdict.add_sharpness(self.sharpness)
         rulings = (f.ruling for f in verdict.findings if f.agrees and f.ruling)
@@ -72,7 +73,8 @@ class Tally:
 
     def to_json(self) -> dict[str, Any]:
         facts = {
-            "verdict": self.stage or "agrees",
+            "verdict": self.stage or ("undecided" if self.unknown else "agrees"),
+            "undecided": None if self.stage else self.unknown or None,
             "calls_compared": self.compared,
             "max_error": self.max_error,
             "sharpness": self.sharpness,
@@ -106,12 +108,12 @@ class Tally:
     def __str__(self) -> str:
         text = "agrees" + " (rounding)" * self.by_rounding
         text = WITHIN_QUANTISATION if self.by_quality and self.scheme else text
-        text = f"FAILS: {self.stage}" if self.stage else text
+        text = f"FAILS: {self.stage}" if self.stage else "UNDECIDED" if self.unknown else text
         if self.misplaced:
             text += ", NaN or inf differs"
         elif self.compared:
             text += f", error {self.max_error:.1e}"
-        return f"{text}, {self.quality}" if self.quality else text
+        return f"{text}, {self.quality}" if self.quality and self.quality.paths else text
 
 
 def _figure(name: str, value: float) -> str:
@@ -132,6 +134,8 @@ class CheckResult:
     inputs: dict[str, Mapping[str, Choice | str]] = field(default_factory=dict)
     """For each function and each of its inputs, how the values were made."""
     guesses: list[str] = field(default_factory=list)
+    untested: dict[str, str] = field(default_factory=dict)
+    """The functions whose generated inputs test too little, and why."""
 
     @property
     def _tallies(self) -> list[tuple[str, str, Tally]]:
@@ -146,11 +150,19 @@ class CheckResult:
     def undecided(self) -> dict[str, str]:
         """For each backend that did not fail and could not be judged, the first reason."""
         tallies = ((name, t) for _, name, t in reversed(self._tallies) if name not in self.failed)
-        return {name: tally.unknown for name, tally in tallies if tally.unknown}
+        targets = (name for name in [*self.session.backends][1:] if name not in self.failed)
+        unchecked = {name: why for name in targets for why in self._unchecked[:1]}
+        return {**unchecked, **{name: tally.unknown for name, tally in tallies if tally.unknown}}
+
+    @property
+    def _unchecked(self) -> list[str]:
+        """One text for each function that was left out."""
+        fix = "To leave it out, name the others with --functions."
+        return [f"{name} was not checked. {why} {fix}" for name, why in self.left_out.items()]
 
     @property
     def agrees(self) -> bool:
-        unproven = self.left_out or any(tally.warnings for *_, tally in self._tallies)
+        unproven = any(tally.warnings for *_, tally in self._tallies)
         return not (self.failed or self.undecided or (self.session.settings.strict and unproven))
 
     @property
@@ -181,6 +193,8 @@ class CheckResult:
                 if stages - {Stage.MISMATCH}
                 else MismatchError
                 if stages
+                else UndecidedError
+                if self.undecided
                 else VerdictError
             )
             raise run_state.raising(kind(str(self).strip()))
@@ -192,6 +206,7 @@ class CheckResult:
         return {
             "format_version": 1,
             "passed": self.agrees,
+            "undecided": self.undecided,
             "reference": self.session.reference,
             "seed": self.seed,
             "functions": {
@@ -210,9 +225,10 @@ class CheckResult:
     def to_cells(self, file: str, command: str) -> list[Cell]:
         strict, cells = self.session.settings.strict, []
         for function, name, tally in self._tallies:
-            failed = tally.stage or (strict and tally.warnings)
+            failed = tally.stage or (strict and tally.warnings and not tally.unknown)
+            plain = tally.unknown or "\n".join([str(tally), *tally.warnings])
             fields: dict[str, Any] = {
-                "message": tally.message or "\n".join([str(tally), *tally.warnings]),
+                "message": tally.message or plain,
                 "stage": str(tally.stage or ERROR) if failed else "",
                 "compared": tally.compared,
                 "warnings": list(tally.warnings),
@@ -220,11 +236,15 @@ class CheckResult:
                 **tally.fields,
                 "layers": dict(tally.layers),
             }
-            status = Status.FAILED if failed else Status.PASSED
+            status = (
+                Status.FAILED if failed else Status.UNDECIDED if tally.unknown else Status.PASSED
+            )
             cells.append(Cell(file, function, name, status, rerun=command, **fields))
-        status, targets = Status.FAILED if strict else Status.SKIPPED, [*self.session.backends][1:]
-        pairs = self.left_out.items()
-        return cells + [Cell(file, f, n, status, message=why) for f, why in pairs for n in targets]
+        return cells + [
+            Cell(file, function, name, Status.UNDECIDED, message=why, rerun=command)
+            for function, why in zip(self.left_out, self._unchecked, strict=True)
+            for name in [*self.session.backends][1:]
+        ]
 
     def _rows(self) -> list[list[str]]:
         header = ["function", *next(iter(self.table.values()))]
@@ -246,7 +266,9 @@ class CheckResult:
         lines += [f"Route: {name}: {t.route}." for _, name, t in tallies if t.route]
         lines += [f"Note: {name}: {note}." for _, name, t in tallies for note in t.notes]
         lines += [f"Warning: {f}: {w}." for f, _, t in tallies for w in (*t.warnings, *t.cautions)]
-        lines += [f"Not checked: {name}. {why}" for name, why in self.left_out.items()]
+        unknown = ((f, name, t.unknown) for f, name, t in tallies if t.unknown and not t.stage)
+        lines += [f"Undecided: {function} on {name}: {why}" for function, name, why in unknown]
+        lines += [f"Undecided: {why}" for why in self._unchecked]
         return list(dict.fromkeys(lines))
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """Decides which functions are checked, and on which inputs."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from lockstep.check import generation, input_files
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
 from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
+from lockstep.check.searching import Search
+from lockstep.check.variety import Variety
 from lockstep.compare.quality import FEW_VALUES
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, unknown
@@ -48,6 +51,10 @@ class Samples:
     roles: Roles
     chosen: Callable[[], Mapping[str, Any]]
     """For each input, how its values were made."""
+    variety: Variety | None = None
+    """For generated samples: it takes the reference's outputs for each, before the next is made."""
+    untested: Callable[[], str] = str
+    """After the last sample: what the samples failed to test."""
 
     def __iter__(self) -> Iterator[Sample]:
         return self.items
@@ -116,6 +123,21 @@ def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles 
     return None if isinstance(found, Failure) else found
 
 
+def _dependence(
+    session: Session, graph: Graph, args: Sequence[Array]
+) -> Sequence[Sequence[int]] | None:
+    """For each output, the arguments that it is computed from. `None` if that cannot be found."""
+    call, reference = _first_call(session, graph, args), session.reference
+    if not args:
+        return [[] for _ in graph.outputs]
+    if graph.has_no_ops:
+        answer = session.inspect([call], reference, {"question": "dependence"})
+        return None if isinstance(answer, Failure) else answer[0]["inputs"]
+    values = call.values(reference)
+    found = session.in_tensorflow(input_roles.find_dependence, call, reference, values)
+    return None if isinstance(found, Failure) else found
+
+
 def _facts(session: Session, graph: Graph, backend: str) -> Mapping[str, Any]:
     unused = (np.zeros(()),) * len(graph.arguments)
     plan = session.plan(_first_call(session, graph, unused), backend)
@@ -160,7 +182,18 @@ def _recorded(session: Session, function: str, pack: Pack) -> Samples:
     items = (_sample(model, function, entry["label"], pack.inputs(entry)) for entry in entries)
     first = next(items)
     roles = _find_roles(session, first.binding.graph, first.binding.args) or Roles()
-    return Samples(itertools.chain([first], items), len(entries), roles, dict)
+    graph, is_generated = first.binding.graph, pack.manifest["seed"] is not None
+    variety = Variety(list(graph.outputs))
+
+    def untested() -> str:
+        if is_generated and variety.unchanged and variety.count > 1:
+            sources = _dependence(session, graph, first.binding.args) or ()
+            variety.leave_out([number for number, own in enumerate(sources) if not own])
+            if unchanged := variety.describe():
+                return f"the pack's generated inputs leave {unchanged}. Pack it with --inputs."
+        return ""
+
+    return Samples(itertools.chain([first], items), len(entries), roles, dict, variety, untested)
 
 
 def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> Sample:
@@ -170,7 +203,7 @@ def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> S
     )
 
 
-def _generated(session: Session, function: str, recipe: Recipe) -> Samples:
+def _generated(session: Session, function: str, recipe: Recipe, searches: bool) -> Samples:
     model, graph = session.model, session.model.signature_binding(function).graph
 
     def rejection(args: Sequence[Array]) -> str | None:
@@ -186,10 +219,23 @@ def _generated(session: Session, function: str, recipe: Recipe) -> Samples:
         lambda args: _find_roles(session, graph, args),
         _stated_ranges(session, graph),
     )
-    items = (_sample(model, function, label, args) for label, args in generator)
-    count = None if recipe.edge_values else recipe.samples
+
+    def run(args: Sequence[Array]) -> Sequence[Array] | None:
+        reference = session.reference
+        outcome = session.run(_first_call(session, graph, args), [reference]).outcomes[reference]
+        return None if outcome.failure else outcome.outputs
+
+    variety, has_padding = Variety(list(graph.outputs)), "NotEqual" in kinds_of(graph)
+    dependence = functools.partial(_dependence, session, graph)
+    search = Search(generator, graph.arguments, variety, run, dependence, has_padding)
+    items = (_sample(model, function, *own) for own in (search if searches else generator))
     return Samples(
-        itertools.chain([next(items)], items), count, generator.roles, lambda: generator.choices
+        itertools.chain([next(items)], items),
+        None if recipe.edge_values else recipe.samples,
+        generator.roles,
+        lambda: generator.choices,
+        variety,
+        lambda: search.untested,
     )
 
 
@@ -199,7 +245,8 @@ def plan_samples(
     """The samples of each function, and why any other is left out.
 
     It is an error to leave out a function that the user named, or all of them. `least` is how many
-    samples to generate if neither `samples` nor `shape` asks for more.
+    samples to generate if neither `samples` nor `shape` asks for more. If it is more than one,
+    further samples are added where those test too little.
     """
     if request.pack:
         return {name: _recorded(session, name, request.pack) for name in functions}, {}
@@ -226,7 +273,7 @@ def plan_samples(
             if dataset:
                 samples[name] = _given(session, name, dataset, request.samples)
             elif name in signed:
-                samples[name] = _generated(session, name, recipe)
+                samples[name] = _generated(session, name, recipe, searches=least > 1)
             else:
                 raise UsageError(f"{name} has no input_signature. Give it one, or pass --inputs.")
         except UsageError as error:

@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from lockstep import tf_test_utils
+{imports}from lockstep import tf_test_utils
 
 HERE = Path(__file__).parent
 
@@ -82,7 +82,9 @@ def write_test(
     session: Session,
     tolerance: Tolerance,
     labels: Sequence[Array],
+    untested: Mapping[str, str],
 ) -> None:
+    """A function that is `untested` gets a test that says why, and does not pass."""
     path, model = Path(request.write_test or ""), str(request.model)
     lists = {key: words(getattr(request, key)) for key in ("tags", "input_names", "output_names")}
     load_options = {"allow_code": request.allow_code, **lists}
@@ -91,18 +93,22 @@ def write_test(
     relative = os.path.relpath(file, path.absolute().parent) + colon + name
     arrays: dict[str, Any] = {}
     tests: list[str] = []
-    for function, calls in samples.items():
+    for function in {**samples, **untested}:
         keys = []
-        for call in calls:
+        for call in samples.get(function, ()):
             keys.append([f"input_{len(arrays) + i}" for i in range(len(call.binding.args))])
             for key, value in zip(keys[-1], call.binding.args, strict=True):
                 kinds = {"O": bytes, "V": np.float32}  # What NumPy cannot store without pickle.
                 arrays[key] = value.astype(kinds.get(value.dtype.kind, value.dtype))
         method = f"test_{len(tests) + 1}_{re.sub('[^A-Za-z0-9]+', '_', function).strip('_')}"
-        tests.append(f"\n    def {method}(self):\n        self.check({function!r}, {keys!r})\n")
+        body = [f"self.check({function!r}, {keys!r})"] * bool(keys)
+        if function in untested:
+            body.append(f"raise lockstep.UndecidedError({untested[function]!r})")
+        tests.append(f"\n    def {method}(self):\n" + "".join(f"        {line}\n" for line in body))
     options = "".join(f", {key}={value!r}" for key, value in load_options.items() if value)
     text = _TEMPLATE.format(
         arguments=f"HERE / {relative!r}{options}",
+        imports="import lockstep\n" * bool(untested),
         backends=list(session.backends),
         routes=", ".join(f"{key}={value!r}" for key, value in routes.items()),
         inputs=request.inputs_of_test.name,

@@ -10,17 +10,26 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, widen
+from lockstep.compare.parts import Axis, chance_margin
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import compare_top_k
 
 USUAL_SNR = 20.0
-"""The bar where no fair one is known. A file that passes below it gets a warning."""
+"""The bar of a float file that is judged by its quality, and the least that a remedy reaches."""
 
 LEAST_SNR, MOST_SNR = 6.0, 80.0
 """The limits of a fair bar. Below the first, the error is half as large as the signal."""
 
 FEW_VALUES = 16
 """An output with fewer, over all samples, has no variance to speak of."""
+
+_FEW_MARGIN = 6.0
+"""In dB. With so few values, the expected error is itself a rough guess."""
+
+_CLEAR_SNR = 40.0
+"""Even a few values pass above this: their error is under 1% of how they vary."""
+
+STATE_A_METRIC = "state the quality that you need, such as --min_snr or --min_top_k"
 
 SNR, TOP_K, COSINE, KL, ACCURACY = "snr", "top_k", "cosine", "kl", "accuracy"
 
@@ -45,12 +54,37 @@ class Thresholds:
     def bar(self, path: str) -> float:
         return self.bars.get(path, USUAL_SNR) if self.min_snr is None else self.min_snr
 
+    @property
+    def states_metric(self) -> bool:
+        """Whether the user has said what is good enough."""
+        own = self.min_snr, self.min_cosine, self.max_kl, self.min_accuracy, self.max_accuracy_drop
+        return bool(self.min_top_k) or any(limit is not None for limit in own)
+
 
 @dataclass(frozen=True)
 class Shortfall:
     path: str
     metric: str
     text: str
+
+
+class _Spread:
+    """How much each value of an output changes from one input to the next, by Welford's method."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.mean, self.count, self.squares = np.zeros(shape), 0, 0.0
+
+    def add(self, rows: Array) -> None:
+        """`rows` has a leading axis of inputs."""
+        if rows.shape[1:] == self.mean.shape:
+            before, self.count = self.mean, self.count + len(rows)
+            self.mean = before + (rows - before).sum(0) / self.count
+            self.squares += float(np.sum((rows - before) * (rows - self.mean)))
+
+    @property
+    def variance(self) -> float:
+        variance = self.squares / max((self.count - 1) * self.mean.size, 1)
+        return variance if variance > 1e-12 * np.mean(self.mean**2) else 0.0
 
 
 class Quality:
@@ -67,7 +101,12 @@ class Quality:
         self._sums: defaultdict[str, Array] = defaultdict(lambda: np.zeros(4))
         self._means: defaultdict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(2))
         """For a metric and an output: the sum over its rows, and their number."""
-        self._columns: dict[tuple[str, int], Array] = {}
+        self.axes: dict[tuple[str, int, int], Axis] = {}
+        """For an output, the number of an axis, and its size."""
+        self.unknown = ""
+        """Why no fair bar could be worked out."""
+        self._widths: dict[str, int] = {}
+        self._spreads: dict[str, _Spread] = {}
 
     def add(
         self, path: str, expected: Array, actual: Array, labels: Array | None = None
@@ -84,9 +123,8 @@ class Quality:
         if not expected.size:
             return scores
         rows, theirs = (widen(side).real.reshape(-1, width) for side in (expected, actual))
-        if finite.all():
-            sums = np.stack([np.full(width, len(rows)), rows.sum(0), (rows**2).sum(0)])
-            self._columns[path, width] = self._columns.get((path, width), 0) + sums
+        self._widths[path] = max(width, self._widths.get(path, 1))
+        self._add_parts(path, *(side.reshape(expected.shape) for side in (rows, theirs)), finite)
         if not self.has_metrics(path):
             return scores
         values = {}
@@ -104,6 +142,18 @@ class Quality:
         if labels is not None:
             scores[ACCURACY] -= scores.pop("reference") / 2  # Its own mistakes come first.
         return scores
+
+    def _add_parts(self, path: str, expected: Array, actual: Array, finite: Array) -> None:
+        expected, actual = (np.where(finite, side, 0) for side in (expected, actual))
+        for axis, size in enumerate(expected.shape):
+            if size > 1:
+                if (path, axis, size) not in self.axes:
+                    self.axes[path, axis, size] = Axis(axis, size, axis == 0 < expected.ndim - 1)
+                self.axes[path, axis, size].add(expected, actual, finite)
+        rows = expected if expected.ndim > 1 else expected[None]
+        if path not in self._spreads:
+            self._spreads[path] = _Spread(rows.shape[1:])
+        self._spreads[path].add(rows)
 
     def has_metrics(self, path: str) -> bool:
         name = self.thresholds.metrics_on
@@ -142,9 +192,8 @@ class Quality:
         Rounded weights give each column of an output one error, however many rows there are. So the
         fewer the columns, the more an honest file's error can exceed what is expected.
         """
-        width = max((w for own, w in self._columns if own == path), default=1)
-        draws = max(min(self._sums[path][0], 4 * width), 1)
-        margin = 4 + 10 * math.log10(1 + 4.4 / math.sqrt(draws) + 6 / draws)
+        margin = chance_margin(max(min(self._sums[path][0], 4 * self._widths.get(path, 1)), 1))
+        margin += _FEW_MARGIN * (self.count(path) < FEW_VALUES)
         self.expected[path] = min(decibels(self.signal(path), expected_noise), MOST_SNR)
         bar = decibels(self.signal(path), expected_noise) - margin
         return round(min(max(bar, LEAST_SNR), MOST_SNR), 1)
@@ -162,14 +211,40 @@ class Quality:
     def top_k_agreement(self) -> float | None:
         return self.mean(TOP_K)
 
-    @property
-    def error_exceeds_input_effect(self) -> bool:
-        """A large bias counts as signal, and can earn a high ratio for a model that ignores its
-        inputs. So this compares the noise with how much each column varies from row to row."""
-        return any(
-            count[0] > 1 and np.sum(power - total**2 / count) < self._sums[path][3]
-            for (path, _), (count, total, power) in self._columns.items()
-        )
+    def _part_problems(self, is_certain: bool) -> dict[str, str]:
+        """For each output, its first problem. A piece comes before a channel."""
+        found = [
+            (problem, path)
+            for (path, *_), axis in self.axes.items()
+            for problem in axis.problems(self.thresholds.min_snr)
+            if problem.is_certain == is_certain
+        ]
+        found.sort(key=lambda pair: pair[0].is_piece)
+        return {path: problem.text for problem, path in found}
+
+    def doubts(self) -> dict[str, str]:
+        """For each output that a good ratio does not settle: why, and what would settle it."""
+        if self.thresholds.states_metric:
+            return {}
+        found = {path: f"in {path}, {text}" for path, text in self._part_problems(False).items()}
+        for path, (count, *_, errors) in self._sums.items():
+            if not errors:
+                continue
+            # A large bias counts as signal, so a file that ignores its inputs can have a high SNR.
+            if 0 < self._spreads[path].variance < errors / count:
+                found[path] = (
+                    f"the error in {path} is larger than its change from one input to the next, so "
+                    f"a file that ignored its inputs would do as well. Use more varied inputs, or "
+                    f"{STATE_A_METRIC}."
+                )
+            if count < FEW_VALUES and (count == 1 or self.snr_of(path) < _CLEAR_SNR):
+                found[path] = (
+                    f"{path} has only {count:.0f} of the {FEW_VALUES} values that it takes to "
+                    f"judge a quantised output. Add samples, or {STATE_A_METRIC}."
+                )
+            if self.unknown:
+                found[path] = f"{self.unknown}. To settle it, {STATE_A_METRIC}."
+        return found
 
     def shortfalls(self, scheme: str = "") -> list[Shortfall]:
         limits, found = self.thresholds, []
@@ -180,6 +255,7 @@ class Quality:
                     fair = f"the {bar:g} dB that rounding to {scheme or 'its types'} explains"
                     why = fair if bar > LEAST_SNR else f"{bar:g} dB, the least for any file"
                 found.append(Shortfall(path, SNR, f"SNR {snr:.1f} dB is below {why}"))
+        found += [Shortfall(path, SNR, text) for path, text in self._part_problems(True).items()]
         drop, own = limits.max_accuracy_drop, self.mean("reference")
         least = None if drop is None or own is None else own - drop - 1e-12
         for metric, name, flag, limit in (

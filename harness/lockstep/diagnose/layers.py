@@ -25,6 +25,9 @@ ROUNDING_DB = 100.0
 
 FAULTS_SHOWN = 8
 
+_LEAST_SHARE = 1e4
+"""A layer matters if the whole error's power is less than this many times its effect."""
+
 
 @dataclass(eq=False)
 class Layer:
@@ -68,6 +71,8 @@ class Layer:
 class LayerReport:
     layers: list[Layer] = field(default_factory=list)
     at_fault: list[Layer] = field(default_factory=list)
+    wrong: list[Layer] = field(default_factory=list)
+    """Those whose weights differ from the model's by far more than rounding, worst first."""
     unmatched: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     why_not: str = ""
@@ -99,9 +104,16 @@ def _reference_values(comparison: Comparison) -> tuple[Message, list[Array]] | s
 
 
 def analyse(
-    comparisons: Sequence[Comparison], backend: str, fails: bool, bar: float | None = None
+    comparisons: Sequence[Comparison],
+    backend: str,
+    fails: bool,
+    bar: float | None = None,
+    only_weights: bool = False,
 ) -> LayerReport:
-    """Takes the samples that show the fault best first. `bar` is a quantised file's, in dB."""
+    """Takes the samples that show the fault best first. `bar` is a quantised file's, in dB.
+
+    With `only_weights`, the effects of layers whose weights are right are not measured.
+    """
     report, layers, values = LayerReport(), dict[Any, Layer](), 0
     totals, accelerator = list[Array](), ""
     for comparison in comparisons[:MAX_SAMPLES]:
@@ -113,6 +125,7 @@ def analyse(
         facts, arrays = found
         nodes = [value.pop("node", None) for value in facts["values"]]
         question = {"question": "layers", "values": facts["values"], "outputs": facts["outputs"]}
+        question["only_weights"] = only_weights
         answer = comparison.session.inspect([call], backend, question, arrays)
         if isinstance(answer, Failure):
             return LayerReport(why_not=f"The file cannot be run op by op. {answer.summary}")
@@ -152,12 +165,16 @@ def analyse(
         for layer in layers.values():
             layer.effect = float(np.max(np.mean(layer.effects, 0) / signal)) if layer.effects else 0
     report.layers = list(layers.values())
+    # An effect far above the file's whole error is undone by another layer, as a converter may do.
+    wrong = (own for own in report.layers if error / _LEAST_SHARE < own.effect < 4 * error)
+    report.wrong = [own for own in wrong if any(causes.FAR_OFF in text for text in own.causes)]
+    report.wrong.sort(key=lambda layer: -layer.effect)
     if fails:
-        report.at_fault = _at_fault(report.layers, error, bar)
+        report.at_fault = [*dict.fromkeys([*report.wrong, *_at_fault(report.layers, error, bar)])]
         _add_range_sources(report.at_fault, {key: layer for (key, _), layer in layers.items()})
         report.remarks = _remarks(report, accelerator, error, apart, plain)
     for layer in report.layers:
-        layer.causes = layer.causes if layer in report.at_fault else []
+        layer.causes = layer.causes if layer in (*report.at_fault, *report.wrong) else []
     return report
 
 
@@ -176,7 +193,7 @@ def _at_fault(layers: Sequence[Layer], error: float, bar: float | None) -> list[
     # One such error is enough to fail a quantised file, and two to spoil any.
     enough = 10 ** (-max(bar, USUAL_SNR + 3) / 10) if bar is not None else wrong[0].effect / 1000
     least = min(enough, error / 4, wrong[0].effect if wrong[0].effect > error / 16 else np.inf)
-    return [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / 1e4)]
+    return [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / _LEAST_SHARE)]
 
 
 def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.compare.quality import FEW_VALUES, LEAST_SNR, USUAL_SNR, Quality, Thresholds
+from lockstep.compare.parts import AxisFacts
+from lockstep.compare.quality import LEAST_SNR, STATE_A_METRIC, USUAL_SNR, Quality, Thresholds
+from lockstep.compare.tolerance import ANY_FINITE
 from lockstep.compare.verdict import Finding
 from lockstep.console import plural
 from lockstep.errors import UnavailableError
@@ -26,38 +30,63 @@ _STATE_FACTOR = 4.0
 """The noise is predicted for one call. Variables carry it on, to about this many times as much."""
 
 
+_MOST_TIES = 1 / 3
+"""Of an integer output's values. If more of them flip, the scores behind them say too little."""
+
+
+def _ask(
+    session: Session,
+    calls: Sequence[Call],
+    backend: str,
+    question: Mapping[str, Any],
+    more: Sequence[Array] = (),
+) -> Mapping[str, Any] | str:
+    """The file's answer, or why there is none."""
+    answer = session.inspect(calls, backend, dict(question), more)
+    if isinstance(answer, Failure) and answer.stage is Stage.UNAVAILABLE:
+        raise UnavailableError.of(backend, answer)
+    return answer.summary.rstrip(".") if isinstance(answer, Failure) else answer[0]
+
+
 def set_fair_bars(
     quality: Quality,
     session: Session,
     backend: str,
     calls: Mapping[Call, float],
     generated: bool = False,
-) -> list[str]:
-    """Sets the bar of each output from some of the calls that it pooled. Returns any notes.
+) -> None:
+    """Sets the bar of each output and each of its parts, from some of the calls that it pooled.
 
-    Each call comes with how many samples it stands for.
+    Each call comes with how many samples it stands for. Bars that are stated or set already stay.
     """
-    if quality.thresholds.min_snr is not None or not calls:
-        return []
-    bars = dict.fromkeys(quality.paths, LEAST_SNR)
-    if all(quality.snr_of(path) >= bar for path, bar in bars.items()):
-        graph = next(iter(calls)).graph
-        alike = {call: weight for call, weight in calls.items() if call.graph is graph}
-        question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
-        answer = session.inspect(list(alike), backend, question)
-        if isinstance(answer, Failure):
-            if answer.stage is Stage.UNAVAILABLE:
-                raise UnavailableError.of(backend, answer)
-            why = answer.summary.rstrip(".")
-            return [f"its bar is {USUAL_SNR:g} dB, as no fair one could be worked out ({why})"]
-        for path, (signal, noise) in zip(graph.outputs, answer[0]["powers"], strict=False):
-            if path in bars and graph.written:
-                noise *= _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
-            if path in bars:
-                bars[path] = quality.fair_bar(path, noise)
-        bars = {path: bar for path, bar in bars.items() if path in graph.outputs}
-    quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
-    return []
+    limits, graph = quality.thresholds, next(iter(calls)).graph
+    has_bars = limits.min_snr is not None or bool(limits.signals)
+    if not has_bars:
+        bars = dict.fromkeys(quality.paths, LEAST_SNR)
+        quality.thresholds = dataclasses.replace(limits, bars=bars)
+    if any(quality.snr_of(path) < quality.thresholds.bar(path) for path in quality.paths):
+        return
+    alike = {call: weight for call, weight in calls.items() if call.graph is graph}
+    question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
+    if isinstance(answer := _ask(session, list(alike), backend, question), str):
+        quality.unknown = f"no fair bar could be worked out ({answer})"
+        quality.thresholds = limits if limits.states_metric else quality.thresholds
+        return
+    for own in answer.get("axes", ()):
+        paths = dict(enumerate(graph.outputs))
+        if axis := quality.axes.get(
+            (paths.get(own["output"], ""), own["axis"], len(own["pieces"]))
+        ):
+            # The noise is predicted from the first values of the variables.
+            noise = () if graph.written else own["noise"]
+            axis.facts = AxisFacts(noise, own["pieces"], own["names"], own["step"])
+    if not has_bars:
+        bars = {}
+        for path, (signal, noise) in zip(graph.outputs, answer["powers"], strict=False):
+            if path in quality.paths:
+                carried = _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
+                bars[path] = quality.fair_bar(path, noise * (carried if graph.written else 1))
+        quality.thresholds = dataclasses.replace(limits, bars=bars)
 
 
 def summary(quality: Quality, scheme: str) -> str:
@@ -76,18 +105,28 @@ def is_poor(quality: Quality) -> bool:
     return quality.thresholds.min_snr is None and quality.snr < USUAL_SNR
 
 
-def warnings_of(quality: Quality) -> list[str]:
-    found = ["the error is larger than the effect that the inputs have"]
-    found = found * quality.error_exceeds_input_effect
-    for path in (path for path in quality.paths if 0 < quality.count(path) < FEW_VALUES):
-        values = plural(quality.count(path), "value")
-        found.append(f"{path} has only {values} in all, which say little of its SNR. Add samples")
-    if is_poor(quality) and not quality.shortfalls():
-        found.append(
-            f"quantisation itself leaves this model only {quality.snr:.1f} dB. If that is enough, "
-            "say so with --min_snr"
-        )
-    return found
+class Flips:
+    """How many values of each integer output differ from the reference's, over all samples."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Array] = {}
+
+    def add(self, comparison: Comparison, backend: str) -> None:
+        expected = comparison.results(comparison.reference)
+        for path, value in comparison.results(backend).items():
+            if value.dtype.kind in "biu" and value.shape == expected[path].shape:
+                a, b = expected[path].astype(float), value.astype(float)
+                sums = [a.size, np.sum(a != b), a.sum(), np.sum(a**2), np.sum((a - b) ** 2)]
+                self._sums[path] = self._sums.get(path, 0) + np.array(sums)
+
+    def doubts(self) -> dict[str, str]:
+        """A count or a rounded amount may be a little off in every value, and still be right."""
+        return {
+            path: f"{flips:.0f} of the {count:.0f} values of {path} differ. Rounding can flip "
+            "each, so the scores behind them say too little. Check the scores instead."
+            for path, (count, flips, total, squares, errors) in self._sums.items()
+            if flips > max(_MOST_TIES * count, 3) and 4 * errors > squares - total**2 / count
+        }
 
 
 def for_calibration(samples: Sequence[tuple[Array, ...]]) -> list[tuple[Array, ...]]:
@@ -109,28 +148,86 @@ def calibration_warnings(count: int) -> list[str]:
     ]
 
 
+def judge_findings(
+    comparison: Comparison, backend: str, findings: Sequence[Finding], by_quality: Collection[str]
+) -> tuple[list[Finding], list[str], list[str]]:
+    """Judges the outputs in `by_quality`, whose findings are so far only for `ANY_FINITE`, and the
+    ties in integer outputs. Returns all the findings, and then notes and warnings."""
+    judged, notes = {finding.path: finding for finding in findings}, list[str]()
+    if floats := [f for f in findings if f.path in by_quality and f.inexact and f.agrees]:
+        own, notes, _ = judge_one_call(comparison, backend, floats)
+        judged.update({finding.path: finding for finding in own})
+    results, outputs = comparison.results(backend), comparison.call.graph.outputs
+    differing = [
+        f
+        for f in findings
+        if f.differing and not (f.agrees or f.problem) and f.tolerance == ANY_FINITE
+        if f.path in outputs and results[f.path].dtype.kind in "biu"
+    ]
+    if differing and comparison.outcomes[backend].scheme:
+        own = _judge_ties(comparison, backend, differing)
+        judged.update({finding.path: finding for finding in own})
+        notes += tie_notes(own)
+    return list(judged.values()), notes, []
+
+
+def tie_notes(findings: Sequence[Finding]) -> list[str]:
+    tied = (f.path for f in findings if f.agrees and f.by_quality and not f.inexact)
+    return [f"{path} differs only where rounding flips a near-tie" for path in tied]
+
+
 def judge_one_call(
     comparison: Comparison, backend: str, findings: Sequence[Finding]
 ) -> tuple[list[Finding], list[str], list[str]]:
-    """Takes the findings of float outputs whose types agree. Returns them judged by quality, and
-    then notes and warnings."""
     thresholds, scheme = comparison.quality.get(backend), comparison.outcomes[backend].scheme
     quality = Quality(thresholds or Thresholds())
     expected, actual = map(comparison.results, (comparison.reference, backend))
     for finding in findings:
         quality.add(finding.path, expected[finding.path], actual[finding.path])
-    calls = {} if thresholds else {comparison.call: 1.0}
-    notes = set_fair_bars(quality, comparison.session, backend, calls)
+    if scheme:
+        set_fair_bars(quality, comparison.session, backend, {comparison.call: 1.0})
     problems = {s.path: s.text for s in reversed(quality.shortfalls(scheme))}
+    # One sample of many has been judged with the others already.
+    doubts = {} if thresholds else {p: t for p, t in quality.doubts().items() if p not in problems}
     judged = [
         dataclasses.replace(
             finding,
-            agrees=finding.path not in problems,
-            problem=problems.get(finding.path, ""),
+            agrees=finding.path not in problems and finding.path not in doubts,
+            problem=problems.get(finding.path, f"SNR {quality.snr_of(finding.path):.1f} dB")
+            * (finding.path in problems or finding.path in doubts),
+            unknown=doubts.get(finding.path, "").replace(STATE_A_METRIC, "state a tolerance"),
             by_quality=True,
             wrong_bits=None,
             sharpness=sharpness(quality, finding.path),
         )
         for finding in findings
     ]
-    return judged, notes + [summary(quality, scheme)] * (not problems), warnings_of(quality)
+    return judged, [summary(quality, scheme)] * (not problems and not doubts), []
+
+
+def _judge_ties(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[Finding]:
+    call, sides = comparison.call, [*map(comparison.results, (comparison.reference, backend))]
+    numbers = [list(call.graph.outputs).index(finding.path) for finding in findings]
+    arrays = [side[finding.path] for finding in findings for side in sides]
+    answer = _ask(
+        comparison.session, [call], backend, {"question": "ties", "outputs": numbers}, arrays
+    )
+    if call.graph.written and not isinstance(answer, str) and any(answer["unexplained"]):
+        is_first = all(
+            call.state_on(comparison.reference)[n] is call.initial[n] for n in call.graph.written
+        )
+        answer = answer if is_first else "its ops can be run only from its first variables"
+    if isinstance(answer, str):
+        why = f"a near-tie may explain it, which could not be checked ({answer}). Check the scores."
+        return [dataclasses.replace(finding, unknown=why) for finding in findings]
+    (flips := Flips()).add(comparison, backend)
+    doubts, judged = flips.doubts(), list(findings)
+    for number, (finding, count) in enumerate(zip(findings, answer["unexplained"], strict=False)):
+        if not count and finding.path in doubts:
+            judged[number] = dataclasses.replace(finding, unknown=doubts[finding.path])
+        elif not count:
+            tied: dict[str, Any] = {"differing": 0, "worst": (), "wrong_bits": None, "ruling": None}
+            judged[number] = dataclasses.replace(
+                finding, agrees=True, unknown="", by_quality=True, **tied
+            )
+    return judged

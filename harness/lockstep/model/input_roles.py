@@ -1,4 +1,5 @@
-"""Finds which of a function's arguments are indices, and into what, and which are masks."""
+"""Finds which of a function's arguments are indices, and into what, which are masks, and
+which of them each output depends on."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ INDEXING = frozenset(
     TensorScatterUpdate UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum
     XlaGather""".split()
 )
+
+_IGNORE_VALUES = frozenset("OnesLike Rank Shape ShapeN Size ZerosLike".split())
 
 _PICK = frozenset("GatherV2 Slice Split SplitV StridedSlice Unpack".split())
 _MOST_COLUMNS = 127
@@ -71,6 +74,20 @@ def find_roles(graph: Graph, values: Sequence[Array | None]) -> Roles:
                 del search.roles.indices[part]
             search.roles.indices[name, None] = min(own.values(), key=lambda found: found.high)
     return search.roles
+
+
+def find_dependence(graph: Graph, values: Sequence[Array | None]) -> list[list[int]]:
+    """For each output: the arguments whose values it is computed from, in one run on these."""
+    trace, numbers = trace_call(graph, values), {s.name: n for n, s in enumerate(graph.arguments)}
+    sources: dict[Value, set[int]] = {}
+
+    def of(value: Value) -> set[int]:
+        is_argument = not value.producer and value.origin == "computed" and value.name in numbers
+        return {numbers[value.name]} if is_argument else sources.get(value, set())
+
+    for step in (step for step in trace.steps if step.op.kind not in _IGNORE_VALUES):
+        sources.update(dict.fromkeys(step.results, set().union(*map(of, step.inputs))))
+    return [sorted(of(trace.named[path])) for path in graph.outputs]
 
 
 class _Search:

@@ -12,6 +12,11 @@ from lockstep.backends.layers.matching import ReferenceValue, layouts
 WEIGHTS, MISSING = "weights that differ from the model's", "a missing op"
 """The causes that no honest quantisation has."""
 
+FAR_OFF = "which is far more than rounding"
+_FAR = 4.0
+"""It ends a cause where a matrix and its layer's result are both off by this many times the
+matrix's rounding. Methods that tune the rounding, or move scales between layers, stay below."""
+
 _SAMPLED = 1 << 18
 
 
@@ -64,7 +69,10 @@ def weight_causes(
         if not max(relative_error / 5, 1e-6) < difference < most:
             continue
         if difference > 1.5 * rounding:
-            causes.append(f"{WEIGHTS}: {name} is off by {_percent(difference)}")
+            is_matrix = weight.value.squeeze().ndim > 1 and rounding > 0
+            is_far = is_matrix and min(difference, relative_error) > _FAR * rounding
+            far = f", {FAR_OFF}" * (is_far and difference < 3 * relative_error)
+            causes.append(f"{WEIGHTS}: {name} is off by {_percent(difference)}{far}")
         elif difference > 0.03:
             causes.append(
                 f"a range wasted on outliers: rounding alone changes the weights {name} by "

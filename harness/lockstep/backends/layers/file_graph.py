@@ -37,6 +37,7 @@ class FileOp:
     outputs: tuple[Key, ...]
     index: int
     """Its place in the file."""
+    name: str = ""
 
 
 @dataclass(frozen=True)

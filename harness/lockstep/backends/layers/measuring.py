@@ -27,10 +27,11 @@ def measure_layers(
     inputs: Sequence[Array],
     references: Sequence[ReferenceValue],
     outputs: Sequence[int],
+    only_weights: bool = False,
 ) -> dict[str, Any]:
     """As JSON. Every error is a mean square. `outputs` are indices into `references`."""
     with np.errstate(all="ignore"):
-        return _Measurer(file, inputs, references, outputs).measure()
+        return _Measurer(file, inputs, references, outputs).measure(only_weights)
 
 
 class _Measurer:
@@ -50,7 +51,7 @@ class _Measurer:
         self._taken = {match.index for match in self._matches.values()}
         self._rounded = {key: file.tensors[key].rounded(v) for key, v in self._known.items()}
 
-    def measure(self) -> dict[str, Any]:
+    def measure(self, only_weights: bool) -> dict[str, Any]:
         file, built_up = self._file, self._built_up
         keys = [key for key in file.producers if key in self._matches]
         keys = [key for key in keys if built_up[key].shape == self._known[key].shape]
@@ -70,7 +71,15 @@ class _Measurer:
                 "noise": noise,
                 "local_noise": _mean_square(errors[key]),
             }
-        self._add_effects(rows, errors)
+        suspects = {
+            key
+            for key in keys
+            if any(causes.FAR_OFF in text for text in self._weight_causes(key, _ratio(rows[key])))
+        }
+        order = sorted(suspects if only_weights else keys, key=lambda key: -_ratio(rows[key]))
+        self._add_effects(
+            rows, errors, sorted(order, key=lambda key: key not in suspects), suspects
+        )
         apart = self._output_noise(built_up)
         try:
             plain = self._output_noise(
@@ -83,7 +92,8 @@ class _Measurer:
             key: _ratio(row) * (not row.get("effects")) + self._share(row)
             for key, row in rows.items()
         }
-        for key in sorted(keys, key=lambda key: -size[key])[:_EXPLAINED]:
+        largest = [] if only_weights else sorted(keys, key=lambda key: -size[key])[:_EXPLAINED]
+        for key in {*largest, *suspects}:
             rows[key]["causes"] = self._causes(key, errors[key], _ratio(rows[key]))
         for key in keys:
             rows[key]["keep_float"] = self._to_keep_float(key)
@@ -119,14 +129,20 @@ class _Measurer:
         lacks_nan = np.isnan(known[key]) & ~np.isnan(value)
         return np.where(np.isfinite(known[key]), error, np.where(lacks_nan, np.inf, 0))
 
-    def _add_effects(self, rows: dict[Key, dict[str, Any]], errors: dict[Key, Array]) -> None:
+    def _add_effects(
+        self,
+        rows: dict[Key, dict[str, Any]],
+        errors: dict[Key, Array],
+        keys: Sequence[Key],
+        suspects: set[Key],
+    ) -> None:
         """How far each layer's own error moves the outputs, with every other layer in float."""
         exact, deadline = self._exact, time.monotonic() + EFFECT_SECONDS
-        base = exact.run_all(self._inputs)
-        for key in sorted(rows, key=lambda key: -_ratio(rows[key])):
+        base = exact.run_all(self._inputs) if keys else {}
+        for key in keys:
             if _ratio(rows[key]) < _NEGLIGIBLE and not self._file.tensors[key].step:
                 continue
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and key not in suspects:
                 break
             rows[key]["effects"] = [np.inf] * len(exact.outputs)
             if not np.isfinite(errors[key]).all():
@@ -156,7 +172,6 @@ class _Measurer:
         if missing := self._missing_op(key, right + error, ratio):
             return [missing]
         ops = file.ops_for(key, self._known)
-        weights = [weight for op in ops for weight in file.weights_of(op)]
         found = causes.range_causes(file.tensors[key], right, error)
         for earlier in (op.outputs[0] for op in ops[:-1] if not found):
             value, tensor = self._exact.compute(earlier, self._known), file.tensors[earlier]
@@ -166,10 +181,17 @@ class _Measurer:
             ):
                 texts = causes.range_causes(tensor, value, tensor.rounded(value) - value)
                 found += [f"{text} (in {tensor.name}, before it)" for text in texts]
-        used = (self._references[index] for index in self._reference_steps(key))
-        differing = causes.weight_causes(weights, [v for v in used if v.is_weight], ratio**0.5)
+        differing = self._weight_causes(key, ratio)
         is_wrong = any(text.startswith(causes.WEIGHTS) for text in differing)
         return differing + [text for text in found if not is_wrong or text.startswith("clipping")]
+
+    def _weight_causes(self, key: Key, ratio: float) -> list[str]:
+        if ratio < _NEGLIGIBLE:
+            return []
+        ops = self._file.ops_for(key, self._known)
+        weights = [weight for op in ops for weight in self._file.weights_of(op)]
+        used = (self._references[index] for index in self._reference_steps(key))
+        return causes.weight_causes(weights, [v for v in used if v.is_weight], ratio**0.5)
 
     def _missing_op(self, key: Key, value: Array, ratio: float) -> str:
         match, references = self._matches[key], self._references

@@ -19,11 +19,16 @@ from lockstep.backends.layers.file_graph import (
     half_steps,
     moved_by_rounding,
 )
+from lockstep.backends.layers.onnx_scales import MOVES_VALUES, Scales
 
 
 def _subgraphs(node: Any) -> list[Any]:
     own = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     return own + [inner for graph in own for n in graph.node for inner in _subgraphs(n)]
+
+
+def _literal(node: Any) -> list[Any]:
+    return [a.t for a in node.attribute if node.op_type == "Constant" and a.HasField("t")]
 
 
 def _reads(node: Any) -> list[str]:
@@ -39,9 +44,11 @@ class OnnxGraph(FileGraph):
         self._executable, self._onnx = executable, onnx_runtime.import_extra("onnx")
         self._model = onnx_runtime.parse(executable.model)
         self._optimise, self._seed = executable.optimise, -1
+        self._is_float = False
         self._sessions: dict[Any, Any] = {}
         graph = self._model.graph
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self._literals = {n.output[0]: t for n in graph.node for t in _literal(n)}
         self.inputs, self.outputs = executable.input_names, executable.output_names
         self._fixed: dict[str, int] = {}
         """The node that makes each tensor that no input changes."""
@@ -50,15 +57,27 @@ class OnnxGraph(FileGraph):
         for index, node in enumerate(graph.node):
             outputs = tuple(filter(None, node.output))
             if given := tuple(name for name in _reads(node) if name in computed):
-                ops.append(FileOp(node.op_type, given, outputs, index))
+                ops.append(FileOp(node.op_type, given, outputs, index, node.name))
                 computed.update(outputs)
             else:
                 self._fixed.update(dict.fromkeys(outputs, index))
-        self.tensors = {name: FileTensor(name) for name in computed}
+        self._scales = Scales(graph, computed, self._value_of)
+        self.tensors = {name: self._describe(name) for name in computed}
 
-    def _changed(self, optimise: bool, seed: int) -> OnnxGraph:
+    def _value_of(self, name: str) -> Array | None:
+        tensor = self._constants.get(name) or self._literals.get(name)
+        return None if tensor is None else self._onnx.numpy_helper.to_array(tensor)
+
+    def _describe(self, name: str) -> FileTensor:
+        if not (scale := self._scales.activations.get(name)):
+            return FileTensor(name)
+        step, zero, limits = float(scale.step), int(scale.zero), np.iinfo(scale.zero.dtype)
+        return FileTensor(name, step, (limits.min - zero) * step, (limits.max - zero) * step)
+
+    def _changed(self, optimise: bool, seed: int, is_float: bool = False) -> OnnxGraph:
         other = copy.copy(self)
         other._optimise, other._seed, other._sessions = optimise, seed, {}
+        other._is_float = is_float
         return other
 
     def plain(self) -> FileGraph:
@@ -70,11 +89,11 @@ class OnnxGraph(FileGraph):
         return whole.run(inputs)
 
     def in_float(self) -> FileGraph:
-        """A quantised file has ops of its own that round its tensors. They stay."""
-        return self
+        """An op that works out its own scale for each call still rounds."""
+        return self._changed(self._optimise, -1, True) if self._scales.activations else self
 
     def rounded_again(self, seed: int, corrected: Collection[Key]) -> FileGraph:
-        return self._changed(self._optimise, seed)
+        return self._changed(self._optimise, seed, True)
 
     def _nodes_for(self, op: FileOp) -> list[Any]:
         nodes, found = self._model.graph.node, [op.index]
@@ -89,9 +108,7 @@ class OnnxGraph(FileGraph):
 
     def _inner_constants(self, nodes: Sequence[Any]) -> Iterator[Any]:
         for node in nodes:
-            yield from (
-                a.t for a in node.attribute if node.op_type == "Constant" and a.HasField("t")
-            )
+            yield from _literal(node)
             yield from (tensor for graph in _subgraphs(node) for tensor in graph.initializer)
 
     def weights_of(self, op: FileOp) -> Sequence[Weight]:
@@ -99,12 +116,15 @@ class OnnxGraph(FileGraph):
             return []  # ONNX has the gates in another order, so they would seem to differ.
         nodes = self._nodes_for(op)
         tensors = *self._constants_of(nodes), *self._inner_constants(nodes)
-        values = ((tensor.name, self._onnx.numpy_helper.to_array(tensor)) for tensor in tensors)
-        return [
-            Weight(name, value, half_steps(value) if value.itemsize == 2 else np.zeros(()))
-            for name, value in values
-            if value.dtype.kind == "f"
-        ]
+        found = []
+        for tensor in tensors:
+            value = self._onnx.numpy_helper.to_array(tensor)
+            if scale := self._scales.weights.get(tensor.name):
+                found.append(Weight(tensor.name, scale.real(value), scale.step))
+            elif value.dtype.kind == "f" and tensor.name not in self._scales.steps:
+                step = half_steps(value) if value.itemsize == 2 else np.zeros(())
+                found.append(Weight(tensor.name, value, step))
+        return found
 
     def table_rows(self, op: FileOp) -> int:
         node = self._model.graph.node[op.index]
@@ -114,35 +134,63 @@ class OnnxGraph(FileGraph):
         return int(self._constants[node.input[0]].dims[axis])
 
     def run_op(self, op: FileOp, inputs: Sequence[Array]) -> Sequence[Array]:
+        node, scales = self._model.graph.node[op.index], self._scales.activations
+        feeds: dict[Any, Array] = dict(zip(op.inputs, inputs, strict=True))
         if op not in self._sessions:
-            self._sessions[op] = self._load(op, inputs)
-        feeds = dict(zip(op.inputs, inputs, strict=True))
-        return [np.asarray(value) for value in self._sessions[op].run(list(op.outputs), feeds)]
+            self._sessions[op] = self._load(op, feeds)
+        session, takes_floats = self._sessions[op]
+        if not takes_floats:
+            feeds = self._as_stored(feeds)
+        pairs = zip(op.outputs, map(np.asarray, session.run(list(op.outputs), feeds)), strict=True)
+        results = [scales[key].real(v) if key in scales else v for key, v in pairs]
+        tensor = self.tensors[op.outputs[0]]
+        # ONNX Runtime's quantiser drops a Relu or a Relu6, as the range does the same.
+        if takes_floats and tensor.step and not tensor.low and node.op_type not in MOVES_VALUES:
+            most = 6 if abs(tensor.high - 6) < tensor.step else np.inf
+            results[0] = np.asarray(np.clip(results[0], 0, most))
+        return results
 
-    def _load(self, op: FileOp, inputs: Sequence[Array]) -> Any:
-        helper, nodes = self._onnx.helper, self._nodes_for(op)
+    def _as_stored(self, feeds: dict[Any, Array]) -> dict[Any, Array]:
+        scales = self._scales.activations
+        return {k: scales[k].stored(v) if k in scales else v for k, v in feeds.items()}
+
+    def _load(self, op: FileOp, feeds: dict[Any, Array]) -> tuple[Any, bool]:
+        """A session for one op, and whether it takes floats for quantised tensors."""
+        helper, arrays, nodes = self._onnx.helper, self._onnx.numpy_helper, self._nodes_for(op)
+        node, values = self._model.graph.node[op.index], {}
+        constants = {own.name: self._moved(own, op) for own in self._constants_of(nodes)}
+        form = self._is_float and self._scales.in_float(
+            node, lambda name: arrays.to_array(constants[name]) if name in constants else None
+        )
+        if form:
+            kind, names, attributes, values = form
+            nodes[nodes.index(node)] = own = helper.make_node(kind, names, node.output)
+            own.attribute.extend(attributes)
+        constants.update({name: arrays.from_array(value, name) for name, value in values.items()})
+        takes_floats = bool(form) or (self._is_float and node.op_type in MOVES_VALUES)
         given = [
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim
             )
-            for name, value in zip(op.inputs, inputs, strict=True)
+            for name, value in (feeds if takes_floats else self._as_stored(feeds)).items()
         ]
         made = [helper.make_empty_tensor_value_info(name) for name in op.outputs]
-        constants = [self._moved(tensor, op) for tensor in self._constants_of(nodes)]
         model = helper.make_model(
-            helper.make_graph(nodes, "piece", given, made, constants),
+            helper.make_graph(nodes, "piece", given, made, list(constants.values())),
             opset_imports=self._model.opset_import,
             ir_version=max(self._model.ir_version, 4),
             functions=self._model.functions,
         )
-        return onnx_runtime.open_session(model.SerializeToString(), self._optimise, threads=1)
+        data = model.SerializeToString()
+        return onnx_runtime.open_session(data, self._optimise, threads=1), takes_floats
 
     def _moved(self, tensor: Any, op: FileOp) -> Any:
-        """A vector of integers is a zero point or a shape, and no weight."""
+        """A vector of integers with no scale is a zero point or a shape, and no weight."""
         if self._seed < 0:
             return tensor
         value, random = self._onnx.numpy_helper.to_array(tensor), [self._seed, op.index]
-        if value.dtype != np.float16 and (value.dtype not in ("i1", "u1") or value.ndim < 2):
+        is_weight = value.ndim > 1 or tensor.name in self._scales.weights
+        if value.dtype != np.float16 and not (value.dtype in ("i1", "u1") and is_weight):
             return tensor
         moved = moved_by_rounding(value, np.random.default_rng(random))
         return self._onnx.numpy_helper.from_array(moved, tensor.name)

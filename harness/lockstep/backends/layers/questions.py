@@ -7,15 +7,18 @@ import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.backends.interface import Executable, StageError
-from lockstep.backends.layers import measuring, scheme_noise
+from lockstep.backends.layers import measuring, scheme_noise, ties
 from lockstep.backends.layers.file_graph import FileGraph, Key
 from lockstep.backends.layers.matching import ReferenceValue
+from lockstep.backends.layers.onnx_scales import MOVES_VALUES
 from lockstep.backends.litert import LiteRtExecutable
 from lockstep.backends.wire import Message
 from lockstep.outcome import Stage
 
 _KEEP_INDICES = "CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"
 _WRAP_INDICES = "ADD", "MUL", "SELECT", "SELECT_V2", "WHERE"
+
+_IGNORE_VALUES = "SHAPE", "SIZE", "RANK", "ZEROS_LIKE"
 
 _READERS = {"tflite": ("litert_ops", "LiteRtGraph"), "onnx": ("onnx_ops", "OnnxGraph")}
 
@@ -39,15 +42,19 @@ def answer(
     if question == "noise":
         samples = [arrays[n : n + len(inputs)] for n in range(0, len(arrays), len(inputs) or 1)]
         shares = request["weights"] if samples else [1.0]
-        found = scheme_noise.expected_powers(
-            file, samples or [inputs], shares, request["generated"]
-        )
-        return {"powers": found}, ()
+        generated = request["generated"]
+        return scheme_noise.expected_noise(file, samples or [inputs], shares, generated), ()
+    if question == "ties":
+        sides = zip(request["outputs"], arrays[::2], arrays[1::2], strict=True)
+        return {"unexplained": ties.unexplained(file, inputs, list(sides))}, ()
+    if question == "dependence":
+        return {"inputs": dependence(file)}, ()
     if question == "values":
         return _values(file, inputs)
     pairs = zip(request["values"], arrays, strict=True)
     references = [ReferenceValue(**facts, array=array) for facts, array in pairs]
-    return measuring.measure_layers(file, inputs, references, request["outputs"]), ()
+    how = request["outputs"], request["only_weights"]
+    return measuring.measure_layers(file, inputs, references, *how), ()
 
 
 def _values(file: FileGraph, inputs: Sequence[Array]) -> tuple[Message, list[Array]]:
@@ -85,3 +92,26 @@ def index_ranges(executable: Executable) -> list[tuple[int, int] | None]:
         return found
 
     return [(0, min(found) - 1) if (found := rows(key)) else None for key in file.inputs]
+
+
+def input_ranges(executable: Executable) -> list[tuple[float, float] | None]:
+    """For each input that the file quantises at once: the real values that it can stand for."""
+    file = graph_of(executable)
+
+    def first(key: Key) -> tuple[float, float] | None:
+        if (tensor := file.tensors[key]).step:
+            return tensor.low, tensor.high
+        kinds = "QuantizeLinear", *MOVES_VALUES
+        found = (first(op.outputs[0]) for op in file.consumers[key] if op.type in kinds)
+        return next(filter(None, found), None)
+
+    return [*map(first, file.inputs)]
+
+
+def dependence(file: FileGraph) -> list[list[int]]:
+    """For each output: the inputs whose values it is computed from."""
+    sources = {key: {number} for number, key in enumerate(file.inputs)}
+    for op in file.ops:
+        used = () if op.type.upper() in _IGNORE_VALUES else op.inputs
+        sources.update({own: {n for key in used for n in sources[key]} for own in op.outputs})
+    return [sorted(sources.get(key, ())) for key in file.outputs]

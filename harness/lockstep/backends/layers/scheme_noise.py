@@ -6,11 +6,13 @@ range that is far too narrow or too wide for the values, because it is corrected
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array
+from lockstep.backends.layers import pieces
 from lockstep.backends.layers.file_graph import FileGraph, FileTensor, Key
 
 
@@ -33,49 +35,91 @@ _FEW_VALUES = 64
 
 _FIXED_RANGE = "LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"
 
-_DRAWS, _MANY_WEIGHTS = 4, 1 << 20
+DRAWS, _MANY_WEIGHTS = 4, 1 << 20
 
 
-def expected_powers(
-    file: FileGraph, samples: Sequence[Sequence[Array]], shares: Sequence[float], generated: bool
-) -> list[tuple[float, float]]:
-    """Each output's variance and mean squared error. `shares` weigh the samples."""
-    limits = _GENERATED if generated else _REAL
-    exact, seen, clean = file.in_float(), dict[Key, Array](), []
-    for inputs in samples:
-        values = exact.run_all(inputs)
-        clean.append([values.get(key, np.zeros(0)) for key in file.outputs])
+class Simulation:
+    """A file's float runs on some samples: `exact` ones, and ones that round afresh."""
+
+    def __init__(self, file: FileGraph, generated: bool) -> None:
+        self._file, self.exact = file, file.in_float()
+        self._limits, self._seen = _GENERATED if generated else _REAL, dict[Key, Array]()
+
+    def run_exact(self, inputs: Sequence[Array], share: float = 1.0) -> dict[Key, Array]:
+        """Also notes the range that each tensor needs. The sample stands for `share` samples."""
+        values = self.exact.run_all(inputs)
         for key, value in values.items():
-            if (tensor := file.tensors[key]).step and value.size:
+            if (tensor := self._file.tensors[key]).step and value.size:
                 clipped = np.sum(
                     (value < tensor.low - tensor.step) | (value > tensor.high + tensor.step)
                 )
-                low, high, count, total = seen.get(key, np.zeros(4))
+                low, high, *counts = self._seen.get(key, np.zeros(6))
                 ends = np.fmin(low, value.min()), np.fmax(high, value.max())
-                seen[key] = np.array([*ends, count + clipped, total + value.size])
-    fixed = {file.tensors[op.outputs[0]].step for op in file.ops if op.type in _FIXED_RANGE}
-    ranges = {
-        key: file.tensors[key]
-        if file.tensors[key].step in fixed
-        else _fair_range(file.tensors[key], facts, limits)
-        for key, facts in seen.items()
-    }
-    weights = sum(weight.value.size for op in file.ops for weight in file.weights_of(op))
-    totals = np.zeros((len(file.outputs), 3))
-    for seed in range(1 if weights > _MANY_WEIGHTS else _DRAWS):
+                own = clipped, value.size, share * clipped, share * value.size
+                self._seen[key] = np.array([*ends, *np.add(counts, own)])
+        return values
+
+    def run_rounded(
+        self, samples: Sequence[Sequence[Array]], seed: int
+    ) -> Iterator[dict[Key, Array]]:
+        file = self._file
+        fixed = {file.tensors[op.outputs[0]].step for op in file.ops if op.type in _FIXED_RANGE}
+        ranges = {
+            key: file.tensors[key]
+            if file.tensors[key].step in fixed
+            else _fair_range(file.tensors[key], facts, self._limits)
+            for key, facts in self._seen.items()
+        }
         noisy = file.rounded_again(seed, {k for k, own in ranges.items() if own != file.tensors[k]})
-        for inputs, wanted, share in zip(samples, clean, shares, strict=True):
+        for inputs in samples:
             values = _rounded(dict(zip(file.inputs, inputs, strict=True)), ranges)
             for op in file.ops:
                 values.update(_rounded(noisy.results(op, values), ranges))
-            for total, key, right in zip(totals, file.outputs, wanted, strict=True):
-                if right.dtype.kind == "f" and right.size and values[key].shape == right.shape:
+            yield values
+
+
+def expected_noise(
+    file: FileGraph, samples: Sequence[Sequence[Array]], shares: Sequence[float], generated: bool
+) -> dict[str, Any]:
+    """As JSON. `shares` weigh the samples.
+
+    `powers` has each output's variance and mean squared error. `axes` has that error for each
+    place on each axis of an output, and the piece that the place belongs to.
+    """
+    simulation, clean, axes = Simulation(file, generated), [], dict[tuple[int, ...], Any]()
+    for inputs, share in zip(samples, shares, strict=True):
+        values = simulation.run_exact(inputs, share)
+        clean.append([values.get(key, np.zeros(0)) for key in file.outputs])
+        for number, (key, value) in enumerate(zip(file.outputs, clean[-1], strict=True)):
+            new = [own for own in enumerate(value.shape) if (number, *own) not in axes]
+            if new and value.dtype.kind == "f" and value.size:
+                found = pieces.along_axes(file, simulation.exact, values, key)
+                axes.update({(number, *own): found[own[0]] for own in new})
+    weights = sum(weight.value.size for op in file.ops for weight in file.weights_of(op))
+    totals, sums = np.zeros((len(file.outputs), 3)), {at: np.zeros((2, at[2])) for at in axes}
+    for seed in range(1 if weights > _MANY_WEIGHTS else DRAWS):
+        runs = simulation.run_rounded(samples, seed)
+        for values, wanted, share in zip(runs, clean, shares, strict=True):
+            for number, (key, right) in enumerate(zip(file.outputs, wanted, strict=True)):
+                if right.dtype.kind == "f" and right.size and key in values:
+                    if values[key].shape != right.shape:
+                        continue
                     error = np.subtract(values[key], right, dtype=float)
-                    noise = np.sum(error[np.isfinite(error)] ** 2)
-                    total += share * np.array([right.var() * right.size, noise, error.size])
-    return [
-        (signal / (count or 1), noise / (count or 1)) for signal, noise, count in totals.tolist()
-    ]
+                    squares = np.where(np.isfinite(error), error, 0) ** 2
+                    own = right.var() * right.size, squares.sum(), error.size
+                    totals[number] += share * np.array(own)
+                    for axis, size in enumerate(error.shape):
+                        others = tuple(n for n in range(error.ndim) if n != axis)
+                        sums[number, axis, size][0] += share * squares.mean(others)
+                        sums[number, axis, size][1] += share
+    return {
+        "powers": [(a / (count or 1), b / (count or 1)) for a, b, count in totals.tolist()],
+        "axes": [
+            {"output": at[0], "axis": at[1], "noise": (noise / count).tolist(), **axes[at]}
+            for at, (noise, count) in sums.items()
+            if count.all()
+        ],
+    }
 
 
 def _rounded(values: dict[Key, Array], ranges: dict[Key, FileTensor]) -> dict[Key, Array]:
@@ -83,9 +127,10 @@ def _rounded(values: dict[Key, Array], ranges: dict[Key, FileTensor]) -> dict[Ke
 
 
 def _fair_range(tensor: FileTensor, seen: Array, limits: _Limits) -> FileTensor:
-    low, high, clipped, count = map(float, seen)
+    low, high, clipped, count, clipped_in_all, count_in_all = map(float, seen)
     span, beyond = tensor.high - tensor.low, max(tensor.low - low, high - tensor.high)
-    if clipped > max(2, limits.clipped * count) or beyond > limits.beyond * span:
+    is_often = clipped > 2 and clipped_in_all > limits.clipped * count_in_all
+    if is_often or beyond > limits.beyond * span:
         tensor = dataclasses.replace(tensor, low=-np.inf, high=np.inf)
     if count >= _FEW_VALUES and 0 < limits.waste * (high - low) < span:
         tensor = dataclasses.replace(tensor, step=tensor.step * limits.waste * (high - low) / span)
