@@ -5,7 +5,11 @@
     python benchmarks/verdicts/run.py --sample=12     a seeded sample, as CI runs it
     python benchmarks/verdicts/run.py --jax           programs in JAX; also with --held_out
 
-With --audit, each program's first call is also judged op by op.
+With --audit, each program's first call is also judged op by op. With --draw=N, the weights, the
+inputs and the places of the faults are all drawn afresh.
+
+golden.json has the ruling on every run of the tuning programs' first seed. A run lists those that
+have changed, and --write_golden accepts them. They can also change with the CPU.
 
 It exits 1 on a false alarm, or on a missed fault of at least 5 times the honest error.
 """
@@ -25,6 +29,7 @@ from pathlib import Path
 import held_out
 import numpy as np
 import programs
+import tensorflow as tf
 from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
 from parts import every_step, places_for_faults
 
@@ -42,6 +47,7 @@ from lockstep.settings import resolve
 
 HONEST = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
 UNFAULTED = "iree_llvmcpu"
+GOLDEN = Path(__file__).with_name("golden.json")
 JUDGES = ["Lockstep", "allclose 1e-5", "allclose 1e-3", "allclose 3e-2", "3 x RMS"]
 FAULTS_A_SEED = 4
 SIZED_CALLS = 3
@@ -75,7 +81,7 @@ def distance(a, b):
 
 
 def red_judges(comparison, backend, exact):
-    red = set() if comparison.verdicts[backend].agrees else {"Lockstep"}
+    red = {"Lockstep"} if comparison.verdicts[backend].fails else set()
     own, reference = comparison.results(backend), comparison.results("tf")
     for path, a in reference.items():
         b, is_float = own[path], "float" in a.dtype.name
@@ -135,7 +141,7 @@ def audited(comparison, backend, op):
     outcomes = {name: comparison.outcomes[name] for name in ("tf", backend)}
     verdict = dataclasses.replace(comparison, outcomes=outcomes, audits=True).verdicts[backend]
     text = "\n".join([*verdict_lines(backend, "tf", verdict), *verdict.warnings])
-    facts = {"audit_red": not verdict.agrees, "audit_text": text}
+    facts = {"audit_red": verdict.fails, "audit_unknown": verdict.unknown, "audit_text": text}
     if op:
         facts["op_size"] = size_in_op(comparison, backend, op)
         facts["named"] = bool(re.search(rf'["/]{re.escape(op)}"', text))
@@ -178,23 +184,31 @@ def measure(job):
         .with_options(fault=f, from_jax=options.jax)
         for f in FAULTS
     }
-    model = Model.build("program", program.module, ())
+
+    def module():
+        if options.draw:
+            tf.keras.utils.set_random_seed(options.draw)
+        return program.module()
+
+    model = Model.build("program", module, ())
     graph = model.bind("f", program.inputs(np.random.default_rng(0)), {}).graph
-    faults, places = plant(graph, random.Random(zlib.crc32(program.name.encode())))
+    faults, places = plant(graph, random.Random(zlib.crc32(program.name.encode()) + options.draw))
     graph = dataclasses.replace(graph, name=f"f@{json.dumps(places)}")
     rows = []
     for seed in range(options.seeds if program.calls == 1 else 1):
         count = FAULTS_A_SEED * (1 if program.calls == 1 else options.seeds)
         own = faults[seed * count : (seed + 1) * count]
-        session = Session(model, [*options.backends, *(faulty[f] for f in own)], settings=settings)
-        rows += measure_seed(program, graph, session, seed, places if options.audit else None)
+        honest = options.backends or HONEST + ["jax"] * options.jax
+        session = Session(model, [*honest, *(faulty[f] for f in own)], settings=settings)
+        audited_places = places if options.audit else None
+        rows += measure_seed(program, graph, session, seed, options.draw, audited_places)
     print(program.name, file=sys.stderr, flush=True)
     return rows
 
 
-def measure_seed(program, graph, session, seed, places):
+def measure_seed(program, graph, session, seed, fresh, places):
     """`places` is given for an audit."""
-    draw, running = np.random.default_rng(seed), list(session.backends)
+    draw, running = np.random.default_rng([seed, fresh] if fresh else seed), list(session.backends)
     rows = {}
     for number in range(program.calls):
         binding = dataclasses.replace(
@@ -209,7 +223,10 @@ def measure_seed(program, graph, session, seed, places):
             row = rows.setdefault(name, {**facts, "backend": name, "red": [], "size": 0.0})
             row["red"] = sorted({*row["red"], *red_judges(comparison, name, exact)})
             verdict = comparison.verdicts[name]
-            row["sharpness"] = max(row.get("sharpness", 0), getattr(verdict, "sharpness", 0) or 0)
+            row["sharpness"] = max(row.get("sharpness", 0), verdict.sharpness)
+            row["unknown"] = row.get("unknown") or verdict.unknown
+            checks = {finding.ruling.check for finding in verdict.findings if finding.ruling}
+            row["checks"] = sorted({*row.get("checks", ()), *checks})
             if name in FAULTS and UNFAULTED in running and number < SIZED_CALLS:
                 row["size"] = max(row["size"], fault_size(comparison, name, honest, exact))
             row["text"] = "\n".join(verdict_lines(name, "tf", verdict))
@@ -222,6 +239,23 @@ def measure_seed(program, graph, session, seed, places):
         # As in a test, a backend's first mismatch ends its run.
         running = [n for n in running if n in ("tf", UNFAULTED) or comparison.verdicts[n].agrees]
     return list(rows.values())
+
+
+def ruling(row):
+    return "fail" if "Lockstep" in row["red"] else "unknown" if row["unknown"] else "pass"
+
+
+def compare_with_golden(rows, write):
+    golden, changes = json.loads(GOLDEN.read_text()), []
+    for row in (row for row in rows if row["seed"] == 0):
+        own = golden.setdefault(row["program"], {})
+        if (before := own.get(row["backend"], "nothing")) != ruling(row):
+            size = f", {row['size']:.1f}x" if row["size"] else ""
+            changes.append(f"- {row['program']}: {row['backend']}{size}: {before} -> {ruling(row)}")
+        own[row["backend"]] = ruling(row)
+    print(f"\nRulings that differ from {GOLDEN.name}:", *changes, sep="\n")
+    if write:
+        GOLDEN.write_text(json.dumps(golden, indent=1, sort_keys=True) + "\n")
 
 
 def report(rows, chosen):
@@ -247,6 +281,13 @@ def report(rows, chosen):
             print(f"| {kind} | {judge} | {' | '.join(cells)} |")
     alarms = [r for r in honest if "Lockstep" in r["red"]]
     misses = [r for r in planted if "Lockstep" not in r["red"] and r["size"] >= 2]
+    undecided = [r for r in (*honest, *planted) if ruling(r) == "unknown"]
+    print(
+        f"\nUndecided: {sum(r in honest for r in undecided)} of {len(honest)} honest runs, and "
+        f"{sum(r in planted for r in undecided)} of {len(planted)} faults, which count as missed."
+    )
+    for row in undecided:
+        print(f"- {row['program']}, seed {row['seed']}, on {row['backend']}: {row['unknown']}")
     print("\nFalse alarms:")
     for row in alarms:
         print(f"- {row['program']}, seed {row['seed']}, on {row['backend']}")
@@ -268,6 +309,7 @@ def report_audits(rows):
         columns = [[r["audit_red"] for r in own], ["Lockstep" in r["red"] for r in faulty]]
         columns += [[r[key] for r in faulty] for key in ("audit_red", "named")]
         print(f"| {kind} | {' | '.join(f'{sum(part)} of {len(part)}' for part in columns)} |")
+    print(f"\nUndecided with --audit: {sum(bool(r['audit_unknown']) for r in honest)} honest runs")
     print("\nFalse alarms and misses with --audit:")
     alarms = [r for r in honest if r["audit_red"]]
     for row in [*alarms, *(r for r in planted if not r["audit_red"])]:
@@ -284,8 +326,10 @@ def main():
     parser.add_argument("--audit", action="store_true", help="Also measure what --audit adds.")
     parser.add_argument("--sample", type=int)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--draw", type=int, default=0, help="Draw fresh cases from this number.")
+    parser.add_argument("--write_golden", action="store_true")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--backends", type=lambda text: text.split(","), default=HONEST)
+    parser.add_argument("--backends", type=lambda text: text.split(","))
     parser.add_argument("--rows", type=Path, help="Write every run to this file, as JSON lines.")
     options = parser.parse_args()
     every = programs_of(options)
@@ -298,6 +342,8 @@ def main():
             if options.rows:
                 options.rows.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     passes = report(rows, [every[index] for index in picked])
+    if not (options.held_out or options.draw):
+        compare_with_golden(rows, options.write_golden)
     return int(not ((report_audits(rows) if options.audit else True) and passes))
 
 

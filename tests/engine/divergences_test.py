@@ -118,17 +118,11 @@ def test_many_inputs_and_outputs_keep_their_order(run_body):
     ).assert_green()
 
 
-@pytest.mark.parametrize(
-    "function, cause",
-    [
-        (lambda x: x + tf.random.uniform([2]), "is random"),
-        (lambda x: tf.cast(x * 1e30, tf.int32), "out-of-range value to int32"),
-    ],
-)
-def test_a_likely_cause_is_named(run_body, function, cause):
-    text = run_body(module_of(function), lambda m, _: m.all.f(f32([1, 2])), [XLA]).text
+def test_a_likely_cause_is_named(run_body):
+    module = module_of(lambda x: tf.cast(x * 1e30, tf.int32))
+    text = run_body(module, lambda m, _: m.all.f(f32([1, 2])), [XLA]).text
     assert "Disagreements" in text
-    assert cause in text
+    assert "out-of-range value to int32" in text
 
 
 def fake_quant(x):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.engine.referee import Referee
+from lockstep.judge.evidence import Evidence
 from lockstep.outcome import Outcome
 
 X = np.random.default_rng(0).standard_normal([8, 8]).astype(np.float32)
@@ -83,7 +84,7 @@ def test_a_few_lucky_values_among_many_are_no_proof_of_a_fault():
     random = np.random.default_rng(0)
     args = [random.standard_normal(shape, np.float32) / 4 for shape in ([512, 64], [64, 64])]
     result = lockstep.compare_backends(deep, *args, backends=["tf_again"])
-    evaluation, y = Referee(result).evaluation("tf"), result.outputs["tf"]
-    spread = np.median(evaluation.worst("out", 2))
-    assert not evaluation.is_hopeless("out", np.float32(y + 2 * spread))
-    assert evaluation.is_hopeless("out", np.float32(y + 200 * spread))
+    evidence, y = Evidence(Referee(result).evaluation("tf"), "out"), result.outputs["tf"]
+    spread = np.median(evidence.worst(2))
+    assert not evidence.is_far_off(np.float32(y + 2 * spread))
+    assert evidence.is_far_off(np.float32(y + 200 * spread))

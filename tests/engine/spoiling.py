@@ -1,5 +1,7 @@
 """IREE's native CPU code, with its first result changed by a NumPy expression of `y`."""
 
+import dataclasses
+
 import numpy as np
 
 from lockstep.backends import Executable
@@ -7,7 +9,10 @@ from lockstep.backends.iree import LlvmCpu
 
 
 class Spoiled(LlvmCpu):
-    defaults = {**LlvmCpu.defaults, "result": "y"}  # noqa: RUF012
+    defaults = {**LlvmCpu.defaults, "result": "y", "quirks": []}  # noqa: RUF012
+
+    def probe(self):
+        return dataclasses.replace(super().probe(), quirks=self.options["quirks"])
 
     def compile(self, program):
         return _Changed(super().compile(program), self.options["result"])

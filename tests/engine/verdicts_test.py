@@ -10,9 +10,8 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.backends.registry import BackendSpec
-from lockstep.compare import ties
-from lockstep.engine import audit
-from lockstep.engine.evaluation import Evaluation
+from lockstep.judge import limits
+from lockstep.judge.evidence import Evidence
 from lockstep.settings import resolve
 
 CPU, F16, BF16, F32 = "iree_llvmcpu", np.float16, ml_dtypes.bfloat16, np.float32
@@ -99,12 +98,15 @@ WRONG = {
 }
 
 
-SLOW = dict.fromkeys(["causal mask", "float16 MLP"], pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     "function, args, fault",
-    [pytest.param(*case, id=name, marks=SLOW.get(name, ())) for name, case in WRONG.items()],
+    [
+        pytest.param(
+            *case,
+            id=name,
+        )
+        for name, case in WRONG.items()
+    ],
 )
 def test_a_fault_fails_where_the_honest_backend_passes(function, args, fault):
     faulty = with_fault(fault) if fault in (EIGHTH, FEW, MASK, HALF) else spoiled(fault)
@@ -234,7 +236,7 @@ def test_a_remainder_may_follow_a_rounded_quotient(y, agrees):
 
 @pytest.mark.parametrize("change, agrees", [("y - 1", True), ("y - 3", False)])
 def test_an_earlier_tie_counts_where_no_audit_can_run(monkeypatch, change, agrees):
-    monkeypatch.setattr(audit, "MAX_BYTES", 0)
+    monkeypatch.setattr(limits, "MAX_AUDIT_BYTES", 0)
     x, backends = np.full(4000, 1e-4, F32), [spoiled(change)]
     result = lockstep.compare_backends(
         lambda x: tf.floor(tf.floor(tf.cos(x))), x, backends=backends
@@ -306,13 +308,6 @@ def test_folding_constants_excuses_no_fault():
     assert result.failed == {"faulty": "mismatch"}
 
 
-def test_a_pools_gradient_may_move_only_between_equal_inputs():
-    pooled, right = F32([4, 4, 1, 0]).reshape(1, 2, 2, 1), F32([3, 0, 0, 0])
-    answers = [0, 3, 0, 0], [0, 0, 3, 0], [3, 3, 0, 0], [0, 2.9, 0, 0]
-    allowed = [ties.moves_between_equals(pooled, F32(answer), right) for answer in answers]
-    assert allowed == [True, False, False, False]
-
-
 def test_fused_ops_may_decide_as_float64_does():
     """ONNX Runtime keeps this softmax in float32, where it is just under 1."""
 
@@ -325,7 +320,6 @@ def test_fused_ops_may_decide_as_float64_does():
     assert result.agrees, result
 
 
-@pytest.mark.slow
 def test_a_decomposition_may_choose_other_signs_but_no_other_vectors():
     backends = ["tf_xla", CPU]
     assert lockstep.compare_backends(tf.linalg.svd, normal(F32, 8, 8), backends=backends).agrees
@@ -377,24 +371,11 @@ def test_a_less_precise_kernel_passes_with_a_note_that_names_it():
     assert "accumulates in float16" in verdict.notes[0]
 
 
-@pytest.mark.slow
 def test_a_fault_twice_the_recorded_sharpness_is_caught():
     sharpness = lockstep.compare_backends(mlp, *LAYERS, backends=[CPU]).verdicts[CPU].sharpness
     assert 0 < sharpness < 0.05
     faulty = spoiled(f"y.astype(float) * {1 + 2 * sharpness}")
     assert not lockstep.compare_backends(mlp, *LAYERS, backends=[faulty]).agrees
-
-
-def test_a_referee_that_runs_out_of_time_says_so():
-    result = lockstep.compare_backends(tf.matmul, *DEEP, backends=[CPU], referee_timeout=1e-9)
-    assert "used up --referee_timeout" in f"{result}{result.warnings}"
-    assert result.failed or result.warnings
-
-
-def test_a_bug_in_the_referee_is_a_message(monkeypatch):
-    monkeypatch.setattr(Evaluation, "against_yardstick", lambda *_: [][0])
-    result = lockstep.compare_backends(tf.exp, F32([1, 2]), backends=[spoiled("y * 1.01")])
-    assert result.failed and "a bug in Lockstep" in str(result)
 
 
 def test_vulkan_may_regroup_additions(vulkan):
@@ -433,7 +414,7 @@ def test_a_large_model_with_a_few_sensitive_rows_needs_no_simulation(monkeypatch
     x[7] += 3000  # This row's mean cancels, so it rounds a thousand times worse than the others.
     wrong = spoiled("np.where(np.arange(2048)[:, None] == 9, y * 1.002, y)")
     assert not lockstep.compare_backends(deep, x, w, backends=[wrong]).agrees
-    monkeypatch.delattr(Evaluation, "against_good_kernel")
+    monkeypatch.delattr(Evidence, "against_good_kernel")
     verdict = lockstep.compare_backends(deep, x, w, backends=[CPU]).verdicts[CPU]
     assert verdict.agrees and not verdict.warnings and verdict.sharpness < 1e-4
 

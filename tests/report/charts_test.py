@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 
-from lockstep.compare.outputs import compare_output
 from lockstep.compare.picture import picture
 from lockstep.compare.tolerance import Tolerance
-from lockstep.compare.verdict import Ruling
+from lockstep.compare.verdict import Answer, Ruling
+from lockstep.judge.outputs import compare_output
 from lockstep.record.results import Cell, Status
 
 
 def judged_picture(expected, actual, **tolerance):
-    finding = compare_output("out", expected, actual, Tolerance(**tolerance), lambda: Ruling(None))
+    finding = compare_output(
+        "out", expected, actual, Tolerance(**tolerance), lambda: Ruling(Answer.FAIL)
+    )
     return picture("out", expected, actual, finding)
 
 

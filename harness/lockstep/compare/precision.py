@@ -1,4 +1,4 @@
-"""What each float type can resolve, and the default tolerances that follow from it."""
+"""What each float type can resolve, and the size that each value is measured against."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ class Precision:
     """A relative difference this small agrees without asking the referee. In 16 bits even one
     step is a large fault if every value takes it, so there only equal values do."""
     rtol: float
-    """The default tolerance, for where the referee cannot decide."""
+    """For a tolerance that states only one of `rtol` and `atol`."""
     floor: float
     """Differences below this are underflow: devices differ in whether they flush it to zero."""
 

@@ -1,5 +1,6 @@
 """The result of comparing one backend's values with the reference's, and its text."""
 
+import enum
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,14 +22,20 @@ class Difference:
     actual: Any
 
 
+class Answer(enum.Enum):
+    PASS = "pass"
+    FAIL = "fail"
+    UNKNOWN = "unknown"
+
+
 @dataclass(frozen=True)
 class Ruling:
     """The referee's decision on one output."""
 
-    rounding: bool | None
-    """Whether rounding and ties explain every difference. `None` where the referee cannot say."""
+    answer: Answer
+    """Whether rounding and ties explain every difference."""
     reason: str = ""
-    """Why it cannot say, or the lines that follow its answer."""
+    """Why that is unknown and what would settle it, or the lines that follow a failure."""
     reference_error: float | None = None
     backend_error: float | None = None
     allowance: float | None = None
@@ -41,8 +48,8 @@ class Ruling:
     sharpness: float = 0.0
     wrong: Any = field(default=None, compare=False, repr=False)
     """For a mismatch: a flat mask of the values at fault. `None` means every value that differs."""
-    gave_up: bool = False
-    """It ran out of time, or met a bug of its own."""
+    check: str = ""
+    """The name of the check that gave the answer."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,7 @@ class Verdict:
     @property
     def by_rounding(self) -> bool:
         """It agrees, and the referee was needed to decide that."""
-        return self.agrees and any(f.ruling and f.ruling.rounding for f in self.findings)
+        return self.agrees and any(finding.ruling for finding in self.findings)
 
     @property
     def agreement(self) -> str:
@@ -143,15 +150,15 @@ FINDINGS_SHOWN = 4
 def verdict_lines(backend: str, reference: str, verdict: Verdict, width: int = 0) -> list[str]:
     """One backend's part of a message."""
     label = f"  {backend:<{width}}   "
-    wrong = [finding for finding in verdict.findings if not finding.agrees]
+    wrong = sorted((f for f in verdict.findings if not f.agrees), key=lambda f: not f.fails)
     lines = []
     if not wrong:
         rounding = f" (rounding, up to {verdict.max_abs:.1e})" if verdict.by_rounding else ""
         lines.append(f"{label}{verdict.agreement}{rounding}")
     for finding in wrong[:FINDINGS_SHOWN]:
         lines.append(f"{label}{finding.path}  {finding.type}   {headline(finding)}")
-        lines += [f"    Undecided: {finding.unknown}"] * bool(finding.unknown)
         lines += _details(finding, backend, reference)
+        lines += [f"    Undecided: {finding.unknown}"] * bool(finding.unknown)
     if rest := [finding.path for finding in wrong[FINDINGS_SHOWN:]]:
         names = ", ".join(rest[:8]) + (", ..." if len(rest) > 8 else "")
         lines.append(f"{label}and {len(rest)} more: {names}")
@@ -164,9 +171,8 @@ def headline(finding: Finding) -> str:
 
 def _details(finding: Finding, backend: str, reference: str) -> list[str]:
     if finding.problem:
-        return (
-            [f"    {line}" for line in finding.ruling.reason.splitlines()] if finding.ruling else []
-        )
+        ruling = finding.ruling if finding.fails else None
+        return [f"    {line}" for line in ruling.reason.splitlines()] if ruling else []
     rows = [("index", reference, backend)] + [
         (str(list(sample.index)), show_value(sample.expected), show_value(sample.actual))
         for sample in finding.worst
@@ -177,7 +183,7 @@ def _details(finding: Finding, backend: str, reference: str) -> list[str]:
             f"    Largest error: {finding.max_abs:.2e} absolute, {finding.max_rel:.2e} relative."
         )
     lines.append(f"    {_what_would_pass(finding)}")
-    if finding.ruling:
+    if finding.ruling and finding.fails:
         lines += [f"    {line}" for line in ruling_lines(finding.ruling, reference)]
     return lines
 
@@ -213,10 +219,9 @@ def ruling_lines(ruling: Ruling, reference: str) -> list[str]:
             f"against float64 and {where}, {reference} is off by {ruling.reference_error:.1e} "
             f"and this backend by {ruling.backend_error:.1e}"
         )
-    if ruling.rounding is None:
-        lines = [f"The float64 referee cannot decide, so the tolerance stands: {ruling.reason}."]
-        lines += [f"For what it is worth, {errors}."] if errors else []
-    elif ruling.rounding:
+    if ruling.answer is Answer.UNKNOWN:
+        lines = [f"The referee cannot tell whether this is rounding: {ruling.reason}"]
+    elif ruling.answer is Answer.PASS:
         lines = [
             f"This is rounding: {errors}." if errors else "Rounding explains this.",
             *ruling.notes,

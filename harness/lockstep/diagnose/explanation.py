@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from lockstep import console
-from lockstep.arrays import Array, type_of, widen
-from lockstep.backends.registry import BUILT_IN
-from lockstep.compare.outputs import compare_output
+from lockstep.arrays import Array, is_inexact, type_of, widen
+from lockstep.backends.registry import JAX
 from lockstep.compare.tolerance import Tolerance
-from lockstep.compare.verdict import Ruling, verdict_lines
+from lockstep.compare.values import check_type, compare_values, stated_bound
+from lockstep.compare.verdict import verdict_lines
 from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine.comparison import Comparison
-from lockstep.engine.evaluation import special_values_differ
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
+from lockstep.judge.residuals import special_values_differ
 from lockstep.model import module_lowering, stablehlo_ops
 from lockstep.model.exported_module import run_on_xla
 from lockstep.model.graph import Site
@@ -79,7 +79,13 @@ def stablehlo_plan(probe: Probe) -> ProgramPlan | None:
 
 def _alike(first: Sequence[Array], second: Sequence[Array]) -> bool:
     pairs = zip(first, second, strict=False)
-    return all(compare_output("", a, b, Tolerance(), lambda: Ruling(None)).agrees for a, b in pairs)
+    return all(not check_type("", a, b) and _is_near(a, b) for a, b in pairs)
+
+
+def _is_near(a: Array, b: Array) -> bool:
+    """This only settles which side a third result is on, and passes nothing."""
+    bound = stated_bound(a, Tolerance()) if is_inexact(a.dtype) else None
+    return compare_values("", a, b, Tolerance(), bound).agrees
 
 
 def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str]) -> bool:
@@ -157,7 +163,7 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.UNCLEAR, f"Unclear: {why}."
     if verdict and Referee(comparison).likely_causes:
         return Owner.NOBODY, "Probably nobody's: backends are free to differ here."
-    wrong = [finding for finding in verdict.findings if not finding.agrees] if verdict else []
+    wrong = [finding for finding in verdict.findings if finding.fails] if verdict else []
     if any(finding.ruling and finding.ruling.reference_is_off for finding in wrong):
         why = f"{backend} matches float64, and {reference} does not"
         return Owner.REFERENCE, f"The reference's: {why}."
@@ -169,7 +175,7 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
     if verdict and own.known_limits:
         return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
     why = f"{reference} gives the right answer from the same ops"
-    is_xla = session.backends[backend].factory == BUILT_IN["tf_xla"]
+    is_xla = session.backends[backend].family in ("tf_xla", JAX)
     if stablehlo_ops.modules_of(call.graph):
         if answer := _by_reference_interpreter(probe):
             return answer
@@ -214,6 +220,7 @@ def summarise(location: Location) -> dict[str, Any]:
         "backend": location.backend,
         "reproduced": location.reproduced,
         "unavailable": location.unavailable,
+        "undecided": location.undecided,
         "why_not": location.why_not,
         "ops": [_op_facts(*location.named_op)] if location.named_op else [],
         "probes": prober.count if prober else 0,

@@ -45,6 +45,8 @@ class Location:
     prober: Prober | None = None
     flaky: str = ""
     unavailable: bool = False
+    undecided: bool = False
+    """The call could not be judged, so it is not known whether it fails. `why_not` says why."""
     named_op: tuple[str, str, Site | None] | None = None
     """Where no slice fails: the type, name and source line of the op that the error names."""
     layers: LayerReport | None = None
@@ -66,6 +68,8 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
             return Location(backend, True, why)
         if again.signature(backend):
             break
+        if why := again.undecided.get(backend, ""):
+            return Location(backend, False, f"Cannot tell whether it fails: {why}", undecided=True)
     else:
         why = f"The failure no longer reproduces: {REPEATS} runs agree with {reference}."
         if (outcome := again.outcomes[backend]).stands_in:
@@ -73,13 +77,15 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
                 f"The converted file cannot be run again, as {outcome.notes[-1]}. That copy agrees "
                 f"with {reference}. Run lockstep check again to see whether the file still fails."
             )
-            return Location(backend, True, why)
+            return Location(backend, False, why, undecided=True)
         return Location(backend, False, why)
     failure = again.failures.get(backend)
     if failure and failure.stage is Stage.UNAVAILABLE:
         return Location(backend, False, f"It is unavailable: {failure.summary}", unavailable=True)
-    if not failure and again.rules and not replace(again, rules=()).stage(backend):
+    if not failure and again.rules and not (refereed := replace(again, rules=())).stage(backend):
         why = "No op is at fault. The difference is rounding, which the test's tolerance forbids."
+        if unknown := refereed.undecided.get(backend):
+            why = f"It fails the test's tolerance. Cannot tell whether that is rounding: {unknown}"
         return Location(backend, True, why)
     if session.backends[backend].factory == RECORDED:
         why = "The outputs were recorded on a device, where Lockstep cannot run single ops."
@@ -121,6 +127,9 @@ def search(
         found = next(filter(None, map(whole.find_among, suspects(trace))), None) or whole.find()
     except OutOfSteps:
         return Location(backend, True, "The call runs too many ops to trace.")
+    if not found and prober.undecided:
+        why = f"No slice is known to fail, and some could not be judged: {prober.undecided}"
+        return Location(backend, True, why, prober=prober)
     if not found:
         name = (failure and failure.op) or ""
         known = call.graph.find_op(name) if name else None
@@ -136,6 +145,8 @@ def search(
             f"The failure is flaky: the call failed on try {tries}, and this slice in "
             f"{repeated} of {repeats} more runs. Treat the op as a lead, not as proof."
         )
+    elif prober.undecided and probe.piece.steps[1:]:
+        note = f"Some slices could not be judged, so fewer ops may fail too: {prober.undecided}"
     return Location(backend, True, "", trace, probe, prober, note)
 
 
@@ -221,7 +232,7 @@ class _Search:
         if not probe:
             return None
         findings = probe.comparison.verdicts[probe.signature.backend].findings
-        wrong = {finding.path for finding in findings if not finding.agrees}
+        wrong = {finding.path for finding in findings if finding.fails}
         first = next((value.producer for value in values if value.name in wrong), None)
         return self._around(first) if first else None
 

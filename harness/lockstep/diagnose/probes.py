@@ -35,6 +35,8 @@ class Prober:
     def __init__(self, session: Session, signature: Signature, progress: Progress) -> None:
         self.session, self.signature, self._progress = session, signature, progress
         self.count = 0
+        self.undecided = ""
+        """Why the last slice that could not be judged could not."""
         self._graphs: dict[str, Graph] = {}
 
     @property
@@ -57,7 +59,9 @@ class Prober:
         if found and found.stage is Stage.UNAVAILABLE:
             raise UnavailableError.of(found.backend, comparison.failures[found.backend])
         self.count += 1
-        result = found.stage if found else "no failure"
+        unknown = comparison.undecided.get(self.signature.backend, "")
+        self.undecided = unknown or self.undecided
+        result = found.stage if found else "undecided" if unknown else "no failure"
         self._progress(f"probe {self.count}: {plural(len(piece.steps), 'op')}: {result}")
         if not found or found.stage is not self.signature.stage:
             return None

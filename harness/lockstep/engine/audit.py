@@ -1,4 +1,4 @@
-"""Judges each op of a call on the backend's own inputs to it.
+"""Runs the programs of an audit, and has each op judged on the backend's own inputs to it.
 
 Errors then cannot pile up, cancel or hide, so this settles deep and chaotic programs, and tells a
 tie or a less precise kernel from a fault. The values come from a second program that returns every
@@ -7,7 +7,7 @@ intermediate. That one is fused differently, so an audit adds to a verdict and n
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,36 +17,41 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, is_inexact, same_bits, widen
-from lockstep.compare import ties
+from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
 from lockstep.compare.precision import precision
-from lockstep.compare.values import (
-    check_type,
-)
-from lockstep.engine.evaluation import (
-    Budget,
-    CannotDecide,
-    Evaluation,
-)
-from lockstep.engine.op_judge import OpJudge, OpReport
-from lockstep.engine.sum_probe import CannotAudit, SumProbe, refuse_shipped_file
-from lockstep.model import error_model, float64, slicing
+from lockstep.compare.values import check_type
+from lockstep.compare.verdict import Answer
+from lockstep.engine.evaluation import Budget, Evaluation, cannot_judge, plain_runner
+from lockstep.engine.sum_probe import SumProbe
+from lockstep.judge import choices, limits, quirks, rules
+from lockstep.judge.checks import Audited
+from lockstep.judge.evidence import STATE_A_TOLERANCE, CannotAudit, CannotJudge, Cause, Evidence
+from lockstep.judge.op_checks import OpCase, OpReport, typical_size
+from lockstep.judge.outputs import without_referee
+from lockstep.judge.quirks import Quirk
+from lockstep.judge.rules import Kind, Use
+from lockstep.model import float64, slicing
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, Value, trace_call
+from lockstep.model.op_recording import (
+    CONTROL_FLOW,
+    Inside,
+    Step,
+    TooLarge,
+    Trace,
+    Value,
+    trace_call,
+)
+from lockstep.model.op_rules import decides, rule_of
 from lockstep.model.ops import Tensor
 from lockstep.model.runtime import to_array, to_tensor
-from lockstep.model.suspects import is_random
+from lockstep.model.stablehlo_ops import StableHloOp
 from lockstep.record.call import Call
 
 if TYPE_CHECKING:
     from lockstep.engine.session import Session
 
-MAX_BYTES = 4 << 30
-"""A call whose intermediates are larger than this is not audited."""
-
-MAX_TURNS, FIRST_TURNS = 2000, 2
-MAX_TERMS = 16
+_NOT_OP_BY_OP = "the reference cannot run it op by op"
 
 
 @dataclass
@@ -55,110 +60,155 @@ class Audit:
     own: Mapping[Value, Array]
     """The backend's own intermediates."""
     reports: dict[Step, list[OpReport]] = field(default_factory=dict)
-    joined: Mapping[Step, Step] = field(default_factory=dict)
-    """For a transpose, the sum before it, if the two are judged as one op."""
+    joined: Mapping[Step, Sequence[Step]] = field(default_factory=dict)
+    """For an op that is judged together with some before it, those ops."""
 
     @property
-    def faults(self) -> list[str]:
-        return list(dict.fromkeys(r.fault for own in self.reports.values() for r in own if r.fault))
+    def every_report(self) -> list[OpReport]:
+        return [report for own in self.reports.values() for report in own]
 
-    def result(self, path: str) -> Array:
-        """What the instrumented program gave for one of the call's results."""
-        value = self.trace.named[path]
+    def array(self, value: Value) -> Array:
         return self.own.get(value, value.array)
 
-    def leading_to(self, path: str) -> list[tuple[Step, OpReport]]:
-        """The reports on the ops that a result depends on, in order."""
-        found, pending = set(), [self.trace.named[path]]
+    def leading_to(self, path: str) -> Audited:
+        found, pending = set[Step](), [result := self.trace.named[path]]
         while pending:
             if (step := pending.pop().producer) and step not in found:
                 found.add(step)
                 pending += step.inputs
-        return [(s, report) for s, own in self.reports.items() if s in found for report in own]
+        reports = [(s, report) for s, own in self.reports.items() if s in found for report in own]
 
-    def may_depend_on_zero_signs(self, step: Step) -> bool:
-        """Whether the sign of a zero may have changed more than the sign of another zero."""
-        if step.op.kind in CONTROL_FLOW or step.op.kind in ("Atan2", "Bitcast"):
+        def last_use_of_zero_signs() -> int:
+            uses = (n for n, (step, _) in enumerate(reports) if self._may_use_zero_signs(step))
+            return max(uses, default=-1)
+
+        def operand_size() -> float:
+            inputs = {v for step in found for v in step.inputs if v.origin == "computed"}
+            floats = (v.array for v in inputs if not v.opaque and is_inexact(v.array.dtype))
+            return max(map(typical_size, floats), default=0.0)
+
+        named = [(str(step), report) for step, report in reports]
+        return Audited(self.array(result), named, last_use_of_zero_signs, operand_size)
+
+    def _may_use_zero_signs(self, step: Step) -> bool:
+        if step.op.kind in CONTROL_FLOW or rule_of(step.op).uses_zero_sign:
             return True
-        values = (value for value in (*step.inputs, *step.results) if not value.opaque)
-        arrays = (self.own.get(value, value.array) for value in values)
+        arrays = (self.array(value) for value in (*step.inputs, *step.results) if not value.opaque)
         return any(
             a.dtype.kind == "c" or (is_inexact(a.dtype) and np.isinf(a).any()) for a in arrays
         )
 
 
-def transposed_sums(trace: Trace) -> dict[Step, Step]:
-    """For each transpose that alone takes the result of a 16-bit sum, that sum.
+def _fused_pairs(trace: Trace) -> dict[Step, list[Step]]:
+    """For an op that a compiler may fuse with those before it, those ops.
 
-    XLA runs such a pair with another kernel than the sum alone, and that kernel adds in 16 bits.
+    They are a 16-bit sum that only a transpose takes, and products that only an addition takes.
     """
     uses = Counter([*trace.results, *(value for step in trace.steps for value in step.inputs)])
-    taken = ((step, step.inputs[0]) for step in trace.steps if step.op.kind == "Transpose")
-    return {
-        step: value.producer
-        for step, value in taken
-        if value.producer and value.producer.op.kind in error_model.SUMS
-        if uses[value] == 1 and is_inexact(value.array.dtype) and value.array.itemsize == 2
-    }
+    pairs: dict[Step, list[Step]] = {}
+    for step in trace.steps:
+        for value in step.inputs:
+            if value.producer and uses[value] == 1 and not value.opaque:
+                first, second, dtype = (
+                    rule_of(value.producer.op),
+                    rule_of(step.op),
+                    value.array.dtype,
+                )
+                is_narrow_sum = first.is_sum and second is rules.TRANSPOSE and dtype.itemsize == 2
+                if is_inexact(dtype) and (is_narrow_sum or (first.fusable and second.adds)):
+                    pairs.setdefault(step, []).append(value.producer)
+    return pairs
 
 
 class Auditor:
-    def __init__(self, session: Session, backend: str, budget: Budget, thorough: bool) -> None:
+    def __init__(
+        self, session: Session, backend: str, budget: Budget, own: tuple[Quirk, ...], thorough: bool
+    ) -> None:
         """A `thorough` audit also looks inside a loop or a branch whose results are right."""
-        self._thorough = thorough
         self._session, self._backend, self._budget = session, backend, budget
+        self._quirks, self._thorough = own, thorough
         self._graphs: dict[str, Graph] = {}
-        self._sums = SumProbe(session, backend, budget)
+        self._exact_sums: dict[str, bool] = {}
 
     def audit(self, call: Call, results: Mapping[str, Array], joins: bool = False) -> Audit:
         """`results` are the backend's for the plain program, which are all that one op needs.
 
-        With `joins`, each of the `transposed_sums` stays fused with its transpose.
+        With `joins`, the `_fused_pairs` stay fused.
         """
+        if self._session.backends[self._backend].is_shipped_file:
+            raise CannotAudit(
+                "a shipped file runs no other program",
+                "Check the model itself on the same backend, or state a tolerance, such as "
+                "--rtol=1e-3.",
+            )
+        if float64.writes_a_table(call.graph):
+            raise CannotAudit("running the call again would change its lookup table")
         self._budget.left(f"auditing {self._backend} op by op")
+        trace = self._trace(call)
+        known = {value: results[path] for path, value in trace.named.items() if path in results}
+        if not (joined := _fused_pairs(trace) if joins else {}) and joins:
+            raise CannotAudit("it has no ops to leave fused")
+        return self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
+
+    def _trace(self, call: Call) -> Trace:
         try:
-            trace = trace_call(call.graph, call.values(self._backend))
-            known = {value: results[path] for path, value in trace.named.items() if path in results}
-            joined = transposed_sums(trace) if joins else {}
-            return self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
+            return trace_call(call.graph, call.values(self._backend), limits.MAX_AUDIT_BYTES)
+        except TooLarge:
+            raise CannotAudit(
+                f"its intermediates take more than {limits.MAX_AUDIT_BYTES >> 30} GiB",
+                "Use smaller inputs, or state a tolerance.",
+            ) from None
         except (OutOfSteps, tf.errors.OpError):
-            raise CannotAudit("TensorFlow cannot run it op by op") from None
+            raise CannotAudit(_NOT_OP_BY_OP) from None
 
     def _audit(
-        self, trace: Trace, known: Mapping[Value, Array], joined: Mapping[Step, Step]
+        self, trace: Trace, known: Mapping[Value, Array], joined: Mapping[Step, Sequence[Step]]
     ) -> Audit:
-        steps, hidden = [step for step in trace.steps if step.cuttable], {*joined.values()}
+        steps = [step for step in trace.steps if step.cuttable]
+        hidden = {step for before in joined.values() for step in before}
         values = [v for step in steps if step not in hidden for v in _judged_results(trace, step)]
         # The call's own results come first, where the plain program has them.
         values = list(
             dict.fromkeys([*(value for value in trace.results if value in values), *values])
         )
-        if sum(value.array.nbytes for value in values) > MAX_BYTES:
-            raise CannotAudit(f"its intermediates take more than {MAX_BYTES >> 30} GiB")
-        # A result that no op makes, such as an argument that is handed back, has to be tf's.
+        # A result that no op makes, such as an argument that is handed back, is the reference's.
         own = {value: known[value] for value in values if value in known}
         if any(value not in own for value in values):
             own = self._intermediates(trace, steps, values)
         audit, rounded = Audit(trace, own, joined=joined), set[Value]()
         for step in steps:
-            self._budget.left()
+            rule = rule_of(step.op)
             if step not in hidden and (results := _judged_results(trace, step)):
                 audit.reports[step] = self._judge_step(audit, step, results, rounded)
-                is_clean = not any(report.fault for report in audit.reports[step])
-                if self._thorough and step.op.kind in CONTROL_FLOW and is_clean:
-                    audit.reports[step] += self._faults_inside(trace, step)
-            if step.op.kind not in error_model.EXACT or not rounded.isdisjoint(step.inputs):
-                rounded.update(step.results if step.op.kind not in error_model.JUMPS else ())
+            if not (decides(step.op, rule) and rule.decision is not rules.Decision.RANKING):
+                if rule.kind is not Kind.MOVEMENT or not rounded.isdisjoint(step.inputs):
+                    rounded.update(step.results)
         return audit
 
-    def _faults_inside(self, trace: Trace, step: Step) -> list[OpReport]:
-        """In the first turns. A decision there hides most faults from the loop's results."""
-        with contextlib.suppress(CannotAudit):
-            for turn in itertools.islice(Inside(trace, step), 2 * FIRST_TURNS):
-                reports = itertools.chain.from_iterable(self._audit(turn, {}, {}).reports.values())
-                if faults := [report for report in reports if report.fault]:
-                    return faults
-        return []
+    def _judge_step(
+        self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
+    ) -> list[OpReport]:
+        """An op that cannot be judged is unknown. The audit goes on, as another may be at fault."""
+        try:
+            self._budget.left()
+            reports = self._judge_results(audit, step, results, rounded)
+            is_clean = not any(report.fault for report in reports)
+            if self._thorough and step.op.kind in CONTROL_FLOW and is_clean:
+                reports += self._look_inside(audit.trace, step)
+            return reports
+        except CannotJudge as error:
+            return [OpReport(unknown=f"at {step}, {error}. {error.remedy}")]
+        except (OutOfSteps, tf.errors.OpError):
+            return [OpReport(unknown=f"at {step}, {_NOT_OP_BY_OP}. {STATE_A_TOLERANCE}")]
+
+    def _look_inside(self, trace: Trace, step: Step) -> list[OpReport]:
+        """At the first turns. A decision there hides most faults from the loop's results."""
+        found: list[OpReport] = []
+        for turn in itertools.islice(Inside(trace, step), 2 * limits.FIRST_TURNS):
+            found += [r for r in self._audit(turn, {}, {}).every_report if r.fault or r.unknown]
+            if any(report.fault for report in found):
+                break
+        return found
 
     def _intermediates(
         self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
@@ -166,19 +216,26 @@ class Auditor:
         """StableHLO's broadcasts are ops of their own, which LiteRT can only fold into their users
         in float16. If it cannot return them, they are made here from the backend's values."""
         try:
-            return dict(zip(values, self._run(self._cut(trace, steps, values)), strict=True))
-        except CannotAudit:
+            return self._values(trace, steps, values)
+        except CannotAudit as error:
             spreading = [step for step in steps if step.op.type == "stablehlo.broadcast_in_dim"]
             made = {value for step in spreading for value in step.results} - {*trace.results}
-            if not (made and (rest := [value for value in values if value not in made])):
+            if not (error.is_final and made and (rest := [v for v in values if v not in made])):
                 raise
-        own = dict(zip(rest, self._run(self._cut(trace, steps, rest)), strict=True))
+        own = self._values(trace, steps, rest)
         for step in (step for step in spreading if step.results[0] in made):
             given = own.get(step.inputs[0], step.inputs[0].array)
             if check_type("", step.inputs[0].array, given):
                 given = step.inputs[0].array  # The op before it is at fault.
             own[step.results[0]] = to_array(step.op.execute([to_tensor(given)])[0])
         return own
+
+    def _values(
+        self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
+    ) -> dict[Value, Array]:
+        """As the backend gives them, from one program of these steps."""
+        results = self._run(_call_of(self._cut(trace, steps, values)))
+        return dict(zip(values, results, strict=True))
 
     def _cut(
         self,
@@ -191,76 +248,110 @@ class Auditor:
         piece = slicing.cut(trace, slicing.closure(steps), outputs, own, as_weights)
         return slicing.reuse(piece, self._graphs)
 
-    def _run(self, piece: slicing.Slice) -> Sequence[Array]:
-        refuse_shipped_file(self._session, self._backend)
-        call = Call(piece.graph, piece.args, piece.state, piece.state)
+    def _run(self, call: Call) -> Sequence[Array]:
+        self._budget.left()
         outcome = self._session.run_again(call, [self._backend]).outcomes[self._backend]
         if failure := outcome.failure:
-            raise CannotAudit(
-                f"the program that returns its intermediates fails at {failure.stage}: "
-                f"{failure.summary}"
-            )
+            raise cannot_judge("a program that the audit needs fails", failure, CannotAudit)
         return outcome.outputs
 
-    def _judge_step(
+    def _cases(
+        self, piece: slicing.Slice, step: Step, name: str, rounded: Sequence[int], is_fused: bool
+    ) -> list[OpCase]:
+        """One for each of the slice's outputs."""
+        rule, call = rule_of(step.op), _call_of(piece)
+        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=rounded)
+        sums = SumProbe(evaluation, rule, self._run, self._exact_sums)
+
+        def case(path: str) -> OpCase:
+            def use() -> Use:
+                leaves = (piece.leaves.get(value) for value in step.inputs)
+                floats = [widen(x) for x in leaves if x is not None and is_inexact(x.dtype)]
+                attrs = {**step.op.attrs, **({"terms": sums.on_ones()} if rule.is_sum else {})}
+                return Use(floats, evaluation.exact.results[path], attrs)
+
+            facts = use, sums, self._quirks, plain_runner(self._session), is_fused
+            return OpCase(name, rule, Evidence(evaluation, path), *facts)
+
+        return [case(value.name) for value in piece.outputs]
+
+    def _judge_results(
         self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
     ) -> list[OpReport]:
         trace, own, last = audit.trace, audit.own, step
-        step = audit.joined.get(last, last)
-        name = f"{step} in {trace.where}" if trace.where else str(step)
+        before = audit.joined.get(last, ())
+        step = next((one for one in before if rule_of(one.op).is_sum), last)
+        rule, name = rule_of(step.op), f"{step} in {trace.where}" if trace.where else str(step)
         for value in results:
             if wrong := check_type("", value.array, own[value]):
                 return [OpReport(f"{name} {wrong.problem}")]
-        unit = slicing.closure([step, last])
+        if rule.kind is Kind.RANDOM:
+            is_same = all(without_referee(v.array, own[v]) is Answer.PASS for v in results)
+            return [OpReport(drew="" if is_same else name)]
+        unit = slicing.closure([*before, last])
         leaves = [value for part in unit for value in part.inputs if value in own]
-        changed = (
-            sum(int(np.sum(own[v] != v.array)) for v in results)
-            if float64.is_decision(step.op)
-            else 0
-        )
-        if is_random(step.op.type, stateless=True) or all(
-            same_bits(own[v], v.array) for v in (*leaves, *results)
-        ):
+        if all(same_bits(own[value], value.array) for value in (*leaves, *results)):
             return [OpReport()]
-        if any(
-            own[value].dtype != value.array.dtype or own[value].shape != value.array.shape
-            for value in leaves
-        ):
+        if any(check_type("", value.array, own[value]) for value in leaves):
             return []  # The op before it is at fault.
         # The experiments on a sum replace all of its terms, even those that are literals.
-        is_sum = step.op.kind in error_model.SUMS
-        terms = [value for value in step.inputs if is_sum and is_inexact(value.array.dtype)]
+        terms = [value for value in step.inputs if rule.is_sum and is_inexact(value.array.dtype)]
         piece = self._cut(trace, unit, results, own, terms)
-        call = Call(piece.graph, piece.args, piece.state, piece.state)
         sources = [value for value in piece.leaves if value.origin != "literal" or value in terms]
         slots = [index for index, value in enumerate(sources) if value in rounded]
-        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=slots)
-        judge = OpJudge(self._sums, evaluation, piece, step, name)
-        try:
-            if step.op.kind in ties.DECOMPOSITIONS:
-                return [judge.decomposition([own[value] for value in results])]
-            reports = [judge.result(value.name, own[value]) for value in results]
-        except CannotDecide as error:
-            if error.gave_up:
-                raise
-            return [judge.by_default_tolerance(value.name, own[value]) for value in results]
-        if is_sum and slots and not reports[0].fault and _widens(step):
+        # The body of StableHLO's reduce asks for 16-bit additions. A compiler may or may not obey.
+        is_fused = step is not last or step.op.type == "stablehlo.reduce"
+        cases, actual = self._cases(piece, step, name, slots, is_fused), [own[v] for v in results]
+        if any(part.op.kind in CONTROL_FLOW for part in unit):
+            return self._judge_loop(piece, unit, trace, cases, actual)
+        if rule in rules.DECOMPOSITIONS:
+            return [cases[0].decomposition(actual)]
+        if rule in rules.UNSTABLE_SORTS and _is_another_right_order(step, cases, actual):
+            return [OpReport(choice=f"{name} may put equal keys in any order")]
+        reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
+        if rule.is_sum and slots and not reports[0].fault and _widens(step):
             # Its inputs' rounding is allowed for above, and is far more than its own.
-            alone = Evaluation(self._session, call, self._backend, self._budget, rounded=())
-            judge, given = OpJudge(self._sums, alone, piece, step, name), self._run(piece)[0]
-            if (strict := judge.result(results[0].name, given)).fault:
+            alone = self._cases(piece, step, name, (), is_fused)[0]
+            if (strict := alone.judge(alone.sums.alone())).fault or strict.unknown:
                 return [strict]
-        if reports[0].fault and _has_folded_constants(step, own):
-            eps = precision(results[0].array.dtype).eps
-            cause = f"{name} adds its constants together first"
-            return [OpReport(imprecise=(eps, cause), sharpness=eps)]
-        loops = [part for part in unit if part.op.kind in CONTROL_FLOW]
-        if loops and any(r.fault or r.imprecise or r.sharpness > 0.05 for r in reports):
-            return self._follow(call, judge, {value.name: own[value] for value in results})
-        reports[0].ties = (
-            changed if not is_inexact(results[-1].array.dtype) or step.op.kind in ties.DIRECT else 0
-        )
+        quirk = quirks.FOLDED_CONSTANTS
+        if (
+            reports[0].fault
+            and quirk in self._quirks
+            and not before
+            and _has_folded_constants(step, audit)
+        ):
+            eps = precision(actual[0].dtype).eps
+            return [OpReport(imprecise=(eps, f"{name} {quirk.habit}"), sharpness=eps)]
+        if decides(step.op, rule) and (rule.step or not is_inexact(actual[-1].dtype)):
+            if rule.decision is not rules.Decision.REMAINDER:
+                changed = int(np.sum(actual[-1] != results[-1].array))
+                reports[-1] = dataclasses.replace(reports[-1], ties=changed)
         return reports
+
+    def _judge_loop(
+        self,
+        piece: slicing.Slice,
+        unit: Sequence[Step],
+        trace: Trace,
+        cases: Sequence[OpCase],
+        actual: Sequence[Array],
+    ) -> list[OpReport]:
+        """For a loop or a branch. If it is not plainly right as a whole, it is judged inside."""
+        causes = {cause: op for case in cases for cause, op in case.evidence.causes.items()}
+        draws = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
+        if Cause.FRESH_DRAW not in causes:
+            reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
+            if not any(
+                r.fault or r.unknown or r.imprecise or r.sharpness > limits.BLUNT for r in reports
+            ):
+                if not any(c.is_hidden_by_allowance(v) for c, v in zip(cases, actual, strict=True)):
+                    return reports
+        if not draws:
+            return self._follow(_call_of(piece), cases, actual)
+        loops = (step for step in unit if step.op.kind in CONTROL_FLOW)
+        inside = [report for step in loops for report in self._look_inside(trace, step)]
+        return [*inside, OpReport(drew=cases[0].evidence.runs.describe(draws))]
 
     def _run_fused(
         self, audit: Audit, loop: Step, returned: Sequence[Value]
@@ -273,16 +364,17 @@ class Auditor:
         if not any(is_inexact(value.array.dtype) for value in values):
             return audit.own, []
         piece = self._cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
-        plain = dict(zip(values, self._run(piece), strict=True))
-        call = Call(piece.graph, piece.args, piece.state, piece.state)
-        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=())
-        judge = OpJudge(self._sums, evaluation, piece, loop, audit.trace.where)
-        reports = [judge.against_parts(v.name, plain[v], audit.own[v]) for v in values]
+        plain = dict(zip(values, self._run(_call_of(piece)), strict=True))
+        is_imprecise = any(report.imprecise for report in audit.every_report)
+        cases = zip(self._cases(piece, loop, audit.trace.where, (), False), values, strict=True)
+        reports = [c.against_turns(plain[v], audit.own[v], is_imprecise) for c, v in cases]
         return {**audit.own, **plain}, reports
 
-    def _follow(self, call: Call, judge: OpJudge, results: Mapping[str, Array]) -> list[OpReport]:
+    def _follow(
+        self, call: Call, cases: Sequence[OpCase], actual: Sequence[Array]
+    ) -> list[OpReport]:
         """Audits a loop or a branch from inside, turn by turn on the backend's own values."""
-        trace = trace_call(call.graph, call.values(self._backend))
+        trace = self._trace(call)
         reports: list[OpReport] = []
         final: dict[Value, Tensor] = {}
         for step in trace.steps:
@@ -291,11 +383,10 @@ class Auditor:
             else:
                 inside = Inside(trace, step)
                 for count, turn in enumerate(inside):
-                    if count > 2 * MAX_TURNS:
-                        raise CannotAudit(f"a loop has more than {MAX_TURNS} turns")
-                    audit = self._audit(turn, {}, {})
-                    reports += itertools.chain.from_iterable(audit.reports.values())
-                    if audit.faults:
+                    if count > 2 * limits.MAX_TURNS:
+                        raise CannotAudit(f"the loop has more than {limits.MAX_TURNS:,} turns")
+                    reports += (audit := self._audit(turn, {}, {})).every_report
+                    if any(report.fault for report in audit.every_report):
                         return reports
                     inside.own, fused = self._run_fused(audit, step, inside.returned)
                     reports += fused
@@ -305,12 +396,16 @@ class Auditor:
                         {value: tensors[i] for i, value in step.variables.items() if value}
                     )
             final.update({value: tensors[index] for index, value in step.outputs.items()})
-        for path, actual in results.items():
-            value = trace.named[path]
-            reports.append(
-                judge.against_parts(path, actual, to_array(final.get(value, value.tensor)))
-            )
+        is_imprecise = any(report.imprecise for report in reports)
+        for case, result in zip(cases, actual, strict=True):
+            value = trace.named[case.evidence.path]
+            followed = to_array(final.get(value, value.tensor))
+            reports.append(case.against_turns(result, followed, is_imprecise))
         return reports
+
+
+def _call_of(piece: slicing.Slice) -> Call:
+    return Call(piece.graph, piece.args, piece.state, piece.state)
 
 
 def _widens(step: Step) -> bool:
@@ -318,34 +413,42 @@ def _widens(step: Step) -> bool:
     return bool(step.op.input_types[0].size < step.op.output_types[0].size)
 
 
-def _has_folded_constants(step: Step, own: Mapping[Value, Array]) -> bool:
-    """Whether a result is that of a chain of additions whose constants were added up first.
-
-    XLA and TensorFlow turn `(x + 1) - 3` into `x + (1 - 3)`, even if they also return `x + 1`.
-    """
-    if step.op.kind not in error_model.ADDITIONS or not is_inexact(step.results[0].array.dtype):
+def _is_another_right_order(step: Step, cases: Sequence[OpCase], actual: Sequence[Array]) -> bool:
+    """For a sort: it has the right items, and a stable sort would leave them where they are."""
+    assert isinstance(step.op, StableHloOp)
+    sort, right = step.op.instruction, [case.evidence.expected for case in cases]
+    if all(map(same_bits, right, actual)) or len(step.inputs) + len(sort.held) > len(actual):
         return False
-    actual, pending = own[step.results[0]], [(1, step.results[0])]
-    terms: list[tuple[Value, Array]] = []
-    while pending and len(terms) < MAX_TERMS:
+    given = [index for index in range(len(actual)) if index not in sort.held]
+    again = step.op.execute([to_tensor(actual[index]) for index in given])
+    is_sorted = all(same_bits(to_array(again[index]), actual[index]) for index in given)
+    return is_sorted and choices.holds_same_items(right, actual, sort.attrs.get("dimension", -1))
+
+
+def _has_folded_constants(step: Step, audit: Audit) -> bool:
+    """Whether a result is that of a chain of additions whose constants were added up first."""
+    result = step.results[0]
+    if not quirks.FOLDED_CONSTANTS.covers(rule_of(step.op), dtype_name(result.array.dtype)):
+        return False
+    pending, terms = [(1, result)], list[tuple[Value, Array]]()
+    while pending and len(terms) < limits.MAX_CHAIN:
         sign, value = pending.pop()
-        if (adder := value.producer) and adder.op.kind in error_model.ADDITIONS:
-            first, second = adder.inputs
-            pending += [(sign, first), (-sign if adder.op.kind == "Sub" else sign, second)]
+        if (adder := value.producer) and (adds := rule_of(adder.op).adds):
+            pending += [(sign, adder.inputs[0]), (sign * adds, adder.inputs[1])]
         else:
-            terms.append((value, sign * widen(own.get(value, value.array))))
+            terms.append((value, sign * widen(audit.array(value))))
     constants = [array for value, array in terms if value.origin in ("literal", "weight")]
     if pending or len(constants) < 2:
         return False
     total, size = sum(array for _, array in terms), sum(map(np.abs, constants))
-    allowed = precision(actual.dtype).eps / 2 * (len(terms) - 2) * (size + np.abs(total))
-    return bool((np.abs(widen(actual) - total) <= allowed).all())
+    allowed = precision(result.array.dtype).eps / 2 * (len(terms) - 2) * (size + np.abs(total))
+    return bool((np.abs(widen(audit.own[result]) - total) <= allowed).all())
 
 
 def _judged_results(trace: Trace, step: Step) -> list[Value]:
-    """A decomposition's parts can be checked only together, so its unused ones count too."""
-    live = slicing.intermediates(trace, [step])
-    if step.op.kind not in ties.DECOMPOSITIONS or not live:
+    """The parts of a decomposition or a sort can be checked only together, so unused ones count."""
+    live, rule = slicing.intermediates(trace, [step]), rule_of(step.op)
+    if rule not in rules.DECOMPOSITIONS | rules.UNSTABLE_SORTS or not live:
         return live
     has_vectors = step.op.attrs.get("compute_uv", step.op.attrs.get("compute_v", True))
     return step.results if has_vectors else step.results[:1]

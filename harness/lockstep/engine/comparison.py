@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from lockstep.arrays import Array
+from lockstep.backends.registry import ByBackend
 from lockstep.compare.picture import picture
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import EXACT, LIMITS, Rules, Tolerance, as_tolerances
@@ -148,7 +149,7 @@ class Comparison:
     @property
     def outputs(self) -> dict[str, Any]:
         """Each backend's result as NumPy values, in the function's own structure."""
-        return {name: self.output_of(name) for name in self.outcomes}
+        return ByBackend({name: self.output_of(name) for name in self.outcomes})
 
     def output_of(self, backend: str) -> Any:
         if failure := self.outcomes[backend].failure:
@@ -229,7 +230,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         """How a notebook shows it: a row for each backend, and then the details of a failure."""
         rows = [("backend", "result", "largest error", "notes"), *messages.overview(self)]
-        return messages.as_html(self.call.title, rows, self.message() if self.failed else "")
+        return messages.as_html(self.call.title, rows, "" if self.agrees else self.message())
 
     def locate(self, backend: str | None = None) -> Locations:
         """Finds the op at fault, on this backend or on each one that failed."""
@@ -271,14 +272,15 @@ class Comparison:
         """Saves a failure under the artifacts folder, and finds its op if `locate` is set."""
         settings, failed, folder, ending = self.session.settings, self.failed, None, []
         locations: dict[str, Any] = {}
-        if write and any(stage != Stage.UNAVAILABLE for stage in failed.values()):
+        if write and (self.undecided or any(s != Stage.UNAVAILABLE for s in failed.values())):
             try:
                 folder = self.save(folders.new_bundle_path(settings.artifacts_dir, name), name)
             except UsageError as problem:
                 ending = [f"  No bundle was written. {problem}"]
         if folder:
-            step = "replay" if settings.locate or self.reference in failed else "locate"
-            if settings.locate and self.reference not in failed:
+            can_locate = failed and self.reference not in failed
+            step = "locate" if can_locate and not settings.locate else "replay"
+            if settings.locate and can_locate:
                 locations = (answer := self.locate()).by_backend
                 for facts in locations.values():
                     manifest.write_location(folder, facts)

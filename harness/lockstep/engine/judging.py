@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lockstep.arrays import dtype_name, is_inexact, widen
-from lockstep.compare import residuals
-from lockstep.compare.outputs import compare_output
-from lockstep.compare.precision import FLOAT16_LEAST_NORMAL, flushing_float16
+from lockstep.backends.registry import JAX
+from lockstep.compare.precision import flushing_float16
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance, governing
-from lockstep.compare.verdict import Finding, Ruling, Verdict
+from lockstep.compare.verdict import Answer, Finding, Verdict
 from lockstep.console import plural
 from lockstep.engine import quantised
-from lockstep.engine.evaluation import CannotDecide
 from lockstep.engine.referee import Referee
-from lockstep.engine.sum_probe import CannotAudit
 from lockstep.errors import UnavailableError
+from lockstep.judge import limits, quirks, residuals
+from lockstep.judge.outputs import compare_output
 from lockstep.model import stablehlo_ops
 from lockstep.outcome import Outcome
 
@@ -31,17 +30,14 @@ AUDIT = "--audit:"
 """Stands for the path in the finding that lists the ops at fault."""
 AUDIT_FAULTS_SHOWN = 10
 
-MOST_FLUSHED = 0.01
-"""The error, relative to a whole result, up to which flushed float16 subnormals are no fault."""
-
 EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
 NO_REFEREE = "with no source model, the float64 referee is absent"
 _ALL_XLA = (
-    "it holds an XlaCallModule op that cannot be opened. TensorFlow runs that op on XLA, so the "
-    "reference is XLA too, and neither the referee nor locate can see inside it"
+    "it holds an XlaCallModule op that cannot be opened, so the reference runs that op on XLA too, "
+    "and XLA is compared with itself. {why}. Compare it on a backend that is not XLA."
 )
 _OTHER_ARGUMENTS = (
     "its arguments differ from the reference's. They come from its own earlier results, or from "
@@ -103,12 +99,12 @@ def _allow_for_flushing(
     expected, actual = comparison.results(comparison.reference), comparison.results(backend)
     paths = (f.path for f in first.findings if not f.agrees and f.path in expected)
     pairs = ((actual[path], expected[path]) for path in paths if is_inexact(actual[path].dtype))
-    errors = (residuals.measure(a, widen(b), lambda _, y: np.ones(1)).relative for a, b in pairs)
-    cause = f"float16 values below {FLOAT16_LEAST_NORMAL:.1e} to zero"
-    if (error := max(errors, default=0.0)) <= MOST_FLUSHED:
-        note = f"it agrees only as a device that flushes {cause}. Its error is {error:.1e}"
+    errors = (residuals.relative_error(a, widen(b)) for a, b in pairs)
+    habit = quirks.FLUSHED_FLOAT16.habit
+    if (error := max(errors, default=0.0)) <= limits.MOST_FLUSHED:
+        note = f"it agrees only as a device that {habit}. Its error is {error:.1e}"
         return replace(second, notes=(*second.notes, note))
-    note = f"This device may flush {cause}, which would explain it. Use larger values, or float32."
+    note = f"A device that {habit} would explain it. Use larger values, or float32."
     return replace(first, notes=(*first.notes, note))
 
 
@@ -121,44 +117,56 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
     judges_quality, by_quality = bool(outcome.scheme or backend in comparison.quality), set()
     for path in outputs if outcome.hides_variables else expected:
         value, is_output = expected[path], path in outputs
-        limits = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
-        if judges_quality and limits == Tolerance() and is_inexact(value.dtype):
-            limits = ANY_FINITE
+        stated = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
+        if judges_quality and stated == Tolerance() and (outcome.scheme or is_inexact(value.dtype)):
+            stated = ANY_FINITE
             by_quality.add(path)
         inquire = functools.partial(referee.rule, backend, path)
         findings.append(
-            compare_output(path, value, actual[path], limits, inquire, is_output and has_inputs)
+            compare_output(path, value, actual[path], stated, inquire, is_output and has_inputs)
         )
     notes, warnings = _ranked_only(comparison, findings)
-    if pooled := [finding for finding in findings if finding.path in by_quality and finding.agrees]:
-        judged, own_notes, own_warnings = quantised.judge_one_call(comparison, backend, pooled)
-        findings = [next((own for own in judged if own.path == f.path), f) for f in findings]
+    if judges_quality:
+        findings, own_notes, own_warnings = quantised.judge_findings(
+            comparison, backend, findings, by_quality
+        )
         notes, warnings = notes + own_notes, warnings + own_warnings
     warnings += _warnings(comparison, backend, findings)
+    findings += _untested(comparison, backend)
     if comparison.audits and not comparison.session.backends[backend].is_tf:
-        try:
-            referee.budget.begin(f"--audit of {comparison.call.title}")
-            if faults := referee.audit(backend).faults:
-                problem, reason = (
-                    f"{plural(len(faults), 'op')} at fault",
-                    "\n".join(faults[:AUDIT_FAULTS_SHOWN]),
-                )
-                findings.append(Finding(AUDIT, "", False, problem, ruling=Ruling(False, reason)))
-        except (CannotAudit, CannotDecide) as error:
-            warnings.append(f"--audit could not judge the ops: {error}")
+        findings += _of_every_op(referee, backend)
     agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
     notes += [NO_REFEREE] * comparison.call.graph.has_no_ops
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
-    if not all(finding.agrees for finding in findings):
+    if any(finding.fails for finding in findings):
         notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
         notes += outcome.known_limits
     notes += _reference_notes(reference, findings)
     return Verdict(tuple(findings), tuple(dict.fromkeys(notes)), tuple(warnings))
 
 
+def _untested(comparison: Comparison, backend: str) -> list[Finding]:
+    """Equal values prove nothing where the thing under test did not compute them, or did both."""
+    specs, why = comparison.session.backends, comparison.outcomes[backend].untested
+    if specs[backend].family in ("tf_xla", JAX) and specs[comparison.reference].is_tf:
+        if closed := stablehlo_ops.why_closed(comparison.call.graph):
+            why = _ALL_XLA.format(why=closed.rstrip("."))
+    return [Finding("the call", "", False, "was not tested", unknown=why)] * bool(why)
+
+
+def _of_every_op(referee: Referee, backend: str) -> list[Finding]:
+    ruling = referee.rule_on_every_op(backend)
+    if ruling.answer is Answer.UNKNOWN:
+        return [Finding(AUDIT, "", False, "could not judge every op", unknown=ruling.reason)]
+    faults = ruling.reason.splitlines()
+    ruling = replace(ruling, reason="\n".join(faults[:AUDIT_FAULTS_SHOWN]))
+    problem = f"{plural(len(faults), 'op')} at fault"
+    return [Finding(AUDIT, "", False, problem, ruling=ruling)] * bool(faults)
+
+
 def mismatch_kind(verdict: Verdict) -> str:
     """The gravest way in which a backend disagrees: `shape`, `dtype`, `nan` or `value`."""
-    wrong = [finding for finding in verdict.findings if not finding.agrees]
+    wrong = [finding for finding in verdict.findings if finding.fails]
     kinds = {f.wrong_type or ("nan" if f.misplaced else "value") for f in wrong}
     return next(kind for kind in ("shape", "dtype", "nan", "value") if kind in kinds)
 
@@ -212,9 +220,9 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
     if comparison.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
     if why := stablehlo_ops.why_closed(comparison.call.graph):
-        warnings.append(f"{_ALL_XLA}. {why.rstrip('.')}")
+        warnings.append(f"it holds an XlaCallModule op that cannot be opened. {why.rstrip('.')}")
     on_xla = comparison.outcomes[reference].ops_on_xla
-    if on_xla and specs[backend].family == "tf_xla":
+    if on_xla and specs[backend].family in ("tf_xla", JAX):
         warnings.append(
             f"XLA is compared with itself in {', '.join(on_xla)}, as the reference has no kernel"
         )

@@ -44,7 +44,7 @@ def describe(comparison: Comparison, bundle: Path | None) -> str:
     if comparison.uncounted:
         names = ", ".join(comparison.uncounted)
         lines.append(f"  Not counted for {names}: the test had no chance to state a tolerance.")
-    if not failed:
+    if not (failed or comparison.undecided):
         lines += [f"  Warning: {warning}." for warning in comparison.warnings]
     return "\n".join(lines)
 
@@ -82,8 +82,9 @@ def one_line(comparison: Comparison, backend: str) -> str:
     """A backend's own error, or its first output that disagrees."""
     if failure := comparison.outcomes[backend].failure:
         return failure.summary
-    wrong = next(f for f in comparison.verdicts[backend].findings if not f.agrees)
-    return f"{wrong.path} {wrong.type}: {headline(wrong)}"
+    verdict = comparison.verdicts[backend]
+    wrong = next(f for f in verdict.findings if f.fails or (verdict.unknown and f.unknown))
+    return f"{wrong.path} {wrong.type}: {wrong.unknown or headline(wrong)}"
 
 
 def overview(comparison: Comparison) -> list[tuple[str, str, str, str]]:
@@ -93,7 +94,8 @@ def overview(comparison: Comparison) -> list[tuple[str, str, str, str]]:
         verdict, stage = comparison.verdicts.get(name), comparison.stage(name)
         result = "reference" if name == comparison.reference else "not compared"
         result = f"FAILS: {stage}" if stage else verdict.agreement if verdict else result
-        notes = [one_line(comparison, name)] if stage else []
+        result = "UNDECIDED" if name in comparison.undecided else result
+        notes = [one_line(comparison, name)] if stage or name in comparison.undecided else []
         notes += [*verdict.notes, *verdict.warnings] if verdict else []
         rows.append((name, result, f"{verdict.max_abs:.1e}" if verdict else "", "; ".join(notes)))
     return rows

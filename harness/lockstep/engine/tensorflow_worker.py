@@ -29,7 +29,7 @@ from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
 from lockstep.backends.worker import seconds_each
 from lockstep.errors import first_line
-from lockstep.model import float64, interpreter, lowering, runtime  # noqa: F401 - for forks
+from lockstep.model import interpreter, lowering, runtime, simulation  # noqa: F401 - for forks
 from lockstep.model.graph import Graph
 from lockstep.model.runtime import LoweringError
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State

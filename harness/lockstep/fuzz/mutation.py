@@ -18,8 +18,8 @@ from lockstep.fuzz.programs import ARGUMENT, CONSTANT, VARIABLE, Program
 from lockstep.fuzz.steering import features_of, feeding_features
 from lockstep.model import op_recording
 from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, trace_call
+from lockstep.model.op_rules import is_random
 from lockstep.model.stablehlo_ops import StableHloOp
-from lockstep.model.suspects import is_random
 from lockstep.record import folders
 from lockstep.record.call import Call
 from lockstep.settings import Settings
@@ -65,7 +65,7 @@ def steps_of(call: Call, reference: str) -> list[Step]:
                 )
             elif isinstance(step.op, StableHloOp):
                 continue  # The fuzzer writes its programs in TensorFlow's ops.
-            elif not (step.variables or is_random(step.op.type, stateless=True)) and all(
+            elif not (step.variables or is_random(step.op.type)) and all(
                 not v.opaque and v.array.size <= MAX_VALUES and dtype_name(v.array.dtype) in DTYPES
                 for v in values
             ):

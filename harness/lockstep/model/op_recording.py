@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -34,6 +35,10 @@ so a slice that leaves them out must get their results as constants too."""
 _SPREADING = "stablehlo.broadcast_in_dim", "stablehlo.reshape"
 """StableHLO's ops do not broadcast, so the 2 in `x ** 2` reaches its op through one of these. That
 is how a literal is written there, and so it is no step."""
+
+
+class TooLarge(Exception):
+    """The values of a trace would take more memory than it may."""
 
 
 @dataclass(eq=False)
@@ -107,8 +112,9 @@ def _is_one_literal(value: Value) -> bool:
 class _Recorder(GraphInterpreter):
     """The interpreter hands tensors on untouched, so each `Value` is found by its tensor's id."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, max_bytes: float = math.inf) -> None:
         super().__init__(trace.graph)
+        self._bytes_left = max_bytes
         self.begin(run_plainly, MAX_STEPS)
         self._trace, self._prefix = trace, ""
         self._plain = GraphInterpreter(trace.graph)
@@ -176,6 +182,12 @@ class _Recorder(GraphInterpreter):
         step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
+        arrays = (t for t in outputs if t.dtype not in (tf.variant, tf.resource, tf.string))
+        self._bytes_left -= sum(
+            math.prod(t.shape) * t.dtype.size for t in arrays if id(t) not in self._values
+        )
+        if self._bytes_left < 0:
+            raise TooLarge
         takes_literals = all(value.origin == "literal" for value in values)
         outputs = list(outputs)
         for index, tensor in enumerate(outputs):
@@ -202,10 +214,10 @@ class _Recorder(GraphInterpreter):
         return outputs
 
 
-def trace_call(graph: Graph, values: Sequence[Array | None]) -> Trace:
-    """Traces the graph on one value for each slot."""
+def trace_call(graph: Graph, values: Sequence[Array | None], max_bytes: float = math.inf) -> Trace:
+    """Traces the graph on one value for each slot. It stops as soon as it holds `max_bytes`."""
     trace = Trace(graph)
-    recorder, inputs = _Recorder(trace), []
+    recorder, inputs = _Recorder(trace, max_bytes), []
     with tf.device(cpu()):
         for slot, array in zip(graph.slots, values, strict=True):
             tensor = (

@@ -10,11 +10,10 @@ import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
-from lockstep.compare.residuals import errors, own_size
+from lockstep.judge.limits import REPEATS
+from lockstep.judge.residuals import errors, own_size
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import runner_for, variable_path
-
-REPEATS = 3
 
 
 def rounding_shares(

@@ -1,4 +1,4 @@
-"""Finds reasons, other than a bug, why two backends may differ on a call."""
+"""Finds the ops of a call whose inputs leave their result undefined."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,14 +13,6 @@ from lockstep.model.interpreter import GraphInterpreter, OutOfSteps
 from lockstep.model.ops import Op, Tensor
 from lockstep.model.runtime import to_array
 
-_RANDOM = (
-    "stablehlo.rng",
-    "Random",
-    "TruncatedNormal",
-    "Multinomial",
-    "StatefulUniform",
-    "StatefulStandardNormal",
-)
 _MAX_STEPS = 100_000
 _SHIFTS = ("LeftShift", "RightShift")
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs"
@@ -30,16 +22,6 @@ _WATCHED = {"Cast", "InTopKV2", "Mean", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVE
 
 Deed = tuple[str, str, str, Site | None, str]
 """An op's function, name, type and the line that it keeps itself, and then what it does."""
-
-
-def _describe(graph: Graph, function: str, name: str, op_type: str, own: Site | None) -> str:
-    site = own or graph.sites.get((function, name))
-    return f'{op_type} "{name}"' + (f" at {site}" if site else "")
-
-
-def is_random(op_type: str, stateless: bool) -> bool:
-    draws = any(word in op_type for word in _RANDOM)
-    return draws and (stateless or not op_type.startswith(("Stateless", "stablehlo.rng_bit")))
 
 
 def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[Deed]:
@@ -57,23 +39,14 @@ def undefined_behaviour(graph: Graph, values: Sequence[Array | None]) -> list[De
     return list(found.values())
 
 
-def describe_causes(graph: Graph, undefined: Sequence[Deed]) -> list[str]:
-    """One sentence for a random op, and one for each of `undefined_behaviour`'s answers."""
-    nodes = ((name, node) for name, own in graph.functions.items() for node in own.node_def)
-    ops: list[tuple[str, str, str, Site | None]] = [(f, n.name, n.op, None) for f, n in nodes]
-    inside = (op for op in stablehlo_ops.ops_inside(graph) if is_random(op.type, stateless=True))
-    ops += [(op.function, op.node.name, op.type, op.site(graph)) for op in inside]
-    random = [
-        f"{_describe(graph, *op)} is random, and backends "
-        "draw different numbers even from one seed. "
-        "Pass the random values in as an argument."
-        for op in ops
-        if is_random(op[2], stateless=True)
-    ][:1]
-    return random + [
-        f"{_describe(graph, *deed[:4])} {deed[4]}. The result of that is undefined."
-        for deed in undefined
-    ]
+def describe(graph: Graph, undefined: Sequence[Deed]) -> list[str]:
+    """One sentence for each of `undefined_behaviour`'s answers."""
+    sentences = []
+    for function, name, op_type, own, what in undefined:
+        site = own or graph.sites.get((function, name))
+        op = f'{op_type} "{name}"' + (f" at {site}" if site else "")
+        sentences.append(f"{op} {what}. The result of that is undefined.")
+    return sentences
 
 
 def _undefined(op: Op, inputs: list[Tensor]) -> str | None:

@@ -1,35 +1,47 @@
 """Adds simulated rounding errors to float64 values."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import tensorflow as tf
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
-from lockstep.compare.residuals import components, rounding_deviation
-from lockstep.model.ops import Tensor, wide_type
-from lockstep.model.runtime import to_tensor
+from lockstep.judge import limits
+from lockstep.judge.quirks import Quirk
+from lockstep.judge.residuals import components, rounding_deviation
 
-# A simulated error is this many times the size that the error model gives, so that a few runs
-# reach past the worst that real rounding does, even across a ReLU's corner or a comparison.
-_GAIN, _GAIN_16_BIT = 4.0, 2.0
+DType = np.dtype[Any]
 
 
-def roundoff_of(dtype: Any) -> tuple[float, float]:
+@dataclass(frozen=True)
+class Kernels:
+    """The kernels that a simulation stands for."""
+
+    poorest: bool = False
+    """The poorest honest ones, and not good ones."""
+    fused: bool = False
+    """A product may be added before it is rounded."""
+    quirks: tuple[Quirk, ...] = ()
+
+
+def roundoff_of(dtype: DType) -> tuple[float, float]:
     """The type's unit roundoff, and the gain to simulate it with."""
-    info = ml_dtypes.finfo(dtype.as_numpy_dtype)
-    return float(info.eps) / 2, _GAIN if info.bits > 16 else _GAIN_16_BIT
+    info = ml_dtypes.finfo(dtype)
+    return float(info.eps) / 2, limits.GAIN if info.bits > 16 else limits.GAIN_16_BIT
 
 
 class Noise:
-    """The rounding errors of one simulated run: a good kernel's, or the `worst` honest one's."""
+    """The rounding errors of one simulated run.
 
-    def __init__(self, seed: int, sign: int, worst: bool, regroups: bool = False) -> None:
-        """With `regroups`, a chain of additions may be done in another order."""
-        self.regroups = regroups
-        self._random, self._sign, self.worst = np.random.default_rng(seed), sign, worst
+    The poorest kernels' runs come in pairs with opposite errors, to try both sides of a corner.
+    """
+
+    def __init__(self, run: int, kernels: Kernels) -> None:
+        self.kernels, self.worst = kernels, kernels.poorest
+        seed, is_opposite = divmod(run, 2) if self.worst else (run, 0)
+        self._random, self._sign = np.random.default_rng(seed), -1 if is_opposite else 1
 
     def _draw(self, size: int) -> Array:
         """No draw is too small to show, and no two cancel exactly. Each is about 1 in size."""
@@ -37,22 +49,21 @@ class Noise:
         half = np.copysign(np.float32(0.5), uniform)
         return np.asarray(self._sign * (half + (uniform if self.worst else 2 * uniform)))
 
-    def round(self, value: Array, dtype: Any) -> Tensor:
+    def round(self, value: Array, dtype: DType) -> Array:
         return self.add(value, np.abs(value) if self.worst else np.zeros(()), dtype)
 
     def add(
-        self, value: Array, error: Array, dtype: Any, exact_if_representable: bool = False
-    ) -> Tensor:
+        self, value: Array, error: Array, dtype: DType, exact_if_representable: bool = False
+    ) -> Array:
         """`error` is in units of the type's roundoff.
 
         A good kernel makes that error in float32 at the least, and then rounds to the type.
         """
-        roundoff, gain = roundoff_of(dtype)
-        info = ml_dtypes.finfo(dtype.as_numpy_dtype)
+        (roundoff, gain), info = roundoff_of(dtype), ml_dtypes.finfo(dtype)
         # Near zero a type's steps stop shrinking, or the value is flushed to zero altogether.
-        least = float(info.smallest_subnormal if dtype == tf.float16 else info.tiny)
+        least = float(info.smallest_subnormal if dtype == np.float16 else info.tiny)
         error = np.broadcast_to(error, value.shape)
-        if dtype.is_complex and error.dtype.kind != "c":
+        if dtype.kind == "c" and error.dtype.kind != "c":
             error = error * (1 + 1j)
         noisy = _aligned_copy(value)
         flat, bounds = components(noisy), components(error) if error.any() else None
@@ -68,15 +79,15 @@ class Noise:
                     size = np.hypot(min(roundoff, 2.0**-24) * bound, size)
                 size = np.maximum(size, np.minimum(np.abs(x), least / 3))
                 # Noise below one step of float64 would be lost, and the "exact" run rounds too.
-                size = size * gain if wide_type(dtype) == dtype else size
-            if exact_if_representable and not dtype.is_complex:
-                size = np.where(x.astype(dtype.as_numpy_dtype) == x, 0, size)
+                size = size * gain if info.bits == 64 else size
+            if exact_if_representable and dtype.kind != "c":
+                size = np.where(x.astype(dtype) == x, 0, size)
             x += np.where(np.isfinite(size), size, 0) * self._draw(x.size)
-        return to_tensor(noisy)
+        return noisy
 
 
 def _aligned_copy(value: Array) -> Array:
-    """TensorFlow uses memory that is aligned to 64 bytes without copying it again."""
+    """Frameworks use memory that is aligned to 64 bytes without copying it again."""
     block = np.empty(value.nbytes + 64, np.uint8)
     start = -block.ctypes.data % 64
     copy = block[start : start + value.nbytes].view(value.dtype).reshape(value.shape)

@@ -8,11 +8,10 @@ import numpy as np
 
 from lockstep.arrays import Array, dot, widen
 from lockstep.compare.precision import Scale, chunks, precision
+from lockstep.judge import limits
 
 Unit = Callable[[slice, Array], Array]
 """Given a range of the flat tensor and its values there: the size to measure each error in."""
-
-_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Residual:
     @property
     def is_a_scaling(self) -> bool:
         """Whether most of the error is one factor that all the values share."""
-        return abs(self.bias) * self.signal > 0.85 * self.rms
+        return abs(self.bias) * self.signal > limits.SCALING_SHARE * self.rms
 
 
 def components(values: Array) -> Array:
@@ -81,8 +80,17 @@ def _largest_finite(flat: Array) -> float:
 
 def own_size(exact: Array, dtype: np.dtype) -> Unit:
     """Each value's size, plus that of the values that it belongs with."""
-    scale, limits = Scale(components(exact)), precision(dtype)
-    return lambda _, y: np.abs(y) + scale.of(np.abs(y)) + limits.floor / limits.eps
+    scale, own = Scale(components(exact)), precision(dtype)
+    return lambda _, y: np.abs(y) + scale.of(np.abs(y)) + own.floor / own.eps
+
+
+def relative_error(actual: Array, base: Array) -> float:
+    """The size of the whole error, over the size of the whole result."""
+    return measure(actual, base, lambda *_: np.ones(1)).relative
+
+
+def sampled(flat: Array) -> Array:
+    return flat[:: flat.size // limits.SAMPLED + 1]
 
 
 class Deviation:
@@ -93,18 +101,18 @@ class Deviation:
 
     def __init__(self, exact: Array, simulated: Array, dtype: np.dtype) -> None:
         self._simulated, self._limits = components(simulated), precision(dtype)
-        self._size, flat = own_size(exact, dtype), components(exact)
-        sample = slice(0, None, flat.size // _SAMPLED + 1)
+        self._size, y = own_size(exact, dtype), sampled(components(exact))
         with np.errstate(all="ignore"):
-            y = np.where(np.isfinite(flat[sample]), flat[sample], 0)
-            shares = self._simulated[sample] / self._size(sample, y)
+            y = np.where(np.isfinite(y), y, 0)
+            shares = sampled(self._simulated) / self._size(slice(None), y)
         shares = shares[shares > 0]
         self.typical_share = float(np.median(shares)) if shares.size else 0.0
         """Of a value's size, for the values that can round at all."""
 
     def __call__(self, part: slice, y: Array) -> Array:
         own = self._simulated[part]
-        smoothed = np.clip(0.8 * self.typical_share * self._size(part, y), own, 3 * own)
+        least = limits.LEAST_SHARE * self.typical_share * self._size(part, y)
+        smoothed = np.clip(least, own, limits.MOST_RAISED * own)
         return np.asarray(
             np.maximum(smoothed, rounding_deviation(y, self._limits.eps)) + self._limits.floor
         )
@@ -115,6 +123,12 @@ def rounding_deviation(values: Array, eps: float) -> Array:
     return np.where(values == 0, 0, np.ldexp(eps / math.sqrt(48), np.frexp(values)[1]))
 
 
-def largest_expected(count: int) -> float:
-    """The most standard deviations that any of this many honest errors reaches."""
-    return 3.5 + 0.8 * math.sqrt(2 * math.log(count))
+def special_values_differ(a: Array, b: Array) -> Array:
+    """A flat mask of where NaN or an infinity is on one side only."""
+    a, b = a.reshape(-1), b.reshape(-1)
+    mask = np.empty(a.size, bool)
+    for part in chunks(a.size):
+        x, y = (components(widen(side[part])).reshape(mask[part].size, -1) for side in (a, b))
+        same = (x == y) | (np.isnan(x) & np.isnan(y)) | (np.isfinite(x) & np.isfinite(y))
+        mask[part] = ~same.all(1)
+    return mask

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from lockstep.compare.outputs import compare_output
 from lockstep.compare.tolerance import Tolerance, governing
-from lockstep.compare.verdict import Ruling, Verdict, verdict_lines
+from lockstep.compare.verdict import Answer, Ruling, Verdict, verdict_lines
 from lockstep.errors import UsageError
+from lockstep.judge.outputs import compare_output, without_referee
 
 f32, NAN, INF = np.float32, np.nan, np.inf
 
@@ -21,7 +21,7 @@ def compare(a, b, ruling=None, **limits):
         np.asarray(a),
         np.asarray(b),
         Tolerance(**limits),
-        lambda: ruling or Ruling(None, "none here"),
+        lambda: ruling or Ruling(Answer.UNKNOWN, "none here"),
     )
 
 
@@ -132,17 +132,46 @@ def test_comparisons_that_cannot_fail_are_flagged():
     assert "out is all zeros" in compare(f32([0]), f32([0]), atol=1e-6).vacuous
 
 
-def test_a_verdict_that_could_hide_a_large_fault_gets_a_warning():
-    assert not compare(f32([1]), f32([1.001]), Ruling(True, sharpness=0.04)).vacuous
-    finding = compare(f32([1]), f32([1.001]), Ruling(True, sharpness=0.2))
-    assert finding.agrees and "could hide a fault of 20%" in finding.vacuous
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_with_no_referee_16_bits_may_differ_by_one_step(dtype):
+    a = np.array([1, -3, 0.01], dtype)
+    assert compare(a, (a.view("u2") + 1).view(dtype)).agrees
+    finding = compare(a, (a.view("u2") + np.uint16([0, 0, 2])).view(dtype))
+    assert finding.unknown == "none here" and not finding.agrees and not finding.fails
+    assert "Undecided: none here" in text(finding)
+
+
+@pytest.mark.parametrize("dtype, fine, off", [(f32, 5e-6, 3e-5), (np.float64, 5e-13, 3e-12)])
+def test_with_no_referee_only_what_cannot_matter_passes(dtype, fine, off):
+    a = np.array([1, -3, 2], dtype)
+    assert compare(a, a * dtype(1 + fine)).ruling.check == "too small to matter"
+    assert compare(a, a * dtype(1 + off)).unknown
+    assert compare(a, np.array([1, NAN, 2], dtype)).unknown
+    assert compare(np.int32([5]), np.int32([6])).unknown
+
+
+@pytest.mark.parametrize(
+    "actual, answer",
+    [
+        (np.arange(100, dtype=f32), Answer.PASS),
+        (np.arange(100, dtype=f32) * f32(1.0001), Answer.UNKNOWN),
+        (np.arange(100, dtype=f32) * f32(1.01), Answer.FAIL),
+        (np.where(np.arange(100) == 7, NAN, np.arange(100)).astype(f32), Answer.FAIL),
+        (np.arange(100) + (np.arange(100) < 2), Answer.UNKNOWN),
+        (np.arange(100) + 1, Answer.FAIL),
+    ],
+)
+def test_a_gross_error_fails_even_with_no_float64_run(actual, answer):
+    assert without_referee(np.arange(100, dtype=actual.dtype), actual) is answer
 
 
 def test_with_a_stated_tolerance_the_referee_only_annotates():
-    finding = compare(f32([1]), f32([1.0001]), Ruling(True, "", 0.0, 1e-4), rtol=1e-6, atol=0)
+    finding = compare(
+        f32([1]), f32([1.0001]), Ruling(Answer.PASS, "", 0.0, 1e-4), rtol=1e-6, atol=0
+    )
     assert not finding.agrees
     assert "This is rounding" in text(finding)
-    assert compare(f32([1]), f32([1.01]), Ruling(False), rtol=0.1).agrees
+    assert compare(f32([1]), f32([1.01]), Ruling(Answer.FAIL), rtol=0.1).agrees
 
 
 def test_the_most_specific_rule_of_the_strongest_level_governs():
@@ -172,4 +201,6 @@ def test_a_senseless_tolerance_is_refused(bad):
 
 def test_top_k_leaves_integers_exact():
     ids, others = np.int32([3, 7, 9]), np.int32([-5, 0, 400])
-    assert not compare_output("out", ids, others, Tolerance(top_k=1), lambda: Ruling(False)).agrees
+    assert not compare_output(
+        "out", ids, others, Tolerance(top_k=1), lambda: Ruling(Answer.FAIL)
+    ).agrees

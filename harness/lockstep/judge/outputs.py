@@ -16,13 +16,14 @@ from lockstep.compare.values import (
     stated_bound,
     tight_bound,
 )
-from lockstep.compare.verdict import Finding, Ruling
+from lockstep.compare.verdict import Answer, Finding, Ruling
+from lockstep.judge import limits, residuals
 
 Inquiry = Callable[[], Ruling]
 """Asks the referee about the output."""
 
-LEAST_SHARP = 0.05
-"""A verdict that would have missed a larger relative fault than this gets a warning."""
+TOO_SMALL_TO_MATTER = "too small to matter"
+"""The name of the last check, which needs no evidence. It gets what the others leave unknown."""
 
 
 def compare_output(
@@ -67,56 +68,87 @@ def _compare(
     bound = tight_bound(expected) if inexact else None
     finding = compare_values(path, expected, actual, tolerance, bound)
     if finding.agrees or expected.dtype.kind in "OSU":
-        sharpness = (
-            max(precision(expected.dtype).tight, precision(expected.dtype).eps / 2)
-            if inexact
-            else 0
-        )
-        return _warn_if_zeros_pass(
-            dataclasses.replace(finding, sharpness=sharpness), expected, bound
-        )
+        finding = dataclasses.replace(finding, sharpness=tight_sharpness(expected))
+        return _warn_if_zeros_pass(finding, expected, bound)
     return _apply(inquire(), finding, expected, actual)
 
 
 def _apply(ruling: Ruling, strict: Finding, expected: Array, actual: Array) -> Finding:
     """The finding that follows from the referee's ruling. `strict` is the one without it."""
-    path, tolerance = strict.path, strict.tolerance
-    if ruling.rounding:
+    path, tolerance, finding = strict.path, strict.tolerance, strict
+    if ruling.answer is Answer.PASS:
         agreed = {"agrees": True, "differing": 0, "misplaced": 0, "worst": ()}
         finding = dataclasses.replace(strict, sharpness=ruling.sharpness, **agreed)  # type: ignore[arg-type]
-        if ruling.sharpness > LEAST_SHARP:
-            size = f"of {ruling.sharpness:.0%}" if ruling.sharpness < 1 else "of any size"
-            finding = dataclasses.replace(
-                finding, vacuous=f"rounding could hide a fault {size} in {path}"
-            )
-    elif ruling.rounding is None:
-        bound = stated_bound(expected, Tolerance()) if strict.inexact else None
+    elif ruling.answer is Answer.UNKNOWN:
+        bound = _harmless_bound(expected) if strict.inexact else None
         finding = compare_values(path, expected, actual, tolerance, bound)
-        if finding.agrees and strict.inexact:
-            finding = dataclasses.replace(finding, sharpness=2 * precision(expected.dtype).rtol)
-        if finding.agrees and ruling.gave_up:
-            text = f"{path} was judged by the default tolerance: {ruling.reason}"
-            finding = dataclasses.replace(finding, vacuous=text)
-    else:
-        finding = strict
-        if ruling.wrong is not None:
-            masked = compare_values(
-                path, expected, actual, tolerance, lambda part, *_: ~ruling.wrong[part]
-            )
-            finding = masked if masked.differing else strict
+        if finding.agrees:
+            sharpness = 2 * _harmless(expected) if strict.inexact else 0.0
+            finding = dataclasses.replace(finding, sharpness=sharpness)
+            ruling = Ruling(Answer.PASS, sharpness=sharpness, check=TOO_SMALL_TO_MATTER)
+        else:
+            finding = dataclasses.replace(finding, unknown=ruling.reason or "it was not judged.")
+    elif ruling.wrong is not None:
+        masked = compare_values(
+            path, expected, actual, tolerance, lambda part, *_: ~ruling.wrong[part]
+        )
+        finding = masked if masked.differing else strict
     return dataclasses.replace(finding, ruling=ruling)
+
+
+def compare_tightly(expected: Array, actual: Array) -> Finding:
+    bound = tight_bound(expected) if is_inexact(expected.dtype) else None
+    return compare_values("", expected, actual, Tolerance(), bound)
+
+
+def tight_sharpness(value: Array) -> float:
+    own = precision(value.dtype) if is_inexact(value.dtype) else None
+    return max(own.tight, own.eps / 2) if own else 0.0
+
+
+def _harmless(value: Array) -> float:
+    eps = precision(value.dtype).eps
+    return max(
+        eps, limits.HARMLESS if eps > limits.HARMLESS_IN_FLOAT64 else limits.HARMLESS_IN_FLOAT64
+    )
+
+
+def _harmless_bound(expected: Array) -> Bound:
+    """What cannot matter: one unit in the last place of a narrow type, and else a tiny share."""
+    if (share := _harmless(expected)) > limits.HARMLESS:
+        return stated_bound(expected, Tolerance(max_ulps=1))
+    return _share_bound(expected, share)
+
+
+def _share_bound(expected: Array, share: float) -> Bound:
+    size = residuals.own_size(expected, expected.dtype)
+    return lambda part, a, b: np.asarray(np.abs(a - b) <= share * size(part, np.nan_to_num(a)))
+
+
+def without_referee(expected: Array, actual: Array) -> Answer:
+    """For values that no float64 run can explain: too near to matter, or too far for rounding?"""
+    if not is_inexact(expected.dtype):
+        differing = compare_tightly(expected, actual).differing
+        is_gross = differing > max(1, limits.GROSS_SHARE * expected.size)
+        return Answer.FAIL if is_gross else Answer.UNKNOWN if differing else Answer.PASS
+    if compare_values("", expected, actual, Tolerance(), _harmless_bound(expected)).agrees:
+        return Answer.PASS
+    is_wide = _harmless(expected) <= limits.HARMLESS
+    bound = _share_bound(expected, limits.GROSS_VALUE[is_wide])
+    is_near = compare_values("", expected, actual, Tolerance(), bound).agrees
+    is_near = is_near and residuals.relative_error(actual, expected) <= limits.GROSS_WHOLE[is_wide]
+    return Answer.UNKNOWN if is_near else Answer.FAIL
 
 
 def _stated_sharpness(expected: Array, tolerance: Tolerance) -> float:
     """The relative fault that the largest value would just show."""
-    limits, flat = precision(expected.dtype), expected.reshape(-1)
-    sample = np.abs(widen(flat[:: flat.size // 4096 + 1]))
+    own, sample = precision(expected.dtype), np.abs(widen(residuals.sampled(expected.reshape(-1))))
     largest = float(sample[np.isfinite(sample)].max(initial=0))
-    steps = (tolerance.max_ulps or 0) * limits.eps
+    steps = (tolerance.max_ulps or 0) * own.eps
     if tolerance.rtol is None and tolerance.atol is None:
         return steps
-    relative = limits.rtol if tolerance.rtol is None else tolerance.rtol
-    absolute = limits.rtol if tolerance.atol is None else tolerance.atol / largest if largest else 1
+    relative = own.rtol if tolerance.rtol is None else tolerance.rtol
+    absolute = own.rtol if tolerance.atol is None else tolerance.atol / largest if largest else 1
     return min(max(steps, relative + absolute), 1.0)
 
 

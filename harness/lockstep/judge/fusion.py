@@ -1,0 +1,160 @@
+"""Decides whether fusion explains how a result differs from one whose every op was audited."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.arrays import Array, is_inexact, widen
+from lockstep.compare.verdict import Answer
+from lockstep.judge import limits, quirks, residuals
+from lockstep.judge.evidence import Cause, Evidence, Fit
+from lockstep.judge.quirks import Quirk
+
+TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
+UNSTABLE = "the program makes so much of one rounding that a wrong result would look the same"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The answer on the difference between the two results."""
+
+    answer: Answer
+    sharpness: float = 0.0
+    wrong: Array | None = None
+    """For a failure: a flat mask of the values that fusion does not explain."""
+    reason: str = ""
+    """Why it is unknown, or what a pass needed."""
+    ties: int = 0
+
+
+@dataclass(frozen=True)
+class Fusion:
+    evidence: Evidence
+    audited: Array
+    quirks: tuple[Quirk, ...]
+    is_imprecise: bool = False
+    """The audit found an honest kernel that is poorer than a good one."""
+    operand_size: float = 0.0
+    """The typical size of the largest value that the result was computed from."""
+
+    def judge(self, actual: Array) -> Gap:
+        evidence, audited = self.evidence, self.audited
+        if not audited.shape == evidence.exact.shape == actual.shape:
+            return Gap(Answer.FAIL)
+        wrong = ((actual != audited) & (actual != evidence.expected)).reshape(-1)
+        if not is_inexact(actual.dtype) or evidence.path in evidence.runs.exact.decided:
+            return self._discrete(actual, wrong)
+        special = residuals.special_values_differ(actual, audited)
+        if (special := special & residuals.special_values_differ(actual, evidence.expected)).any():
+            return Gap(Answer.FAIL, wrong=special)
+        if gap := self._by_yardstick(actual) or self._by_simulation(evidence, actual, audited):
+            return gap
+        wrong = evidence.beyond_good_kernel(actual)
+        if not evidence.decides:
+            return Gap(Answer.FAIL, wrong=wrong)
+        return self._after_ties(actual, wrong)
+
+    def _variants(self, evidence: Evidence) -> list[tuple[Evidence, str]]:
+        """Ways to simulate a fused program, each with the note that a pass by it gets."""
+        found = [(evidence, ""), (evidence.replace(fused=True), "")]
+        if (quirk := quirks.REGROUPED_ADDITIONS) in self.quirks:
+            found.append((evidence.replace(fused=True, quirks=(quirk,)), f"it {quirk.habit}"))
+        return found
+
+    def _discrete(self, actual: Array, wrong: Array) -> Gap:
+        # Fused ops may skip a rounding, and decide as float64 does.
+        evidence, note = self.evidence, ""
+        wrong = wrong & (actual != evidence.exact).reshape(-1)
+        for variant, own_note in self._variants(evidence):
+            if wrong.any() and (margins := variant.margins(actual)):
+                wrong, note = wrong & ~margins.tied, own_note
+        if wrong.any() and evidence.decides:
+            return self._follow(actual, wrong)[0]
+        return Gap(Answer.FAIL, wrong=wrong) if wrong.any() else Gap(Answer.PASS, reason=note)
+
+    def _follow(self, actual: Array, suspects: Array) -> tuple[Gap, Array]:
+        """Whether ties explain these values, and the float64 result with those ties tipped."""
+        evidence = self._variants(self.evidence)[-1][0]
+        for poorest in (False, True):
+            followed = evidence.follow_ties(actual, poorest)
+            if not ((followed.wrong | followed.doubtful) & suspects).any():
+                is_fair = not poorest or self.is_imprecise or actual.itemsize > 2
+                if is_fair and followed.reach <= limits.BLUNT:
+                    return Gap(Answer.PASS, ties=int(suspects.sum())), followed.values
+        wrong = followed.wrong & suspects
+        if Cause.OPEN_DECISION in evidence.causes and not is_inexact(actual.dtype):
+            wrong &= evidence.hangs_on_nothing_open()
+        answer = Answer.FAIL if wrong.any() else Answer.UNKNOWN
+        return Gap(answer, wrong=wrong, reason=TOO_MANY_TIES), followed.values
+
+    def _after_ties(self, actual: Array, off: Array) -> Gap:
+        """`off` are the values that are far from float64. Each needs a tie, or the audit's word."""
+        evidence = self.evidence
+        suspects = off & evidence.beyond_good_kernel(actual, self.audited)
+        base, gap = evidence.exact.reshape(-1).copy(), Gap(Answer.PASS)
+        base[off] = widen(self.audited).reshape(-1)[off]
+        if suspects.any():
+            gap, values = self._follow(actual, suspects)
+            base[suspects] = values[suspects]
+        if gap.answer is not Answer.PASS:
+            return gap
+        tipped = evidence.replace(tipped=base.reshape(actual.shape))
+        if found := self._by_simulation(tipped, actual, tipped.exact):
+            return Gap(found.answer, found.sharpness, None, found.reason, gap.ties)
+        if self.is_imprecise and off.any():
+            return Gap(Answer.UNKNOWN, reason=TOO_MANY_TIES)
+        return Gap(Answer.FAIL, wrong=tipped.beyond_good_kernel(actual))
+
+    def _by_yardstick(self, actual: Array) -> Gap | None:
+        evidence = self.evidence
+        fit = evidence.against_yardstick(actual, self.audited, limits.LIKE_AUDITED)
+        fit = fit if fit.passes else self._has_same_error(actual)
+        if not fit.passes or fit.sharpness > limits.BLUNT:
+            return None
+        # A simulation may show that the result was held to more than this, but it takes time.
+        other = None if evidence.is_large else self._by_simulation(evidence, actual, self.audited)
+        is_sharper = other and other.answer is Answer.PASS and other.sharpness < fit.sharpness
+        return other if is_sharper else Gap(Answer.PASS, fit.sharpness)
+
+    def _has_same_error(self, actual: Array) -> Fit:
+        """Whether most of the result's error is the audited one's, which honest kernels made.
+
+        A narrow sum can be off by percents, too much for a yardstick, however it is fused.
+        """
+        evidence = self.evidence
+        own = residuals.measure(actual, self.audited, evidence.size)
+        theirs = residuals.measure(self.audited, evidence.exact, evidence.size)
+        is_near = own.rms <= theirs.rms / 2 and own.largest <= theirs.largest
+        passes = is_near and own.relative <= theirs.relative / 2
+        return Fit(passes, max(theirs.relative, evidence.precision.eps) / 2, own)
+
+    def _by_simulation(self, evidence: Evidence, actual: Array, audited: Array) -> Gap | None:
+        is_wide = actual.itemsize > 2
+        slack = limits.COARSE_SLACK if is_wide else limits.OP_SLACK
+        for variant, note in self._variants(evidence)[: None if is_wide else 1]:
+            fits = (
+                variant.against_good_kernel(actual, slack=slack),
+                variant.against_good_kernel(actual, audited, limits.OP_SLACK),
+            )
+            if sharpness := [fit.sharpness for fit in fits if fit.passes]:
+                return self._unless_blunt(evidence, actual, audited, min(sharpness), note)
+        return None
+
+    def _unless_blunt(
+        self, evidence: Evidence, actual: Array, audited: Array, sharpness: float, note: str
+    ) -> Gap:
+        """A wide allowance proves nothing. But a result that has cancelled to almost nothing may
+        differ by as much as it likes, if that is nothing beside the values that it came from."""
+        least = max(limits.HARMLESS, evidence.precision.eps) * self.operand_size
+        for base in (audited, evidence.exact):
+            if not evidence.is_visibly_off(actual, base, least):
+                is_near = residuals.relative_error(actual, base) <= limits.BLUNT / 2
+                with np.errstate(all="ignore"):
+                    is_tiny = not (np.abs(widen(actual) - widen(base)) > least).any()
+                if sharpness <= limits.BLUNT or is_near or is_tiny:
+                    return Gap(
+                        Answer.PASS, min(sharpness, 1 if is_tiny else limits.BLUNT), reason=note
+                    )
+        return Gap(Answer.UNKNOWN, reason=UNSTABLE)

@@ -1,0 +1,185 @@
+"""Known habits of single backends: less precise than a rule allows, and yet no bug.
+
+A quirk applies only to the backends on which it was measured, and to one that names it in
+`Info.quirks`. A pass that needs a quirk says so in a note.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.arrays import Array
+from lockstep.compare.precision import FLOAT16_LEAST_NORMAL
+from lockstep.judge import rules
+from lockstep.judge.rules import Loss, Rule, Use
+
+
+@dataclass(frozen=True)
+class Quirk:
+    name: str
+    backends: tuple[str, ...]
+    """Built-in backends. Their variants and subclasses have it too, and so do their files."""
+    ops: tuple[Rule, ...]
+    types: tuple[str, ...]
+    habit: str
+    """Follows the op's name in a note. `{type}` is the op's type."""
+    measured: str
+    loss: Loss | None = None
+    """Without one, the check that uses the quirk has an experiment for it."""
+
+    def covers(self, rule: Rule, dtype: str) -> bool:
+        return rule in self.ops and dtype in self.types
+
+
+def _flushed(size: Array) -> Array:
+    return np.where(size < 1.1 * FLOAT16_LEAST_NORMAL, size, 0)
+
+
+def _flushed_exp(use: Use, _: float) -> Array:
+    return _flushed(use.size)
+
+
+def _flushed_softmax(use: Use, _: float) -> Array:
+    """The other shares gain what the flushed ones lose."""
+    largest = use.size.max(-1, keepdims=True)
+    lost = _flushed(use.size / largest) * largest
+    return np.asarray(lost + use.size * lost.sum(-1, keepdims=True))
+
+
+def _offset_from_half(use: Use, roundoff: float) -> Array:
+    return np.full(use.result.shape, 3 * roundoff)
+
+
+def _left_in_window(use: Use, roundoff: float) -> Array:
+    alpha, beta, bias = (abs(use.attrs[name]) for name in ("alpha", "beta", "bias"))
+    squares = np.square(use.inputs[0])
+    left_behind = math.sqrt(squares.shape[-1]) * np.maximum.accumulate(squares, -1)
+    return np.asarray(roundoff * use.size * beta * alpha * left_behind / (bias + alpha * squares))
+
+
+def _old_value_repeated(use: Use, roundoff: float) -> Array:
+    count = use.attrs["terms"]
+    return np.asarray(roundoff * np.sqrt(count) * np.abs(use.inputs[0]) * np.maximum(count - 2, 0))
+
+
+_IREE = "iree_interpreter", "iree_llvmcpu", "iree_vulkan"
+_XLA = "tf_xla", "jax"
+NARROW, _WIDE = ("float16", "bfloat16"), ("float32", "float64")
+_PRODUCTS = rules.MATMUL, rules.CONTRACTION
+_SUMS = rules.SUM, rules.SUM_IN_OWN_TYPE, rules.MEAN, rules.AVERAGE_POOL
+_ADDITIONS = rules.ADD, rules.SUBTRACT
+
+NARROW_PRODUCTS = Quirk(
+    "narrow_products",
+    _IREE,
+    _PRODUCTS,
+    NARROW,
+    "accumulates in {type}",
+    "A float16 matmul that is 1,024 deep is off by 4.6e-3, and on TensorFlow by 2.1e-4.",
+)
+NARROW_WHEN_FUSED = Quirk(
+    "narrow_when_fused",
+    _XLA,
+    (*_PRODUCTS, *_SUMS),
+    NARROW,
+    "accumulates in {type} when it is fused with the next op",
+    "A bfloat16 matmul that feeds a transpose rounds each partial sum. Alone it rounds once.",
+)
+REGROUPED_ADDITIONS = Quirk(
+    "regrouped_additions",
+    ("iree_vulkan",),
+    _ADDITIONS,
+    _WIDE,
+    "adds in another order",
+    "On lavapipe, x * x - y * y + c rounds at the size of x * x, even where x equals y.",
+)
+FOLDED_CONSTANTS = Quirk(
+    "folded_constants",
+    (*_XLA, "tf"),
+    _ADDITIONS,
+    (*NARROW, *_WIDE),
+    "adds its constants together first",
+    "In float16, (x - 2.494) - 2 becomes x - 4.492, even if x - 2.494 is returned too.",
+)
+FLUSHED_FLOAT16 = Quirk(
+    "flushed_float16",
+    (),
+    (),
+    ("float16",),
+    f"flushes float16 values below {FLOAT16_LEAST_NORMAL:.1e} to zero",
+    "IREE and XNNPACK do so on aarch64. Such a backend sets `Info.may_flush_float16`.",
+)
+
+QUIRKS = (
+    NARROW_PRODUCTS,
+    NARROW_WHEN_FUSED,
+    REGROUPED_ADDITIONS,
+    FOLDED_CONSTANTS,
+    FLUSHED_FLOAT16,
+    Quirk(
+        "flushed_exp",
+        ("tflite",),
+        (rules.EXP, rules.SIGMOID),
+        ("float16",),
+        "gives no subnormal float16 results",
+        "XNNPACK's float16 sigmoid of -10 is 0, and the right value is 4.5e-5.",
+        _flushed_exp,
+    ),
+    Quirk(
+        "flushed_softmax",
+        ("tflite",),
+        (rules.SOFTMAX,),
+        ("float16",),
+        "drops the terms that are subnormal in float16",
+        "XNNPACK's float16 softmax of [0, -10] is [1, 0].",
+        _flushed_softmax,
+    ),
+    Quirk(
+        "coarse_sigmoid",
+        ("onnxruntime",),
+        (rules.SIGMOID,),
+        ("float32",),
+        "keeps few digits of a small result",
+        "Its sigmoid is 0.5 plus a fraction, so that of -17 is off by all of its 4e-8.",
+        _offset_from_half,
+    ),
+    Quirk(
+        "sliding_window",
+        ("tflite", "tf"),
+        (rules.LOCAL_NORM,),
+        ("float32",),
+        "keeps the rounding of values that have left its window",
+        "Values near 0.1 that follow values near 100 are off by more than 1e-4 of their size.",
+        _left_in_window,
+    ),
+    Quirk(
+        "repeated_old_value",
+        ("tflite",),
+        (rules.SCATTER_ADD,),
+        ("float32",),
+        "adds the old value with each update, and takes the extra ones away",
+        "7.305154 plus 32 ones is off by more than 5e-5, where one rounding is 2e-6.",
+        _old_value_repeated,
+    ),
+)
+
+
+def of_backend(built_in: str, declared: Iterable[str] = ()) -> tuple[Quirk, ...]:
+    """`built_in` is the built-in backend whose kernels it runs, if there is one."""
+    names = set(declared)
+    return tuple(q for q in QUIRKS if q.name in names or built_in in q.backends)
+
+
+def with_losses(quirks: Iterable[Quirk], ops: Collection[tuple[Rule, str]]) -> tuple[Quirk, ...]:
+    """Those that give any of these ops, each a rule and a type, a further loss."""
+    return tuple(q for q in quirks if q.loss and any(q.covers(*op) for op in ops))
+
+
+def loss_of(quirks: Iterable[Quirk], rule: Rule, dtype: str, use: Use, roundoff: float) -> Array:
+    """How much more than its rule allows each result of an op may be off."""
+    losses = (q.loss(use, roundoff) for q in quirks if q.loss and q.covers(rule, dtype))
+    return np.asarray(sum(losses, 0.0))
