@@ -81,3 +81,25 @@ def test_progress_is_one_live_line_on_a_terminal():
     subprocess.run([sys.executable, "-c", script], stderr=theirs, env=environment, check=True)
     shown = os.read(ours, 1 << 16).decode()
     assert "one [b]" in shown and "\x1b[2K" in shown.partition("two")[2]
+
+
+@pytest.mark.slow
+def test_an_interrupted_check_keeps_the_functions_that_it_finished(cli, tmp_path):
+    (tmp_path / "net.py").write_text(
+        """
+import tensorflow as tf
+class Net(tf.Module):
+    def __init__(self):
+        self.a, self.b = (tf.function(f, [tf.TensorSpec([2])]) for f in (tf.abs, tf.negative))
+calls = []
+def samples():
+    yield [1.0, -2.0]
+    if calls:
+        raise KeyboardInterrupt
+    calls.append(1)
+"""
+    )
+    flags = f"--inputs={tmp_path}/net.py:samples", f"--results={tmp_path}/r.json"
+    assert cli("check", f"{tmp_path}/net.py:Net", *flags)[0] == 130
+    results = json.loads((tmp_path / "r.json").read_text())
+    assert not results["complete"] and [cell["test"] for cell in results["cells"]] == ["a"]

@@ -98,18 +98,25 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     outputs = Outputs(arguments.typed, given)
     load_engine(arguments, specs)
     from lockstep.check.checking import check
+    from lockstep.check.result import CheckResult
 
-    result = check(request, settings, specs, progress)
-    outputs.results.backends.update(result.session.versions)
-    is_generated = result.seed is not None and not request.recorded
-    seed = f" --seed={result.seed}" * (is_generated and request.seed is None)
-    outputs.results.add(result.to_cells(str(request.model), arguments.typed + seed))
+    def is_generated(result: CheckResult) -> bool:
+        return result.seed is not None and not request.recorded
+
+    def keep(result: CheckResult) -> None:
+        """After each function, so that an interrupted check keeps those that it finished."""
+        outputs.results.backends.update(result.session.versions)
+        seed = f" --seed={result.seed}" * (is_generated(result) and request.seed is None)
+        outputs.results.add(result.to_cells(str(request.model), arguments.typed + seed))
+        outputs.save()
+
+    keep(result := check(request, settings, specs, progress, keep))
     outputs.save(complete=True)
     progress.clear()
     if arguments.json:
         print_json(**result.to_json())
     else:
-        if is_generated:
+        if is_generated(result):
             print(f"Inputs are generated with --seed={result.seed}")
         print(f"\n{result}")
         if request.write_test:
