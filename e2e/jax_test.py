@@ -40,7 +40,7 @@ class TrainingTest(tf_test_utils.SavedModelTestCase):
         labels, losses = x[:, :3].argmax(1), []
         for _ in range(10):
             result = self.modules.mlp.all.train_step(params, x, labels, rate=0.3)
-            params, loss = result.assert_all_close().tf
+            params, loss = result.assert_all_close().numpy
             losses.append(loss)
         self.assertLess(losses[-1], losses[0] / 2)
 
@@ -107,6 +107,7 @@ BUGS = {
     "power": jax.jit(jnp.power),
     "variance": jax.jit(lambda x: x.var(-1, keepdims=True)),
     "transpose": jax.jit(lambda x, y: jnp.einsum("hab,hcb->hac", rounded(x.mT), y)),
+    "donation": jax.jit(lambda x: jnp.tanh(x) @ x.T, donate_argnums=0),
 }
 
 
@@ -125,6 +126,10 @@ class BackendBugsTest(tf_test_utils.SavedModelTestCase):
     @tf_test_utils.expect_failure([VULKAN], "mismatch", "a transpose to bfloat16 loses values")
     def test_transpose(self):
         self.modules.bugs.all.transpose(normal(2, 2, 3), normal(2, 3, 2)).assert_all_close()
+
+    @tf_test_utils.expect_failure([VMVX], "mismatch", "a donated argument is cleared too early")
+    def test_donation(self):
+        self.modules.bugs.all.donation(normal(3, 3)).assert_all_close()
 
 
 if __name__ == "__main__":

@@ -253,8 +253,9 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
         # The run's flags come first, so that the variant's own win.
         flags = options["iree_compile_flags"]
         options["iree_compile_flags"] = [*settings.iree_compile_flags, *flags]
-    shared = Options(_as_jax_compiles_here() if factory == BUILT_IN[JAX] else {})
-    spec = BackendSpec(name, factory, python, Options(options), shared, origin=origin)
+    if factory == BUILT_IN[JAX]:
+        options = {**_as_jax_compiles_here(), **options}
+    spec = BackendSpec(name, factory, python, Options(options), origin=origin)
     return spec.with_settings(settings)
 
 

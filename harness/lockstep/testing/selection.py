@@ -98,7 +98,13 @@ def _select(
             if problem and problem.stage is Stage.UNAVAILABLE:
                 left_out[name] = problem.summary
                 del specs[name]
-    return Selection(settings, reference, specs, left_out, skipped, markers, elsewhere)
+    selection = Selection(settings, reference, specs, left_out, skipped, markers, elsewhere)
+    # A test that is left with no backend to judge must not pass. With `strict` it goes on, to fail.
+    asked = [name for limit in limits for name in limit if name != reference]
+    selects_others = from_class or set(registry.selected_names(settings)) != {reference}
+    if asked and selects_others and list(specs) == [reference] and not (skipped or settings.strict):
+        raise unittest.SkipTest(selection.why_not(asked[0]))
+    return selection
 
 
 def _marked(marker: Marker, running: Sequence[str], settings: Settings) -> list[str]:
