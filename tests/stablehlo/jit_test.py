@@ -106,19 +106,16 @@ print(result.failed)
 
 
 @pytest.mark.slow
-def test_a_hang_fails_one_call():
-    """Fast min and max lose the NaN that ends this loop."""
+def test_a_crash_fails_one_call():
+    """The XLA of jaxlib 0.10.2 aborts on a branch in a scatter's body."""
 
-    def loop(x, y):
-        return jax.lax.while_loop(lambda z: ~jnp.isnan(z).all(), lambda z: turn(z, y), x)
+    def branch(y):
+        return jax.lax.cond(y > 0, jnp.sqrt, jnp.square, y)
 
-    def turn(z, y):
-        return jnp.stack([jnp.maximum(z[0], y[0]), jnp.maximum(y[1], z[1])])
-
-    function, x = jit_that_drops_nan(loop), np.float32([1, 1])
-    with lockstep.Session(function, backends=["jax"], backend_timeout=20) as session:
-        assert session.call("loop", x, x * np.nan).failed == {"jax": "timeout"}
-        assert not session.call("loop", x * np.nan, x).failed
+    functions = {"crash": jax.jit(lambda x, at: x.at[at].apply(branch)), "sin": sine}
+    with lockstep.Session(functions, backends=["jax"]) as session:
+        assert session.call("crash", X[0], np.int32([3, 0, 3])).failed == {"jax": "crash"}
+        assert session.call("sin", X).agrees
 
 
 def test_a_scatter_with_a_body_keeps_nan():
