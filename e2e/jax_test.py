@@ -127,7 +127,7 @@ class BackendBugsTest(tf_test_utils.SavedModelTestCase):
     def test_transpose(self):
         self.modules.bugs.all.transpose(normal(2, 2, 3), normal(2, 3, 2)).assert_all_close()
 
-    @tf_test_utils.expect_failure([VMVX], "mismatch", "a donated argument is cleared too early")
+    @tf_test_utils.expect_failure([VMVX, VULKAN], "mismatch", "a donated argument is lost")
     def test_donation(self):
         self.modules.bugs.all.donation(normal(3, 3)).assert_all_close()
 

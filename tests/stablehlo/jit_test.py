@@ -69,6 +69,8 @@ def test_compiler_options_reach_the_call_its_slices_and_its_bundle(cli, tmp_path
     assert [op["type"] for op in result.locate().ops] == ["stablehlo.maximum"]
     code, output, _ = cli("replay", result.save(tmp_path / "bundle"))
     assert code == 1 and "Disagreements with numpy" in output
+    code, output, _ = cli("replay", tmp_path / "bundle", "--target_backends=tf,jax")
+    assert code == 1 and "  tf " not in output
     assert lockstep.compare_backends(jax.jit(both_orders), *WITH_NAN, backends=["jax"]).agrees
 
 
@@ -107,12 +109,12 @@ print(result.failed)
 
 @pytest.mark.slow
 def test_a_crash_fails_one_call():
-    """The XLA of jaxlib 0.10.2 aborts on a branch in a scatter's body."""
+    """The XLA of jaxlib 0.10.2 aborts on a loop in a scatter's body."""
 
-    def branch(y):
-        return jax.lax.cond(y > 0, jnp.sqrt, jnp.square, y)
+    def loop(y):
+        return jax.lax.while_loop(lambda z: z < 20, jnp.exp, y)
 
-    functions = {"crash": jax.jit(lambda x, at: x.at[at].apply(branch)), "sin": sine}
+    functions = {"crash": jax.jit(lambda x, at: x.at[at].apply(loop)), "sin": sine}
     with lockstep.Session(functions, backends=["jax"]) as session:
         assert session.call("crash", X[0], np.int32([3, 0, 3])).failed == {"jax": "crash"}
         assert session.call("sin", X).agrees

@@ -276,7 +276,8 @@ def specs_of(
         else spec_of(canonical(item, settings, "backends="), settings)
         for item in (selected_names(settings) if backends is None else backends)
     ]
-    given = [BackendSpec(unaliased(TF, settings)) if s == BackendSpec(TF) else s for s in given]
+    if BackendSpec(NUMPY) in given or unaliased(TF, settings) == NUMPY:
+        given = [BackendSpec(NUMPY) if spec == BackendSpec(TF) else spec for spec in given]
     specs = {spec.name: spec for spec in given}
     reference = specs.get(settings.reference_backend) or spec_of(reference_name(settings), settings)
     return {reference.name: reference, **specs}
