@@ -81,7 +81,8 @@ def of_question(request: Mapping[str, Any]) -> Pattern:
         return {"int8_share": float, "denylist": [str]}
     if request["question"] == "noise":
         axis = {"output": int, "axis": int, "noise": [float], "pieces": [int], "names": [str]}
-        return {"powers": [(float, float)], "axes?": [{**axis, "step": float}]}
+        axes = [{**axis, "step": float}]
+        return {"powers": [(float, float)], "hides_ranges?": bool, "axes?": axes}
     if request["question"] == "ties":
         return {"unexplained": [int]}
     place = where(int, lambda index: 0 <= index < len(request["values"]))
