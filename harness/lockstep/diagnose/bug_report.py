@@ -19,7 +19,7 @@ from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.onnx_runtime import OnnxRuntime
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.tflite import TfLite
-from lockstep.diagnose import explanation, reduced_code
+from lockstep.diagnose import explanation, jax_script, reduced_code
 from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
@@ -183,6 +183,10 @@ def _write_own_script(
             "IREE_RUN_MODULE": facts["iree_run_module"],
         }
         return _Script(_SCRIPT_NAME, "IREE", "sh", paths, bool(facts["iree_run_module"]))
+    if plan and not is_tensorflows and spec.family == registry.JAX:
+        script = folder / reduced_code.SCRIPT_NAME
+        jax_script.write(script, probe, plan, session.describe(name, plan), _threshold(probe))
+        return _Script(script.name, "JAX", spec.python or sys.executable)
     built_in = "tf" if is_tensorflows else spec.family
     if built_in not in reduced_code.TOOLS:
         return None
