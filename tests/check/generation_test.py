@@ -90,10 +90,18 @@ def test_a_quantised_candidate_states_its_range(tmp_path, check_json, edge):
     assert (code, result["inputs"]["predict"]["x"]["high"]) == (0, 255)
 
 
-def test_an_output_that_hardly_moves_gets_a_warning():
+def test_an_output_that_hardly_moves_gets_other_ranges_or_a_warning():
     module, bias = tf.Module(), np.float32([0] + [-9] * 7)
     module.f = tf.function(lambda x: tf.nn.relu(x + bias), [tf.TensorSpec([8, 8])], autograph=False)
-    assert "7 of the 8 places" in str(lockstep.check_model(module, seed=0))
+    run = functools.partial(lockstep.check_model, module, backends=["tf_again"], seed=0)
+    result = run()
+    assert result.table["f"]["tf_again"].compared > 2 and "places" not in str(result)
+    assert "7 of the 8 places" in str(run(range=(-1, 1)))
+
+
+def test_a_single_index_gets_enough_samples_to_cover_its_table():
+    result = checked(lambda i: tf.gather(TABLE.reshape(-1), i), tf.TensorSpec([1], tf.int32))
+    assert result.table["f"]["tf_again"].compared == 16 and "untouched" not in str(result)
 
 
 def test_a_generator_is_read_one_sample_at_a_time(cli, root, tmp_path):

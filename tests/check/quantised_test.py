@@ -199,6 +199,36 @@ def test_a_doubled_scale_is_found_though_the_total_hides_it(tmp_path):
 CLASSES = normal(4, 16, 10)
 
 
+def classify(x, shift=0):
+    return (tf.argmax(x @ CLASSES, -1, tf.int32) + shift) % 10
+
+
+def count(x, extra=0):
+    return tf.reduce_sum(tf.cast(x @ CLASSES > 1, tf.int32), -1) + extra
+
+
+@pytest.mark.parametrize("function", [classify, count])
+def test_a_flipped_near_tie_agrees_and_no_other_integer_error_does(tmp_path, function):
+    module, samples = module_of(function, 64), inputs(4, rows=64)
+    path = int8(module, tmp_path / "m.tflite", rows=64)
+    result = lockstep.check_model(module, candidate=path, inputs=samples)
+    assert result.agrees and "flips a near-tie" in str(result), result
+    wrong = module_of(lambda x: function(x, -1), 64)
+    assert lockstep.check_model(wrong, candidate=path, inputs=samples).failed
+
+
+def test_a_tie_in_an_onnx_file_excuses_only_the_classes_that_tie(tmp_path):
+    def classifier(name, weights):
+        nodes = [("MatMul", "x w", "a"), ("ArgMax", "a", "out", {"axis": -1, "keepdims": 0})]
+        return onnx_file(tmp_path / name, nodes, {"w": weights}, onnx.TensorProto.INT64)
+
+    source, samples = classifier("m.onnx", CLASSES), inputs(60)
+    result = lockstep.check_model(source, candidate=static_int8(source), inputs=samples)
+    assert result.agrees and "flips a near-tie" in str(result), result
+    wrong = static_int8(classifier("wrong.onnx", CLASSES[:, [1, 0, *range(2, 10)]]))
+    assert lockstep.check_model(source, candidate=wrong, inputs=samples).failed
+
+
 @pytest.mark.slow
 def test_a_remedy_keeps_integer_inputs_and_outputs(tmp_path):
     def masked(x):

@@ -238,6 +238,7 @@ class _FunctionCheck:
             wrong_layers = self._wrong_layers(pool)
             tally.notes[quantised.summary(quality, tally.scheme)] = None
         tally.sharpness = {p: quantised.sharpness(quality, p) for p in quality.paths}
+        tally.warnings.update(dict.fromkeys(quantised.warnings_of(quality)))
         tally.worst_samples = pool.listing()
         tally.unknown = tally.unknown or next(iter(quality.doubts().values()), "")
         missed = [f"{own.path}: {own.text}" for own in quality.shortfalls(tally.scheme)]

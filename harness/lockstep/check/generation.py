@@ -250,8 +250,7 @@ class Generator:
         find_roles: Callable[[Sequence[Array]], Roles | None],
         stated: Ranges,
     ) -> None:
-        self._recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
-        self.seed = recipe.seed
+        self.recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
         self.choices: dict[str, Choice] = {}
         self.roles = Roles()
         # Any table has a row 0. Where that is no valid index, counting starts at 1.
@@ -265,15 +264,24 @@ class Generator:
         self._ways = [(roles, limit) for roles in ways for limit in INTEGER_LIMITS]
 
     def _draw(self, sample: int, roles: Roles, limit: int) -> tuple[Array, ...]:
-        recipe, specs = self._recipe, self._specs
+        recipe, specs = self.recipe, self._specs
         self.choices = {
             s.name: _choose(recipe, s, specs, roles, self._stated, limit) for s in specs
         }
         return tuple(_draw(recipe, s, specs, sample, self.choices[s.name]) for s in specs)
 
+    def reach_all_of_each_table(self) -> None:
+        """Adds samples until each index input has 16 values, or one for each row of its table."""
+        recipe, specs = self.recipe, {spec.name: spec for spec in self._specs}
+        for (name, column), table in self.roles.indices.items():
+            shape = _shape(recipe, specs[name], self._specs, 0)
+            count = max(math.prod(shape if column is None else shape[:-1]), 1)
+            wanted = math.ceil(min(16, table.high + 1 - table.low) / count)
+            self.recipe = replace(recipe, samples=max(self.recipe.samples, wanted))
+
     def redraw(self, number: int, choices: Sequence[Choice]) -> tuple[Array, ...]:
         """A further sample, with the shapes of the first."""
-        recipe = replace(self._recipe, seed=self.seed + number + 1)
+        recipe = replace(self.recipe, seed=self.recipe.seed + number + 1)
         pairs = zip(self._specs, choices, strict=True)
         return tuple(_draw(recipe, spec, self._specs, 0, choice) for spec, choice in pairs)
 
@@ -293,9 +301,9 @@ class Generator:
 
     def __iter__(self) -> Iterator[tuple[str, tuple[Array, ...]]]:
         yield "sample 1", (first := self._accepted(0))
-        for sample in range(1, self._recipe.samples):
+        for sample in range(1, self.recipe.samples):
             yield f"sample {sample + 1}", self._accepted(sample)
-        for edges in zip(*map(_edges, first), strict=True) if self._recipe.edge_values else ():
+        for edges in zip(*map(_edges, first), strict=True) if self.recipe.edge_values else ():
             values = tuple(array for _, array in edges)
             if not self._rejection(values):
                 yield f"edge values: {edges[0][0]}", values

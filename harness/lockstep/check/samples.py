@@ -203,7 +203,9 @@ def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> S
     )
 
 
-def _generated(session: Session, function: str, recipe: Recipe, searches: bool) -> Samples:
+def _generated(
+    session: Session, function: str, recipe: Recipe, searches: bool, is_count_stated: bool
+) -> Samples:
     model, graph = session.model, session.model.signature_binding(function).graph
 
     def rejection(args: Sequence[Array]) -> str | None:
@@ -219,6 +221,8 @@ def _generated(session: Session, function: str, recipe: Recipe, searches: bool) 
         lambda args: _find_roles(session, graph, args),
         _stated_ranges(session, graph),
     )
+    if searches and not is_count_stated:
+        generator.reach_all_of_each_table()
 
     def run(args: Sequence[Array]) -> Sequence[Array] | None:
         reference = session.reference
@@ -231,7 +235,7 @@ def _generated(session: Session, function: str, recipe: Recipe, searches: bool) 
     items = (_sample(model, function, *own) for own in (search if searches else generator))
     return Samples(
         itertools.chain([next(items)], items),
-        None if recipe.edge_values else recipe.samples,
+        None if recipe.edge_values else generator.recipe.samples,
         generator.roles,
         lambda: generator.choices,
         variety,
@@ -273,7 +277,7 @@ def plan_samples(
             if dataset:
                 samples[name] = _given(session, name, dataset, request.samples)
             elif name in signed:
-                samples[name] = _generated(session, name, recipe, searches=least > 1)
+                samples[name] = _generated(session, name, recipe, least > 1, bool(request.samples))
             else:
                 raise UsageError(f"{name} has no input_signature. Give it one, or pass --inputs.")
         except UsageError as error:

@@ -62,13 +62,13 @@ class Search:
         if self._variety.unchanged and self._variety.count < 2:
             self._is_new(self._generator.redraw(0, choices))
         idle = [n for n in lengths if not self._has_effect(first, n, choices[n])]
-        if not (self._variety.unchanged or idle):
+        if not (self._variety.wants_more or idle):
             return
         if (sources := self._dependence(first)) is not None:
             self._variety.leave_out([n for n, own in enumerate(sources) if not own])
             idle = [n for n in idle if any(n in own for own in sources)]
         for number, own in enumerate(self._other_choices(choices), 1):
-            for turn in range(2 * bool(self._variety.unchanged)):
+            for turn in range(2 * self._variety.wants_more):
                 if self._is_new(args := self._generator.redraw(2 * number + turn, own)):
                     changed = zip(self._specs, own, choices, strict=True)
                     ranges = ", ".join(f"{s.name} from {a}" for s, a, b in changed if a != b)
@@ -95,7 +95,7 @@ class Search:
         free = [n for n in lengths if choices[n].is_guess]
         sizes = {size for value in first for size in value.shape if size > _LENGTHS}
         for size in (sorted(sizes)[-_SEQUENCES:] or [8, 64]) if free else ():
-            random = np.random.default_rng([self._generator.seed, size])
+            random = np.random.default_rng([self._generator.recipe.seed, size])
             starts = {n: random.integers(size // 4, size - 2, first[n].shape) for n in free}
             for step in range(_LENGTHS):
                 own = {

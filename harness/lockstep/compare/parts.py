@@ -7,6 +7,7 @@ error is far more than the file's own rounding explains. It is lost if the error
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -181,6 +182,6 @@ def _spread(count: Array) -> Array:
     return np.asarray(6 + 10 * np.log10(1 + 8 / np.sqrt(count) + 200 / count))
 
 
-def _decibels(signal: Array | float, noise: Array | float) -> Array:
+def _decibels(signal: Array | float, noise: Array | float) -> Any:
     with np.errstate(all="ignore"):
         return np.where(np.equal(noise, 0), np.inf, 10 * np.log10(np.divide(signal, noise)))[()]

@@ -124,7 +124,7 @@ class Quality:
             return scores
         rows, theirs = (widen(side).real.reshape(-1, width) for side in (expected, actual))
         self._widths[path] = max(width, self._widths.get(path, 1))
-        self._add_parts(path, *(side.reshape(expected.shape) for side in (rows, theirs)), finite)
+        self._add_parts(path, rows.reshape(finite.shape), theirs.reshape(finite.shape), finite)
         if not self.has_metrics(path):
             return scores
         values = {}

@@ -72,6 +72,11 @@ def set_fair_bars(
         quality.unknown = f"no fair bar could be worked out ({answer})"
         quality.thresholds = limits if limits.states_metric else quality.thresholds
         return
+    if answer.get("hides_ranges") and is_poor(quality):
+        quality.unknown = (
+            f"its SNR is only {quality.snr:.1f} dB, and it has ranges inside a loop or a fused "
+            "LSTM, where a wrong one cannot be told from rounding"
+        )
     for own in answer.get("axes", ()):
         paths = dict(enumerate(graph.outputs))
         if axis := quality.axes.get(
@@ -103,6 +108,15 @@ def sharpness(quality: Quality, path: str) -> float:
 
 def is_poor(quality: Quality) -> bool:
     return quality.thresholds.min_snr is None and quality.snr < USUAL_SNR
+
+
+def warnings_of(quality: Quality) -> list[str]:
+    if not is_poor(quality) or quality.shortfalls() or quality.doubts():
+        return []
+    return [
+        f"quantisation itself leaves this model only {quality.snr:.1f} dB. If that is enough, say "
+        "so with --min_snr"
+    ]
 
 
 class Flips:
@@ -153,9 +167,9 @@ def judge_findings(
 ) -> tuple[list[Finding], list[str], list[str]]:
     """Judges the outputs in `by_quality`, whose findings are so far only for `ANY_FINITE`, and the
     ties in integer outputs. Returns all the findings, and then notes and warnings."""
-    judged, notes = {finding.path: finding for finding in findings}, list[str]()
+    judged, notes, warnings = {f.path: f for f in findings}, list[str](), list[str]()
     if floats := [f for f in findings if f.path in by_quality and f.inexact and f.agrees]:
-        own, notes, _ = judge_one_call(comparison, backend, floats)
+        own, notes, warnings = judge_one_call(comparison, backend, floats)
         judged.update({finding.path: finding for finding in own})
     results, outputs = comparison.results(backend), comparison.call.graph.outputs
     differing = [
@@ -168,7 +182,7 @@ def judge_findings(
         own = _judge_ties(comparison, backend, differing)
         judged.update({finding.path: finding for finding in own})
         notes += tie_notes(own)
-    return list(judged.values()), notes, []
+    return list(judged.values()), notes, warnings
 
 
 def tie_notes(findings: Sequence[Finding]) -> list[str]:
@@ -202,7 +216,7 @@ def judge_one_call(
         )
         for finding in findings
     ]
-    return judged, [summary(quality, scheme)] * (not problems and not doubts), []
+    return judged, [summary(quality, scheme)] * (not problems and not doubts), warnings_of(quality)
 
 
 def _judge_ties(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[Finding]:

@@ -92,6 +92,11 @@ class FileGraph(abc.ABC):
         makes or takes a tensor whose range was `corrected`.
         """
 
+    @property
+    @abc.abstractmethod
+    def hides_ranges(self) -> bool:
+        """Whether it has quantised tensors inside an op, such as a loop or a fused LSTM."""
+
     @functools.cached_property
     def producers(self) -> dict[Key, FileOp]:
         return {key: op for op in self.ops for key in op.outputs}

@@ -149,6 +149,13 @@ class LiteRtGraph(FileGraph):
         other._seed, other._corrected = seed, corrected
         return other
 
+    @property
+    def hides_ranges(self) -> bool:
+        file, ops = self._file, self._file.main.operators or ()
+        inner = [t for op in ops for n in file.called(op) for t in file.model.subgraphs[n].tensors]
+        tensors = *inner, *(tensor for tensor in file.main.tensors if tensor.isVariable)
+        return any(file.scale_of(own) and file.bytes_of(own) is None for own in tensors)
+
     def _with_preparation(self, op: FileOp) -> list[Any]:
         """The op, after those that prepare its weights and its variables."""
         every = self._file.main.operators

@@ -95,6 +95,11 @@ class OnnxGraph(FileGraph):
     def rounded_again(self, seed: int, corrected: Collection[Key]) -> FileGraph:
         return self._changed(self._optimise, seed, True)
 
+    @property
+    def hides_ranges(self) -> bool:
+        inner = (n for node in self._model.graph.node for g in _subgraphs(node) for n in g.node)
+        return any(node.op_type == "QuantizeLinear" for node in inner)
+
     def _nodes_for(self, op: FileOp) -> list[Any]:
         nodes, found = self._model.graph.node, [op.index]
         for index in found:
@@ -157,7 +162,7 @@ class OnnxGraph(FileGraph):
     def _load(self, op: FileOp, feeds: dict[Any, Array]) -> tuple[Any, bool]:
         """A session for one op, and whether it takes floats for quantised tensors."""
         helper, arrays, nodes = self._onnx.helper, self._onnx.numpy_helper, self._nodes_for(op)
-        node, values = self._model.graph.node[op.index], {}
+        node, values = self._model.graph.node[op.index], dict[str, Array]()
         constants = {own.name: self._moved(own, op) for own in self._constants_of(nodes)}
         form = self._is_float and self._scales.in_float(
             node, lambda name: arrays.to_array(constants[name]) if name in constants else None

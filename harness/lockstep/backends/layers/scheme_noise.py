@@ -55,8 +55,8 @@ class Simulation:
                 )
                 low, high, *counts = self._seen.get(key, np.zeros(6))
                 ends = np.fmin(low, value.min()), np.fmax(high, value.max())
-                own = clipped, value.size, share * clipped, share * value.size
-                self._seen[key] = np.array([*ends, *np.add(counts, own)])
+                own = np.array([clipped, value.size, share * clipped, share * value.size])
+                self._seen[key] = np.array([*ends, *(own + counts)])
         return values
 
     def run_rounded(
@@ -114,6 +114,7 @@ def expected_noise(
                         sums[number, axis, size][1] += share
     return {
         "powers": [(a / (count or 1), b / (count or 1)) for a, b, count in totals.tolist()],
+        "hides_ranges": file.hides_ranges,
         "axes": [
             {"output": at[0], "axis": at[1], "noise": (noise / count).tolist(), **axes[at]}
             for at, (noise, count) in sums.items()

@@ -82,7 +82,7 @@ def _count(
         for key, most in reach.items():
             # The first tries give a count its extremes.
             share = np.clip(random.normal(0, 1, most.shape), -1, 1) * min(random.uniform(0, 2), 1)
-            share = (0, 1, -1)[turn] if turn < 3 else share
+            share = np.asarray((0, 1, -1)[turn]) if turn < 3 else share
             known[key] = np.asarray(values[key] + share * most, values[key].dtype)
         if (result := file.compute(output, known)).shape != differ.shape:
             continue
