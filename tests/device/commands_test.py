@@ -140,9 +140,9 @@ def test_a_result_says_how_much_a_delegate_took(delegate):
     assert "libadd.so took 2 of 4 ops in 2 parts, and left SIN, TANH" in str(result)
     wrong = lite(delegate=delegate, delegate_options={"offset": 0.01})
     assert lockstep.compare_backends(two_sums, X, backends=wrong).failed == {"tflite": "mismatch"}
-    assert "took 0 of 1 ops, and left TANH" in str(
-        lockstep.compare_backends(tf.tanh, X, backends=wrong)
-    )
+    unused = lockstep.compare_backends(tf.tanh, X, backends=wrong)
+    assert "took 0 of 1 ops, and left TANH" in str(unused)
+    assert "took no op, so it was not tested" in unused.undecided["tflite"]
 
 
 def test_a_delegate_that_does_not_load_says_why(delegate):

@@ -87,7 +87,8 @@ def pack(returned, tmp_path):
 def test_variables_carry_over_on_the_device(pack, model):
     result = lockstep.check_model(model, recorded=pack / "outputs")
     assert result.agrees
-    assert [row["candidate"].compared for row in result.table.values()] == [3, 3]
+    # The integer of add_up may be a length, so it gets eight further samples.
+    assert [row["candidate"].compared for row in result.table.values()] == [3, 11]
     shutil.copy(outputs_of(pack, 4)[0], outputs_of(pack, 5)[0])
     assert not lockstep.check_model(model, recorded=pack).agrees
 

@@ -169,7 +169,7 @@ def judge_findings(
     ties in integer outputs. Returns all the findings, and then notes and warnings."""
     judged, notes, warnings = {f.path: f for f in findings}, list[str](), list[str]()
     if floats := [f for f in findings if f.path in by_quality and f.inexact and f.agrees]:
-        own, notes, warnings = judge_one_call(comparison, backend, floats)
+        own, notes, warnings = _judge_floats(comparison, backend, floats)
         judged.update({finding.path: finding for finding in own})
     results, outputs = comparison.results(backend), comparison.call.graph.outputs
     differing = [
@@ -190,7 +190,7 @@ def tie_notes(findings: Sequence[Finding]) -> list[str]:
     return [f"{path} differs only where rounding flips a near-tie" for path in tied]
 
 
-def judge_one_call(
+def _judge_floats(
     comparison: Comparison, backend: str, findings: Sequence[Finding]
 ) -> tuple[list[Finding], list[str], list[str]]:
     thresholds, scheme = comparison.quality.get(backend), comparison.outcomes[backend].scheme
