@@ -203,3 +203,11 @@ def test_a_gates_bundle_replays_under_the_tolerances_that_it_was_judged_by(cli, 
     )
     config.write_text(original)
     assert (code, cli("replay", bundle)[0]) == (1, 1)
+
+
+def test_a_result_that_cannot_be_judged_exits_3_and_is_not_timed(cli, gate):
+    no_time = "--referee_timeout=1e-9"
+    assert gate("steady", "off", no_time) == (3, set(), "not timed", 0)
+    code, rows = bench(cli, "--ops=tile", "--target_backends=off", no_time)
+    assert (code, rows["tile", "off"]["status"]) == (3, "undecided")
+    assert "median_seconds" not in rows["tile", "off"]
