@@ -58,8 +58,8 @@ class Record:
     """For each backend that failed the test, the fields of its cell."""
     expected: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The same for each backend that failed as a marker says."""
-    undecided: dict[str, str] = field(default_factory=dict)
-    """For each backend whose result could not be judged and ended the test: why."""
+    undecided: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The same for each backend whose result could not be judged. Its `error` says why."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a backend was skipped."""
     sharpness: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -107,7 +107,8 @@ class Record:
                 totals = {None: no_failure, "mismatch": "mismatched"}
                 self.count_call(counted, name, totals.get(failed.get(name), "failed"))
             self.failures = {**filed.cells, **self.failures}
-            self.undecided = {**comparison.undecided, **self.undecided}
+            for name, why in comparison.undecided.items():
+                self.undecided.setdefault(name, {"error": why, "bundle": str(filed.bundle or "")})
             if isinstance(link, LockstepError):
                 text = str(link).replace(before, filed.message)
                 link.args = (f"{text}\n\n{filed.ending}".rstrip(),)
@@ -199,7 +200,7 @@ class RunState:
             if verdict.fails:
                 self._returned.failures[name] = {"stage": "mismatch"}
             elif verdict.unknown:
-                self._returned.undecided[name] = verdict.unknown
+                self._returned.undecided[name] = {"error": verdict.unknown}
 
     def count_check(self, result: Any) -> None:
         """Adds what `check_model` found over all its samples, and in no single call."""
@@ -211,7 +212,7 @@ class RunState:
                 self._returned.failures[name] = {key: getattr(cell, key) for key in kept}
             elif cell.status == "undecided":
                 record.count(name, "undecided", name not in self._returned.undecided)
-                self._returned.undecided[name] = cell.message
+                self._returned.undecided[name] = {"error": cell.message}
 
     def add_plain_failure(self, error: BaseException, test: str) -> bool:
         """Counts an error that ended a test. Returns whether it only says "cannot tell"."""
@@ -342,9 +343,9 @@ def summary_lines(records: Sequence[Mapping[str, Any]]) -> list[str]:
     if not any(counts[total] for counts in totals.values() for total in _COMPARED):
         text.append("  Nothing was compared in this run.")
     undecided = [
-        f"  Undecided: {record['test']} on {name}: {why}"
+        f"  Undecided: {record['test']} on {name}: {fields['error']}"
         for record in records
-        for name, why in record["undecided"].items()
+        for name, fields in record["undecided"].items()
     ]
     text += list(dict.fromkeys(undecided))[:WARNINGS_SHOWN]
     text += dict.fromkeys(f"  {note}" for record in records for note in record["notes"])

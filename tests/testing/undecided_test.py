@@ -49,7 +49,7 @@ def expecting_a_mismatch(cls):
 def test_it_does_not_pass(run_body, body, marker):
     report = run_body(Net, body, "scales", marker, **NO_TIME)
     assert "UndecidedError" in report.text and "--referee_timeout" in report.text
-    assert "Unexpected pass" not in report.text and not report.folders
+    assert "Unexpected pass" not in report.text and len(report.folders) == 1
     assert "1 call compared, 0 agreed, 0 failed, 1 undecided" in report.summary
     assert "Undecided: Case.test_it on scales: " in report.summary
 
@@ -159,6 +159,8 @@ def test_lockstep_test_exits_3_and_remembers_it(python, project):
     code, output = python("-m", "lockstep", "test", *FLAGS, "--junit_xml=r.xml")
     assert code == 3 and "1 UNDECIDED, 3 passed" in output, output
     assert statuses(project)["T.test_class", "scales"] == "undecided"
+    (bundle,) = project.glob("artifacts/failures/*")
+    assert f'"bundle": "{bundle}"' in (project / "r.json").read_text()
     (error,) = ElementTree.parse(project / "r.xml").iter("error")
     assert "--referee_timeout" in error.get("message")
     listed = python("-m", "lockstep", "test", FLAGS[0], "--last_failed", "--list")[1]

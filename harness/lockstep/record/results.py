@@ -210,7 +210,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
     failures: dict[str, dict[str, Any]] = {}
     expected: dict[str, dict[str, Any]] = {}
     reasons: dict[str, str] = {}
-    undecided: dict[str, str] = {}
+    undecided: dict[str, dict[str, Any]] = {}
     warnings: list[str] = []
     sharpness: dict[str, dict[str, float]] = {}
     reference = ""
@@ -264,7 +264,7 @@ def cells_of(file: str, report: Mapping[str, Any], backends: Sequence[str]) -> l
         failure = failures.get(name) or failures.get(reference) or {"stage": ERROR}
         facts = {
             Status.FAILED: failure,
-            Status.UNDECIDED: {"error": undecided.get(name, "")},
+            Status.UNDECIDED: undecided.get(name, {}),
             Status.EXPECTED: expected.get(name, {}),
         }.get(status, {})
         cells.append(

@@ -50,11 +50,11 @@ function commandRows(cell) {
     if (cell.reduced) {
       commands.push(["Run the reduced case", run("reduced_test.py")],
         ...cell.reduced.scripts.map((file) => ["Run it without Lockstep", run(file)]));
-    } else if (!cell.program) {
+    } else if (!cell.program && cell.status !== "undecided") {
       if (!cell.location?.ops?.length && !cell.layers) commands.push(["Find the op", `lockstep locate ${rest}`]);
       if (!isFile) commands.push(["Write a bug report", `lockstep reduce ${rest}`]);
     }
-    if (!cell.bisected && /^(iree_|tflite)/.test(cell.backend)) {
+    if (cell.status !== "undecided" && !cell.bisected && /^(iree_|tflite)/.test(cell.backend)) {
       commands.push(["Find the first bad release", `lockstep bisect ${rest} --releases`]);
     }
     commands.push(["Run the call again", `lockstep replay ${rest}`]);
