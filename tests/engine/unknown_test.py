@@ -16,6 +16,7 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.engine import audit
 from lockstep.engine.session import Session
 from lockstep.judge import limits
+from lockstep.model import suspects
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.settings import resolve
 
@@ -223,7 +224,7 @@ def test_a_quirk_excuses_only_the_backend_that_has_it():
 
 
 def looped(x):
-    return tf.while_loop(lambda n, _: n < 2, lambda n, y: (n + 1, tf.tanh(y @ x)), (0, x))[1]
+    return tf.while_loop(lambda n, _: n < 1, lambda n, y: (n + 1, tf.tanh(y)), (0, x))[1]
 
 
 WRONG = {
@@ -238,6 +239,25 @@ WRONG = {
     "a count": (count_of_large, [with_ties(1)], "y if rest else y + 2"),
     "a hidden op": (lambda x: tf.exp(x) + 1, [normal(F32, 8)], "y if rest else y * 1.0001"),
 }
+
+
+BREAKAGES = {
+    "crash": "__import__('os').abort()",
+    "timeout": "__import__('time').sleep(600)",
+    "run": "1 / 0",
+}
+
+
+@pytest.mark.parametrize("stage", BREAKAGES)
+def test_a_backend_that_breaks_during_its_audit_does_not_agree(stage):
+    def function(x):
+        return tf.exp(x) + 1
+
+    faulty = spoiled(f"{BREAKAGES[stage]} if rest else y * 1.002")
+    result = lockstep.compare_backends(function, normal(F16, 64), backends=[faulty])
+    if stage == "timeout":
+        result.session.settings = dataclasses.replace(result.session.settings, backend_timeout=1)
+    assert f"the audit needs fails ({stage}" in result.undecided["faulty"]
 
 
 def bug(*_):
@@ -260,7 +280,7 @@ class Saboteur:
             return number == step or (goes_on and number > step)
 
         def in_worker(session, task, *args, **options):
-            if not is_spoiled():
+            if task is suspects.undefined_behaviour or not is_spoiled():
                 return in_tensorflow(session, task, *args, **options)
             return Failure(kind, "planted") if kind != "raise" else bug()
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from lockstep.compare.verdict import Answer
 from lockstep.judge import checks, limits, quirks, rules
+from lockstep.judge.case import Audited, Case
 from lockstep.judge.evidence import CannotAudit, CannotJudge, Cause, Evidence, Exact
 from lockstep.judge.noise import Noise
 from lockstep.judge.op_checks import OpCase, OpReport
@@ -83,9 +84,9 @@ def ruling(runs, actual, audited=None, report=None, error=None, own_quirks=()):
             raise error
         runs._needs("audit")
         reports = [("Op", report or op_report(runs, audited, own_quirks))]
-        return checks.Audited(audited, reports, lambda: -1, lambda: 0.0)
+        return Audited(audited, reports, lambda: -1, lambda: 0.0)
 
-    return checks.rule_on(checks.Case(Evidence(runs, "out"), actual, "tf", audit, own_quirks))
+    return checks.rule_on(Case(Evidence(runs, "out"), actual, "tf", audit, own_quirks))
 
 
 def with_steps(runs, steps):

@@ -24,7 +24,7 @@ from lockstep.compare.verdict import Answer
 from lockstep.engine.evaluation import Budget, Evaluation, cannot_judge, plain_runner
 from lockstep.engine.sum_probe import SumProbe
 from lockstep.judge import choices, limits, quirks, rules
-from lockstep.judge.checks import Audited
+from lockstep.judge.case import Audited
 from lockstep.judge.evidence import STATE_A_TOLERANCE, CannotAudit, CannotJudge, Cause, Evidence
 from lockstep.judge.op_checks import OpCase, OpReport, typical_size
 from lockstep.judge.outputs import without_referee

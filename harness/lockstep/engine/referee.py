@@ -14,6 +14,7 @@ from lockstep.engine.audit import Audit, Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.errors import UnavailableError, first_line
 from lockstep.judge import checks, quirks
+from lockstep.judge.case import Case
 from lockstep.judge.evidence import CannotJudge, Evidence
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
@@ -125,7 +126,7 @@ class Referee:
 
     def _rule_on(self, backend: str, path: str) -> Ruling:
         def by_checks() -> Ruling:
-            case = checks.Case(
+            case = Case(
                 Evidence(self.evaluation(backend), path),
                 self.comparison.results(backend)[path],
                 plain_runner(self._session),

@@ -6,106 +6,35 @@ passes by default: when no check knows, or one cannot get its evidence, the answ
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact, same_bits, widen
-from lockstep.compare.values import index_of
 from lockstep.compare.verdict import Answer, Ruling
-from lockstep.console import plural
 from lockstep.judge import limits, quirks, residuals, rules
+from lockstep.judge.case import (
+    Audited,
+    Case,
+    agreement,
+    cannot_tell,
+    drew_others,
+    mismatch,
+    ties_note,
+)
 from lockstep.judge.evidence import (
-    STATE_A_TOLERANCE,
     CannotAudit,
     CannotJudge,
     Cause,
     Evidence,
     Fit,
 )
-from lockstep.judge.fusion import TOO_MANY_TIES, Fusion
-from lockstep.judge.op_checks import OpReport
+from lockstep.judge.fusion import Fusion
 from lockstep.judge.outputs import compare_tightly, tight_sharpness, without_referee
-from lockstep.judge.quirks import Quirk
 
 FAULTS_SHOWN = 3
 _NO_ANSWER = Ruling(Answer.UNKNOWN)
-
-
-@dataclass(frozen=True)
-class Audited:
-    """What an audit found on the way to one result."""
-
-    result: Array
-    """As the program that returns every intermediate gave it."""
-    reports: Sequence[tuple[str, OpReport]]
-    """Each with its op, in the order in which they ran."""
-    last_use_of_zero_signs: Callable[[], int]
-    """The index of the last report whose op may make more of a zero's sign than another zero."""
-    operand_size: Callable[[], float]
-    """See `Fusion.operand_size`."""
-
-
-@dataclass(frozen=True)
-class Case:
-    """One result of one backend."""
-
-    evidence: Evidence
-    actual: Array
-    reference: str
-    audit: Callable[[bool], Audited]
-    """With `True`, pairs of ops that a compiler may run as one kernel are left fused."""
-    quirks: tuple[Quirk, ...] = ()
-    is_shipped_file: bool = False
-
-    @property
-    def path(self) -> str:
-        return self.evidence.path
-
-    @property
-    def is_discrete(self) -> bool:
-        return not is_inexact(self.actual.dtype) or self.path in self.evidence.runs.exact.decided
-
-    @functools.cached_property
-    def misplaced(self) -> bool:
-        """Whether NaN or an infinity is on one side only."""
-        return bool(compare_tightly(self.evidence.expected, self.actual).misplaced)
-
-    @property
-    def random_op(self) -> str:
-        """The first that the result depends on."""
-        causes = self.evidence.causes
-        name = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
-        return self.evidence.runs.describe(name) if name else ""
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether float64's result is one that the backend's values can be held against."""
-        return not self.misplaced and Cause.FRESH_DRAW not in self.evidence.causes
-
-    @functools.cached_property
-    def errors(self) -> tuple[float, float]:
-        """The relative errors against float64, of the reference and of this backend."""
-        sides = self.evidence.expected, self.actual
-        theirs, own = (residuals.relative_error(side, self.evidence.exact) for side in sides)
-        return theirs, own
-
-    @property
-    def is_worth_simulating(self) -> bool:
-        if self.is_discrete or not self.is_repeatable:
-            return False
-        theirs, own = self.errors
-        is_poor = theirs > limits.REPEATED_ERROR and own > limits.SIMULATED_FACTOR * theirs
-        return not (is_poor and self.evidence.is_large)
-
-    @functools.cached_property
-    def audited(self) -> Audited | CannotAudit:
-        try:
-            return self.audit(False)
-        except CannotAudit as error:
-            return error
 
 
 def equal(case: Case) -> Ruling:
@@ -143,7 +72,7 @@ def tie(case: Case) -> Ruling:
     sizes = np.abs(widen(evidence.runs.exact.results[decided.inputs[0]]))
     if margins.allowed[differs].max() > limits.BLUNT * sizes[np.isfinite(sizes)].max(initial=0):
         return _NO_ANSWER  # Rounding moves these inputs so far that any answer would be a tie.
-    return Ruling(Answer.PASS, notes=(_ties_note(case, int(differs.sum())),))
+    return Ruling(Answer.PASS, notes=(ties_note(case, int(differs.sum())),))
 
 
 def like_the_reference(case: Case) -> Ruling:
@@ -154,7 +83,7 @@ def like_the_reference(case: Case) -> Ruling:
     fit = evidence.against_yardstick(case.actual, evidence.expected)
     if not fit.passes and evidence.is_large and case.errors[0] < limits.REPEATED_ERROR:
         fit = evidence.against_repeats(case.actual)
-    return _agreement(case, fit) if fit.passes and fit.sharpness <= limits.BLUNT else _NO_ANSWER
+    return agreement(case, fit) if fit.passes and fit.sharpness <= limits.BLUNT else _NO_ANSWER
 
 
 def good_kernel(case: Case) -> Ruling:
@@ -167,7 +96,7 @@ def good_kernel(case: Case) -> Ruling:
         return _NO_ANSWER
     if run.has_sums and fit.needs_experiment and run.steps < limits.LARGE_GRAPH:
         return _NO_ANSWER
-    return _agreement(case, fit, "sums that are added in order explain that" * run.has_sums)
+    return agreement(case, fit, "sums that are added in order explain that" * run.has_sums)
 
 
 def far_off(case: Case) -> Ruling:
@@ -183,7 +112,7 @@ def far_off(case: Case) -> Ruling:
         case.actual
     ):
         return _NO_ANSWER
-    return _NO_ANSWER if case.evidence.reference_is_off else _mismatch(case)
+    return _NO_ANSWER if case.evidence.reference_is_off else mismatch(case)
 
 
 def audit(case: Case) -> Ruling:
@@ -198,7 +127,7 @@ def audit(case: Case) -> Ruling:
     try:  # A program that is fused more like the real one may give the very same bits.
         again = _by_audit(case, case.audit(True))[0]
     except CannotAudit as error:
-        return ruling if error.is_final else _unknown(str(error), error.remedy)
+        return ruling if error.is_final else cannot_tell(str(error), error.remedy)
     return again if again.answer is Answer.PASS else ruling
 
 
@@ -206,22 +135,20 @@ def poorest_kernel(case: Case) -> Ruling:
     """With no audit: the result fails if no honest kernels and no ties could give it."""
     if not isinstance(error := case.audited, CannotAudit):
         return _NO_ANSWER
-    evidence, actual = _with_quirks(case), case.actual
-    reason = f"No audit could settle it: {error}."
-    unknown = _unknown(f"only an audit could tell it from rounding, and {error}", error.remedy)
     if case.random_op:
-        return _drew_others(case.random_op)
-    if Cause.NO_BOUND in evidence.causes:
-        is_gross = without_referee(evidence.expected, actual) is Answer.FAIL
-        unknown = Ruling(Answer.FAIL, reason=reason) if is_gross and error.is_final else unknown
-    elif case.misplaced:
-        unknown = Ruling(Answer.FAIL, reason=reason) if error.is_final else unknown
-    if case.misplaced:
-        return unknown
-    ruling = _without_audit(case, evidence, reason)
-    if ruling.answer is Answer.FAIL:
-        return unknown if Cause.NO_BOUND in evidence.causes else ruling
-    return ruling if error.is_final and ruling != _NO_ANSWER else unknown
+        return drew_others(case.random_op)
+    reason = f"No audit could settle it: {error}."
+    ruling = _NO_ANSWER if case.misplaced else _without_audit(case, reason)
+    has_bound = Cause.NO_BOUND not in case.evidence.causes
+    if ruling.answer is Answer.FAIL and has_bound:
+        return ruling
+    if error.is_final:  # Otherwise the audit broke off, and might have said the opposite.
+        if ruling.answer is not Answer.FAIL and ruling != _NO_ANSWER:
+            return ruling
+        is_gross = without_referee(case.evidence.expected, case.actual) is Answer.FAIL
+        if case.misplaced or (is_gross and not has_bound):
+            return mismatch(case, reason)
+    return cannot_tell(f"only an audit could tell it from rounding, and {error}", error.remedy)
 
 
 CHECKS: tuple[Callable[[Case], Ruling], ...] = (
@@ -242,21 +169,10 @@ def rule_on(case: Case) -> Ruling:
         try:
             ruling = check(case)
         except CannotJudge as error:
-            ruling = _unknown(str(error), error.remedy)
+            ruling = cannot_tell(str(error), error.remedy)
         if ruling != _NO_ANSWER:
             return replace(ruling, check=check.__name__.replace("_", " "))
-    return _unknown("no check could judge it")
-
-
-def _unknown(reason: str, remedy: str = STATE_A_TOLERANCE) -> Ruling:
-    return Ruling(Answer.UNKNOWN, f"{reason}. {remedy}")
-
-
-def _drew_others(op: str) -> Ruling:
-    return _unknown(
-        f"{op} is random, and backends draw different numbers even from one seed",
-        "Pass the random values in as an argument, or switch the op off, as training=False does.",
-    )
+    return cannot_tell("no check could judge it")
 
 
 def _with_quirks(case: Case) -> Evidence:
@@ -280,10 +196,10 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
     found = (r.fault or r.wrong_zero * (last_choice < n <= last_use) for n, r in enumerate(reports))
     if faults := list(dict.fromkeys(filter(None, found))):
         lines = [f"On its own inputs, {text}" for text in faults[:FAULTS_SHOWN]]
-        return _mismatch(case, "\n".join(lines)), False
+        return mismatch(case, "\n".join(lines)), False
     drew = next((report.drew for report in reports if report.drew), "")
     if case.random_op and (drew or Cause.FRESH_DRAW in case.evidence.causes):
-        return _drew_others(drew or case.random_op), False
+        return drew_others(drew or case.random_op), False
     if unknown := next((report.unknown for report in reports if report.unknown), ""):
         return Ruling(Answer.UNKNOWN, unknown), False
     cause = max((r.imprecise for r in reports if r.imprecise), default=(0, ""))[1]
@@ -294,7 +210,7 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
             case.evidence, audited.result, case.quirks, bool(cause), audited.operand_size()
         )
         if (gap := fusion.judge(actual)).answer is Answer.UNKNOWN:
-            return _unknown(f"each op is right on its own, but {gap.reason}"), True
+            return cannot_tell(f"each op is right on its own, but {gap.reason}"), True
         if gap.answer is Answer.FAIL:
             return _fault_of_fusion(case, gap.wrong), True
         sharpness, tipped, cause = gap.sharpness, gap.ties, cause or gap.reason
@@ -305,84 +221,94 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
             "each op is right on its own inputs. The program is unstable there"
         )
     if tied := [(op, report.ties) for op, report in audited.reports if report.ties]:
-        notes.append(f"{_ties_note(case, sum(count for _, count in tied))}, first at {tied[0][0]}")
+        notes.append(f"{ties_note(case, sum(count for _, count in tied))}, first at {tied[0][0]}")
     elif tipped or not (is_inexact(actual.dtype) or notes):
-        notes.append(_ties_note(case, tipped or int(np.sum(actual != case.evidence.expected))))
+        notes.append(ties_note(case, tipped or int(np.sum(actual != case.evidence.expected))))
     if notes:
         notes = list(dict.fromkeys([*notes, *[cause] * bool(cause)]))
         return Ruling(Answer.PASS, notes=tuple(notes), sharpness=min(sharpness, 1.0)), False
     reason = cause or "each op is within its own rounding"
-    return _agreement(case, Fit(True, sharpness), reason, always_note=bool(cause)), False
+    return agreement(case, Fit(True, sharpness), reason, always_note=bool(cause)), False
 
 
 def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:
     if op := case.evidence.causes.get(Cause.NO_BOUND):
         if without_referee(case.evidence.expected, case.actual) is not Answer.FAIL:
             name = case.evidence.runs.describe(op)
-            return _unknown(f"it depends on {name}, and Lockstep has no rule for how that rounds")
+            return cannot_tell(
+                f"it depends on {name}, and Lockstep has no rule for how that rounds"
+            )
     reason = (
         "Each op is right when its result is returned too, so the fault is in fusing them, or in "
         "how results are passed."
     )
-    return _mismatch(case, reason, wrong)
+    return mismatch(case, reason, wrong)
 
 
-def _without_audit(case: Case, evidence: Evidence, reason: str) -> Ruling:
-    """`evidence` allows for the backend's quirks."""
-    actual, ops, notes = case.actual, evidence.runs.exact.ops, []
+def _is_wide(case: Case) -> bool:
+    """Whether nothing in the call rounds to 16 bits."""
+    ops = case.evidence.runs.exact.ops
+    return all(rule.kind is rules.Kind.MOVEMENT or t not in quirks.NARROW for rule, t in ops)
+
+
+def _narrow_habits(case: Case) -> list[str]:
+    """For each type in which this backend may do the call's sums, the words that say so."""
     quirk = quirks.NARROW_PRODUCTS
-    narrow = ((r, t) for r, t in ops if t in quirks.NARROW)
-    narrow = ((r, t) for r, t in narrow if r.is_narrow or (quirk in case.quirks and r in quirk.ops))
-    habits = sorted(quirk.habit.format(type=dtype) for _, dtype in narrow)
-    is_wide = all(rule.kind is rules.Kind.MOVEMENT or t not in quirks.NARROW for rule, t in ops)
-    if evidence.decides and (case.is_discrete or evidence.beyond_good_kernel(actual).any()):
-        differs = (actual != evidence.expected).reshape(-1)
-        for poorest in (False, True):
-            followed = evidence.follow_ties(actual, poorest)
-            if is_explained := not ((followed.wrong | followed.doubtful) & differs).any():
-                break
-        wrong = followed.wrong & differs
-        if Cause.OPEN_DECISION in evidence.causes and case.is_discrete:
-            wrong &= evidence.hangs_on_nothing_open()
-        if wrong.any():
-            return _mismatch(case, reason, wrong)
-        if not is_explained:
-            return _unknown(TOO_MANY_TIES)
-        if followed.reach > limits.BLUNT or (poorest and not (is_wide or habits)):
-            return _NO_ANSWER
-        tipped = followed.values.reshape(actual.shape)
-        count = int(np.sum(differs & (tipped != evidence.exact).reshape(-1)))
-        if case.is_discrete:
-            return Ruling(Answer.PASS, notes=(_ties_note(case, int(differs.sum())),))
-        evidence, notes = evidence.replace(tipped=tipped), [_ties_note(case, count)] * bool(count)
-    elif case.is_discrete:
+    return sorted(
+        quirk.habit.format(type=dtype)
+        for rule, dtype in case.evidence.runs.exact.ops
+        if dtype in quirks.NARROW
+        if rule.is_narrow or (quirk in case.quirks and rule in quirk.ops)
+    )
+
+
+def _without_audit(case: Case, reason: str) -> Ruling:
+    evidence, actual = _with_quirks(case), case.actual
+    if not (case.is_discrete or (evidence.decides and evidence.beyond_good_kernel(actual).any())):
+        return _rounding_without_audit(case, evidence, reason)
+    differs = (actual != evidence.expected).reshape(-1)
+    may_be_poor = _is_wide(case) or bool(_narrow_habits(case))
+    followed = evidence.explain_by_ties(actual, differs, may_be_poor)
+    if followed.wrong.any():
+        return mismatch(case, reason, followed.wrong)
+    if followed.doubtful.any():
         return _NO_ANSWER
-    plain = evidence.replace(quirks=())
+    tipped = followed.values.reshape(actual.shape)
+    count = int(np.sum(differs if case.is_discrete else tipped != evidence.exact))
+    notes = (ties_note(case, count),) * bool(count)
+    if case.is_discrete:
+        return Ruling(Answer.PASS, notes=notes)
+    ruling = _rounding_without_audit(case, evidence.replace(tipped=tipped), reason)
+    return replace(ruling, notes=notes) if notes and ruling.answer is Answer.PASS else ruling
+
+
+def _rounding_without_audit(case: Case, evidence: Evidence, reason: str) -> Ruling:
+    """`evidence` allows for the backend's quirks and ties."""
+    actual, plain, habits = case.actual, evidence.replace(quirks=()), _narrow_habits(case)
     if plain.reference_is_off:
         if plain.against_good_kernel(actual, slack=limits.DEVIATIONS).passes:
             if without_referee(evidence.expected, actual) is not Answer.PASS:
-                return replace(_mismatch(case, reason), reference_is_off=True)
-        return _unknown(f"{case.reference} is further from float64 than rounding explains")
-    if not notes and (wrong := evidence.beyond_poorest_kernel(actual)).any():
-        return _mismatch(case, reason, wrong)
-    fit = plain.against_good_kernel(
-        actual, slack=limits.COARSE_SLACK if is_wide else limits.OP_SLACK
+                return replace(mismatch(case, reason), reference_is_off=True)
+        return cannot_tell(f"{case.reference} is further from float64 than rounding explains")
+    if (wrong := evidence.beyond_poorest_kernel(actual)).any():
+        return mismatch(case, reason, wrong)
+    slack = limits.COARSE_SLACK if _is_wide(case) else limits.OP_SLACK
+    fit, coarse = (
+        plain.against_good_kernel(actual, slack=slack),
+        limits.COARSE_EPS * plain.precision.eps,
     )
-    assert fit.residual
-    coarse = limits.COARSE_EPS * plain.precision.eps
-    if is_wide and not fit.passes and fit.residual.relative <= min(coarse, limits.BLUNT):
-        fit = Fit(True, coarse, fit.residual)
     cause = "no audit could run, and honest kernels could explain that"
-    if not _is_sharp(plain, actual, fit):
-        if evidence.quirks and plain.beyond_poorest_kernel(actual).any():
-            habits += [quirk.habit for quirk in evidence.quirks]
-        if not habits or not (fit := _against_poorest(evidence, actual)).passes:
-            return _NO_ANSWER
-        cause = f"no audit could run, and this backend {habits[0]}"
-    elif fit.needs_experiment and evidence.runs.exact.has_sums and not case.is_shipped_file:
-        return _NO_ANSWER
-    ruling = _agreement(case, fit, cause, always_note=bool(habits) and habits[0] in cause)
-    return replace(ruling, notes=tuple(notes)) if notes else ruling
+    if _is_sharp(plain, actual, fit):
+        is_lucky = fit.needs_experiment and plain.runs.exact.has_sums and not case.is_shipped_file
+        return _NO_ANSWER if is_lucky else agreement(case, fit, cause)
+    if evidence.quirks and plain.beyond_poorest_kernel(actual).any():
+        habits += [quirk.habit for quirk in evidence.quirks]
+    elif _is_wide(case) and residuals.relative_error(actual, plain.exact) <= coarse:
+        if not plain.is_visibly_off(actual, plain.exact):
+            return agreement(case, Fit(True, coarse), cause)
+    if habits and (fit := _against_poorest(evidence, actual)).passes:
+        return agreement(case, fit, f"no audit could run, and it {habits[0]}", always_note=True)
+    return _NO_ANSWER
 
 
 def _against_poorest(evidence: Evidence, actual: Array) -> Fit:
@@ -394,73 +320,3 @@ def _against_poorest(evidence: Evidence, actual: Array) -> Fit:
     is_sharp = sharpness <= limits.BLUNT or own.relative <= limits.BLUNT / 2
     passes = is_sharp and not (is_scaled or evidence.is_visibly_off(actual, evidence.exact))
     return Fit(passes, min(sharpness, limits.BLUNT), own)
-
-
-def _ties_note(case: Case, count: int) -> str:
-    return f"{case.path} has {plural(count, 'tie')} that rounding could tip either way"
-
-
-def _agreement(case: Case, fit: Fit, cause: str = "", always_note: bool = False) -> Ruling:
-    (theirs, own), eps = case.errors, case.evidence.precision.eps
-    factor, notes = own / max(theirs, eps / 8), []
-    if cause and (always_note or factor >= limits.NOTED_FACTOR):
-        times = f"{factor:.{0 if factor >= 10 else 1}f} times {case.reference}'s error"
-        notes.append(f"{case.path} has {times}: {cause}")
-    return Ruling(
-        Answer.PASS,
-        reference_error=theirs,
-        backend_error=own,
-        reference_is_off=theirs > limits.WORSE_REFERENCE * max(own, eps),
-        notes=tuple(notes),
-        sharpness=min(fit.sharpness, 1.0),
-    )
-
-
-def _mismatch(case: Case, reason: str = "", wrong: Array | None = None) -> Ruling:
-    """A failure, with the figures that show it. It stands even if those cannot be had."""
-    if case.misplaced:
-        wrong = residuals.special_values_differ(case.actual, case.evidence.expected)
-    if case.misplaced or case.random_op:
-        return Ruling(Answer.FAIL, reason, wrong=wrong)
-    try:
-        return (_not_a_tie if case.is_discrete else _not_rounding)(case, reason, wrong)
-    except CannotJudge:
-        return Ruling(Answer.FAIL, reason, wrong=wrong)
-
-
-def _not_a_tie(case: Case, reason: str, wrong: Array | None) -> Ruling:
-    evidence, actual = case.evidence, case.actual
-    if not (margins := evidence.margins(actual)):
-        return Ruling(Answer.FAIL, f"Not a tie. {reason}", wrong=wrong)
-    wrong = (actual != evidence.expected).reshape(-1) & ~margins.tied
-    at = int(np.where(wrong, margins.needed, -1).argmax())
-    needed = "can never give it"
-    if np.isfinite(margins.needed[at]):
-        needed = f"would have to move by {margins.needed[at]:.1e}"
-    margin = (
-        f"Not a tie: for the answer at {list(index_of(at, actual.shape))}, the inputs of "
-        f"{evidence.runs.exact.decided[case.path].op} {needed}. "
-        f"Rounding moves them by at most {margins.allowed[at]:.1e}."
-    )
-    return Ruling(Answer.FAIL, f"{margin * bool(wrong.any())}\n{reason}".strip(), wrong=wrong)
-
-
-def _not_rounding(case: Case, reason: str, wrong: Array | None) -> Ruling:
-    evidence, actual, right = case.evidence, case.actual, case.evidence.expected
-    fit = evidence.against_good_kernel(actual)
-    is_off = fit.passes and evidence.reference_is_off
-    wrong = evidence.beyond_good_kernel(actual) if wrong is None else wrong
-    rest = np.where(wrong.reshape(actual.shape), right, actual)
-    if not (wrong.any() and evidence.against_good_kernel(rest, slack=limits.COARSE_SLACK).passes):
-        # The values that do not stand out are wrong too.
-        return Ruling(Answer.FAIL, reason, *case.errors, fit.sharpness, is_off)
-    with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(widen(actual) - widen(right))).reshape(-1)
-    at = int(np.where(wrong, gaps, -1).argmax())
-    y = evidence.exact.reshape(-1)[at : at + 1]
-    parts = residuals.components(y)
-    deviation = evidence.deviation(slice(at * parts.size, (at + 1) * parts.size), parts)
-    allowed = limits.largest_expected(actual.size * parts.size) * float(deviation.min())
-    theirs, own = (float(abs(widen(v.reshape(-1)[at : at + 1]) - y)[0]) for v in (right, actual))
-    index = index_of(at, actual.shape)
-    return Ruling(Answer.FAIL, reason, theirs, own, allowed, is_off, index, wrong=wrong)

@@ -342,11 +342,24 @@ class Evidence:
         found = ties.margins(decided.rule, actual.reshape(decided.shape), inputs, allowances)
         return ties.Margins(*found, any_order=decided.rule in rules.UNSTABLE_SORTS)
 
-    def hangs_on_nothing_open(self) -> Array:
-        """A simulation cannot reorder equal keys, but it does tip the other open decisions."""
-        if any(rule in rules.UNSTABLE_SORTS for rule, _ in self.runs.exact.ops):
-            return np.zeros((), bool)
-        return np.asarray(self.worst() == 0)
+    def explain_by_ties(self, actual: Array, suspects: Array, may_be_poor: bool) -> ties.Followed:
+        """Whether ties give the `suspects`. None of the others is wrong or doubtful.
+
+        Ties that only the poorest kernels have count if the backend `may_be_poor`. Otherwise they
+        leave doubt, and so do ties so wide that almost any answer is one.
+        """
+        for poorest in (False, True):
+            followed = self.follow_ties(actual, poorest)
+            wrong, doubtful = followed.wrong & suspects, followed.doubtful & suspects
+            if not (wrong.any() or doubtful.any()):
+                is_fair = followed.reach <= limits.BLUNT and (may_be_poor or not poorest)
+                return ties.Followed(followed.values, wrong, doubtful if is_fair else suspects)
+        if Cause.OPEN_DECISION in self.causes and not is_inexact(actual.dtype):
+            # A simulation cannot reorder equal keys, but it does tip the other open decisions.
+            sorts = any(rule in rules.UNSTABLE_SORTS for rule, _ in self.runs.exact.ops)
+            is_open = wrong & (sorts or self.worst() > 0)
+            wrong, doubtful = wrong & ~is_open, doubtful | is_open
+        return ties.Followed(followed.values, wrong, doubtful)
 
     def follow_ties(self, actual: Array, poorest: bool) -> ties.Followed:
         """What the call's ties can make of the result, with good kernels or the poorest ones."""

@@ -9,7 +9,7 @@ import numpy as np
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.verdict import Answer
 from lockstep.judge import limits, quirks, residuals
-from lockstep.judge.evidence import Cause, Evidence, Fit
+from lockstep.judge.evidence import Evidence, Fit
 from lockstep.judge.quirks import Quirk
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
@@ -77,17 +77,14 @@ class Fusion:
     def _follow(self, actual: Array, suspects: Array) -> tuple[Gap, Array]:
         """Whether ties explain these values, and the float64 result with those ties tipped."""
         evidence = self._variants(self.evidence)[-1][0]
-        for poorest in (False, True):
-            followed = evidence.follow_ties(actual, poorest)
-            if not ((followed.wrong | followed.doubtful) & suspects).any():
-                is_fair = not poorest or self.is_imprecise or actual.itemsize > 2
-                if is_fair and followed.reach <= limits.BLUNT:
-                    return Gap(Answer.PASS, ties=int(suspects.sum())), followed.values
-        wrong = followed.wrong & suspects
-        if Cause.OPEN_DECISION in evidence.causes and not is_inexact(actual.dtype):
-            wrong &= evidence.hangs_on_nothing_open()
-        answer = Answer.FAIL if wrong.any() else Answer.UNKNOWN
-        return Gap(answer, wrong=wrong, reason=TOO_MANY_TIES), followed.values
+        ops = evidence.runs.exact.ops
+        may_be_poor = self.is_imprecise or all(dtype not in quirks.NARROW for _, dtype in ops)
+        followed = evidence.explain_by_ties(actual, suspects, may_be_poor)
+        if followed.wrong.any():
+            return Gap(Answer.FAIL, wrong=followed.wrong), followed.values
+        if followed.doubtful.any():
+            return Gap(Answer.UNKNOWN, reason=TOO_MANY_TIES), followed.values
+        return Gap(Answer.PASS, ties=int(suspects.sum())), followed.values
 
     def _after_ties(self, actual: Array, off: Array) -> Gap:
         """`off` are the values that are far from float64. Each needs a tie, or the audit's word."""

@@ -150,7 +150,8 @@ def follow(
     search = _Search(actual, exact, run, allowed)
     for count in limits.TIE_RUNS:
         search.try_runs(count)
-        if not (unmatched := search.matches == 0).any() and not search.mixed.any():
+        unmatched = search.matches == 0
+        if not search.changes.any() or not (unmatched.any() or search.mixed.any()):
             break
     inside = unmatched & search.is_in_range(0)
     for index in np.flatnonzero(inside) if inside.sum() <= limits.TIE_SEARCHES else ():
@@ -169,7 +170,7 @@ class _Search:
         self._shape, self._run, self._allowed = exact.shape, run, allowed
         self.nearest = self._exact.copy()
         self.matches = self._fits(np.arange(exact.size), self._exact).astype(np.uint64)
-        self._fits_exact, self._changes = self.matches > 0, np.zeros(exact.size, np.uint64)
+        self._fits_exact, self.changes = self.matches > 0, np.zeros(exact.size, np.uint64)
         self._low, self._high = self._exact.real.copy(), self._exact.real.copy()
         self._seen: list[Array] = []
         """For each run, its values where the untipped run does not fit."""
@@ -193,7 +194,7 @@ class _Search:
             changed = (values != self._exact) & ~(np.isnan(values) & np.isnan(self._exact))
             where, bit = np.flatnonzero(changed), np.uint64(2 << number)
             fitting = where[self._fits(where, values[where])]
-            self._changes[where] |= bit
+            self.changes[where] |= bit
             self.matches[~changed & self._fits_exact] |= bit
             self.matches[fitting] |= bit
             with np.errstate(all="ignore"):
@@ -207,8 +208,8 @@ class _Search:
     @property
     def mixed(self) -> Array:
         """The values that each match a run, while those on the same ties match only other runs."""
-        where = np.flatnonzero((self._changes != 0) & (self.matches != 0))
-        groups = np.unique(self._changes[where], return_inverse=True)[1]
+        where = np.flatnonzero((self.changes != 0) & (self.matches != 0))
+        groups = np.unique(self.changes[where], return_inverse=True)[1]
         shared = np.full(where.size, np.iinfo(np.uint64).max, np.uint64)
         np.bitwise_and.at(shared, groups, self.matches[where])
         # A value with several ties can change in the same runs as another, and to other values.

@@ -1,0 +1,181 @@
+"""One result of one backend as the checks see it, and the rulings that they can give on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lockstep.arrays import Array, is_inexact, widen
+from lockstep.compare.values import index_of
+from lockstep.compare.verdict import Answer, Ruling
+from lockstep.console import plural
+from lockstep.judge import limits, residuals
+from lockstep.judge.evidence import (
+    STATE_A_TOLERANCE,
+    CannotAudit,
+    CannotJudge,
+    Cause,
+    Evidence,
+    Fit,
+)
+from lockstep.judge.op_checks import OpReport
+from lockstep.judge.outputs import compare_tightly
+from lockstep.judge.quirks import Quirk
+
+
+@dataclass(frozen=True)
+class Audited:
+    """What an audit found on the way to one result."""
+
+    result: Array
+    """As the program that returns every intermediate gave it."""
+    reports: Sequence[tuple[str, OpReport]]
+    """Each with its op, in the order in which they ran."""
+    last_use_of_zero_signs: Callable[[], int]
+    """The index of the last report whose op may make more of a zero's sign than another zero."""
+    operand_size: Callable[[], float]
+    """See `Fusion.operand_size`."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One result of one backend."""
+
+    evidence: Evidence
+    actual: Array
+    reference: str
+    audit: Callable[[bool], Audited]
+    """With `True`, pairs of ops that a compiler may run as one kernel are left fused."""
+    quirks: tuple[Quirk, ...] = ()
+    is_shipped_file: bool = False
+
+    @property
+    def path(self) -> str:
+        return self.evidence.path
+
+    @property
+    def is_discrete(self) -> bool:
+        return not is_inexact(self.actual.dtype) or self.path in self.evidence.runs.exact.decided
+
+    @functools.cached_property
+    def misplaced(self) -> bool:
+        """Whether NaN or an infinity is on one side only."""
+        return bool(compare_tightly(self.evidence.expected, self.actual).misplaced)
+
+    @property
+    def random_op(self) -> str:
+        """The first that the result depends on."""
+        causes = self.evidence.causes
+        name = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
+        return self.evidence.runs.describe(name) if name else ""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether float64's result is one that the backend's values can be held against."""
+        return not self.misplaced and Cause.FRESH_DRAW not in self.evidence.causes
+
+    @functools.cached_property
+    def errors(self) -> tuple[float, float]:
+        """The relative errors against float64, of the reference and of this backend."""
+        sides = self.evidence.expected, self.actual
+        theirs, own = (residuals.relative_error(side, self.evidence.exact) for side in sides)
+        return theirs, own
+
+    @property
+    def is_worth_simulating(self) -> bool:
+        if self.is_discrete or not self.is_repeatable:
+            return False
+        theirs, own = self.errors
+        is_poor = theirs > limits.REPEATED_ERROR and own > limits.SIMULATED_FACTOR * theirs
+        return not (is_poor and self.evidence.is_large)
+
+    @functools.cached_property
+    def audited(self) -> Audited | CannotAudit:
+        try:
+            return self.audit(False)
+        except CannotAudit as error:
+            return error
+
+
+def cannot_tell(reason: str, remedy: str = STATE_A_TOLERANCE) -> Ruling:
+    return Ruling(Answer.UNKNOWN, f"{reason}. {remedy}")
+
+
+def drew_others(op: str) -> Ruling:
+    return cannot_tell(
+        f"{op} is random, and backends draw different numbers even from one seed",
+        "Pass the random values in as an argument, or switch the op off, as training=False does.",
+    )
+
+
+def ties_note(case: Case, count: int) -> str:
+    return f"{case.path} has {plural(count, 'tie')} that rounding could tip either way"
+
+
+def agreement(case: Case, fit: Fit, cause: str = "", always_note: bool = False) -> Ruling:
+    (theirs, own), eps = case.errors, case.evidence.precision.eps
+    factor, notes = own / max(theirs, eps / 8), []
+    if cause and (always_note or factor >= limits.NOTED_FACTOR):
+        times = f"{factor:.{0 if factor >= 10 else 1}f} times {case.reference}'s error"
+        notes.append(f"{case.path} has {times}: {cause}")
+    return Ruling(
+        Answer.PASS,
+        reference_error=theirs,
+        backend_error=own,
+        reference_is_off=theirs > limits.WORSE_REFERENCE * max(own, eps),
+        notes=tuple(notes),
+        sharpness=min(fit.sharpness, 1.0),
+    )
+
+
+def mismatch(case: Case, reason: str = "", wrong: Array | None = None) -> Ruling:
+    """A failure, with the figures that show it. It stands even if those cannot be had."""
+    if case.misplaced:
+        wrong = residuals.special_values_differ(case.actual, case.evidence.expected)
+    if case.misplaced or case.random_op:
+        return Ruling(Answer.FAIL, reason, wrong=wrong)
+    try:
+        return (_not_a_tie if case.is_discrete else _not_rounding)(case, reason, wrong)
+    except CannotJudge:
+        return Ruling(Answer.FAIL, reason, wrong=wrong)
+
+
+def _not_a_tie(case: Case, reason: str, wrong: Array | None) -> Ruling:
+    evidence, actual = case.evidence, case.actual
+    if not (margins := evidence.margins(actual)):
+        return Ruling(Answer.FAIL, f"Not a tie. {reason}", wrong=wrong)
+    wrong = (actual != evidence.expected).reshape(-1) & ~margins.tied
+    at = int(np.where(wrong, margins.needed, -1).argmax())
+    needed = "can never give it"
+    if np.isfinite(margins.needed[at]):
+        needed = f"would have to move by {margins.needed[at]:.1e}"
+    margin = (
+        f"Not a tie: for the answer at {list(index_of(at, actual.shape))}, the inputs of "
+        f"{evidence.runs.exact.decided[case.path].op} {needed}. "
+        f"Rounding moves them by at most {margins.allowed[at]:.1e}."
+    )
+    return Ruling(Answer.FAIL, f"{margin * bool(wrong.any())}\n{reason}".strip(), wrong=wrong)
+
+
+def _not_rounding(case: Case, reason: str, wrong: Array | None) -> Ruling:
+    evidence, actual, right = case.evidence, case.actual, case.evidence.expected
+    fit = evidence.against_good_kernel(actual)
+    is_off = fit.passes and evidence.reference_is_off
+    wrong = evidence.beyond_good_kernel(actual) if wrong is None else wrong
+    rest = np.where(wrong.reshape(actual.shape), right, actual)
+    if not (wrong.any() and evidence.against_good_kernel(rest, slack=limits.COARSE_SLACK).passes):
+        # The values that do not stand out are wrong too.
+        return Ruling(Answer.FAIL, reason, *case.errors, fit.sharpness, is_off)
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(widen(actual) - widen(right))).reshape(-1)
+    at = int(np.where(wrong, gaps, -1).argmax())
+    y = evidence.exact.reshape(-1)[at : at + 1]
+    parts = residuals.components(y)
+    deviation = evidence.deviation(slice(at * parts.size, (at + 1) * parts.size), parts)
+    allowed = limits.largest_expected(actual.size * parts.size) * float(deviation.min())
+    theirs, own = (float(abs(widen(v.reshape(-1)[at : at + 1]) - y)[0]) for v in (right, actual))
+    index = index_of(at, actual.shape)
+    return Ruling(Answer.FAIL, reason, theirs, own, allowed, is_off, index, wrong=wrong)
