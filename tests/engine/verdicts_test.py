@@ -94,6 +94,11 @@ WRONG = {
     "bfloat16 exp": (tf.exp, [normal(BF16, 500, scale=4)], "y.astype(float) * 1.01"),
     "bfloat16 norm": (lambda x: tf.norm(x, axis=1), [normal(BF16, 8, 4096)], "y + 1"),
     "small sine": (tf.sin, [normal(F32, 64, scale=1e-6)], "y * 1.04"),
+    "resized bytes": (
+        lambda x: tf.image.resize(x, (5, 5)),
+        [np.arange(64, dtype=np.uint8).reshape(1, 8, 8, 1)],
+        "y * 1.001",
+    ),
     "conjugate": (tf.negative, [np.complex64([1e4 + 1e-3j])], "np.conj(y)"),
 }
 

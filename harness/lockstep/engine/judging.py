@@ -62,7 +62,7 @@ def _judge_all(comparison: Comparison, referee: Referee) -> dict[str, Verdict]:
     for name in (name for name in comparison.targets if name not in comparison.failures):
         try:
             verdicts[name] = _judge_backend(comparison, referee, name)
-            if _may_be_flushing(comparison, name, verdicts[name]):
+            if _may_be_flushing(referee, name, verdicts[name]):
                 verdicts[name] = _allow_for_flushing(comparison, referee, name, verdicts[name])
         except UnavailableError as error:
             # A result that could not be judged is no result. A weaker test must not pass it.
@@ -72,13 +72,12 @@ def _judge_all(comparison: Comparison, referee: Referee) -> dict[str, Verdict]:
     return verdicts
 
 
-def _may_be_flushing(comparison: Comparison, backend: str, verdict: Verdict) -> bool:
-    session = comparison.session
+def _may_be_flushing(referee: Referee, backend: str, verdict: Verdict) -> bool:
+    comparison = referee.comparison
     if not any(finding.ruling and not finding.agrees for finding in verdict.findings):
         return False
-    names = (name for name in (backend, session.reference) if not session.backends[name].is_tf)
-    started = (session.client(name).ready for name in names)
-    if not any(ready and ready.info.may_flush_float16 for ready in started):
+    sides = backend, comparison.reference
+    if not any(quirks.FLUSHED_FLOAT16 in referee.quirks_of(name) for name in sides):
         return False
     values = *comparison.call.values(backend), *comparison.results(backend).values()
     has_float16 = any(value is not None and value.dtype == np.float16 for value in values)

@@ -28,6 +28,7 @@ _KERNELS_OF_FILES = {
     "TfLiteFile": "tflite",
     "OnnxFile": "onnxruntime",
     "VmfbFile": "iree_llvmcpu",
+    "Recorded": "iree_llvmcpu",
 }
 """For each class that runs a shipped file, the built-in backend whose quirks it has."""
 
@@ -59,7 +60,8 @@ class Referee:
         if spec.is_tf or not (ready := self._session.client(backend).ready):
             return quirks.of_backend(TF * spec.is_tf)
         of_file = _KERNELS_OF_FILES.get(spec.factory.partition(":")[2], "") * spec.is_shipped_file
-        return quirks.of_backend(of_file or family_of(ready.built_in), ready.info.quirks)
+        named = [*ready.info.quirks, *[quirks.FLUSHED_FLOAT16.name] * ready.info.may_flush_float16]
+        return quirks.of_backend(of_file or family_of(ready.built_in), named)
 
     def evaluation(self, backend: str) -> Evaluation:
         """A backend is judged from its own variables and arguments, if the calls that made them

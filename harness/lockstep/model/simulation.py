@@ -290,6 +290,8 @@ class _Simulator(Evaluator):
         widens = rule is rules.CAST and floats and op.input_types[0].size < op.output_types[0].size
         if widens or rules.scales_exactly(rule, floats):
             return outputs
+        if rule is rules.RESIZE and not floats:  # It takes an image of integers too.
+            floats = [widen(to_array(inputs[0]))]
         attrs = {**op.attrs, "is_multiplied": (op.function, op.node.name) in self._multiplied}
         for index, dtype in enumerate(op.output_types):
             if is_float(dtype) and (result := to_array(outputs[index])).size:
