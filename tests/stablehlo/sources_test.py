@@ -192,8 +192,8 @@ def test_a_module_for_several_platforms():
 
 def test_an_op_that_only_xla_can_run_is_said_to_be_compared_with_itself():
     function = jax.jit(lambda x: jax.lax.approx_max_k(x, 2)[0])
-    warnings = agreeing(function, X, backends=["tf_xla"]).verdicts["tf_xla"].warnings
-    assert "XLA is compared with itself in stablehlo.custom_call ApproxTopK" in warnings[0]
+    why = lockstep.compare_backends(function, X, backends=["tf_xla"]).undecided["tf_xla"]
+    assert "ApproxTopK and gives it to XLA, so XLA is compared with itself" in why
 
 
 def test_lapack_gives_a_reference_although_iree_refuses_it():

@@ -39,6 +39,12 @@ _ALL_XLA = (
     "it holds an XlaCallModule op that cannot be opened, so the reference runs that op on XLA too, "
     "and XLA is compared with itself. {why}. Compare it on a backend that is not XLA."
 )
+_OP_ON_XLA = (
+    "the reference has no kernel for {ops} and gives it to XLA, so XLA is compared with itself. "
+    "Compare it on a backend that is not XLA."
+)
+_NOT_COMPILED = "stablehlo.custom_call lapack_", "stablehlo.rng"
+"""Ops whose results XLA's compiler cannot get wrong: a library's, and any random numbers."""
 _OTHER_ARGUMENTS = (
     "its arguments differ from the reference's. They come from its own earlier results, or from "
     "random numbers that set_random_seed does not reset."
@@ -150,6 +156,9 @@ def _untested(comparison: Comparison, backend: str) -> list[Finding]:
     if specs[backend].family in ("tf_xla", JAX) and specs[comparison.reference].is_tf:
         if closed := stablehlo_ops.why_closed(comparison.call.graph):
             why = _ALL_XLA.format(why=closed.rstrip("."))
+        on_xla = comparison.outcomes[comparison.reference].ops_on_xla
+        if compiled := [op for op in on_xla if not op.startswith(_NOT_COMPILED)]:
+            why = _OP_ON_XLA.format(ops=", ".join(compiled))
     return [Finding("the call", "", False, "was not tested", unknown=why)] * bool(why)
 
 
@@ -222,9 +231,7 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
         warnings.append(f"it holds an XlaCallModule op that cannot be opened. {why.rstrip('.')}")
     on_xla = comparison.outcomes[reference].ops_on_xla
     if on_xla and specs[backend].family in ("tf_xla", JAX):
-        warnings.append(
-            f"XLA is compared with itself in {', '.join(on_xla)}, as the reference has no kernel"
-        )
+        warnings.append(f"both sides take {', '.join(on_xla)} from the same library")
     if comparison.session.calibrates(backend):
         warnings += quantised.calibration_warnings(len(comparison.call.calibration) or 1)
     if specs[backend].computes_like(specs[reference]):

@@ -14,7 +14,7 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import Precision, chunks, precision
-from lockstep.judge import limits, quirks, residuals, rules, ties
+from lockstep.judge import limits, residuals, rules, ties
 from lockstep.judge.noise import Kernels
 from lockstep.judge.quirks import Quirk
 from lockstep.judge.residuals import Deviation, Residual, components
@@ -315,8 +315,7 @@ class Evidence:
     @functools.cached_property
     def reference_is_off(self) -> bool:
         """Whether its result is further from float64 than even the poorest kernel's could be."""
-        habits = quirks.with_losses(quirks.of_backend("tf"), self.runs.exact.ops)
-        plain, own = self.replace(tipped=None, quirks=habits), self.precision
+        plain, own = self.replace(tipped=None, quirks=()), self.precision
         if plain.against_good_kernel(self.expected, slack=limits.DEVIATIONS).passes:
             return False
         with np.errstate(all="ignore"):

@@ -14,7 +14,7 @@ import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import FLOAT16_LEAST_NORMAL
-from lockstep.judge import rules
+from lockstep.judge import limits, rules
 from lockstep.judge.rules import Loss, Rule, Use
 
 
@@ -57,7 +57,7 @@ def _offset_from_half(use: Use, roundoff: float) -> Array:
 def _left_in_window(use: Use, roundoff: float) -> Array:
     alpha, beta, bias = (abs(use.attrs[name]) for name in ("alpha", "beta", "bias"))
     squares = np.square(use.inputs[0])
-    left_behind = math.sqrt(squares.shape[-1]) * np.maximum.accumulate(squares, -1)
+    left_behind = limits.GAIN * math.sqrt(squares.shape[-1]) * np.maximum.accumulate(squares, -1)
     return np.asarray(roundoff * use.size * beta * alpha * left_behind / (bias + alpha * squares))
 
 
@@ -125,8 +125,8 @@ QUIRKS = (
         ("tflite",),
         (rules.EXP, rules.SIGMOID),
         ("float16",),
-        "gives no subnormal float16 results",
-        "XNNPACK's float16 sigmoid of -10 is 0, and the right value is 4.5e-5.",
+        "keeps no digits of a subnormal float16 result",
+        "XNNPACK's float16 exp of -11 is 3.1e-5, and the right value is 1.7e-5.",
         _flushed_exp,
     ),
     Quirk(
@@ -144,16 +144,16 @@ QUIRKS = (
         (rules.SIGMOID,),
         ("float32",),
         "keeps few digits of a small result",
-        "Its sigmoid is 0.5 plus a fraction, so that of -17 is off by all of its 4e-8.",
+        "Its sigmoid is 0.5 plus a fraction, so that of -17 is 8.9e-8, and should be 4.1e-8.",
         _offset_from_half,
     ),
     Quirk(
         "sliding_window",
-        ("tflite", "tf"),
+        ("tflite",),
         (rules.LOCAL_NORM,),
         ("float32",),
         "keeps the rounding of values that have left its window",
-        "Values near 0.1 that follow values near 100 are off by more than 1e-4 of their size.",
+        "Values near 0.1 that follow values near 100 are off by up to 1% of their size.",
         _left_in_window,
     ),
     Quirk(
