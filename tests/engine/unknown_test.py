@@ -182,6 +182,22 @@ def test_each_tie_in_a_count_excuses_a_difference_of_one(any_audit, ties):
     assert changed(result, "tf_again", lambda y: y + 1000).failed
 
 
+@pytest.mark.parametrize("added", [0, 3, 1000])
+def test_one_tie_excuses_no_other_error_in_a_shipped_file(tmp_path, added):
+    def module(function):
+        own = tf.Module()
+        own.f = tf.function(function, input_signature=[tf.TensorSpec([31])], autograph=False)
+        return own
+
+    shipped = module(lambda x: count_of_large(x) + added)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [shipped.f.get_concrete_function()], shipped
+    )
+    (file := tmp_path / "count.tflite").write_bytes(converter.convert())
+    result = lockstep.check_model(module(count_of_large), candidate=file, inputs=[with_ties(1)])
+    assert result.failed == ({"candidate": "mismatch"} if added else {}) and not result.undecided
+
+
 def test_a_tie_excuses_no_float_between_its_two_results(any_audit):
     def function(x):
         return tf.where(tf.exp(x) > 4, 100.0, 0.0) + x
