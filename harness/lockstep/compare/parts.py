@@ -173,7 +173,8 @@ def _signal(sums: Array) -> Array:
     """The sum of squares about the mean. For a few values, or equal ones, it is about zero."""
     count, _, total, squares, _ = sums
     about_mean = squares - total**2 / np.maximum(count, 1)
-    return np.where((count >= _FEW) & (about_mean > 1e-12 * squares), about_mean, squares)
+    varies = (count >= _FEW) & (about_mean > 1e-12 * squares)
+    return np.asarray(np.where(varies, about_mean, squares))
 
 
 def _spread(count: Array) -> Array:
