@@ -101,8 +101,8 @@ def test_float64_keeps_the_meaning_of_ops_that_need_float32(function):
 
 def test_float64_marks_only_the_outputs_that_depend_on_a_random_op():
     binding = bound(lambda x: (x + tf.random.uniform([]), x * x), np.float32(1))
-    marks = float64.exact(binding.graph, binding.args).marks
-    assert [*marks.values()] == [{"random_uniform/RandomUniform"}, set()]
+    causes = float64.exact(binding.graph, binding.args).causes
+    assert [[*own.values()] for own in causes.values()] == [["random_uniform/RandomUniform"], []]
 
 
 def test_defaults_and_keywords_beside_star_args():
