@@ -60,7 +60,8 @@ def verdicts(functions):
 def test_a_saved_model_gets_usable_indices_and_is_left_untouched(check, saved):
     before = sorted(saved.rglob("*"))
     code, functions = check(saved, "--edge_values")
-    assert (code, verdicts(functions)) == (0, {"lookup": {"iree_interpreter": ("agrees", 8)}})
+    # Six samples of two indices reach the table's 12 rows, and six more have the edge values.
+    assert (code, verdicts(functions)) == (0, {"lookup": {"iree_interpreter": ("agrees", 12)}})
     assert sorted(saved.rglob("*")) == before
 
 
@@ -226,10 +227,19 @@ def test_stablehlo_inside_a_saved_model_gets_no_warning(check, tmp_path):
 
 def test_a_long_step_says_what_it_waits_for(cli, saved, tmp_path, monkeypatch):
     monkeypatch.setattr(console, "SILENT_SECONDS", 0.1)
-    real = Path(sys.executable).with_name("iree-compile")
+    real, log = Path(sys.executable).with_name("iree-compile"), console.progress._log
+    said = tmp_path / "said"
     (slow := tmp_path / "iree-compile").write_text(
-        f'#!/bin/sh\ncase "$1" in *.mlir) sleep 2;; esac\nexec {real} "$@"\n'
+        f'#!/bin/sh\ncase "$1" in *.mlir) until [ -e {said} ]; do sleep 0.1; done;; esac\n'
+        f'exec {real} "$@"\n'
     )
     slow.chmod(0o755)
+
+    def log_and_let_it_go_on(text):
+        log(text)
+        if "is compiling" in text:
+            said.touch()
+
+    monkeypatch.setattr(console.progress, "_log", log_and_let_it_go_on)
     code, _, errors = cli("check", saved, "--samples=1", f"--iree_compile={slow}")
     assert code == 0 and "s: iree_interpreter is compiling" in errors
