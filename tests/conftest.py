@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from hypothesis import settings
 
 from lockstep.backends import registry
 from lockstep.backends.client import client_for
+from lockstep.backends.iree import runtime
 from lockstep.cli.main import main
 from lockstep.outcome import Failure
 from lockstep.run_state import run_state, summary_lines
@@ -48,6 +50,11 @@ def vulkan():
     status = client_for(registry.spec_of("iree_vulkan", resolve())).status(60)
     if isinstance(status, Failure):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(status.summary)
+    yield
+    # A lavapipe device that a test opened in this process would keep two threads busy.
+    if runtime.device_at.cache_info().currsize:
+        runtime.device_at.cache_clear()
+        gc.collect()
 
 
 @dataclass
