@@ -140,6 +140,18 @@ def test_a_wrong_result_never_passes_whatever_evidence_is_missing(fault, broken,
     assert found.answer is FAIL or broken or error
 
 
+def test_a_few_values_may_be_visibly_off_only_if_an_honest_result_is_as_far_off():
+    runs = OneOp(F32)
+    evidence, y = Evidence(runs, "out"), runs.use.result
+    honest, own = (y + 0.004 * np.random.default_rng(n).standard_normal(y.size) for n in (1, 2))
+    near_zero = np.argsort(np.abs(y))[:2]
+    own[near_zero[0]] += 0.09
+    assert evidence.is_visibly_off(own, y) and not evidence.errs_like(own, honest)
+    honest[near_zero[1]] += 0.08
+    assert evidence.errs_like(own, honest)
+    assert not evidence.errs_like(y[::-1], -y)
+
+
 def test_an_op_that_could_not_be_judged_does_not_count_as_clean():
     runs = OneOp(F16)
     found = ruling(runs, with_steps(runs, 1), report=OpReport(unknown="it timed out."))

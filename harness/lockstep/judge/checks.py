@@ -184,7 +184,9 @@ def _is_sharp(evidence: Evidence, actual: Array, fit: Fit) -> bool:
     """Whether it passes a simulation, and not only because that allows so much."""
     spread = limits.DEVIATIONS * evidence.deviation.typical_share
     is_sharp = fit.passes and max(spread, fit.sharpness) <= limits.BLUNT
-    return is_sharp and not evidence.is_visibly_off(actual, evidence.exact)
+    if is_sharp and evidence.is_visibly_off(actual, evidence.exact):
+        return evidence.errs_like(actual, evidence.expected)
+    return is_sharp
 
 
 def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:

@@ -261,6 +261,15 @@ class Evidence:
         base = self.exact if base is None else base
         return self._beyond(actual, base, lambda part, y: limit * self.deviation(part, y))
 
+    def errs_like(self, actual: Array, honest: Array) -> bool:
+        """Whether its errors are no larger than those of an honest result, which are mostly small.
+
+        In a deep 16-bit model a few values near zero are visibly off on every backend.
+        """
+        own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
+        is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
+        return is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms <= limits.BLUNT
+
     def is_visibly_off(self, actual: Array, base: Array, least: float = 0) -> bool:
         """Whether any value is off by a share that no allowance may hide, and by over `least`.
 
