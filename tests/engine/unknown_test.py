@@ -230,6 +230,80 @@ def test_an_unstable_sort_may_put_equal_keys_in_any_order(keys):
     assert changed(stable, "tf_xla", lambda y: y[[1, 0, *range(2, 40)]]).failed
 
 
+NEAR_TIE = F32([0, 1e-9, -3])
+
+
+def best(x):
+    return tf.argmax(tf.exp(x))
+
+
+def self_equal(x):
+    y = tf.exp(x)
+    return tf.equal(y, y)
+
+
+NEVER_RIGHT = {
+    "float64 is NaN": (lambda x: tf.sqrt((x - 1e-9) - 1), F32([1, 2, 5]), lambda _: [1000, 1, 2]),
+    "no boolean": (lambda x: tf.cast(tf.exp(x) > 4, tf.int32), with_ties(1)[-1:], lambda _: [1000]),
+    "one index twice": (lambda x: tf.math.top_k(tf.exp(x), 2).indices, NEAR_TIE, lambda _: [0, 0]),
+    "two winners": (lambda x: tf.one_hot(best(x), 3, 1, 0), NEAR_TIE, lambda _: [1, 1, 0]),
+    "no winner": (lambda x: tf.one_hot(best(x), 3), NEAR_TIE, lambda _: [0, 0, 0]),
+    "two rows mixed": (
+        lambda x: tf.gather(F32([[1, 2], [3, 4], [5, 6]]), best(x)),
+        NEAR_TIE,
+        lambda _: [1, 4],
+    ),
+    "beside an ill-conditioned value": (
+        lambda p: tf.math.log(1 - tf.sigmoid(p) + 1e-7),
+        F32([1, 2, 30]),
+        lambda y: y * 1.01,
+    ),
+    "a value against itself": (self_equal, normal(F32, 16), np.logical_not),
+}
+
+
+@pytest.mark.parametrize("function, x, change", NEVER_RIGHT.values(), ids=NEVER_RIGHT)
+def test_no_rounding_and_no_tie_gives_this(any_audit, function, x, change):
+    result = lockstep.compare_backends(function, x, backends=["tf_again"])
+    wrong = changed(result, "tf_again", change)
+    assert not wrong.agrees and "a bug in Lockstep" not in str(wrong), wrong
+
+
+@pytest.mark.parametrize(
+    "function, fault",
+    [(lambda x: tf.floor(x * 2), "y - 1"), (lambda x: x + 1 > 3, "y | [0, 1, 0]")],
+)
+def test_a_decision_on_values_that_did_not_round_has_no_ties(function, fault):
+    result = lockstep.compare_backends(function, F32([1, 2, 5]), backends=[spoiled(fault)])
+    assert result.failed == {"faulty": "mismatch"}, result
+
+
+def test_a_draw_that_matters_only_in_the_middle_of_its_range_is_still_random():
+    def banded(x, seed):
+        u = tf.random.stateless_uniform([], seed)
+        return tf.where((u > 0.33) & (u < 0.67), 2 * x, x)
+
+    result = lockstep.compare_backends(banded, F32([1, 2]), np.int32([1, 3]), backends=["tf_xla"])
+    assert "is random" in result.undecided["tf_xla"]
+
+    def one_in_many(x):
+        return x * tf.cast(tf.random.uniform([], 0, 10**6, tf.int32) == 3, tf.int32)
+
+    result = lockstep.compare_backends(one_in_many, np.int32([1, 2]), backends=["tf_again"])
+    assert changed(result, "tf_again", lambda _: [1, 2]).undecided
+
+
+def test_a_tie_may_change_how_many_values_a_mask_picks():
+    x = normal(F32, 64)
+    result = lockstep.compare_backends(
+        lambda x, t: tf.reduce_sum(tf.boolean_mask(x, tf.tanh(x) >= t)),
+        x,
+        tf.tanh(x).numpy(),
+        backends=["onnxruntime"],
+    )
+    assert result.agrees, result
+
+
 def test_a_quirk_excuses_only_the_backend_that_has_it():
     x = F32([-17, -15, -12, 0, 3])
     result = lockstep.compare_backends(tf.sigmoid, x, backends=["onnxruntime", spoiled("y + 6e-8")])

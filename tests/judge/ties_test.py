@@ -10,7 +10,8 @@ F32 = np.float32
 
 def tied(rule, answers, inputs, room, any_order=False):
     inputs = [np.asarray(x, float) for x in inputs]
-    rooms = [np.full(inputs[0].shape, room), *[np.zeros(())] * (len(inputs) - 1)]
+    inputs += [inputs[0] - inputs[1]] if rule is rules.COMPARE else []
+    rooms = [np.full(inputs[0].shape, room)] * len(inputs)
     return ties.Margins(
         *ties.margins(rule, np.asarray(answers), inputs, rooms), any_order
     ).tied.tolist()
@@ -18,6 +19,7 @@ def tied(rule, answers, inputs, room, any_order=False):
 
 def test_an_answer_is_a_tie_only_within_the_room_that_rounding_has():
     assert tied(rules.COMPARE, [True, True], [[0.99, 0.9], [1, 1]], 0.02) == [True, False]
+    assert tied(rules.COMPARE, [-1, 255], [[1, 1], [1, 1]], 0.02) == [False, False]
     assert tied(rules.FLOOR, [2, 2, 3], [[1.99, 1.9, 1.99]], 0.02) == [True, False, False]
     assert tied(rules.ARGMAX, [1, 2], [[[5, 4.99, 4], [5, 4.99, 4]], -1], 0.02) == [True, False]
 

@@ -45,6 +45,7 @@ from lockstep.model.op_recording import (
 from lockstep.model.op_rules import decides, rule_of
 from lockstep.model.ops import Tensor
 from lockstep.model.runtime import to_array, to_tensor
+from lockstep.model.simulation import Rounded
 from lockstep.model.stablehlo_ops import StableHloOp
 from lockstep.record.call import Call
 
@@ -256,7 +257,7 @@ class Auditor:
         return outcome.outputs
 
     def _cases(
-        self, piece: slicing.Slice, step: Step, name: str, rounded: Sequence[int], is_fused: bool
+        self, piece: slicing.Slice, step: Step, name: str, rounded: Rounded, is_fused: bool
     ) -> list[OpCase]:
         """One for each of the slice's outputs."""
         rule, call = rule_of(step.op), _call_of(piece)
@@ -282,28 +283,40 @@ class Auditor:
         before = audit.joined.get(last, ())
         step = next((one for one in before if rule_of(one.op).is_sum), last)
         rule, name = rule_of(step.op), f"{step} in {trace.where}" if trace.where else str(step)
-        for value in results:
+        unit = slicing.closure([*before, last])
+        leaves = [value for part in unit for value in part.inputs if value in own]
+        has_same_inputs = all(same_bits(own[value], value.array) for value in leaves)
+        if any(own[value].dtype != value.array.dtype for value in leaves):
+            return []  # The op before it is at fault.
+        # A tie can change how many values a mask picks, and so every shape after that.
+        is_resized = any(own[value].shape != value.array.shape for value in leaves)
+        may_resize = is_resized or (rule.kind is Kind.MOVEMENT and not has_same_inputs)
+        for value in results if not may_resize else ():
             if wrong := check_type("", value.array, own[value]):
                 return [OpReport(f"{name} {wrong.problem}")]
         if rule.kind is Kind.RANDOM:
-            is_same = all(without_referee(v.array, own[v]) is Answer.PASS for v in results)
+            answers = (without_referee(value.array, own[value]) for value in results)
+            is_same = not is_resized and all(answer is Answer.PASS for answer in answers)
             return [OpReport(drew="" if is_same else name)]
-        unit = slicing.closure([*before, last])
-        leaves = [value for part in unit for value in part.inputs if value in own]
-        if all(same_bits(own[value], value.array) for value in (*leaves, *results)):
+        if has_same_inputs and all(same_bits(own[value], value.array) for value in results):
             return [OpReport()]
-        if any(check_type("", value.array, own[value]) for value in leaves):
-            return []  # The op before it is at fault.
         # The experiments on a sum replace all of its terms, even those that are literals.
         terms = [value for value in step.inputs if rule.is_sum and is_inexact(value.array.dtype)]
         piece = self._cut(trace, unit, results, own, terms)
         sources = [value for value in piece.leaves if value.origin != "literal" or value in terms]
-        slots = [index for index, value in enumerate(sources) if value in rounded]
+        slots = {index: True for index, value in enumerate(sources) if value in rounded}
         # The body of StableHLO's reduce asks for 16-bit additions. A compiler may or may not obey.
         is_fused = step is not last or step.op.type == "stablehlo.reduce"
         cases, actual = self._cases(piece, step, name, slots, is_fused), [own[v] for v in results]
         if any(part.op.kind in CONTROL_FLOW for part in unit):
             return self._judge_loop(piece, unit, trace, cases, actual)
+        if (
+            slots
+            and decides(step.op, rule)
+            and not same_bits(cases[-1].evidence.expected, actual[-1])
+        ):
+            where = {index: self._did_round(audit, sources[index]) for index in slots}
+            cases = self._cases(piece, step, name, where, is_fused)
         if rule in rules.DECOMPOSITIONS:
             return [cases[0].decomposition(actual)]
         if rule in rules.UNSTABLE_SORTS and _is_another_right_order(step, cases, actual):
@@ -311,7 +324,7 @@ class Auditor:
         reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
         if rule.is_sum and slots and not reports[0].fault and _widens(step):
             # Its inputs' rounding is allowed for above, and is far more than its own.
-            alone = self._cases(piece, step, name, (), is_fused)[0]
+            alone = self._cases(piece, step, name, {}, is_fused)[0]
             if (strict := alone.judge(alone.sums.alone())).fault or strict.unknown:
                 return [strict]
         quirk = quirks.FOLDED_CONSTANTS
@@ -324,10 +337,29 @@ class Auditor:
             eps = precision(actual[0].dtype).eps
             return [OpReport(imprecise=(eps, f"{name} {quirk.habit}"), sharpness=eps)]
         if decides(step.op, rule) and (rule.step or not is_inexact(actual[-1].dtype)):
-            if rule.decision is not rules.Decision.REMAINDER:
+            if rule.decision is not rules.Decision.REMAINDER and not is_resized:
                 changed = int(np.sum(actual[-1] != results[-1].array))
                 reports[-1] = dataclasses.replace(reports[-1], ties=changed)
         return reports
+
+    def _did_round(self, audit: Audit, value: Value) -> Array | bool:
+        """Where the last few ops before a value rounded it. Elsewhere it can make no tie."""
+        steps, pending = list[Step](), [value]
+        while pending and len(steps) < limits.MAX_CHAIN:
+            step = pending.pop(0).producer
+            if step and step not in steps and not step.variables:
+                is_plain = step.op.kind not in CONTROL_FLOW and not any(
+                    v.opaque for v in step.inputs
+                )
+                if is_plain and rule_of(step.op).kind not in (Kind.RANDOM, Kind.OPAQUE):
+                    steps.append(step)
+                    pending += step.inputs
+        if not steps or value not in audit.own:
+            return True
+        call = _call_of(self._cut(audit.trace, steps, [value], audit.own))
+        run = Evaluation(self._session, call, self._backend, self._budget, rounded={}).exact
+        exact, own = run.results[value.name], audit.own[value]
+        return exact.shape != own.shape or np.asarray(exact != widen(own))
 
     def _judge_loop(
         self,
@@ -366,7 +398,7 @@ class Auditor:
         piece = self._cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
         plain = dict(zip(values, self._run(_call_of(piece)), strict=True))
         is_imprecise = any(report.imprecise for report in audit.every_report)
-        cases = zip(self._cases(piece, loop, audit.trace.where, (), False), values, strict=True)
+        cases = zip(self._cases(piece, loop, audit.trace.where, {}, False), values, strict=True)
         reports = [c.against_turns(plain[v], audit.own[v], is_imprecise) for c, v in cases]
         return {**audit.own, **plain}, reports
 

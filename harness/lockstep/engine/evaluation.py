@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from lockstep import console
@@ -97,14 +97,14 @@ class Evaluation:
         backend: str,
         budget: Budget,
         outcome: Outcome | None = None,
-        rounded: Collection[int] | None = None,
+        rounded: simulation.Rounded | None = None,
     ) -> None:
         """`outcome` is the reference's, if it is at hand.
 
-        `rounded` is given for one op of an audit: the slots that hold an earlier op's result.
+        `rounded` is given for one op of an audit.
         """
         self.session, self.call, self.backend, self.budget = session, call, backend, budget
-        self._outcome, self._rounded, self._quiet = outcome, rounded or (), rounded is not None
+        self._outcome, self._rounded, self._quiet = outcome, rounded or {}, rounded is not None
         self._known: dict[object, Any] = {}
 
     def _perform(self, doing: str, task: Callable[..., Any], *args: Any) -> Any:

@@ -228,7 +228,10 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
     if comparison.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
     if why := stablehlo_ops.why_closed(comparison.call.graph):
-        warnings.append(f"it holds an XlaCallModule op that cannot be opened. {why.rstrip('.')}")
+        closed = (
+            "it holds an XlaCallModule op that cannot be opened, where the reference is XLA too"
+        )
+        warnings.append(f"{closed}. {why.rstrip('.')}")
     on_xla = comparison.outcomes[reference].ops_on_xla
     if on_xla and specs[backend].family in ("tf_xla", JAX):
         warnings.append(f"both sides take {', '.join(on_xla)} from the same library")

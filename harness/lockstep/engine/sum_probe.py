@@ -37,7 +37,7 @@ class SumProbe:
 
     def _in_float64(self, call: Call) -> Array:
         own = self.evaluation
-        evaluation = Evaluation(own.session, call, own.backend, own.budget, rounded=())
+        evaluation = Evaluation(own.session, call, own.backend, own.budget, rounded={})
         return evaluation.exact.results[call.graph.outputs[0]]
 
     def alone(self) -> Array:

@@ -72,10 +72,12 @@ class Case:
         name = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
         return self.evidence.runs.describe(name) if name else ""
 
-    @property
+    @functools.cached_property
     def is_repeatable(self) -> bool:
         """Whether float64's result is one that the backend's values can be held against."""
-        return not self.misplaced and Cause.FRESH_DRAW not in self.evidence.causes
+        if self.misplaced or Cause.FRESH_DRAW in self.evidence.causes:
+            return False
+        return not self.evidence.is_unchecked(self.actual, self.evidence.expected)
 
     @functools.cached_property
     def errors(self) -> tuple[float, float]:

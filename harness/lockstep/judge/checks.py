@@ -66,7 +66,8 @@ def tie(case: Case) -> Ruling:
     differs = (actual != evidence.expected).reshape(-1)
     for side, own in ((actual, margins), (evidence.expected, evidence.margins(evidence.expected))):
         # One of the two may be float64's own answer, with inputs that need not move at all.
-        if not (own and (own.tied | (side == evidence.exact).reshape(-1))[differs].all()):
+        is_exact = (side == evidence.exact).reshape(-1)
+        if not (own and (own.tied | (is_exact & np.isfinite(own.needed)))[differs].all()):
             return _NO_ANSWER
     decided = evidence.runs.exact.decided[case.path]
     sizes = np.abs(widen(evidence.runs.exact.results[decided.inputs[0]]))
@@ -138,7 +139,7 @@ def poorest_kernel(case: Case) -> Ruling:
     if case.random_op:
         return drew_others(case.random_op)
     reason = f"No audit could settle it: {error}."
-    ruling = _NO_ANSWER if case.misplaced else _without_audit(case, reason)
+    ruling = _without_audit(case, reason) if case.is_repeatable else _NO_ANSWER
     has_bound = Cause.NO_BOUND not in case.evidence.causes
     if ruling.answer is Answer.FAIL and has_bound:
         return ruling

@@ -214,8 +214,29 @@ class Evidence:
         near = own.rms <= factor * theirs.rms and own.largest <= most * theirs.largest
         # One value that cancels to almost nothing can be most of the RMS, in its own small unit.
         near = near and own.relative <= most * theirs.relative
+        near = near and self._is_typically_near(actual, yardstick)
         sharpness = min(factor * theirs.rms / max(own.signal, 1e-300), most * theirs.relative)
         return self._fit(usable and near, sharpness, own)
+
+    def _is_typically_near(self, actual: Array, yardstick: Array) -> bool:
+        """One ill-conditioned value can be most of the yardstick's error, and excuses no other."""
+        exact = residuals.sampled(components(self.exact))
+        quartiles = []
+        for side in (actual, yardstick):
+            e, y = residuals.errors(residuals.sampled(components(side)), exact, slice(None))
+            quartiles.append(np.quantile(np.abs(e) / self.size(slice(None), y), (0.25, 0.5, 0.75)))
+        most = limits.PEAK_MARGIN * limits.LIKE_LARGE_REFERENCE * quartiles[1]
+        return bool(
+            (quartiles[0] <= np.maximum(most, limits.YARDSTICK_EPS * self.precision.eps)).all()
+        )
+
+    def is_unchecked(self, actual: Array, *honest: Array) -> bool:
+        """Whether it has a value of its own where float64 has NaN or an infinity, and so no say."""
+        if not is_inexact(actual.dtype) or (known := np.isfinite(self.exact)).all():
+            return False
+        own, room = widen(actual[~known]), max(limits.HARMLESS, self.precision.eps)
+        near = (np.isclose(own, widen(other[~known]), room, 0) for other in honest)
+        return not functools.reduce(np.logical_or, near, ~np.isfinite(own)).all()
 
     def against_repeats(self, actual: Array) -> Fit:
         """For a large model: the same, with each value's error measured against how much the
@@ -351,23 +372,24 @@ class Evidence:
         return ties.Margins(*found, any_order=decided.rule in rules.UNSTABLE_SORTS)
 
     def explain_by_ties(self, actual: Array, suspects: Array, may_be_poor: bool) -> ties.Followed:
-        """Whether ties give the `suspects`. None of the others is wrong or doubtful.
+        """Whether ties give the `suspects`. No other value is wrong, or doubtful unless mixed.
 
         Ties that only the poorest kernels have count if the backend `may_be_poor`. Otherwise they
         leave doubt, and so do ties so wide that almost any answer is one.
         """
         for poorest in (False, True):
             followed = self.follow_ties(actual, poorest)
-            wrong, doubtful = followed.wrong & suspects, followed.doubtful & suspects
+            wrong = followed.wrong & suspects
+            doubtful = (followed.doubtful & suspects) | followed.mixed
             if not (wrong.any() or doubtful.any()):
                 is_fair = followed.reach <= limits.BLUNT and (may_be_poor or not poorest)
-                return ties.Followed(followed.values, wrong, doubtful if is_fair else suspects)
+                return dataclasses.replace(followed, wrong=wrong, doubtful=suspects & (not is_fair))
         if Cause.OPEN_DECISION in self.causes and not is_inexact(actual.dtype):
             # A simulation cannot reorder equal keys, but it does tip the other open decisions.
             sorts = any(rule in rules.UNSTABLE_SORTS for rule, _ in self.runs.exact.ops)
             is_open = wrong & (sorts or self.worst() > 0)
             wrong, doubtful = wrong & ~is_open, doubtful | is_open
-        return ties.Followed(followed.values, wrong, doubtful)
+        return dataclasses.replace(followed, wrong=wrong, doubtful=doubtful)
 
     def follow_ties(self, actual: Array, poorest: bool) -> ties.Followed:
         """What the call's ties can make of the result, with good kernels or the poorest ones."""

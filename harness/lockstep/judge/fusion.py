@@ -11,6 +11,7 @@ from lockstep.compare.verdict import Answer
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.evidence import Evidence, Fit
 from lockstep.judge.quirks import Quirk
+from lockstep.judge.rules import Decision
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
 UNSTABLE = "the program makes so much of one rounding that a wrong result would look the same"
@@ -49,6 +50,8 @@ class Fusion:
         special = residuals.special_values_differ(actual, audited)
         if (special := special & residuals.special_values_differ(actual, evidence.expected)).any():
             return Gap(Answer.FAIL, wrong=special)
+        if evidence.is_unchecked(actual, audited, evidence.expected):
+            return Gap(Answer.UNKNOWN, reason=UNSTABLE)
         if gap := self._by_yardstick(actual) or self._by_simulation(evidence, actual, audited):
             return gap
         wrong = evidence.beyond_good_kernel(actual)
@@ -70,7 +73,15 @@ class Fusion:
         for variant, own_note in self._variants(evidence):
             if wrong.any() and (margins := variant.margins(actual)):
                 wrong, note = wrong & ~margins.tied, own_note
-        if wrong.any() and evidence.decides:
+        # Each value may be some honest result's, and the whole still be none that ties allow.
+        is_mixed = not any(np.array_equal(actual, v) for v in (evidence.exact, evidence.expected))
+        decided = evidence.runs.exact.decided.get(evidence.path)
+        if decided and decided.rule.decision is Decision.RANKING and is_mixed:
+            ranks = np.sort(actual.reshape(decided.shape), -1)
+            repeats = (ranks[..., 1:] == ranks[..., :-1]).any(-1, keepdims=True)
+            if repeats.any():
+                return Gap(Answer.FAIL, wrong=np.broadcast_to(repeats, ranks.shape).reshape(-1))
+        if evidence.decides and (wrong.any() or (is_mixed and not decided)):
             return self._follow(actual, wrong)[0]
         return Gap(Answer.FAIL, wrong=wrong) if wrong.any() else Gap(Answer.PASS, reason=note)
 
@@ -92,7 +103,7 @@ class Fusion:
         suspects = off & evidence.beyond_good_kernel(actual, self.audited)
         base, gap = evidence.exact.reshape(-1).copy(), Gap(Answer.PASS)
         base[off] = widen(self.audited).reshape(-1)[off]
-        if suspects.any():
+        if off.any():
             gap, values = self._follow(actual, suspects)
             base[suspects] = values[suspects]
         if gap.answer is not Answer.PASS:

@@ -159,7 +159,7 @@ SUM_PARTS = 16
 """A long sum is run again in this many parts, each short enough to round by chance alone."""
 
 MAX_CHAIN = 16
-"""The longest chain of additions whose constants are looked for."""
+"""How many ops back a compiler is taken to fuse: to add up constants, or to skip a rounding."""
 
 MOST_FLUSHED = 0.01
 """The error, relative to a whole result, up to which flushed float16 subnormals are no fault."""

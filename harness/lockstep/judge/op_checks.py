@@ -105,6 +105,8 @@ class OpCase:
             use = self.use()
             if choices.moves_between_equals(use.inputs[0], actual, right, use.attrs.get("axes")):
                 return OpReport(choice=f"{self.name} may pick any of a window's equal maxima")
+        if evidence.is_unchecked(actual, right):
+            return self.without_float64(actual, "float64 gives NaN or an infinity there")
         report = self._by_rounding(actual) if inexact else self.fault(actual)
         if report.fault and self.rule.decision and Cause.DECISION in evidence.causes:
             return self._after_ties(actual) or report

@@ -39,12 +39,14 @@ def margins(
 ) -> tuple[Array, Array]:
     """The two arrays of `Margins`, flat. `answers` has the shape of the op's result.
 
-    `inputs` are the op's, in float64. A quotient's one input is the quotient.
+    `inputs` are the op's, in float64. A quotient's one input is the quotient. A comparison has the
+    difference of its two as a third, as errors that both share cannot tip it.
     """
     x, room = inputs[0], allowances[0]
     with np.errstate(all="ignore"):
         if rule.decision in _PAIRS:
-            needed, allowed = np.abs(x - inputs[1]), room + allowances[1]
+            is_boolean = (answers == 0) | (answers == 1)
+            needed, allowed = np.where(is_boolean, np.abs(inputs[2]), np.inf), allowances[2]
         elif rule.step:
             needed, allowed = _distance_to_step(rule.step, widen(answers), x, room), room
         elif rule.decision is Decision.RANKING:
@@ -131,6 +133,8 @@ class Followed:
     """No choice of ties gives these."""
     doubtful: Array
     """No run gave these, but ties lead to too many results to try them all."""
+    mixed: Array
+    """These are doubtful as some hang on one tie, and yet follow different outcomes of it."""
     reach: float = 0.0
     """How far a decision's inputs were moved, as a share of their size."""
 
@@ -157,7 +161,8 @@ def follow(
     for index in np.flatnonzero(inside) if inside.sum() <= limits.TIE_SEARCHES else ():
         unmatched[index] = not search.bisect(int(index))
     doubtful = unmatched & search.is_in_range(1) & search.may_have_others(unmatched)
-    return Followed(search.nearest, unmatched & ~doubtful, doubtful | search.mixed)
+    mixed = search.mixed
+    return Followed(search.nearest, unmatched & ~doubtful, doubtful | mixed, mixed)
 
 
 class _Search:

@@ -33,7 +33,11 @@ def exact(graph: Graph, values: Sequence[Array | None]) -> Exact | str:
 
 
 def _without_unused_draws(evaluator: "Evaluator", run: Exact) -> Exact:
-    """A result does not depend on a random op if the most different draws all leave it the same."""
+    """A result does not depend on a random op if the most different draws all leave it the same.
+
+    Past a decision, or with whole numbers, some other draw might still change it. Such a result can
+    be held against this run, as with a seeded draw, but other numbers may explain a difference.
+    """
     unmoved = {path for path, causes in run.causes.items() if causes.keys() & set(_DRAWS)}
     for change in _OTHER_DRAWS if unmoved else ():
 
@@ -47,10 +51,11 @@ def _without_unused_draws(evaluator: "Evaluator", run: Exact) -> Exact:
         unmoved = {p for p in unmoved if p in again and _same(again[p], run.results[p])}
         if not unmoved:
             break
-    causes = {
-        path: {c: op for c, op in own.items() if not (path in unmoved and c in _DRAWS)}
-        for path, own in run.causes.items()
-    }
+    causes = {path: dict(own) for path, own in run.causes.items()}
+    for own in (causes[path] for path in unmoved):
+        op, *_ = [own.pop(cause) for cause in _DRAWS if cause in own]
+        if evaluator.draws_whole_numbers or own.keys() & {Cause.DECISION, Cause.OPEN_DECISION}:
+            own[Cause.SEEDED_DRAW] = op
     return dataclasses.replace(run, causes=causes)
 
 
@@ -101,6 +106,11 @@ class Evaluator:
 
     def rule(self, op: Op) -> Rule:
         return self._rules.get(op) or self._rules.setdefault(op, op_rules.rule_of(op))
+
+    @property
+    def draws_whole_numbers(self) -> bool:
+        drawing = (op for op, rule in self._rules.items() if rule.kind is Kind.RANDOM)
+        return not all(op_rules.is_float(t) for op in drawing for t in op.output_types)
 
     def _cause(self, op: Op) -> Cause | None:
         rule = self.rule(op)
@@ -155,6 +165,8 @@ class Evaluator:
         """What `ties.margins` takes as the inputs of a decision that has just run."""
         if self.rule(op).decision is Decision.QUOTIENT:
             return [inputs[0] / inputs[1]]
+        if self.rule(op).decision in (Decision.COMPARISON, Decision.EQUALITY):
+            return [*inputs, inputs[0] - inputs[1]]
         return op.decision_inputs(inputs)
 
     def _run(

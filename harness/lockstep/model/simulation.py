@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,18 +27,19 @@ from lockstep.model.ops import Op, Tensor, wide_type
 from lockstep.model.runtime import to_array, to_tensor
 
 Values = Sequence[Array | None]
+Rounded = Mapping[int, Array | bool]
+"""For some slots, which of their values were rounded. A fused kernel may use those unrounded."""
 
 _PAIRS = Decision.COMPARISON, Decision.EQUALITY
 _DIVISIONS = Decision.QUOTIENT, Decision.REMAINDER
 
 
 def typical_errors(
-    graph: Graph, values: Values, run: Exact, rounded: Collection[int], kernels: Kernels, count: int
+    graph: Graph, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, count: int
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """What a good kernel's rounding does, over this many simulated runs.
 
-    Returns the standard deviation of each float value, and of each tensor's slope. The slots in
-    `rounded` hold values that were rounded, and that a fused kernel may have used unrounded.
+    Returns the standard deviation of each float value, and of each tensor's slope.
     """
     floats = {p: residuals.components(v) for p, v in run.results.items() if is_inexact(v.dtype)}
     squares = {path: np.zeros(value.size) for path, value in floats.items()}
@@ -58,7 +59,7 @@ def typical_errors(
 
 
 def worst_errors(
-    graph: Graph, values: Values, run: Exact, rounded: Collection[int], kernels: Kernels, count: int
+    graph: Graph, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, count: int
 ) -> dict[str, Array]:
     """For each value, the furthest that the poorest honest kernels move it in these runs."""
     simulator = _Simulator(graph, values, run, rounded)
@@ -79,7 +80,7 @@ def follow_ties(
     graph: Graph,
     values: Values,
     run: Exact,
-    rounded: Collection[int],
+    rounded: Rounded,
     kernels: Kernels,
     path: str,
     actual: Array,
@@ -112,9 +113,9 @@ def _numpy(dtype: Any) -> np.dtype[Any]:
 
 
 class _Simulator(Evaluator):
-    def __init__(self, graph: Graph, values: Values, run: Exact, rounded: Collection[int]) -> None:
+    def __init__(self, graph: Graph, values: Values, run: Exact, rounded: Rounded) -> None:
         super().__init__(graph, values)
-        self._exact, self._rounded = run, {n: values[n] for n in rounded}
+        self._exact, self._rounded = run, rounded
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
         self._sum_errors: dict[Op, Array] = {}
         """For each sum with a large operand outside any loop. Noise hardly changes its error."""
@@ -209,9 +210,9 @@ class _Simulator(Evaluator):
             return self._round(op, fixed, noise)
 
         given = {
-            n: noise.round(widen(value), value.dtype)
-            for n, value in self._rounded.items()
-            if value is not None and is_inexact(value.dtype)
+            n: np.where(where, noise.round(widen(value), value.dtype), widen(value))
+            for n, where in self._rounded.items()
+            if (value := self._values[n]) is not None and is_inexact(value.dtype)
         }
         return self.results(apply, self._exact, given)
 
