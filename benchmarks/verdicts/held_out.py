@@ -144,7 +144,7 @@ PROGRAMS = [
     *plain("Henon map", henon, uniform([48], low=-0.3, high=0.3)),
     *with_weights("mixer block", mixer, normal([12, 40]), EVERY),
     *with_weights("sigmoid MLP", mlp(6, 40, tf.sigmoid), normal([12, 40]), [F32, BF16]),
-    *with_weights("4 transformer blocks", transformer(4, 24), normal([10, 24]), [F16]),
+    *with_weights("3 transformer blocks", transformer(3, 40), normal([14, 40]), [F16]),
     *keras(
         "simple RNN",
         lambda p: layers.SimpleRNN(20, dtype=p),

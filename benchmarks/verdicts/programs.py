@@ -286,6 +286,7 @@ MODELS = [
     *with_weights("MLP, 1e12", mlp(2, 64, scale=1e12), normal([8, 64])),
     *with_weights("MLP of 24 layers", mlp(24, 64, tf.tanh, residual=True), normal([8, 64]), EVERY),
     *with_weights("2 transformer blocks", transformer(2), normal([16, 32]), [F32, F16]),
+    *with_weights("4 transformer blocks", transformer(4, 24), normal([10, 24]), [F16]),
     *with_weights("12 transformer blocks", transformer(12), normal([16, 32]), [BF16]),
     *with_weights("gated block", rms_norm_and_gate, normal([10, 48]), EVERY),
     *keras("encoder", encoder, normal([2, 12, 32]), POLICIES),

@@ -16,6 +16,7 @@ from lockstep.compare.verdict import Answer
 from lockstep.judge import checks, limits, quirks, rules
 from lockstep.judge.case import Audited, Case
 from lockstep.judge.evidence import CannotAudit, CannotJudge, Cause, Evidence, Exact
+from lockstep.judge.fusion import Fusion
 from lockstep.judge.noise import Noise
 from lockstep.judge.op_checks import OpCase, OpReport
 from lockstep.judge.outputs import TOO_SMALL_TO_MATTER
@@ -150,6 +151,21 @@ def test_a_few_values_may_be_visibly_off_only_if_an_honest_result_is_as_far_off(
     honest[near_zero[1]] += 0.08
     assert evidence.errs_like(own, honest)
     assert not evidence.errs_like(y[::-1], -y)
+
+
+def test_a_fused_result_may_be_as_noisy_as_the_poor_kernels_that_the_audit_found():
+    runs = OneOp(F16)
+    evidence, y = Evidence(runs, "out"), runs.use.result
+    signs, step = np.where(np.arange(y.size) % 2, 1, -1), 2 * evidence.deviation(slice(None), y)
+    audited, actual = (y + step * signs).astype(F16), (y - step * signs).astype(F16)
+    at = np.abs(y - 0.6).argmin()
+    actual[at] = y[at] + 7 * step[at]
+
+    def answer(actual, is_imprecise):
+        return Fusion(evidence, audited, (), is_imprecise).judge(actual).answer
+
+    assert [answer(actual, True), answer(actual, False)] == [PASS, FAIL]
+    assert answer(actual * F16(1.004), True) is FAIL
 
 
 def test_an_op_that_could_not_be_judged_does_not_count_as_clean():

@@ -141,6 +141,9 @@ class Fusion:
     def _by_simulation(self, evidence: Evidence, actual: Array, audited: Array) -> Gap | None:
         is_wide = actual.itemsize > 2
         slack = limits.COARSE_SLACK if is_wide else limits.OP_SLACK
+        if self.is_imprecise:  # Its kernels are that much poorer in any program, fused or not.
+            poorer = residuals.measure(audited, evidence.exact, evidence.deviation).rms
+            slack = max(slack, limits.OP_SLACK * min(poorer, limits.COARSE_SLACK))
         for variant, note in self._variants(evidence)[: None if is_wide else 1]:
             fits = (
                 variant.against_good_kernel(actual, slack=slack),
