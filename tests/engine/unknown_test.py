@@ -287,7 +287,7 @@ def test_a_draw_that_matters_only_in_the_middle_of_its_range_is_still_random():
     assert "is random" in result.undecided["tf_xla"]
 
     def one_in_many(x):
-        return x * tf.cast(tf.random.uniform([], 0, 10**6, tf.int32) == 3, tf.int32)
+        return x * tf.cast(tf.random.uniform([], 0, 10**6, tf.int32, seed=1) == 3, tf.int32)
 
     result = lockstep.compare_backends(one_in_many, np.int32([1, 2]), backends=["tf_again"])
     assert changed(result, "tf_again", lambda _: [1, 2]).undecided

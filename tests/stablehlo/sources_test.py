@@ -348,7 +348,7 @@ def test_without_jax_the_message_says_what_to_install(python, tmp_path):
         tmp_path / "bundle"
     )
     _, output = python("-c", WITHOUT_JAX)
-    assert "exit 2 0" in output and output.count(stablehlo.INSTALL) >= 2
+    assert "exit 2 3" in output and output.count(stablehlo.INSTALL) >= 2, output
     assert "NaN or an infinity is in a different place" in output and "ModuleNot" not in output
     assert "the reference is XLA too" in output
 

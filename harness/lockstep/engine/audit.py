@@ -371,7 +371,11 @@ class Auditor:
     ) -> list[OpReport]:
         """For a loop or a branch. If it is not plainly right as a whole, it is judged inside."""
         causes = {cause: op for case in cases for cause, op in case.evidence.causes.items()}
-        draws = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
+        draws = (
+            causes.get(Cause.FRESH_DRAW)
+            or causes.get(Cause.RARE_DRAW)
+            or causes.get(Cause.SEEDED_DRAW)
+        )
         if Cause.FRESH_DRAW not in causes:
             reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
             if not any(

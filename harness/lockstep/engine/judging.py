@@ -109,7 +109,7 @@ def _allow_for_flushing(
     if (error := max(errors, default=0.0)) <= limits.MOST_FLUSHED:
         note = f"it agrees only as a device that {habit}. Its error is {error:.1e}"
         return replace(second, notes=(*second.notes, note))
-    note = f"A device that {habit} would explain it. Use larger values, or float32."
+    note = "This device may flush tiny float16 values to zero. Use larger values, or float32."
     return replace(first, notes=(*first.notes, note))
 
 

@@ -69,7 +69,11 @@ class Case:
     def random_op(self) -> str:
         """The first that the result depends on."""
         causes = self.evidence.causes
-        name = causes.get(Cause.FRESH_DRAW) or causes.get(Cause.SEEDED_DRAW)
+        name = (
+            causes.get(Cause.FRESH_DRAW)
+            or causes.get(Cause.RARE_DRAW)
+            or causes.get(Cause.SEEDED_DRAW)
+        )
         return self.evidence.runs.describe(name) if name else ""
 
     @functools.cached_property

@@ -235,6 +235,8 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
 
 
 def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:
+    if Cause.RARE_DRAW in case.evidence.causes:
+        return drew_others(case.random_op)
     if op := case.evidence.causes.get(Cause.NO_BOUND):
         if without_referee(case.evidence.expected, case.actual) is not Answer.FAIL:
             name = case.evidence.runs.describe(op)

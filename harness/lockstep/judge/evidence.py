@@ -44,6 +44,8 @@ class Cause(enum.Enum):
     """One whose ties cannot be tipped, and so cannot be followed."""
     SEEDED_DRAW = enum.auto()
     FRESH_DRAW = enum.auto()
+    RARE_DRAW = enum.auto()
+    """A fresh draw that changed nothing in the runs that were tried, though it may in another."""
     CHANGED_TABLE = enum.auto()
     NO_BOUND = enum.auto()
     """An op whose error no rule bounds."""

@@ -53,9 +53,9 @@ def _without_unused_draws(evaluator: "Evaluator", run: Exact) -> Exact:
             break
     causes = {path: dict(own) for path, own in run.causes.items()}
     for own in (causes[path] for path in unmoved):
-        op, *_ = [own.pop(cause) for cause in _DRAWS if cause in own]
+        seeded, fresh = (own.pop(cause, "") for cause in _DRAWS)
         if evaluator.draws_whole_numbers or own.keys() & {Cause.DECISION, Cause.OPEN_DECISION}:
-            own[Cause.SEEDED_DRAW] = op
+            own[Cause.RARE_DRAW if fresh else Cause.SEEDED_DRAW] = fresh or seeded
     return dataclasses.replace(run, causes=causes)
 
 
