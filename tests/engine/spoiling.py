@@ -6,6 +6,7 @@ import numpy as np
 
 from lockstep.backends import Executable
 from lockstep.backends.iree import LlvmCpu
+from lockstep.backends.onnx_runtime import OnnxRuntime
 
 
 class Spoiled(LlvmCpu):
@@ -16,6 +17,13 @@ class Spoiled(LlvmCpu):
 
     def compile(self, program):
         return _Changed(super().compile(program), self.options["result"])
+
+
+class SpoiledOnnx(OnnxRuntime):
+    """For shapes that depend on data, which IREE cannot compile."""
+
+    def compile(self, program):
+        return _Changed(super().compile(program), "y * 1.5")
 
 
 class _Changed(Executable):

@@ -304,6 +304,27 @@ def test_a_tie_may_change_how_many_values_a_mask_picks():
     assert result.agrees, result
 
 
+def test_a_result_with_another_shape_in_float64_is_judged_by_the_audit():
+    x = normal(F32, 64)
+    factory = f"{Path(__file__).with_name('spoiling.py')}:SpoiledOnnx"
+    faulty = BackendSpec("faulty", factory).with_settings(resolve())
+    result = lockstep.compare_backends(
+        lambda x, t: tf.sigmoid(-9 * tf.abs(tf.boolean_mask(x, x * x >= t))),
+        x,
+        x * x,
+        backends=["onnxruntime", faulty],
+    )
+    assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
+    assert result.verdicts["onnxruntime"].findings[0].ruling.check == "audit"
+    assert "Sigmoid" in str(result)
+
+
+def test_a_misspelt_quirk_is_refused():
+    result = lockstep.compare_backends(tf.exp, F32([1]), backends=[spoiled("y", quirks=["narrow"])])
+    assert result.failed == {"faulty": "unavailable"}
+    assert "Did you mean 'narrow_products'" in str(result)
+
+
 def test_a_quirk_excuses_only_the_backend_that_has_it():
     x = F32([-17, -15, -12, 0, 3])
     result = lockstep.compare_backends(tf.sigmoid, x, backends=["onnxruntime", spoiled("y + 6e-8")])

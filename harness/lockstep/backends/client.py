@@ -19,7 +19,8 @@ from lockstep.backends.interface import Form, Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
 from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among, family_of
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
-from lockstep.errors import first_line
+from lockstep.errors import first_line, unknown
+from lockstep.judge import quirks
 from lockstep.outcome import Failure, Signature, Stage
 
 MIN_START_SECONDS = 180
@@ -232,6 +233,9 @@ class Client(Connection):
                 if not (failure := self._start_failure):
                     greeting = self._greet(timeout)
                     info, base = Info(**greeting["info"]), built_in_among(greeting["classes"])
+                    if wrong := [name for name in info.quirks if name not in quirks.NAMES]:
+                        text = unknown("quirk", wrong[0], quirks.NAMES)
+                        raise WorkerFailed(Failure(Stage.UNAVAILABLE, f"In Info.quirks: {text}"))
                     self.ready = Ready(greeting["form"], info, greeting["variations"], base)
                     if family_of(base) in CONVERTERS:
                         # A subclass then restarts as fast as its base.

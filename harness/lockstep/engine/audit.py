@@ -370,13 +370,8 @@ class Auditor:
         actual: Sequence[Array],
     ) -> list[OpReport]:
         """For a loop or a branch. If it is not plainly right as a whole, it is judged inside."""
-        causes = {cause: op for case in cases for cause, op in case.evidence.causes.items()}
-        draws = (
-            causes.get(Cause.FRESH_DRAW)
-            or causes.get(Cause.RARE_DRAW)
-            or causes.get(Cause.SEEDED_DRAW)
-        )
-        if Cause.FRESH_DRAW not in causes:
+        draws = next(filter(None, (case.evidence.random_op for case in cases)), "")
+        if not any(Cause.FRESH_DRAW in case.evidence.causes for case in cases):
             reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
             if not any(
                 r.fault or r.unknown or r.imprecise or r.sharpness > limits.BLUNT for r in reports
@@ -387,7 +382,7 @@ class Auditor:
             return self._follow(_call_of(piece), cases, actual)
         loops = (step for step in unit if step.op.kind in CONTROL_FLOW)
         inside = [report for step in loops for report in self._look_inside(trace, step)]
-        return [*inside, OpReport(drew=cases[0].evidence.runs.describe(draws))]
+        return [*inside, OpReport(drew=draws)]
 
     def _run_fused(
         self, audit: Audit, loop: Step, returned: Sequence[Value]

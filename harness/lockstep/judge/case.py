@@ -66,20 +66,14 @@ class Case:
         return bool(compare_tightly(self.evidence.expected, self.actual).misplaced)
 
     @property
-    def random_op(self) -> str:
-        """The first that the result depends on."""
-        causes = self.evidence.causes
-        name = (
-            causes.get(Cause.FRESH_DRAW)
-            or causes.get(Cause.RARE_DRAW)
-            or causes.get(Cause.SEEDED_DRAW)
-        )
-        return self.evidence.runs.describe(name) if name else ""
+    def has_float64_shape(self) -> bool:
+        """A tie can change how many values a mask picks. Then only an audit can judge it."""
+        return self.evidence.exact.shape == self.actual.shape
 
     @functools.cached_property
     def is_repeatable(self) -> bool:
         """Whether float64's result is one that the backend's values can be held against."""
-        if self.misplaced or Cause.FRESH_DRAW in self.evidence.causes:
+        if self.misplaced or not self.has_float64_shape or Cause.FRESH_DRAW in self.evidence.causes:
             return False
         return not self.evidence.is_unchecked(self.actual, self.evidence.expected)
 
@@ -141,7 +135,7 @@ def mismatch(case: Case, reason: str = "", wrong: Array | None = None) -> Ruling
     """A failure, with the figures that show it. It stands even if those cannot be had."""
     if case.misplaced:
         wrong = residuals.special_values_differ(case.actual, case.evidence.expected)
-    if case.misplaced or case.random_op:
+    if case.misplaced or case.evidence.random_op or not case.has_float64_shape:
         return Ruling(Answer.FAIL, reason, wrong=wrong)
     try:
         return (_not_a_tie if case.is_discrete else _not_rounding)(case, reason, wrong)

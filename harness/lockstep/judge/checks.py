@@ -47,8 +47,6 @@ def equal(case: Case) -> Ruling:
     if table := evidence.causes.get(Cause.CHANGED_TABLE):
         op = evidence.runs.describe(table)
         raise CannotJudge(f"{op} reads a table that the call changes, so it cannot be run again")
-    if evidence.exact.shape != actual.shape:
-        raise CannotJudge("it has another shape in float64")
     return _NO_ANSWER
 
 
@@ -104,14 +102,11 @@ def far_off(case: Case) -> Ruling:
     """The result is so much further off than the poorest kernels that no audit could clear it."""
     if not case.is_worth_simulating or case.evidence.causes:
         return _NO_ANSWER
+    # The sign of a zero, which some ops leave open, moves an angle by a whole turn.
     if any(rule is rules.ATAN2 for rule, _ in case.evidence.runs.exact.ops):
-        return (
-            _NO_ANSWER  # The sign of a zero, which some ops leave open, moves an angle by a turn.
-        )
-    evidence = _with_quirks(case)
-    if case.evidence.against_good_kernel(case.actual).passes or not evidence.is_far_off(
-        case.actual
-    ):
+        return _NO_ANSWER
+    is_good = case.evidence.against_good_kernel(case.actual).passes
+    if is_good or not _with_quirks(case).is_far_off(case.actual):
         return _NO_ANSWER
     return _NO_ANSWER if case.evidence.reference_is_off else mismatch(case)
 
@@ -136,8 +131,8 @@ def poorest_kernel(case: Case) -> Ruling:
     """With no audit: the result fails if no honest kernels and no ties could give it."""
     if not isinstance(error := case.audited, CannotAudit):
         return _NO_ANSWER
-    if case.random_op:
-        return drew_others(case.random_op)
+    if case.evidence.random_op:
+        return drew_others(case.evidence.random_op)
     reason = f"No audit could settle it: {error}."
     ruling = _without_audit(case, reason) if case.is_repeatable else _NO_ANSWER
     has_bound = Cause.NO_BOUND not in case.evidence.causes
@@ -201,8 +196,8 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
         lines = [f"On its own inputs, {text}" for text in faults[:FAULTS_SHOWN]]
         return mismatch(case, "\n".join(lines)), False
     drew = next((report.drew for report in reports if report.drew), "")
-    if case.random_op and (drew or Cause.FRESH_DRAW in case.evidence.causes):
-        return drew_others(drew or case.random_op), False
+    if case.evidence.random_op and (drew or Cause.FRESH_DRAW in case.evidence.causes):
+        return drew_others(drew or case.evidence.random_op), False
     if unknown := next((report.unknown for report in reports if report.unknown), ""):
         return Ruling(Answer.UNKNOWN, unknown), False
     cause = max((r.imprecise for r in reports if r.imprecise), default=(0, ""))[1]
@@ -227,7 +222,7 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
         notes.append(f"{ties_note(case, sum(count for _, count in tied))}, first at {tied[0][0]}")
     elif tipped or not (is_inexact(actual.dtype) or notes):
         notes.append(ties_note(case, tipped or int(np.sum(actual != case.evidence.expected))))
-    if notes:
+    if notes or not case.has_float64_shape:
         notes = list(dict.fromkeys([*notes, *[cause] * bool(cause)]))
         return Ruling(Answer.PASS, notes=tuple(notes), sharpness=min(sharpness, 1.0)), False
     reason = cause or "each op is within its own rounding"
@@ -236,7 +231,7 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
 
 def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:
     if Cause.RARE_DRAW in case.evidence.causes:
-        return drew_others(case.random_op)
+        return drew_others(case.evidence.random_op)
     if op := case.evidence.causes.get(Cause.NO_BOUND):
         if without_referee(case.evidence.expected, case.actual) is not Answer.FAIL:
             name = case.evidence.runs.describe(op)
@@ -248,12 +243,6 @@ def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:
         "how results are passed."
     )
     return mismatch(case, reason, wrong)
-
-
-def _is_wide(case: Case) -> bool:
-    """Whether nothing in the call rounds to 16 bits."""
-    ops = case.evidence.runs.exact.ops
-    return all(rule.kind is rules.Kind.MOVEMENT or t not in quirks.NARROW for rule, t in ops)
 
 
 def _narrow_habits(case: Case) -> list[str]:
@@ -272,7 +261,7 @@ def _without_audit(case: Case, reason: str) -> Ruling:
     if not (case.is_discrete or (evidence.decides and evidence.beyond_good_kernel(actual).any())):
         return _rounding_without_audit(case, evidence, reason)
     differs = (actual != evidence.expected).reshape(-1)
-    may_be_poor = _is_wide(case) or bool(_narrow_habits(case))
+    may_be_poor = evidence.runs.exact.is_wide or bool(_narrow_habits(case))
     followed = evidence.explain_by_ties(actual, differs, may_be_poor)
     if followed.wrong.any():
         return mismatch(case, reason, followed.wrong)
@@ -297,18 +286,15 @@ def _rounding_without_audit(case: Case, evidence: Evidence, reason: str) -> Ruli
         return cannot_tell(f"{case.reference} is further from float64 than rounding explains")
     if (wrong := evidence.beyond_poorest_kernel(actual)).any():
         return mismatch(case, reason, wrong)
-    slack = limits.COARSE_SLACK if _is_wide(case) else limits.OP_SLACK
-    fit, coarse = (
-        plain.against_good_kernel(actual, slack=slack),
-        limits.COARSE_EPS * plain.precision.eps,
-    )
+    is_wide, coarse = plain.runs.exact.is_wide, limits.COARSE_EPS * plain.precision.eps
+    fit = plain.against_good_kernel(actual, slack=limits.slack(is_wide))
     cause = "no audit could run, and honest kernels could explain that"
     if _is_sharp(plain, actual, fit):
         is_lucky = fit.needs_experiment and plain.runs.exact.has_sums and not case.is_shipped_file
         return _NO_ANSWER if is_lucky else agreement(case, fit, cause)
     if evidence.quirks and plain.beyond_poorest_kernel(actual).any():
         habits += [quirk.habit for quirk in evidence.quirks]
-    elif _is_wide(case) and residuals.relative_error(actual, plain.exact) <= coarse:
+    elif is_wide and residuals.relative_error(actual, plain.exact) <= coarse:
         if not plain.is_visibly_off(actual, plain.exact):
             return agreement(case, Fit(True, coarse), cause)
     if habits and (fit := _against_poorest(evidence, actual)).passes:

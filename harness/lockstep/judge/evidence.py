@@ -16,7 +16,7 @@ from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import Precision, chunks, precision
 from lockstep.judge import limits, residuals, rules, ties
 from lockstep.judge.noise import Kernels
-from lockstep.judge.quirks import Quirk
+from lockstep.judge.quirks import NARROW, Quirk
 from lockstep.judge.residuals import Deviation, Residual, components
 from lockstep.judge.rules import Rule
 
@@ -77,6 +77,11 @@ class Exact:
     @property
     def has_sums(self) -> bool:
         return any(rule.is_sum for rule, _ in self.ops)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether nothing in the call rounds to 16 bits."""
+        return all(rule.kind is rules.Kind.MOVEMENT or t not in NARROW for rule, t in self.ops)
 
 
 class Runs(Protocol):
@@ -158,6 +163,12 @@ class Evidence:
     @property
     def decides(self) -> bool:
         return Cause.DECISION in self.causes or Cause.OPEN_DECISION in self.causes
+
+    @property
+    def random_op(self) -> str:
+        """The first that the result depends on, with its source line."""
+        draws = Cause.FRESH_DRAW, Cause.RARE_DRAW, Cause.SEEDED_DRAW
+        return next((self.runs.describe(self.causes[d]) for d in draws if d in self.causes), "")
 
     @property
     def is_large(self) -> bool:

@@ -14,6 +14,7 @@ from lockstep.judge.quirks import Quirk
 from lockstep.judge.rules import Decision
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
+RESHAPED = "one rounding can change its shape"
 UNSTABLE = "the program makes so much of one rounding that a wrong result would look the same"
 
 
@@ -43,7 +44,7 @@ class Fusion:
     def judge(self, actual: Array) -> Gap:
         evidence, audited = self.evidence, self.audited
         if not audited.shape == evidence.exact.shape == actual.shape:
-            return Gap(Answer.FAIL)
+            return Gap(Answer.UNKNOWN, reason=RESHAPED) if evidence.decides else Gap(Answer.FAIL)
         wrong = ((actual != audited) & (actual != evidence.expected)).reshape(-1)
         if not is_inexact(actual.dtype) or evidence.path in evidence.runs.exact.decided:
             return self._discrete(actual, wrong)
@@ -88,8 +89,7 @@ class Fusion:
     def _follow(self, actual: Array, suspects: Array) -> tuple[Gap, Array]:
         """Whether ties explain these values, and the float64 result with those ties tipped."""
         evidence = self._variants(self.evidence)[-1][0]
-        ops = evidence.runs.exact.ops
-        may_be_poor = self.is_imprecise or all(dtype not in quirks.NARROW for _, dtype in ops)
+        may_be_poor = self.is_imprecise or evidence.runs.exact.is_wide
         followed = evidence.explain_by_ties(actual, suspects, may_be_poor)
         if followed.wrong.any():
             return Gap(Answer.FAIL, wrong=followed.wrong), followed.values
@@ -140,7 +140,7 @@ class Fusion:
 
     def _by_simulation(self, evidence: Evidence, actual: Array, audited: Array) -> Gap | None:
         is_wide = actual.itemsize > 2
-        slack = limits.COARSE_SLACK if is_wide else limits.OP_SLACK
+        slack = limits.slack(is_wide)
         if self.is_imprecise:  # Its kernels are that much poorer in any program, fused or not.
             poorer = residuals.measure(audited, evidence.exact, evidence.deviation).rms
             slack = max(slack, limits.OP_SLACK * min(poorer, limits.COARSE_SLACK))

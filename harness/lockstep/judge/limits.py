@@ -101,6 +101,11 @@ COARSE_SLACK = 3.0
 """The same for a float32 kernel that approximates coarsely, or that is fused with others."""
 
 
+def slack(is_wide: bool) -> float:
+    """The one of those two that holds for float32 and wider types, or else for 16 bits."""
+    return COARSE_SLACK if is_wide else OP_SLACK
+
+
 def rms_expected(count: int) -> float:
     """The most standard deviations that the RMS of this many honest errors reaches."""
     return 1.35 + 1.5 / math.sqrt(count)

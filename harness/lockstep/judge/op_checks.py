@@ -196,7 +196,11 @@ class OpCase:
             sharpness, cause = self._poor_sum(actual, residual), "adds in a poor order"
             if sharpness and actual.itemsize == 2:
                 if not (self.rule.is_narrow or self._has_narrow_quirk(dtype)):
-                    return OpReport(unknown=_UNKNOWN_HABIT.format(op=self.name, type=dtype))
+                    advice = _NAME_THE_QUIRK * quirks.NARROW_PRODUCTS.covers(self.rule, dtype)
+                    return OpReport(
+                        unknown=f"{self.name} seems to accumulate in {dtype}, and this backend is "
+                        f"not known to do so. {advice or STATE_A_TOLERANCE}"
+                    )
                 cause = f"accumulates in {dtype}"
         elif self.rule.conditioned:  # One rounded pivot scales all of the result.
             size = max(float(np.linalg.norm(evidence.exact)), 1e-300)
@@ -308,9 +312,8 @@ class OpCase:
         return max(map(typical_size, self.use().inputs), default=0.0)
 
 
-_UNKNOWN_HABIT = (
-    "{op} accumulates in {type}, and this backend is not known to do so. If it is meant to, name "
-    "the quirk narrow_products in its Info.quirks, or state a tolerance."
+_NAME_THE_QUIRK = (
+    "If it is meant to, name the quirk narrow_products in its Info.quirks, or state a tolerance."
 )
 
 

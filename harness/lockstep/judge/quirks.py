@@ -166,6 +166,7 @@ QUIRKS = (
         _old_value_repeated,
     ),
 )
+NAMES = tuple(quirk.name for quirk in QUIRKS)
 
 
 def of_backend(built_in: str, declared: Iterable[str] = ()) -> tuple[Quirk, ...]:

@@ -47,6 +47,10 @@ class Decision(enum.Enum):
     """The decision cannot be set apart from the op's other work."""
 
 
+BETWEEN_TWO = Decision.COMPARISON, Decision.EQUALITY
+"""Decisions that go by the difference of two inputs."""
+
+
 @dataclass(frozen=True)
 class Use:
     """One run of an op, in float64."""

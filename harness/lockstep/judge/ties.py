@@ -13,10 +13,9 @@ import numpy as np
 
 from lockstep.arrays import Array, widen
 from lockstep.judge import limits
-from lockstep.judge.rules import Decision, Rule
+from lockstep.judge.rules import BETWEEN_TWO, Decision, Rule
 
-_PAIRS = Decision.COMPARISON, Decision.EQUALITY
-HAVE_MARGINS = (*_PAIRS, Decision.STEP, Decision.LARGEST, Decision.SMALLEST, Decision.RANKING)
+HAVE_MARGINS = (*BETWEEN_TWO, Decision.STEP, Decision.LARGEST, Decision.SMALLEST, Decision.RANKING)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def margins(
     """
     x, room = inputs[0], allowances[0]
     with np.errstate(all="ignore"):
-        if rule.decision in _PAIRS:
+        if rule.decision in BETWEEN_TWO:
             is_boolean = (answers == 0) | (answers == 1)
             needed, allowed = np.where(is_boolean, np.abs(inputs[2]), np.inf), allowances[2]
         elif rule.step:

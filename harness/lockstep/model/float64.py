@@ -13,7 +13,7 @@ import tensorflow as tf
 from lockstep.arrays import Array, is_inexact
 from lockstep.judge import limits, rules, ties
 from lockstep.judge.evidence import Cause, Decided, Exact
-from lockstep.judge.rules import Decision, Kind, Rule
+from lockstep.judge.rules import BETWEEN_TWO, Decision, Kind, Rule
 from lockstep.model import op_rules
 from lockstep.model.graph import Graph
 from lockstep.model.interpreter import Apply, GraphInterpreter, OutOfSteps
@@ -165,7 +165,7 @@ class Evaluator:
         """What `ties.margins` takes as the inputs of a decision that has just run."""
         if self.rule(op).decision is Decision.QUOTIENT:
             return [inputs[0] / inputs[1]]
-        if self.rule(op).decision in (Decision.COMPARISON, Decision.EQUALITY):
+        if self.rule(op).decision in BETWEEN_TWO:
             return [*inputs, inputs[0] - inputs[1]]
         return op.decision_inputs(inputs)
 

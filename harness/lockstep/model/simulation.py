@@ -19,7 +19,7 @@ from lockstep.compare.precision import chunks, precision
 from lockstep.judge import limits, quirks, residuals, rules, ties
 from lockstep.judge.evidence import Cause, Exact
 from lockstep.judge.noise import Kernels, Noise, roundoff_of
-from lockstep.judge.rules import Decision, Kind, Rule, Use
+from lockstep.judge.rules import BETWEEN_TWO, Decision, Kind, Rule, Use
 from lockstep.model.float64 import Evaluator
 from lockstep.model.graph import Graph
 from lockstep.model.op_rules import decides, is_float
@@ -30,7 +30,6 @@ Values = Sequence[Array | None]
 Rounded = Mapping[int, Array | bool]
 """For some slots, which of their values were rounded. A fused kernel may use those unrounded."""
 
-_PAIRS = Decision.COMPARISON, Decision.EQUALITY
 _DIVISIONS = Decision.QUOTIENT, Decision.REMAINDER
 
 
@@ -159,7 +158,7 @@ class _Simulator(Evaluator):
         """The one value that a decision is made on."""
         rule = self.rule(op)
         x, *others = (to_array(inputs[index]) for index in rule.deciding)
-        if rule.decision in _PAIRS:
+        if rule.decision in BETWEEN_TWO:
             return np.asarray(x - others[0])
         dtype, share = (
             _numpy(op.input_types[0]),
@@ -264,7 +263,7 @@ class _Simulator(Evaluator):
                 before = to_array(outputs[0])
                 keeps |= np.abs(answer - before) < (1 if answer is steps else np.abs(y)) / 2
                 return [to_tensor(np.where(keeps, before, answer))]
-            if rule.decision in _PAIRS:
+            if rule.decision in BETWEEN_TWO:
                 x, y = map(to_array, inputs[:2])
                 moved = np.where((moved == value) | ~np.isfinite(value), x, y + moved)
             given[rule.deciding[0]] = to_tensor(moved)
