@@ -38,7 +38,6 @@ def compiles(run_body, tmp_path):
     return run
 
 
-@pytest.mark.slow
 def test_no_change_is_served_from_the_cache(compiles, tmp_path):
     (package,) = importlib.util.find_spec("iree.compiler").submodule_search_locations
     real, wrapper = Path(package, "_mlir_libs", "iree-compile"), tmp_path / "iree-compile"

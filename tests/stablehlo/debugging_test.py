@@ -129,7 +129,6 @@ def test_an_audit_finds_it_where_the_output_hides_it():
     assert not audited.agrees and 'stablehlo.power "power" at' in str(audited)
 
 
-@pytest.mark.slow
 def test_an_audit_looks_inside_a_loop_that_gives_only_decisions(root):
     def function(x):
         return jax.lax.fori_loop(0, 2, lambda _, n: n + (jnp.tanh(x + n) > 2).sum(), 0)

@@ -38,7 +38,6 @@ def statuses(folder):
     return {c["test"]: c.get("stage", c["status"]) for c in cells}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runner", [SCRIPT, UNITTEST, [*PYTEST, "-n", "1"], SUITE], ids=str)
 def test_strict_fails_a_run_that_compares_nothing(run, runner):
     body = '    @unittest.skip("no")\n' + AGREES + "    def test_b(self): pass\n" + MAIN
@@ -46,19 +45,16 @@ def test_strict_fails_a_run_that_compares_nothing(run, runner):
     assert code == 1 and "nothing was compared in this run, so it proves nothing" in output
 
 
-@pytest.mark.slow
 def test_strict_fails_a_run_whose_every_test_is_skipped(run):
     assert run("    @pytest.mark.skip\n" + AGREES, *PYTEST, "--strict")[0] == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runner", [SCRIPT, SUITE], ids=str)
 def test_a_class_below_the_main_block_is_reported(run, runner):
     code, output = run(f"{AGREES}{MAIN}\nclass Late(T):\n    def test_b(self): pass\n", *runner)
     assert code == 1 and "Late (line 19) is below the main block" in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("runner", [PYTEST, SUITE], ids=str)
 def test_an_interrupted_test_is_incomplete(run, runner, tmp_path):
     body = AGREES + "    def test_b(self): self.test_a(); raise KeyboardInterrupt\n"
@@ -92,7 +88,6 @@ def test_flaky(pytestconfig):
     assert (tmp_path / "r.xml").exists() and not (tmp_path / "theirs").exists()
 
 
-@pytest.mark.slow
 def test_the_plain_api_in_pytest_functions(run, tmp_path):
     body = f"""{AGREES}
 def check(x): lockstep.compare_backends(M().f, x).assert_all_close()
@@ -115,7 +110,6 @@ def test_caught():
     assert len(list(tmp_path.glob("artifacts/failures/*"))) == 3
 
 
-@pytest.mark.slow
 def test_a_script_fails_if_a_thread_loses_a_failure(run):
     check = "lambda: lockstep.compare_backends(M().f, WRONG).assert_all_close()"
     farewell = "import atexit; atexit.register(print, 'Farewell')"
@@ -124,7 +118,6 @@ def test_a_script_fails_if_a_thread_loses_a_failure(run):
     assert output.count("Farewell") == 1
 
 
-@pytest.mark.slow
 def test_strict_fails_plain_functions_that_compare_nothing(run):
     body = f"{AGREES}def test_b(): lockstep.compare_backends(M().f, WRONG)\n"
     code, output = run(body, *PYTEST, "--strict", "-k", "test_b")

@@ -217,7 +217,6 @@ def test_correct_calls_from_four_threads_all_agree(run_body):
     assert summary.count("200 calls compared, 200 agreed") == 2
 
 
-@pytest.mark.slow
 def test_a_result_that_was_judged_early_may_still_be_given_a_tolerance_or_ignored(run_body):
     def body(m, _):
         results = [m.all.double(BAD) for _ in range(100)]

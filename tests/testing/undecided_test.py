@@ -167,7 +167,6 @@ def test_lockstep_test_exits_3_and_remembers_it(python, project):
     assert listed.split()[:2] == ["x_test.py", "scales"] and "iree_interpreter" not in listed
 
 
-@pytest.mark.slow
 def test_bazels_entry_and_bench_exit_3(python, project):
     target = {"file": "x_test.py", "label": "//:x", "backend": "", "table": {}}
     (project / "target.json").write_text(json.dumps(target))
