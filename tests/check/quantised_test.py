@@ -143,6 +143,38 @@ def test_one_wrong_channel_of_many_fails_and_one_faint_channel_is_undecided():
     assert judged(values, rounded(values, 0.03), min_cosine=0.99) == ("", "")
 
 
+@pytest.mark.parametrize("noise", [0.03**2 / 12, None])
+@pytest.mark.parametrize("width", [3, 48])
+@pytest.mark.parametrize("stuck_at", [0, 3])
+def test_a_stated_ratio_that_the_total_meets_excuses_no_stuck_channel(width, stuck_at, noise):
+    values = normal(0, 64, width)
+    wrong = np.where(np.arange(width) == 1, stuck_at, rounded(values, 0.03))
+    total = 10 * np.log10(values.var() / np.mean((values - wrong) ** 2))
+    assert "at 1 of axis 1 is dead" in judged(values, wrong, noise, min_snr=total - 0.1)[0]
+
+
+def test_a_stated_ratio_excuses_a_wrong_channel_only_if_the_channel_meets_it():
+    values = normal(0, 64, 48)
+    wrong = rounded(values * np.where(np.arange(48) == 9, 1.3, 1), 0.03)
+    assert "at 9 of axis 1 has an SNR of 10" in judged(values, wrong, 0.03**2 / 12, min_snr=20)[0]
+    assert judged(values, wrong, 0.03**2 / 12, min_snr=9) == ("", "")
+
+
+@pytest.mark.parametrize("stated", [{"min_snr": 20}, {"min_cosine": 0.99, "metrics_on": "other"}])
+def test_only_a_metric_of_its_own_rows_settles_a_faint_channel(stated):
+    values = normal(0, 64, 48) * np.where(np.arange(48) == 9, 1e-3, 1)
+    assert "at 9 of axis 1 is dead" in judged(values, rounded(values, 0.03), **stated)[1]
+
+
+def test_a_dead_class_fails_though_it_wins_only_once():
+    logits = normal(0, 2000, 20) - 9 * (np.arange(20) == 7)
+    logits[0, 7] = 4
+    shares = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    assert judged(shares, rounded(shares, 1 / 256), 0.005**2) == ("", "")
+    wrong = rounded(shares, 1 / 256) * (np.arange(20) != 7)
+    assert "at 7 of axis 1 is dead" in judged(shares, wrong, 0.005**2)[0]
+
+
 @pytest.mark.parametrize("count", [1, 3, 16, 200])
 def test_rare_classes_and_rarely_active_features_may_be_zero(count):
     logits = 3 * normal(count, count, 100) - np.arange(100) / 5
@@ -163,6 +195,56 @@ def test_an_error_larger_than_the_effect_of_the_inputs_is_no_pass(tmp_path):
     with pytest.raises(lockstep.UndecidedError, match="state the quality that you need"):
         result.assert_all_close()
     assert lockstep.check_model(module, candidate=path, inputs=inputs(16), min_cosine=0.99)
+
+
+def test_generated_inputs_fit_the_range_that_follows_their_normalisation(tmp_path):
+    nodes = [("Sub", "x mean", "a"), ("Div", "a deviation", "b"), ("MatMul", "b w", "out")]
+    weights = {"mean": np.full(16, 100, "f"), "deviation": np.float32([50]), "w": BOXES}
+    source = onnx_file(tmp_path / "m.onnx", nodes, weights)
+    result = lockstep.check_model(source, candidate=static_int8(source), seed=0)
+    assert result.agrees, result
+    facts, calibration = result.to_json()["inputs"]["predict"]["x"], np.array(inputs(100, 1))
+    assert facts["low"] == pytest.approx(calibration.min(), abs=0.5)
+
+
+def test_a_file_whose_ops_cannot_be_run_one_by_one_is_undecided(tmp_path):
+    """The ops pass a sequence between them, which is no array."""
+    nodes = [
+        *[("MatMul", "x w", "a"), ("SplitToSequence", "a", "rows", {"axis": 1})],
+        ("ConcatFromSequence", "rows", "out", {"axis": 1}),
+    ]
+    source = onnx_file(tmp_path / "m.onnx", nodes, {"w": BOXES})
+    options = {"candidate": static_int8(source), "inputs": inputs(8)}
+    result = lockstep.check_model(source, **options)
+    assert "no fair bar could be worked out" in result.undecided["candidate"]
+    assert lockstep.check_model(source, min_snr=20, **options)
+
+
+def test_a_poor_file_with_ranges_inside_a_loop_is_undecided(tmp_path):
+    def looped(name, step=None):
+        nodes = [helper.make_node("Identity", ["go"], ["again"])]
+        nodes.append(helper.make_node("Tanh", ["h"], ["t" if step else "next"]))
+        weights = {"turns": np.array(2), "yes": np.array(True), "w": normal(0, 16, 16) / 4}
+        weights["w"][:, 0] *= 4  # Coarse steps before the loop give a bar that the file meets.
+        if step:
+            nodes.append(helper.make_node("QuantizeLinear", ["t", "step", "zero"], ["q"]))
+            nodes.append(helper.make_node("DequantizeLinear", ["q", "step", "zero"], ["next"]))
+            weights.update(step=np.array(step, "f"), zero=np.array(128, "u1"))
+        kinds = {"n": "int64", "go": "bool", "h": "float32", "again": "bool", "next": "float32"}
+        edges = [
+            helper.make_tensor_value_info(
+                key, helper.np_dtype_to_tensor_dtype(np.dtype(kind)), [1, 4, 16] * ("f" in kind)
+            )
+            for key, kind in kinds.items()
+        ]
+        body = {"body": helper.make_graph(nodes, "body", edges[:3], edges[3:])}
+        outer = [("MatMul", "x w", "a"), ("Loop", "turns yes a", "out", body)]
+        return onnx_file(tmp_path / name, outer, weights)
+
+    source = looped("m.onnx")
+    poor = static_int8(looped("poor.onnx", 0.3), op_types_to_quantize=["MatMul"])
+    result = lockstep.check_model(source, candidate=poor, inputs=inputs(8))
+    assert "ranges inside a loop" in result.undecided.get("candidate", ""), result
 
 
 def encoder(path):

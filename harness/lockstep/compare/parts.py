@@ -31,6 +31,10 @@ _SLIGHT = 0.02
 """Of a probability, or of the range of a ReLU's features: an error that a rare class or a rarely
 active feature may have, though it is larger than their own values."""
 
+_CLEAR = 0.1
+"""On the same scale. A channel whose highest or lowest value is off by this much is not faint,
+however rarely it is active."""
+
 _SETTLE = "State the quality that you need, such as --min_cosine or --min_top_k, to settle it."
 
 
@@ -79,9 +83,9 @@ class Axis:
         self.most = np.maximum(self.most, [side.max(others) for side in (expected, actual)])
 
     def problems(self, min_snr: float | None) -> Iterator[Problem]:
-        """A stated `min_snr` replaces what rounding explains, and caps a lost part's limit."""
+        """A part that meets a stated `min_snr` has no problem."""
         facts = self.facts or AxisFacts((), [0] * self.size, [""], 0.0)
-        expected = np.array(facts.noise if min_snr is None else ())
+        expected = np.array(facts.noise)
         cap = math.inf if min_snr is None else min_snr
         for number, name in enumerate(facts.names):
             places = np.flatnonzero(np.array(facts.pieces) == number)
@@ -113,7 +117,7 @@ class Axis:
                 yield Problem(f"{text}. Use inputs that make its values larger.", False)
             elif active >= _FEW or active == count:
                 yield Problem(text)
-        elif expected is not None and snr < 2 * _GOOD_SNR:
+        elif expected is not None and snr < min(2 * _GOOD_SNR, cap):
             margin = 3 + chance_margin(max(min(count, 4 * places.size), 1))
             if _decibels(noise, expected.mean()) > margin and active >= _FEW:
                 fair = _decibels(signal, expected.mean() * count)
@@ -123,27 +127,31 @@ class Axis:
         sums, least, most = self.sums[:, places], self.least[:, places], self.most[:, places]
         count, active, *_, errors = sums
         signal, noise = _signal(sums), errors / np.maximum(count, 1)
-        snr, whole = _decibels(signal, errors), _decibels(signal.sum(), errors.sum())
+        snr = _decibels(signal, errors)
+        others = _decibels(signal.sum() - signal, errors.sum() - errors)
         is_wide, largest = places.size >= _WIDE, max(most[0].max(), -least[0].min())
         # Probabilities share one scale, and so do a ReLU's features and a saturated tanh's.
         shares_scale = ((least[0].min() >= 0) | (np.minimum(abs(least[0]), abs(most[0])) > 0.5)) & (
             largest <= 1 + 1e-6
         )
-        slight = _SLIGHT * np.where(shares_scale, 1, largest)
+        scale = np.where(shares_scale, 1, largest)
+        is_clear = np.maximum(np.ptp(least, axis=0), np.ptp(most, axis=0)) > _CLEAR * scale
         shares_scale |= is_wide & (least[0] == 0)
         if expected is not None:
             wrong = (noise > _WRONG_CHANNEL * expected.max()) & (snr < _GOOD_SNR)
             is_small = ~shares_scale & (active >= _FEW) & (snr < _USUAL_SNR)
             wrong |= is_small & (noise > _WRONG_SMALL_CHANNEL * expected)
+            wrong &= snr < cap
             if wrong.any():
                 fair = _decibels(signal[wrong].sum(), (expected * count)[wrong].sum())
                 yield Problem(self._of_channels(places[wrong], snr[wrong].min(), fair))
-        is_flat = (most[1] == least[1]) & (active >= 2 * _FEW) & (whole > 10)
-        lost = (snr < min(LEAST_CHANNEL_SNR, cap)) & ((snr < whole - _spread(active)) | is_flat)
-        lost &= ~(shares_scale & (noise < slight**2)) & (signal > count * (1e-7 * largest) ** 2)
+        is_flat = (most[1] == least[1]) & (active >= 2 * _FEW) & (others > 10)
+        lost = (snr < min(LEAST_CHANNEL_SNR, cap)) & ((snr < others - _spread(active)) | is_flat)
+        is_slight = shares_scale & (noise < (_SLIGHT * scale) ** 2) & ~is_clear
+        lost &= ~is_slight & (signal > count * (1e-7 * largest) ** 2)
         if (judged := lost & (active >= _FEW)).any():
             text = self._of_channels(places[judged], snr[judged].min())
-            is_certain = judged.sum() * _WIDE >= places.size
+            is_certain = judged.sum() * _WIDE >= places.size or (judged & is_flat & is_clear).any()
             faint = f". So few faint channels may not matter. {_SETTLE}"
             yield Problem(text + faint * (not is_certain), bool(is_certain))
         elif (few := lost & (count < _FEW)).sum() * (4 if is_wide else _WIDE) >= places.size:

@@ -55,10 +55,12 @@ class Thresholds:
         return self.bars.get(path, USUAL_SNR) if self.min_snr is None else self.min_snr
 
     @property
-    def states_metric(self) -> bool:
-        """Whether the user has said what is good enough."""
-        own = self.min_snr, self.min_cosine, self.max_kl, self.min_accuracy, self.max_accuracy_drop
-        return bool(self.min_top_k) or any(limit is not None for limit in own)
+    def stated(self) -> set[str]:
+        """The metrics for which the user has said what is good enough."""
+        metrics = SNR, TOP_K, COSINE, KL, ACCURACY, ACCURACY
+        limits = self.min_snr, self.min_top_k or None, self.min_cosine, self.max_kl
+        pairs = zip(metrics, (*limits, self.min_accuracy, self.max_accuracy_drop), strict=True)
+        return {metric for metric, limit in pairs if limit is not None}
 
 
 @dataclass(frozen=True)
@@ -224,11 +226,10 @@ class Quality:
 
     def doubts(self) -> dict[str, str]:
         """For each output that a good ratio does not settle: why, and what would settle it."""
-        if self.thresholds.states_metric:
-            return {}
         found = {path: f"in {path}, {text}" for path, text in self._part_problems(False).items()}
         for path, (count, *_, errors) in self._sums.items():
-            if not errors:
+            # A stated ratio is for the whole output, so it settles no doubt about a part.
+            if not errors or self.thresholds.min_snr is not None:
                 continue
             # A large bias counts as signal, so a file that ignores its inputs can have a high SNR.
             if 0 < self._spreads[path].variance < errors / count:
@@ -244,7 +245,8 @@ class Quality:
                 )
             if self.unknown:
                 found[path] = f"{self.unknown}. To settle it, {STATE_A_METRIC}."
-        return found
+        settled = {path for metric, path in self._means if metric in self.thresholds.stated}
+        return {path: text for path, text in found.items() if path not in settled}
 
     def shortfalls(self, scheme: str = "") -> list[Shortfall]:
         limits, found = self.thresholds, []

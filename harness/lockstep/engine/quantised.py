@@ -70,7 +70,7 @@ def set_fair_bars(
     question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
     if isinstance(answer := _ask(session, list(alike), backend, question), str):
         quality.unknown = f"no fair bar could be worked out ({answer})"
-        quality.thresholds = limits if limits.states_metric else quality.thresholds
+        quality.thresholds = limits if limits.stated else quality.thresholds
         return
     if answer.get("hides_ranges") and is_poor(quality):
         quality.unknown = (
