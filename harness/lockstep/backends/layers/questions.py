@@ -8,7 +8,7 @@ import numpy as np
 from lockstep.arrays import Array
 from lockstep.backends.interface import Executable, StageError
 from lockstep.backends.layers import measuring, scheme_noise, ties
-from lockstep.backends.layers.file_graph import FileGraph, Key
+from lockstep.backends.layers.file_graph import FileGraph, FileOp, Key
 from lockstep.backends.layers.matching import ReferenceValue
 from lockstep.backends.layers.onnx_scales import MOVES_VALUES
 from lockstep.backends.litert import LiteRtExecutable
@@ -17,6 +17,8 @@ from lockstep.outcome import Stage
 
 _KEEP_INDICES = "CAST", "RESHAPE", "IDENTITY", "EXPAND_DIMS", "UNSQUEEZE"
 _WRAP_INDICES = "ADD", "MUL", "SELECT", "SELECT_V2", "WHERE"
+
+_NORMALISE = "Add", "Sub", "Mul", "Div"
 
 _IGNORE_VALUES = "SHAPE", "SIZE", "RANK", "ZEROS_LIKE"
 
@@ -95,15 +97,27 @@ def index_ranges(executable: Executable) -> list[tuple[int, int] | None]:
 
 
 def input_ranges(executable: Executable) -> list[tuple[float, float] | None]:
-    """For each input that the file quantises at once: the real values that it can stand for."""
+    """For each input that the file quantises, at once or after normalising it: the real values
+    that it can stand for."""
     file = graph_of(executable)
 
     def first(key: Key) -> tuple[float, float] | None:
         if (tensor := file.tensors[key]).step:
             return tensor.low, tensor.high
-        kinds = "QuantizeLinear", *MOVES_VALUES
-        found = (first(op.outputs[0]) for op in file.consumers[key] if op.type in kinds)
-        return next(filter(None, found), None)
+        return next(filter(None, map(before, file.consumers[key])), None)
+
+    def before(op: FileOp) -> tuple[float, float] | None:
+        if op.type in ("QuantizeLinear", *MOVES_VALUES):
+            return first(op.outputs[0])
+        weights = file.weights_of(op) if op.type in _NORMALISE and not op.inputs[1:] else ()
+        if not weights or not (after := first(op.outputs[0])):
+            return None
+        zero, one = (file.run_op(op, [np.full(1, x, weights[0].value.dtype)])[0] for x in (0, 1))
+        with np.errstate(all="ignore"):
+            lows, highs = np.sort([(end - zero) / (one - zero) for end in after], axis=0)
+        # Each channel may have its own mean and deviation, and none of them may clip.
+        low, high = float(lows.max()), float(highs.min())
+        return (low, high) if -np.inf < low < high < np.inf else None
 
     return [*map(first, file.inputs)]
 
