@@ -105,8 +105,10 @@ def test_a_quantising_backend_is_judged_part_by_part():
     x = normal(0, 1, 64, 16)
     result = lockstep.compare_backends(detector(640), x, backends=["small"])
     assert result.failed == {"small": "mismatch"} and "that the Concat" in str(result)
-    result = lockstep.compare_backends(lambda x: x @ BOXES[:, :1], x[0, :1], backends=["small"])
-    assert "has only 1 of the 16 values" in result.undecided["small"]
+    # A value that its range was calibrated on can come out exact, and then it passes.
+    compare = functools.partial(lockstep.compare_backends, backends=["small"])
+    results = (compare(lambda x: x @ BOXES[:, :1], row[None]) for row in x[0, :4])
+    assert any("has only 1 of the 16 values" in own.undecided.get("small", "") for own in results)
 
 
 def judged(expected, actual, noise=None, **thresholds):
