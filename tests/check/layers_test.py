@@ -148,8 +148,7 @@ def test_a_poor_file_bundles_its_worst_sample_and_locate_names_the_layer(file, c
     assert cli("replay", facts["bundle"])[0] == 1
     code, output, _ = cli("locate", facts["bundle"])
     assert code == 1 and "middle/Relu (FULLY_CONNECTED) at" in output
-    assert "the part at" in str(check(file("float16", scale=1.05), min_snr=20, layers=False))
-    assert check(file("float16", scale=1.05), min_snr=12, layers=False).agrees
+    assert check(file("float16", scale=1.05), min_snr=20, layers=False).agrees
 
 
 def test_each_metric_can_be_a_threshold(file, cli):

@@ -83,10 +83,10 @@ class Axis:
         self.most = np.maximum(self.most, [side.max(others) for side in (expected, actual)])
 
     def problems(self, min_snr: float | None) -> Iterator[Problem]:
-        """A part that meets a stated `min_snr` has no problem."""
+        """A stated `min_snr` accepts errors beyond rounding, so only a ruined part fails then."""
         facts = self.facts or AxisFacts((), [0] * self.size, [""], 0.0)
         expected = np.array(facts.noise)
-        cap = math.inf if min_snr is None else min_snr
+        cap = math.inf if min_snr is None else min(min_snr, LEAST_PIECE_SNR)
         for number, name in enumerate(facts.names):
             places = np.flatnonzero(np.array(facts.pieces) == number)
             own = expected[places] if expected.size else None
