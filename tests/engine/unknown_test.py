@@ -334,6 +334,15 @@ def test_a_quirk_excuses_only_the_backend_that_has_it():
     assert lockstep.compare_backends(tf.sigmoid, x, backends=[declared]).agrees
 
 
+def test_a_float16_sigmoid_may_be_zero_only_where_its_exp_overflows():
+    flushed = spoiled("np.where(y < 6e-5, 0, y)")
+    x = np.linspace(-17, -9.5, 16).astype(F16)
+    result = lockstep.compare_backends(tf.sigmoid, x, backends=[CPU, "tf_xla", flushed])
+    assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
+    assert "gives zero for a result below" in result.verdicts["tf_xla"].notes[0]
+    assert lockstep.compare_backends(tf.nn.silu, x, backends=[CPU, "tf_xla"]).agrees
+
+
 def looped(x):
     return tf.while_loop(lambda n, _: n < 1, lambda n, y: (n + 1, tf.tanh(y)), (0, x))[1]
 

@@ -50,6 +50,10 @@ def _flushed_softmax(use: Use, _: float) -> Array:
     return np.asarray(lost + use.size * lost.sum(-1, keepdims=True))
 
 
+def _lost_to_overflow(use: Use, roundoff: float) -> Array:
+    return np.where(use.size * float(np.finfo(np.float16).max) < 1 + 4 * roundoff, use.size, 0)
+
+
 def _offset_from_half(use: Use, roundoff: float) -> Array:
     return np.full(use.result.shape, 3 * roundoff)
 
@@ -137,6 +141,15 @@ QUIRKS = (
         "drops the terms that are subnormal in float16",
         "XNNPACK's float16 softmax of [0, -10] is [1, 0].",
         _flushed_softmax,
+    ),
+    Quirk(
+        "overflowing_sigmoid",
+        ("iree_llvmcpu", "iree_vulkan", *_XLA),
+        (rules.SIGMOID,),
+        ("float16",),
+        "gives zero for a result below 1.5e-5",
+        "In 1 / (1 + exp(-x)) the exp overflows, so the sigmoid of -13 is 0, and should be 2.3e-6.",
+        _lost_to_overflow,
     ),
     Quirk(
         "coarse_sigmoid",
