@@ -97,6 +97,13 @@ def with_steps(runs, steps):
     return (right.view(f"i{right.itemsize}") + moves.astype(f"i{right.itemsize}")).view(right.dtype)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_infinity_on_both_sides_prints_no_warning():
+    runs = OneOp(F32, lambda x: np.where(x > 2, np.inf, x))
+    evidence = Evidence(runs, "out")
+    assert evidence.against_yardstick(evidence.expected, evidence.expected).passes
+
+
 def test_each_check_answers_under_its_own_name():
     runs = OneOp(F32)
     y = runs.use.result

@@ -49,7 +49,8 @@ def errors(actual: Array, base: Array, part: slice) -> tuple[Array, Array]:
     """The errors in a range of two flat tensors, and the base's values. Not finite counts as 0."""
     b, y = widen(actual[part]), widen(base[part])
     finite = np.isfinite(b) & np.isfinite(y)
-    return np.where(finite, b - y, 0), np.where(finite, y, 0)
+    y = np.where(finite, y, 0)
+    return np.where(finite, b, 0) - y, y
 
 
 def measure(actual: Array, base: Array, unit: Unit) -> Residual:
