@@ -168,12 +168,17 @@ def _running_product(use: Use) -> Array:
 
 
 def _batch_norm(use: Use) -> Array:
-    """The variance may be taken as E[x^2] - E[x]^2, which cancels, and so may the offset."""
-    if not use.attrs.get("is_training"):
+    """The offset and the mean may cancel most of x. In training, so may E[x^2] - E[x]^2."""
+    x, scale, offset, *statistics = use.inputs
+    if use.attrs.get("is_training"):
+        factor = _FUNCTION + math.sqrt(x.size / scale.size) * np.mean(x**2) / np.var(x)
+        return np.asarray(factor * (use.size + np.abs(offset).max()))
+    if use.result.shape != x.shape:
         return _relative(use)
-    x, scale, offset = use.inputs[:3]
-    factor = _FUNCTION + math.sqrt(x.size / scale.size) * np.mean(x**2) / np.var(x)
-    return np.asarray(factor * (use.size + np.abs(offset).max()))
+    mean, variance = statistics
+    shift = np.abs(offset) + np.abs(mean * scale) / np.sqrt(variance + use.attrs["epsilon"])
+    axis = use.attrs.get("feature_index", 1 if b"NC" in use.attrs.get("data_format", b"") else -1)
+    return np.asarray(_FUNCTION * (use.size + shift.reshape(-1, *[1] * (~axis % x.ndim))))
 
 
 def _spectrum(use: Use) -> Array:

@@ -91,6 +91,8 @@ def kind_of(own: Instruction) -> tuple[str, dict[str, Any]]:
         return kind, {"axes": [a for a, n in enumerate(attrs["window_dimensions"]) if n > 1]}
     if name == "gather":
         return kind, _last_start(own, attrs["start_index_map"], attrs["slice_sizes"])
+    if name == "batch_norm_inference":
+        return kind, {key: attrs[key] for key in ("epsilon", "feature_index")}
     return kind, {"is_training": name == "batch_norm_training"}
 
 
