@@ -330,6 +330,7 @@ def test_a_quirk_excuses_only_the_backend_that_has_it():
     result = lockstep.compare_backends(tf.sigmoid, x, backends=["onnxruntime", spoiled("y + 6e-8")])
     assert result.failed == {"faulty": "mismatch"}, result
     assert "keeps few digits of a small result" in result.verdicts["onnxruntime"].notes[0]
+    assert lockstep.compare_backends(tf.sigmoid, 2 * x.astype(float), backends=["onnxruntime"])
     declared = spoiled("y + 6e-8", quirks=["coarse_sigmoid"])
     assert lockstep.compare_backends(tf.sigmoid, x, backends=[declared]).agrees
 

@@ -155,9 +155,9 @@ QUIRKS = (
         "coarse_sigmoid",
         ("onnxruntime",),
         (rules.SIGMOID,),
-        ("float32",),
+        _WIDE,
         "keeps few digits of a small result",
-        "Its sigmoid is 0.5 plus a fraction, so that of -17 is 8.9e-8, and should be 4.1e-8.",
+        "Its sigmoid of -17 is 8.9e-8 for 4.1e-8, and in float64 that of -30 is off by 9.5e-17.",
         _offset_from_half,
     ),
     Quirk(
