@@ -7,6 +7,7 @@ def blocks(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readmes_examples_are_the_ones_in_examples(root, python):
     plain, test_class = blocks(root / "README.md")
     assert (root / "examples" / "plain_api.py").read_text().endswith(plain)

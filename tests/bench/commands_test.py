@@ -190,6 +190,7 @@ def test_list_ops(cli):
     assert {"matmul", "add"} <= set(lines)
 
 
+@pytest.mark.slow
 def test_a_gates_bundle_replays_under_the_tolerances_that_it_was_judged_by(cli, planted, tmp_path):
     config = tmp_path / "lockstep.toml"
     original = config.read_text()

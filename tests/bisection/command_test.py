@@ -95,6 +95,7 @@ def test_a_fault_of_a_build_that_the_index_does_not_list(failure, cli, tmp_path,
     assert code == 3 and "may be a nightly or a yanked release" in output
 
 
+@pytest.mark.slow
 def test_commits(failure, cli, tmp_path):
     (repository := tmp_path / "a compiler").mkdir()
 

@@ -43,6 +43,7 @@ def test_a_tf1_model_computes_what_its_session_does(name):
     np.testing.assert_allclose(found, wanted, 1e-6)
 
 
+@pytest.mark.slow
 def test_keras_2_traces_are_compared_only_by_name(check_json):
     path = OLD / "2.22" / "keras_saved_model"
     assert list(check_json(path)[1]["functions"]) == ["serving_default"]
@@ -62,6 +63,7 @@ def test_a_keras_2_file_names_the_extra_that_it_needs(cli, monkeypatch):
     assert code == 2 and "Keras 2.4.0" in errors and "pip install" in errors
 
 
+@pytest.mark.slow
 def test_a_frozen_graph_takes_other_inputs_and_outputs(check_json, cli):
     path, backends = OLD / "1.13" / "frozen.pb", "--target_backends=iree_interpreter,tflite"
     for flags, inputs, output in (

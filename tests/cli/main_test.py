@@ -36,6 +36,7 @@ def test_an_unknown_vulkan_device_lists_the_real_ones(python, vulkan):
     assert "Choose from 0: " in output
 
 
+@pytest.mark.slow
 def test_a_worker_runs_under_an_interpreter_that_lacks_lockstep(python, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "other"], check=True)
     (site,) = (tmp_path / "other").glob("lib/*/site-packages")
@@ -50,6 +51,7 @@ def test_a_worker_runs_under_an_interpreter_that_lacks_lockstep(python, tmp_path
     assert code == 0 and "VMVX" in output
 
 
+@pytest.mark.slow
 def test_cache_shows_and_clears(python, tmp_path):
     Cache(tmp_path, 1).program("key", lambda: b"x")
     command = "-m", "lockstep", "cache", f"--cache_dir={tmp_path}"

@@ -54,6 +54,7 @@ def test_a_real_bug_is_located_and_reduced_through_ssh(board, ssh, cli):
     assert f"reproduce.sh was not run. It is for {device}" in report
 
 
+@pytest.mark.slow
 def test_dumps_and_the_audit_work_through_a_launcher(board):
     board.configure()
     module = Net()

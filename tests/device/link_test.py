@@ -95,6 +95,7 @@ def run_for_ever(board, session, meanwhile=None, timeout=600):
         return session.run(endless, ["board"])
 
 
+@pytest.mark.slow
 def test_a_link_that_is_cut_in_a_call_ends_the_busy_runner(board, ssh):
     board.configure("iree_interpreter", via=ssh, launcher_timeout=4)
     session = session_on(board)

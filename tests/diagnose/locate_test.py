@@ -105,6 +105,7 @@ REAL_BUGS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_bug_of_the_graph_optimiser_is_the_references(locate):
     """It moves the Neg past the Max, and then reads the wrong output of the Split."""
 
@@ -119,6 +120,7 @@ def test_a_bug_of_the_graph_optimiser_is_the_references(locate):
 @pytest.mark.parametrize(
     "function, args, backend, types, whose", REAL_BUGS, ids=[row[3][-1] for row in REAL_BUGS]
 )
+@pytest.mark.slow
 def test_a_real_bug_is_located_to_its_op_and_line(locate, function, args, backend, types, whose):
     found = locate(buried(function), args, backend)
     assert found["types"] == types, found
@@ -166,6 +168,7 @@ def test_inside_a_loop_in_a_nested_function(locate):
     assert 'name="culprit"' in found["ops"][0]["code"]
 
 
+@pytest.mark.slow
 def test_inside_a_branch(locate):
     def function(x):
         return tf.cond(x[0] > 0, lambda: tf.sin(x + 1, name="culprit") * 2, lambda: x)

@@ -170,6 +170,7 @@ def test_a_bad_results_file(cli, tmp_path, text, expected):
     assert (code, expected in errors) == (2, True), errors
 
 
+@pytest.mark.slow
 def test_the_gate_has_a_section_with_a_plot(cli, open_report, tmp_path):
     sides = "--baseline=iree_interpreter", "--candidate=iree_llvmcpu", "--ops=bias_add,fill"
     cli("gate", *sides, "--seconds=0", "--retries=0", "--results", tmp_path / "gate.json")

@@ -46,6 +46,7 @@ def located(cli, results):
     return found["ops"]
 
 
+@pytest.mark.slow
 def test_it_is_located_from_the_function_and_reduced_to_one_op(cli, check, tmp_path):
     assert jax.jit(model).lower(X).as_text().count("stablehlo.") > 50
     result = lockstep.compare_backends(jax.jit(model), X, backends=["iree_interpreter", CPU])

@@ -80,6 +80,7 @@ def test_pytrees_keep_their_structure_and_name_their_leaves():
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), own, expected)
 
 
+@pytest.mark.slow
 def test_static_arguments_methods_and_partials():
     class Net:
         factor = 3.0
@@ -108,6 +109,7 @@ def test_a_session_exports_once_for_each_shape():
     assert first is again is not other
 
 
+@pytest.mark.slow
 def test_random_keys_go_in_and_come_out():
     @jax.jit
     def draw(key):
