@@ -344,6 +344,15 @@ def test_a_float16_sigmoid_may_be_zero_only_where_its_exp_overflows():
     assert lockstep.compare_backends(tf.nn.silu, x, backends=[CPU, "tf_xla"]).agrees
 
 
+@pytest.mark.parametrize("function", [tf.sin, tf.cos, tf.tan])
+def test_a_large_angle_may_be_rounded_while_its_sine_keeps_two_digits(function):
+    backends = [CPU, spoiled("y * 1.02")]
+    result = lockstep.compare_backends(function, 3e3 * normal(F32, 32), backends=backends)
+    assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
+    assert "rounds a large angle" in result.verdicts[CPU].notes[0]
+    assert lockstep.compare_backends(function, 3e7 * normal(F32, 32), backends=[CPU]).failed
+
+
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_a_batch_norm_rounds_at_the_size_of_the_terms_that_cancel(layout):
     mean = F32([300, -2, 40])

@@ -104,13 +104,6 @@ def test_an_infinity_on_both_sides_prints_no_warning():
     assert evidence.against_yardstick(evidence.expected, evidence.expected).passes
 
 
-def test_fusion_is_not_blamed_for_a_harmless_error_that_a_poor_kernel_makes():
-    runs = OneOp(F32)
-    audited, y = runs.expected["out"], runs.use.result
-    assert "less precise when" in ruling(runs, with_steps(runs, 20), audited).notes[0]
-    assert ruling(runs, y * (1 + 9e-6 * (np.arange(y.size) == 3)), audited).answer is FAIL
-
-
 def test_each_check_answers_under_its_own_name():
     runs = OneOp(F32)
     y = runs.use.result

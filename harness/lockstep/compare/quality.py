@@ -57,9 +57,14 @@ class Thresholds:
     @property
     def stated(self) -> set[str]:
         """The metrics for which the user has said what is good enough."""
-        metrics = SNR, TOP_K, COSINE, KL, ACCURACY, ACCURACY
-        limits = self.min_snr, self.min_top_k or None, self.min_cosine, self.max_kl
-        pairs = zip(metrics, (*limits, self.min_accuracy, self.max_accuracy_drop), strict=True)
+        pairs = (
+            (SNR, self.min_snr),
+            (TOP_K, self.min_top_k or None),
+            (COSINE, self.min_cosine),
+            (KL, self.max_kl),
+            (ACCURACY, self.min_accuracy),
+            (ACCURACY, self.max_accuracy_drop),
+        )
         return {metric for metric, limit in pairs if limit is not None}
 
 

@@ -10,12 +10,10 @@ from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.verdict import Answer
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.evidence import Evidence, Fit
-from lockstep.judge.outputs import without_referee
 from lockstep.judge.quirks import Quirk
 from lockstep.judge.rules import Decision
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
-POORER_WHEN_FUSED = "its ops are less precise when they are fused"
 RESHAPED = "one rounding can change its shape"
 UNSTABLE = "the program makes so much of one rounding that a wrong result would look the same"
 
@@ -57,10 +55,6 @@ class Fusion:
             return Gap(Answer.UNKNOWN, reason=UNSTABLE)
         if gap := self._by_yardstick(actual) or self._by_simulation(evidence, actual, audited):
             return gap
-        if without_referee(evidence.expected, actual) is Answer.PASS and actual.itemsize > 2:
-            # A fused program may get poorer kernels than the audited one, and still honest ones.
-            if not evidence.beyond_poorest_kernel(actual).any():
-                return Gap(Answer.PASS, 2 * limits.HARMLESS, reason=POORER_WHEN_FUSED)
         wrong = evidence.beyond_good_kernel(actual)
         if not evidence.decides:
             return Gap(Answer.FAIL, wrong=wrong)

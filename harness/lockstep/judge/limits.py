@@ -169,6 +169,9 @@ MAX_CHAIN = 16
 MOST_FLUSHED = 0.01
 """The error, relative to a whole result, up to which flushed float16 subnormals are no fault."""
 
+MOST_ANGLE_ERROR = 5e-3
+"""In radians. A sine that rounds its angle by more keeps too few digits to be called right."""
+
 # Notes.
 
 NOTED_FACTOR = 8.0

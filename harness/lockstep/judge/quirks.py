@@ -58,6 +58,14 @@ def _offset_from_half(use: Use, roundoff: float) -> Array:
     return np.full(use.result.shape, 3 * roundoff)
 
 
+def _angle_error(use: Use, roundoff: float) -> Array:
+    return np.minimum(rules.INPUT_ERROR * roundoff * np.abs(use.inputs[0]), limits.MOST_ANGLE_ERROR)
+
+
+def _tangent_error(use: Use, roundoff: float) -> Array:
+    return np.asarray(_angle_error(use, roundoff) * (1 + use.size**2))
+
+
 def _left_in_window(use: Use, roundoff: float) -> Array:
     alpha, beta, bias = (abs(use.attrs[name]) for name in ("alpha", "beta", "bias"))
     squares = np.square(use.inputs[0])
@@ -159,6 +167,24 @@ QUIRKS = (
         "keeps few digits of a small result",
         "Its sigmoid of -17 is 8.9e-8 for 4.1e-8, and in float64 that of -30 is off by 9.5e-17.",
         _offset_from_half,
+    ),
+    Quirk(
+        "rounded_angle",
+        ("iree_llvmcpu", "iree_vulkan"),
+        (rules.SINE, rules.COSINE),
+        ("float32",),
+        "rounds a large angle while it takes whole turns away",
+        "The sine of angles up to 10,000 is off by up to 5e-4, which is half a step of the angle.",
+        _angle_error,
+    ),
+    Quirk(
+        "rounded_tangent_angle",
+        ("iree_llvmcpu", "iree_vulkan"),
+        (rules.TANGENT,),
+        ("float32",),
+        "rounds a large angle while it takes whole turns away",
+        "The tangent of angles up to 10,000 is off by 1e-3 of the whole result.",
+        _tangent_error,
     ),
     Quirk(
         "sliding_window",
