@@ -353,20 +353,6 @@ def test_a_large_angle_may_be_rounded_while_its_sine_keeps_two_digits(function):
     assert lockstep.compare_backends(function, 3e7 * normal(F32, 32), backends=[CPU]).failed
 
 
-@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
-def test_a_batch_norm_rounds_at_the_size_of_the_terms_that_cancel(layout):
-    mean = F32([300, -2, 40])
-    x = normal(F32, 2, 3, 3, 3) + (mean if layout == "NHWC" else mean[:, None, None])
-
-    def norm(x, variance):
-        arguments = x, F32([1, 2, 3]), F32([0, 1, 0]), mean, tf.abs(variance) + 0.1
-        return tf.compat.v1.nn.fused_batch_norm(*arguments, 1e-3, layout, False)[0]
-
-    backends = ["tflite", CPU, spoiled("y * 1.001")]
-    result = lockstep.compare_backends(norm, x, F32([1, 2, 3]), backends=backends)
-    assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
-
-
 def looped(x):
     return tf.while_loop(lambda n, _: n < 1, lambda n, y: (n + 1, tf.tanh(y)), (0, x))[1]
 

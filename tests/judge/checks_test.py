@@ -104,6 +104,26 @@ def test_an_infinity_on_both_sides_prints_no_warning():
     assert evidence.against_yardstick(evidence.expected, evidence.expected).passes
 
 
+@pytest.mark.parametrize(
+    ("attrs", "axis"),
+    [({"data_format": b"NHWC"}, 3), ({"data_format": b"NCHW"}, 1), ({"feature_index": 2}, 2)],
+)
+def test_a_batch_norm_rounds_at_the_size_of_the_terms_that_cancel(attrs, axis):
+    def spread(values):
+        return np.moveaxis(np.asarray(values).reshape(1, 1, 1, -1), -1, axis)
+
+    scale, offset, mean, variance = F32([[1, 2, 3, 4], [0, 1, 0, 0], [3e3, 0, 40, -900], [3] * 4])
+    x = X.reshape(4, 4, 4, 4).astype(F32) + spread(mean)
+    factor = scale / np.sqrt(variance.astype(float))
+    runs = OneOp(F32, rule=rules.BATCH_NORM)
+    inputs = [value.astype(float) for value in (x, scale, offset, mean, variance)]
+    exact = (inputs[0] - spread(mean)) * spread(factor) + spread(offset)
+    runs.use = rules.Use(inputs, exact, {"epsilon": 0, **attrs})
+    folded = x * spread(F32(factor)) + spread(offset - mean * F32(factor))
+    assert not op_report(runs, folded).fault
+    assert op_report(runs, F32(exact + spread([0, 1e-3, 0, 0]))).fault
+
+
 def test_each_check_answers_under_its_own_name():
     runs = OneOp(F32)
     y = runs.use.result
