@@ -87,3 +87,16 @@ def test_a_sort_must_keep_each_key_with_its_own_payload():
     payloads = [2, 0, 1], [0, 1, 2], [0, 0, 1]
     kept = [choices.holds_same_items([keys, right], [keys, np.int32(p)], 0) for p in payloads]
     assert kept == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("answers", "room", "expected"),
+    [
+        ([0, 2, 1], [0, 0, 0.1], [True, True, True]),
+        ([0, 2, 1], [0, 0.1, 0], [True, True, True]),
+        ([0, 2, 1], [0.1, 0, 0], [True, False, True]),
+    ],
+)
+def test_a_tie_moves_an_equal_value_that_cannot_round_to_another_place(answers, room, expected):
+    found = ties.margins(rules.TOP_K, np.array(answers), [np.array([5.0, 3, 3])], [np.array(room)])
+    assert ties.Margins(*found).tied.tolist() == expected

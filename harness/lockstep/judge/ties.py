@@ -96,7 +96,14 @@ def _ranking_margins(indices: Array, x: Array, room: Array) -> tuple[Array, Arra
     rival = np.maximum.accumulate(x_ranked[..., ::-1], -1)[..., ::-1][..., :k]
     own, own_room = x_ranked[..., :k], room_ranked[..., :k]
     needed = np.where(valid.all(-1, keepdims=True), rival - own, np.inf)
-    return needed, own_room + np.maximum(rival - np.maximum(rival_least, own), 0)
+    allowed = own_room + np.maximum(rival - np.maximum(rival_least, own), 0)
+    # A value that cannot round is still right if it is the first of those that are left, once its
+    # rivals have rounded down. That is how a tie between others moves it to another place.
+    places = np.argsort(np.argsort(room - x, -1, kind="stable"), -1)
+    places = np.take_along_axis(places, order, -1)
+    is_first = (places == np.minimum.accumulate(places[..., ::-1], -1)[..., ::-1])[..., :k]
+    least_room = (is_first & room.any(-1, keepdims=True)) * np.finfo(float).tiny
+    return needed, np.maximum(allowed, least_room)
 
 
 @dataclass(frozen=True)
