@@ -353,6 +353,17 @@ def test_a_large_angle_may_be_rounded_while_its_sine_keeps_two_digits(function):
     assert lockstep.compare_backends(function, 3e7 * normal(F32, 32), backends=[CPU]).failed
 
 
+def test_xla_may_compute_the_inputs_of_a_ranking_again():
+    def ranked(x, bias):
+        values, indices = tf.math.top_k(tf.nn.bias_add(tf.square(x), bias), 4)
+        return values, tf.transpose(indices)
+
+    x, bias = 2 * normal(BF16, 64, 6), 2 * normal(BF16, 6, seed=1)
+    backends = ["tf_xla", spoiled("y.astype(float) * 1.03", quirks=["recomputed_inputs"])]
+    result = lockstep.compare_backends(ranked, x, bias, backends=backends, audit=True)
+    assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
+
+
 def looped(x):
     return tf.while_loop(lambda n, _: n < 1, lambda n, y: (n + 1, tf.tanh(y)), (0, x))[1]
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
+from lockstep.arrays import Array, dtype_name, dtype_named, is_inexact, same_bits, widen
 from lockstep.compare.precision import precision
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer
@@ -327,6 +327,8 @@ class Auditor:
             alone = self._cases(piece, step, name, {}, is_fused)[0]
             if (strict := alone.judge(alone.sums.alone())).fault or strict.unknown:
                 return [strict]
+        if slots and not before and any(report.fault for report in reports):
+            reports = self._with_inputs_recomputed(audit, step, piece, cases) or reports
         quirk = quirks.FOLDED_CONSTANTS
         if (
             reports[0].fault
@@ -342,18 +344,28 @@ class Auditor:
                 reports[-1] = dataclasses.replace(reports[-1], ties=changed)
         return reports
 
+    def _with_inputs_recomputed(
+        self, audit: Audit, step: Step, piece: slicing.Slice, cases: Sequence[OpCase]
+    ) -> list[OpReport] | None:
+        """A pass, if the op is right alone, and right as the end of the last few ops before it."""
+        quirk, rule = quirks.RECOMPUTED_INPUTS, rule_of(step.op)
+        types = {dtype_name(value.array.dtype) for value in step.inputs if not value.opaque}
+        if quirk not in self._quirks or rule.is_sum or types.isdisjoint(quirk.types):
+            return None
+        chain = self._cut(
+            audit.trace, [*_last_steps_before(step.inputs), step], piece.outputs, audit.own
+        )
+        together = self._cases(chain, step, cases[0].name, {}, False)
+        reports = [c.judge(audit.own[v]) for c, v in zip(together, piece.outputs, strict=True)]
+        alone = map(OpCase.judge, cases, self._run(_call_of(piece)))
+        if any(r.fault or r.unknown or r.sharpness > limits.BLUNT for r in (*reports, *alone)):
+            return None
+        note = precision(dtype_named(min(types & {*quirk.types}))).eps, f"{step} {quirk.habit}"
+        return [dataclasses.replace(report, imprecise=note) for report in reports]
+
     def _did_round(self, audit: Audit, value: Value) -> Array | bool:
         """Where the last few ops before a value rounded it. Elsewhere it can make no tie."""
-        steps, pending = list[Step](), [value]
-        while pending and len(steps) < limits.MAX_CHAIN:
-            step = pending.pop(0).producer
-            if step and step not in steps and not step.variables:
-                is_plain = step.op.kind not in CONTROL_FLOW and not any(
-                    v.opaque for v in step.inputs
-                )
-                if is_plain and rule_of(step.op).kind not in (Kind.RANDOM, Kind.OPAQUE):
-                    steps.append(step)
-                    pending += step.inputs
+        steps = _last_steps_before([value])
         if not steps or value not in audit.own:
             return True
         call = _call_of(self._cut(audit.trace, steps, [value], audit.own))
@@ -437,6 +449,19 @@ class Auditor:
 
 def _call_of(piece: slicing.Slice) -> Call:
     return Call(piece.graph, piece.args, piece.state, piece.state)
+
+
+def _last_steps_before(values: Sequence[Value]) -> list[Step]:
+    """Those that a compiler may fuse with an op that takes these values."""
+    steps, pending = list[Step](), list(values)
+    while pending and len(steps) < limits.MAX_CHAIN:
+        step = pending.pop(0).producer
+        if step and step not in steps and not step.variables:
+            is_plain = step.op.kind not in CONTROL_FLOW and not any(v.opaque for v in step.inputs)
+            if is_plain and rule_of(step.op).kind not in (Kind.RANDOM, Kind.OPAQUE):
+                steps.append(step)
+                pending += step.inputs
+    return steps
 
 
 def _widens(step: Step) -> bool:

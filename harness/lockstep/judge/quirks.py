@@ -101,6 +101,14 @@ NARROW_WHEN_FUSED = Quirk(
     "accumulates in {type} when it is fused with the next op",
     "A bfloat16 matmul that feeds a transpose rounds each partial sum. Alone it rounds once.",
 )
+RECOMPUTED_INPUTS = Quirk(
+    "recomputed_inputs",
+    _XLA,
+    (),
+    NARROW,
+    "computes its inputs again, and rounds them in another way",
+    "In bfloat16, top_k(x * x + b) gives 11.75 where x * x + b, returned beside it, is 11.8125.",
+)
 REGROUPED_ADDITIONS = Quirk(
     "regrouped_additions",
     ("iree_vulkan",),
@@ -129,6 +137,7 @@ FLUSHED_FLOAT16 = Quirk(
 QUIRKS = (
     NARROW_PRODUCTS,
     NARROW_WHEN_FUSED,
+    RECOMPUTED_INPUTS,
     REGROUPED_ADDITIONS,
     FOLDED_CONSTANTS,
     FLUSHED_FLOAT16,
