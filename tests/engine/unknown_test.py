@@ -356,9 +356,10 @@ def test_a_large_angle_may_be_rounded_while_its_sine_keeps_two_digits(function):
 def test_xla_may_compute_the_inputs_of_a_ranking_again():
     def ranked(x, bias):
         values, indices = tf.math.top_k(tf.nn.bias_add(tf.square(x), bias), 4)
-        return values, tf.transpose(indices)
+        return values, tf.transpose(indices, [2, 0, 1, 3])
 
-    x, bias = 2 * normal(BF16, 64, 6), 2 * normal(BF16, 6, seed=1)
+    x = np.random.default_rng(0).uniform(-4, 4, (3, 2, 3, 6)).astype(BF16)
+    bias = np.array([-3.6875, -1.64844, 3.17188, 1.89062, -0.032959, -3.98438], BF16)
     backends = ["tf_xla", spoiled("y.astype(float) * 1.03", quirks=["recomputed_inputs"])]
     result = lockstep.compare_backends(ranked, x, bias, backends=backends, audit=True)
     assert result.failed == {"faulty": "mismatch"} and not result.undecided, result
