@@ -53,7 +53,10 @@ class OneOp:
 
     def _errors(self, kernels, runs):
         y, error = self.use.result, self.rule.error(self.use)
-        error = error if kernels.poorest else error * limits.TYPICAL_SHARE
+        if kernels.poorest:
+            roundoff = ml_dtypes.finfo(self.dtype).eps.astype(float) / 2
+            lost = quirks.loss_of(kernels.quirks, self.rule, self.dtype.name, self.use, roundoff)
+        error = error + lost / roundoff if kernels.poorest else error * limits.TYPICAL_SHARE
         return np.array([Noise(n, kernels).add(y, error, self.dtype) - y for n in range(runs)])
 
     def typical(self, kernels):
@@ -122,6 +125,16 @@ def test_a_batch_norm_rounds_at_the_size_of_the_terms_that_cancel(attrs, axis):
     folded = x * spread(F32(factor)) + spread(offset - mean * F32(factor))
     assert not op_report(runs, folded).fault
     assert op_report(runs, F32(exact + spread([0, 1e-3, 0, 0]))).fault
+
+
+def test_a_quirks_loss_may_differ_between_the_fused_and_the_audited_result():
+    runs = OneOp(F32, lambda x: 1 / (1 + np.exp(-x)), rules.SIGMOID, np.float64([-12, -13, -9]))
+    evidence, y = Evidence(runs, "out"), runs.use.result
+    audited, fused = F32(y + [2e-8, 0, 0]), F32(y - [8e-8, 0, 0])
+    coarse = quirks.of_backend("onnxruntime")
+    assert Fusion(evidence, audited, coarse, True).judge(fused).answer is PASS
+    assert Fusion(evidence, audited, coarse, True).judge(F32(y * 1.02)).answer is FAIL
+    assert Fusion(evidence, audited, (), True).judge(fused).answer is FAIL
 
 
 def test_each_check_answers_under_its_own_name():

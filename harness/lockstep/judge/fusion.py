@@ -55,10 +55,30 @@ class Fusion:
             return Gap(Answer.UNKNOWN, reason=UNSTABLE)
         if gap := self._by_yardstick(actual) or self._by_simulation(evidence, actual, audited):
             return gap
+        if gap := self._after_losses(actual):
+            return gap
         wrong = evidence.beyond_good_kernel(actual)
         if not evidence.decides:
             return Gap(Answer.FAIL, wrong=wrong)
         return self._after_ties(actual, wrong)
+
+    def _after_losses(self, actual: Array) -> Gap | None:
+        """A quirk's loss changes with the last bit of an op's input, and so with fusion. The result
+        is judged again, once each value has moved back by as much as the losses can move it."""
+        evidence, exact = self.evidence, self.evidence.exact
+        found = quirks.with_losses(self.quirks, evidence.runs.exact.ops)
+        if not found or actual.dtype.kind == "c":
+            return None
+        more = evidence.replace(quirks=found).worst() - evidence.worst()
+        lost = limits.POOREST_MARGIN * np.maximum(more, 0).reshape(actual.shape)
+        with np.errstate(all="ignore"):
+            nearer = widen(actual) - np.clip(np.nan_to_num(widen(actual) - exact), -lost, lost)
+            share = np.linalg.norm(lost) / np.linalg.norm(exact[np.isfinite(exact)])
+        fit = evidence.against_good_kernel(nearer.astype(actual.dtype), slack=limits.OP_SLACK)
+        if not fit.passes:
+            return None
+        sharpness, note = max(fit.sharpness, float(share)), f"an op of it {found[0].habit}"
+        return self._unless_blunt(evidence, actual, self.audited, sharpness, note)
 
     def _variants(self, evidence: Evidence) -> list[tuple[Evidence, str]]:
         """Ways to simulate a fused program, each with the note that a pass by it gets."""
