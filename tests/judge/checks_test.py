@@ -130,7 +130,7 @@ def test_a_batch_norm_rounds_at_the_size_of_the_terms_that_cancel(attrs, axis):
 def test_a_quirks_loss_may_differ_between_the_fused_and_the_audited_result():
     runs = OneOp(F32, lambda x: 1 / (1 + np.exp(-x)), rules.SIGMOID, np.float64([-12, -13, -9]))
     evidence, y = Evidence(runs, "out"), runs.use.result
-    audited, fused = F32(y + [2e-8, 0, 0]), F32(y - [8e-8, 0, 0])
+    audited, fused = (F32(y + np.array([error, 0, 0])) for error in (2e-8, -8e-8))
     coarse = quirks.of_backend("onnxruntime")
     assert Fusion(evidence, audited, coarse, True).judge(fused).answer is PASS
     assert Fusion(evidence, audited, coarse, True).judge(F32(y * 1.02)).answer is FAIL
