@@ -32,7 +32,7 @@ class NnsmithSide:
         from nnsmith.materialize import Model, TestCase
         from nnsmith.narrow_spec import auto_opset
 
-        from lockstep.engine.session import Session
+        from lockstep.session import Session
         from lockstep.settings import resolve
 
         limits = {"backend_timeout": 30, "referee_timeout": 30}
@@ -57,7 +57,7 @@ class NnsmithSide:
             op.in_dtypes, op.out_dtypes = dtypes
 
     def compare(self, model):
-        from lockstep.model.tracing import Model
+        from lockstep.sources.tensorflow.tracing import Model
         from lockstep.record.call import Call
 
         try:
@@ -66,7 +66,7 @@ class NnsmithSide:
             binding = traced.bind("call_by_dict", [inputs], {})
         except Exception:
             return None
-        return self.session.run(Call(binding.graph, binding.args, traced.initial, traced.initial))
+        return self.session.run(Call(binding.program, binding.args, traced.initial, traced.initial))
 
     def run(self, seconds, seed):
         from nnsmith.graph_gen import model_gen

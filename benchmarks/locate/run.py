@@ -30,9 +30,9 @@ from parts import every_step, places_for_faults
 from lockstep.backends.registry import BackendSpec
 from lockstep.cli.main import main as lockstep
 from lockstep.engine import tensorflow_worker
-from lockstep.engine.session import Session
-from lockstep.model.op_recording import trace_call
-from lockstep.model.tracing import Model
+from lockstep.session import Session
+from lockstep.ir.trace import trace_call
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
 from lockstep.settings import resolve
 
@@ -97,7 +97,7 @@ def measure(name):
         name: value if value.any() else noise.uniform(-0.1, 0.1, value.shape).astype(value.dtype)
         for name, value in model.initial.items()
     }
-    call = Call(binding.graph, binding.args, state, state)
+    call = Call(binding.program, binding.args, state, state)
     text = Session(None, ["iree_interpreter"], settings=resolve()).plan(call, "iree_interpreter")
     program, draw = text.program, random.Random(0)
 
@@ -109,8 +109,8 @@ def measure(name):
         op = faults.mark(step.name) if from_jax else step.name
         return sabotage.edited(text_for(step.name), op, kind)
 
-    found = every_step(trace_call(call.graph, call.values("tf")), turns=1)
-    once = {op for op, _ in places_for_faults(call.graph)}
+    found = every_step(trace_call(call.program, call.values("tf")), turns=1)
+    once = {op for op, _ in places_for_faults(call.program)}
     found = (s for _, s in found if s.name in once or not from_jax)
     steps = [s for s in found if s.op.kind in (JAX_ARITHMETIC if from_jax else ARITHMETIC)]
     steps = [s for s in steps if takes(s, "NaN")]

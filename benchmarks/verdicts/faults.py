@@ -61,8 +61,8 @@ def with_ops_marked(program, ops):
     """
     from jaxlib.mlir import ir
 
-    from lockstep.stablehlo import modules
-    from lockstep.stablehlo.program import main_of
+    from lockstep.sources.stablehlo import modules
+    from lockstep.sources.stablehlo.instructions import main_of
 
     module = modules.read(program.stablehlo.encode())
     main = main_of(module)

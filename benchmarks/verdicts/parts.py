@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from lockstep.model.op_recording import Inside
-from lockstep.model.stablehlo_ops import ops_inside
+from lockstep.ir.trace import Inside
+from lockstep.sources.tensorflow.stablehlo_ops import ops_inside
 
 F16, BF16, F32, F64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
 MIXED = "mixed"

@@ -38,10 +38,10 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.compare.precision import precision
 from lockstep.compare.verdict import verdict_lines
 from lockstep.engine import tensorflow_worker
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.model import float64, slicing
-from lockstep.model.op_recording import trace_call
-from lockstep.model.tracing import Model
+from lockstep.ir.trace import trace_call
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
 from lockstep.settings import resolve
 
@@ -121,11 +121,11 @@ def size_in_op(comparison, fault, op):
     backend's, and one rounding to the type.
     """
     call, sizes = comparison.call, [0.0]
-    for trace, step in every_step(trace_call(call.graph, call.values("tf")), turns=2):
+    for trace, step in every_step(trace_call(call.program, call.values("tf")), turns=2):
         if step.op.node.name != op or not (outputs := slicing.intermediates(trace, [step])):
             continue
         piece = slicing.cut(trace, slicing.closure([step]), outputs)
-        alone = Call(piece.graph, piece.args, piece.state, piece.state)
+        alone = Call(piece.program, piece.args, piece.state, piece.state)
         alone = comparison.session.run(alone, ["tf", UNFAULTED, fault])
         for path, exact in in_float64(alone).items() if not alone.failures else ():
             right, unfaulted, own = (alone.results(n)[path] for n in ("tf", UNFAULTED, fault))

@@ -10,13 +10,13 @@ from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
 from lockstep.engine import tensorflow_worker
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import UsageError
-from lockstep.model.files import load_model
-from lockstep.model.keras_models import is_keras_model, keras_arguments
-from lockstep.model.sites import calling_file
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.files import load_model
+from lockstep.sources.tensorflow.keras_models import is_keras_model, keras_arguments
+from lockstep.ir.sites import calling_file
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.run_state import run_state
 
 __all__ = [

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
-
+DType = np.dtype[Any]
 LARGE_WEIGHTS_BYTES = 2 << 20
 """Weights that add up to this much are never written as text, and never copied if that can be
 helped."""
@@ -19,7 +19,7 @@ helped."""
 _SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
-def dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> DType:
     """The NumPy type with a TensorFlow type's name. Strings are object arrays of `bytes`."""
     if name == "string":
         return np.dtype(object)
@@ -32,7 +32,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
         return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: DType) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
 
 
@@ -41,9 +41,18 @@ def is_native(dtype: str) -> bool:
     return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
 
 
-def is_inexact(dtype: np.dtype[Any]) -> bool:
+def is_inexact(dtype: DType) -> bool:
     """Whether values of this type are rounded: floats of any width, and complex numbers."""
-    return dtype.kind in "fc" or "float" in dtype.name
+    return dtype.kind in "fc" or (dtype.kind == "V" and "float" in dtype.name)
+
+
+def is_real_float(dtype: DType) -> bool:
+    return is_inexact(dtype) and dtype.kind != "c"
+
+
+def wide_type(dtype: DType) -> DType:
+    """Float64 for a float, complex128 for a complex number, and any other type as it is."""
+    return np.dtype(complex if dtype.kind == "c" else float) if is_inexact(dtype) else dtype
 
 
 def widen(array: Array) -> Array:

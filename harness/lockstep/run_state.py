@@ -196,7 +196,7 @@ class RunState:
         for name, verdict in verdicts.items():
             total = "agreed" if verdict.agrees else "disagreed" if verdict.fails else "undecided"
             record.count_call(counted, name, total)
-            record.note_sharpness(name, comparison.call.graph.name, verdict)
+            record.note_sharpness(name, comparison.call.program.name, verdict)
             if verdict.fails:
                 self._returned.failures[name] = {"stage": "mismatch"}
             elif verdict.unknown:
@@ -244,7 +244,7 @@ class RunState:
         self, test: str, older_threads: set[threading.Thread]
     ) -> LockstepError | None:
         """An error for the gravest failure of the plain API that a test left on another thread."""
-        if "lockstep.engine.session" in sys.modules:
+        if "lockstep.session" in sys.modules:
             wait_for_threads(older_threads)
         if not (errors := self.thread_errors.take_uncaught()):
             return None

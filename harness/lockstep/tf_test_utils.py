@@ -8,8 +8,8 @@ _flags.start_workers_early()
 # These come after the workers have been started, because they import TensorFlow.
 from lockstep.compare.tolerance import Tolerance  # noqa: E402
 from lockstep.errors import BackendError, LockstepError, MismatchError, UsageError  # noqa: E402
-from lockstep.model.files import load_model  # noqa: E402
-from lockstep.model.seeding import set_random_seed  # noqa: E402
+from lockstep.sources.tensorflow.files import load_model  # noqa: E402
+from lockstep.sources.tensorflow.seeding import set_random_seed  # noqa: E402
 from lockstep.testing.case import SavedModelTestCase  # noqa: E402
 from lockstep.testing.declarations import compile_modules, expect_failure, skip_on  # noqa: E402
 from lockstep.testing.op_tests import OpCorpusTestCase  # noqa: E402

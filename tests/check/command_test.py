@@ -10,8 +10,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep import console
 from lockstep.backends import Program
-from lockstep.model.lowering import lower
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.lowering import lower
+from lockstep.sources.tensorflow.tracing import Model
 
 layers = tf.keras.layers
 
@@ -154,7 +154,7 @@ def test_a_vmfb_file(check, cli, saved, tmp_path):
     model = Model.build("m", Embed, ())
     call = model.bind("lookup", [{"ids": [0, 1], "gain": 1.0}], {})
 
-    text = lower(call.graph, [*call.args, model.initial["table"]]).text
+    text = lower(call.program, [*call.args, model.initial["table"]]).text
     path = tmp_path / "model.vmfb"
     compiler = Path(sys.executable).with_name("iree-compile")
     flags = "--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=vmvx"

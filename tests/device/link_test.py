@@ -89,7 +89,7 @@ def run_for_ever(board, session, meanwhile=None, timeout=600):
             threading.Thread(target=once_busy, args=[runner.cpu_times().user], daemon=True).start()
         return exchange(request, arrays, timeout if doing == "running" else seconds, doing)
 
-    endless = type(call)(call.graph, (np.array(2**31 - 1, np.int32),), {}, {})
+    endless = type(call)(call.program, (np.array(2**31 - 1, np.int32),), {}, {})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "_exchange", watched)
         return session.run(endless, ["board"])

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from lockstep.backends.iree.compiler import installed
-from lockstep.diagnose.reduced_code import raw_op_call
-from lockstep.model.ops import Op
+from lockstep.sources.tensorflow.reduced_code import raw_op_call
+from lockstep.sources.tensorflow.ops import Op
 
 f32, NAN = np.float32, np.nan
 

@@ -19,14 +19,14 @@ def test_no_call_uses_a_table_that_an_abandoned_task_may_still_change():
 
         def get(timeout):
             inputs = binding.args, session.model.initial
-            return worker.perform(run_graph, binding.graph, *inputs, timeout=timeout)
+            return worker.perform(run_graph, binding.program, *inputs, timeout=timeout)
 
         def slow(_):
             release.wait()
             module.table.insert(np.int64([1]), np.int64([7]))
 
         try:
-            assert worker.perform(slow, binding.graph, timeout=0.01).stage is Stage.TIMEOUT
+            assert worker.perform(slow, binding.program, timeout=0.01).stage is Stage.TIMEOUT
             assert "still using this function's tables" in get(0.01).summary
         finally:
             release.set()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lockstep.model.suspects import undefined_behaviour
-from lockstep.model.tracing import Model
+from lockstep.judge.suspects import undefined_behaviour
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
 from lockstep.tf_test_utils import expect_failure
 
@@ -146,7 +146,7 @@ def test_undefined_behaviour_is_told_from_defined(function, undefined, defined):
         module = module_of(function)()
         binding = Model.of(module).bind("f", [np.asarray(value)], {})
         return undefined_behaviour(
-            binding.graph, Call(binding.graph, binding.args, {}, {}).values("tf")
+            binding.program, Call(binding.program, binding.args, {}, {}).values("tf")
         )
 
     assert len(deeds(undefined)) == 1

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import lockstep
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine import audit
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.judge import limits
 from lockstep.model import suspects
 from lockstep.outcome import Failure, Outcome, Stage
@@ -132,7 +132,7 @@ def test_an_audit_stops_before_it_holds_too_much(monkeypatch):
     ran = []
     monkeypatch.setattr(limits, "MAX_AUDIT_BYTES", 1000)
     monkeypatch.setattr(
-        "lockstep.model.op_recording.run_plainly", lambda op, x: ran.append(op) or op.execute(x)
+        "lockstep.ir.trace.run_plainly", lambda op, x: ran.append(op) or op.execute(x)
     )
 
     def function(x):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.corpus.ops import all_ops
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.fuzz import catalogue, generator, mutation
 from lockstep.fuzz.generator import Builder
 from lockstep.fuzz.steering import (

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.fuzz.job import _Run
 from lockstep.fuzz.programs import Program, Statement
 from lockstep.fuzz.steering import Experience

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.compare.verdict import Answer
-from lockstep.judge import checks, limits, quirks, rules
+from lockstep.ir import rules
+from lockstep.judge import checks, limits, quirks
 from lockstep.judge.case import Audited, Case
 from lockstep.judge.evidence import CannotAudit, CannotJudge, Cause, Evidence, Exact
 from lockstep.judge.fusion import Fusion

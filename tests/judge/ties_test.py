@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.judge import choices, rules, ties
+from lockstep.ir import rules
+from lockstep.judge import choices, ties
 
 F32 = np.float32
 

@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 
 from lockstep.model import float64
-from lockstep.model.lowering import LoweringError, lower
-from lockstep.model.runtime import Runner
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.lowering import ExportError, lower
+from lockstep.sources.tensorflow.runtime import Runner
+from lockstep.sources.tensorflow.tracing import Model
 
 
 def bound(function, *args):
@@ -49,7 +49,7 @@ def test_weights_do_not_depend_on_the_order_of_calls_or_disturb_the_tests_number
 
 def test_a_variable_reached_only_through_a_closure_is_state():
     binding = Model.build("m", Lazy, ()).bind("drop", [np.ones(4, np.float32)], {})
-    assert len(binding.graph.written) == 1
+    assert len(binding.program.written) == 1
 
 
 def test_the_reference_does_not_use_xla():
@@ -57,22 +57,22 @@ def test_the_reference_does_not_use_xla():
     x = np.float32([1, 6, np.nan])
     binding = bound(lambda x: inner(x), x)
     assert inner(x) == 2
-    assert Runner(binding.graph).run(binding.args, {})[0] == (1,)
+    assert Runner(binding.program).run(binding.args, {})[0] == (1,)
 
 
 def test_only_what_xla_needs_is_baked_in():
     binding = bound(lambda x, k: tf.math.top_k(x, k), np.float32([3, 1, 2]), np.int32(2))
-    assert lower(binding.graph, binding.args).baked == {1}
+    assert lower(binding.program, binding.args).baked == {1}
 
 
 def test_a_shape_that_depends_on_data_is_refused():
     binding = bound(lambda x: tf.boolean_mask(x, x > 0), np.ones(5000, np.float32))
-    with pytest.raises(LoweringError, match="depends on the data"):
-        lower(binding.graph, binding.args)
+    with pytest.raises(ExportError, match="depends on the data"):
+        lower(binding.program, binding.args)
 
 
 def exact(binding):
-    return float64.exact(binding.graph, binding.args).results["out"]
+    return float64.exact(binding.program, binding.args).results["out"]
 
 
 def test_float64_follows_loops_and_branches():
@@ -101,7 +101,7 @@ def test_float64_keeps_the_meaning_of_ops_that_need_float32(function):
 
 def test_float64_marks_only_the_outputs_that_depend_on_a_random_op():
     binding = bound(lambda x: (x + tf.random.uniform([]), x * x), np.float32(1))
-    causes = float64.exact(binding.graph, binding.args).causes
+    causes = float64.exact(binding.program, binding.args).causes
     assert [[*own.values()] for own in causes.values()] == [["random_uniform/RandomUniform"], []]
 
 
@@ -113,7 +113,7 @@ def test_defaults_and_keywords_beside_star_args():
 
     model = Model.build("m", Star, ())
     for call in (model.bind("f", [np.float32(3)], {}), model.bind("f", [], {"x": np.float32(3)})):
-        assert Runner(call.graph).run(call.args, {})[0] == (6,)
+        assert Runner(call.program).run(call.args, {})[0] == (6,)
 
 
 def test_a_mutable_table_is_restored():
@@ -129,7 +129,7 @@ def test_a_mutable_table_is_restored():
     model = Model.build("m", Counts, ())
     call = model.bind("f", [np.int64(7)], {})
     for _ in range(2):
-        assert [Runner(call.graph).run(call.args, model.initial)[0] for _ in range(2)] == [
+        assert [Runner(call.program).run(call.args, model.initial)[0] for _ in range(2)] == [
             (1,),
             (2,),
         ]

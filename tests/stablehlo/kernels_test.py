@@ -9,11 +9,11 @@ import pytest
 from jax import lax
 
 from lockstep.model import float64, lowering, slicing, stablehlo_ops
-from lockstep.model.interpreter import runner_for
-from lockstep.model.op_recording import trace_call
-from lockstep.model.tracing import Model
-from lockstep.stablehlo import kernels, modules, program
-from lockstep.stablehlo.other_runners import OnXla, on_reference_interpreter
+from lockstep.ir.interpreter import runner_for
+from lockstep.ir.trace import trace_call
+from lockstep.sources.tensorflow.tracing import Model
+from lockstep.sources.stablehlo import kernels, modules, program
+from lockstep.sources.stablehlo.other_runners import OnXla, on_reference_interpreter
 
 random = np.random.default_rng(0)
 
@@ -169,28 +169,28 @@ def bind(function, *args):
 def test_the_reference_gives_what_xla_and_the_reference_interpreter_give(name):
     function, *args = CASES[name]
     binding = bind(function, *args)
-    runner = runner_for(binding.graph)
+    runner = runner_for(binding.program)
     outputs, _ = runner.run(binding.args, {})
     assert not runner.on_xla
     assert_alike(outputs, jax.tree.leaves(jax.jit(function)(*args)))
     if name not in NOT_ON_THE_INTERPRETER:
-        text = lowering.lower(binding.graph, binding.args).text
+        text = lowering.lower(binding.program, binding.args).text
         assert_alike(outputs, on_reference_interpreter(text, binding.args))
 
 
 @pytest.mark.parametrize("name", list(CASES)[len(UNARY + BINARY + ON_INTEGERS) :])
 def test_a_slice_of_all_the_ops_is_the_same_program(name):
     binding = bind(*CASES[name])
-    trace = trace_call(binding.graph, binding.args)
+    trace = trace_call(binding.program, binding.args)
     values = slicing.intermediates(trace, trace.steps)
     piece = slicing.cut(trace, trace.steps, values)
-    outputs, _ = runner_for(piece.graph).run(piece.args, piece.state)
+    outputs, _ = runner_for(piece.program).run(piece.args, piece.state)
     assert_alike(outputs, [value.array for value in values])
     state, args = piece.state, iter(piece.args)
-    given = [next(args) if s.kind == "argument" else state[s.name] for s in piece.graph.slots]
-    assert "custom_call" not in (text := lowering.lower(piece.graph, given).text)
+    given = [next(args) if s.kind == "argument" else state[s.name] for s in piece.program.slots]
+    assert "custom_call" not in (text := lowering.lower(piece.program, given).text)
     assert all(step.op.type in text for step in trace.steps if step.op.kind != "Cast")
-    assert not isinstance(float64.exact(piece.graph, given), str)
+    assert not isinstance(float64.exact(piece.program, given), str)
 
 
 def one_op(op, dtype, result, count=1, attributes=""):
@@ -272,7 +272,7 @@ def test_a_scatter_of_two_arrays_whose_body_uses_a_value_from_outside():
 def test_a_body_may_hold_more_than_arithmetic(body, expected):
     """XLA ends the process on some of these, so it is no judge."""
     binding = bind(lambda x, at: x.at[at].apply(body), np.float32([-4, 1, 81]), np.int32([2, 0, 2]))
-    runner = runner_for(binding.graph)
+    runner = runner_for(binding.program)
     assert runner.run(binding.args, {})[0][0].tolist() == expected and not runner.on_xla
 
 
@@ -285,14 +285,14 @@ def test_an_op_that_falls_back_on_xla_keeps_nan():
 
 def test_plus_zero_is_the_larger_zero():
     binding = bind(lambda x, y: (lax.max(x, y), lax.min(x, y)), *pairs(EDGES[:2]))
-    signs = np.signbit(runner_for(binding.graph).run(binding.args, {})[0])
+    signs = np.signbit(runner_for(binding.program).run(binding.args, {})[0])
     assert signs.tolist() == [[False, False, False, True], [False, True, True, True]]
 
 
 def test_float64_is_float64():
     binding = bind(lambda x: lax.fori_loop(0, 2, lambda _, y: (y + 1) - 1, x), np.float32(1e-10))
-    assert runner_for(binding.graph).run(binding.args, {})[0][0] == 0
-    assert float64.exact(binding.graph, binding.args).results["out"] == pytest.approx(1e-10, 1e-5)
+    assert runner_for(binding.program).run(binding.args, {})[0][0] == 0
+    assert float64.exact(binding.program, binding.args).results["out"] == pytest.approx(1e-10, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from tensorflow.compiler.tf2xla.python import xla
 import lockstep
 from lockstep import stablehlo
 from lockstep.errors import UsageError
-from lockstep.stablehlo import modules
+from lockstep.sources.stablehlo import modules
 
 X = np.random.default_rng(0).standard_normal([4, 6]).astype(np.float32)
 CPU = "iree_llvmcpu"
@@ -74,7 +74,7 @@ def test_pytrees_keep_their_structure_and_name_their_leaves():
 
     result = agreeing(f, Layer(jnp.ones([6, 2]), X), X.astype(np.float64), 2.0)
     assert "f(layer.w: f32[6,2], x: f32[4,6], scale: f32[])" in result.call.title
-    assert 'out["range"].high' in result.call.graph.outputs
+    assert 'out["range"].high' in result.call.program.outputs
     own, expected = result.outputs[CPU], f(Layer(jnp.ones([6, 2]), X), X, 2.0)
     assert jax.tree.structure(own) == jax.tree.structure(expected)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), own, expected)
@@ -105,7 +105,7 @@ def test_static_arguments_methods_and_partials():
 
 def test_a_session_exports_once_for_each_shape():
     with lockstep.Session({"f": jax.jit(jnp.sin)}, backends=[CPU]) as session:
-        first, again, other = (session.call("f", x).call.graph for x in (X, X + 1, X[0]))
+        first, again, other = (session.call("f", x).call.program for x in (X, X + 1, X[0]))
     assert first is again is not other
 
 
@@ -335,7 +335,7 @@ before = set(sys.modules)  # TensorFlow itself imports JAX where that is install
 x = np.float32([-2, 3])
 result = lockstep.compare_backends(tf.pow, x, x, backends=["iree_llvmcpu"], audit=True)
 assert result.locate().ops
-parts = "jax", "scipy", "lockstep.stablehlo."
+parts = "jax", "scipy", "lockstep.sources.stablehlo."
 print("imported:", [name for name in set(sys.modules) - before if name.startswith(parts)])
 """
 

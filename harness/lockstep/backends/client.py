@@ -393,7 +393,7 @@ def client_for(spec: BackendSpec) -> Client:
 def start_workers(specs: Mapping[str, BackendSpec]) -> None:
     """Starts them side by side, and does not wait."""
     for spec in specs.values():
-        if not spec.is_tf:
+        if not spec.is_source:
             client_for(spec).start()
 
 

@@ -129,7 +129,7 @@ class BackendSpec:
 
     def with_options(self, **options: Any) -> "BackendSpec":
         """The same backend with these options set. Values are read as lockstep.toml's are."""
-        if self.is_tf and options:
+        if self.is_source and options:
             raise UsageError(f"{self.name} is Lockstep's reference, which has no options.")
         for key in options.keys() & set(SHARED_KEYS):
             options[key] = OPTIONS[key].read(options[key], Path.cwd(), key)
@@ -142,7 +142,7 @@ class BackendSpec:
         """The same backend with this run's compile cache, and with these of its settings."""
         shared = Options({**self.shared, **{key: getattr(settings, key) for key in keys}})
         cache = str(settings.cache_dir), settings.cache_megabytes
-        return self if self.is_tf else replace(self, shared=shared, cache=cache)
+        return self if self.is_source else replace(self, shared=shared, cache=cache)
 
     def computes_like(self, other: "BackendSpec") -> bool:
         """Whether the two are one backend under two names."""

@@ -222,7 +222,7 @@ def _own_source(program: Program) -> Source:
 
 
 def _keras_model(source: Source, shapes: Mapping[str, Spec]) -> Any:
-    keras_models = importlib.import_module("lockstep.model.keras_models")
+    keras_models = importlib.import_module("lockstep.sources.tensorflow.keras_models")
     model = keras_models.load_with(source.kind, Path(source.path), source.allow_code)
     return keras_models.with_shapes(model, source, shapes) if shapes else model
 

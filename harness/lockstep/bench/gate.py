@@ -12,9 +12,9 @@ from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timing import CannotTime, Timer, Workload, problem, refuse_emulators
 from lockstep.compare.verdict import Finding
 from lockstep.corpus.ops import Case, CorpusOp
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.engine.messages import one_line
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 from lockstep.record.results import Cell, Results, Status
@@ -130,7 +130,7 @@ class Gate:
                     self.progress(f"Timing {benchmark.op.name}{again}", done, len(suspects))
                     self._attempt(benchmark, session, attempt)
             finally:
-                for side in (side for side in sides if not side.is_tf):
+                for side in (side for side in sides if not side.is_source):
                     session.client(side.name).stop()
             suspects = [benchmark for benchmark in suspects if not benchmark.verdict]
 

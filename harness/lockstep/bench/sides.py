@@ -47,7 +47,7 @@ def resolve_sides(
     for side, text in typed.items():
         spec = registry.spec_of(named.get(side, base), settings)
         if side not in named:
-            if spec.is_tf:
+            if spec.is_source:
                 raise UsageError(f"--{side}: tf always uses this Python. Pick another --backend.")
             kind, _, rest = text.partition(":")
             if kind == "pip":
@@ -68,7 +68,7 @@ def for_timing(spec: BackendSpec) -> BackendSpec:
     a factor of four. On one thread they are within a few percent.
     """
     shared = Options({**spec.shared, "one_thread": True})
-    return spec if spec.is_tf else dataclasses.replace(spec, shared=shared)
+    return spec if spec.is_source else dataclasses.replace(spec, shared=shared)
 
 
 def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:
@@ -76,7 +76,7 @@ def build_of(spec: BackendSpec, settings: Settings) -> tuple[str, object]:
 
     Versions do not tell, since a rebuilt compiler reports the same one.
     """
-    if spec.is_tf:
+    if spec.is_source:
         return "", None
     client = client_for(spec)
     facts = client.describe(Program("", (), ()), settings.backend_timeout)

@@ -12,8 +12,8 @@ from lockstep.bench.statistics import MIN_SAMPLES, estimate
 from lockstep.compare.tolerance import Rules
 from lockstep.corpus.calls import FUNCTION, inputs_of, model_of
 from lockstep.corpus.ops import Case
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
@@ -45,7 +45,7 @@ class Workload:
         model = model_of(case.op)
         binding = model.bind(FUNCTION, inputs_of(case), {})
         return cls(
-            name or case.name, Call(binding.graph, binding.args, model.initial, model.initial)
+            name or case.name, Call(binding.program, binding.args, model.initial, model.initial)
         )
 
     def check(
@@ -69,7 +69,7 @@ def problem(comparison: Comparison, backend: str) -> tuple[Stage | None, str]:
 
 
 def refuse_emulators(session: Session) -> None:
-    for name in (name for name, spec in session.backends.items() if not spec.is_tf):
+    for name in (name for name, spec in session.backends.items() if not spec.is_source):
         ready = not session.problem_starting(name, peek=True) and session.client(name).ready
         if ready and ready.info.is_emulated:
             raise UsageError(

@@ -40,7 +40,7 @@ class IreeCompile:
     @classmethod
     def of(cls, failure: RecordedFailure, spec: BackendSpec) -> "IreeCompile | None":
         session = failure.session_with(spec)
-        plan = None if spec.is_tf else session.plan(failure.recorded.call, spec.name)
+        plan = None if spec.is_source else session.plan(failure.recorded.call, spec.name)
         if not (isinstance(plan, ProgramPlan) and plan.program.template):
             return None
         if "iree_flags" not in (facts := session.describe(spec.name, plan)):

@@ -15,8 +15,8 @@ from lockstep.bench.statistics import Speed
 from lockstep.bench.timing import Workload
 from lockstep.corpus.ops import CorpusOp, all_ops
 from lockstep.engine import messages
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import UsageError, first_line
 from lockstep.outcome import Failure, Signature, Stage
 from lockstep.record.results import Results

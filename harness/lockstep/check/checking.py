@@ -23,10 +23,10 @@ from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.diagnose import layers
 from lockstep.engine import quantised
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import UsageError
-from lockstep.model.tracing import settings_for
+from lockstep.sources.tensorflow.tracing import settings_for
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
@@ -139,8 +139,8 @@ class _FunctionCheck:
             first.append(sample)
             if (size := size + sum(value.nbytes for value in sample.binding.args)) > KEPT_BYTES:
                 break
-        for graph in {sample.binding.graph for sample in first}:
-            own = [sample.binding.args for sample in first if sample.binding.graph is graph]
+        for graph in {sample.binding.program for sample in first}:
+            own = [sample.binding.args for sample in first if sample.binding.program is graph]
             session.calibration[graph] = quantised.for_calibration(own)
         return itertools.chain(first, samples)
 
@@ -272,7 +272,7 @@ class _FunctionCheck:
         bars = {path: round(snr - SLIGHT_DB, 1) for path, snr in quality.expected.items()}
         bars = {path: bar for path, bar in bars.items() if quality.snr_of(path) < bar}
         samples = [comparison for _, comparison in pool.worst_samples()]
-        if samples[0].call.graph.written:  # The file's ops are run from its first variables.
+        if samples[0].call.program.written:  # The file's ops are run from its first variables.
             samples = [self._first[0][0]]
         if bars:
             report = layers.analyse(samples, pool.backend, True, max(bars.values()))
@@ -299,7 +299,7 @@ class _FunctionCheck:
         elif name in self._pools and self._pools[name].quality.paths:
             samples = [comparison for _, comparison in self._pools[name].worst_samples()]
         is_late = False
-        if samples[0].call.graph.written:  # The file's ops are run from its first variables.
+        if samples[0].call.program.written:  # The file's ops are run from its first variables.
             samples = [first := self._first[0][0]]
             limits = (
                 {name: tally.quality.for_one_sample()} if tally.quality and tally.by_quality else {}

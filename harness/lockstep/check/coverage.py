@@ -6,7 +6,7 @@ import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.check.variety import Channels
-from lockstep.model.input_roles import Indices, Part
+from lockstep.check.input_roles import Indices, Part
 from lockstep.record.call import Call
 
 PARTS = 16
@@ -23,7 +23,7 @@ class Coverage:
         self._channels = Channels()
 
     def add(self, call: Call, outputs: Sequence[Array]) -> None:
-        args = dict(zip((spec.name for spec in call.graph.arguments), call.args, strict=True))
+        args = dict(zip((spec.name for spec in call.program.arguments), call.args, strict=True))
         for part, table in self._indices.items():
             value = args.get(part[0], np.empty(0))
             value = value if part[1] is None else value[..., part[1] : part[1] + 1]
@@ -34,7 +34,7 @@ class Coverage:
                 ends = int(value.min()), int(value.max()), *self._ends.get(part, ())
                 self._ends[part] = min(ends), max(ends)
         if call.args:
-            self._channels.add(dict(zip(call.graph.outputs, outputs, strict=False)))
+            self._channels.add(dict(zip(call.program.outputs, outputs, strict=False)))
 
     def warnings(self) -> list[str]:
         found = []

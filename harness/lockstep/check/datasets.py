@@ -13,8 +13,8 @@ from lockstep.check.input_files import Given
 from lockstep.check.request import CheckRequest
 from lockstep.console import plural
 from lockstep.errors import UsageError, first_line
-from lockstep.model.files import import_named
-from lockstep.model.sites import raised_at
+from lockstep.sources.tensorflow.files import import_named
+from lockstep.ir.sites import raised_at
 from lockstep.settings.options import words
 
 _KINDS = (

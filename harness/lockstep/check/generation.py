@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact
 from lockstep.check.input_files import find_name
 from lockstep.errors import UsageError
-from lockstep.model.input_roles import Roles
+from lockstep.check.input_roles import Roles
 
 MAX_VALUES = 1 << 30
 

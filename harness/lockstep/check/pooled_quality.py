@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lockstep.arrays import Array, is_inexact
 from lockstep.check.labels import Labels
 from lockstep.compare.quality import ACCURACY, COSINE, KL, SNR, TOP_K, Quality, Thresholds, decibels
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.errors import UsageError, unknown
 from lockstep.record.call import Call
 

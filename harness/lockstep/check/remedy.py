@@ -21,9 +21,9 @@ from lockstep.compare.tolerance import ANY_FINITE
 from lockstep.console import plural
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import Layer
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.engine.quantised import for_calibration
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.model_source import Source
 from lockstep.outcome import Failure
@@ -271,7 +271,7 @@ def find_remedy(
 ) -> Remedy | str:
     """`samples` are the candidate's comparisons, with their labels. Returns why not, as text."""
     first = samples[0][0]
-    graph, scheme = first.call.graph, first.outcomes[CANDIDATE].scheme
+    graph, scheme = first.call.program, first.outcomes[CANDIDATE].scheme
     if first.session.backends[CANDIDATE].factory.endswith("OnnxFile"):
         return "No remedy was looked for: the candidate is not a .tflite file."
     if not graph.source or graph.has_no_ops or graph.written:

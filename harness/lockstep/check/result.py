@@ -12,9 +12,9 @@ from lockstep.compare.quality import Quality
 from lockstep.compare.verdict import WITHIN_QUANTISATION
 from lockstep.diagnose import layers
 from lockstep.engine import messages, quantised
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.engine.judging import NO_REFEREE
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import BackendError, MismatchError, UndecidedError, VerdictError
 from lockstep.outcome import Stage
 from lockstep.record.results import ERROR, Cell, Status
@@ -60,7 +60,7 @@ class Tally:
         self.misplaced |= any(finding.misplaced for finding in verdict.findings)
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
-        self.notes.update({NO_REFEREE: None} if comparison.call.graph.has_no_ops else {})
+        self.notes.update({NO_REFEREE: None} if comparison.call.program.has_no_ops else {})
         self.notes.update(dict.fromkeys(quantised.tie_notes(verdict.findings)))
         self.warnings.update(dict.fromkeys(verdict.warnings))
         verdict.add_sharpness(self.sharpness)

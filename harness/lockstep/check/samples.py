@@ -22,14 +22,14 @@ from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
 from lockstep.check.searching import Search
 from lockstep.check.variety import Variety
 from lockstep.compare.quality import FEW_VALUES
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import UsageError, unknown
 from lockstep.model import converted_files, files, input_roles
-from lockstep.model.graph import Graph
-from lockstep.model.input_roles import Indices, Roles
-from lockstep.model.seeding import seeded
-from lockstep.model.stablehlo_ops import kinds_of
-from lockstep.model.tracing import Binding, Model
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.check.input_roles import Indices, Roles
+from lockstep.sources.tensorflow.seeding import seeded
+from lockstep.sources.tensorflow.stablehlo_ops import kinds_of
+from lockstep.sources.tensorflow.tracing import Binding, Model
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
 from lockstep.settings import Settings
@@ -170,7 +170,7 @@ def _given(session: Session, function: str, dataset: Dataset, limit: int | None)
             for g in stream.calls
         )
     first = next(items)
-    roles = _find_roles(session, first.binding.graph, first.binding.args) or Roles()
+    roles = _find_roles(session, first.binding.program, first.binding.args) or Roles()
     count = stream.count and min(stream.count, limit or stream.count)
     return Samples(
         itertools.islice(itertools.chain([first], items), limit), count, roles, stream.describe
@@ -181,8 +181,8 @@ def _recorded(session: Session, function: str, pack: Pack) -> Samples:
     model, entries = session.model, pack.samples(function)
     items = (_sample(model, function, entry["label"], pack.inputs(entry)) for entry in entries)
     first = next(items)
-    roles = _find_roles(session, first.binding.graph, first.binding.args) or Roles()
-    graph, is_generated = first.binding.graph, pack.manifest["seed"] is not None
+    roles = _find_roles(session, first.binding.program, first.binding.args) or Roles()
+    graph, is_generated = first.binding.program, pack.manifest["seed"] is not None
     variety = Variety(list(graph.outputs))
 
     def untested() -> str:

@@ -12,7 +12,7 @@ from lockstep.arrays import Array
 from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.check.samples import Sample
 from lockstep.compare.tolerance import Tolerance
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.settings.options import words
 

@@ -52,7 +52,7 @@ def _state(row: dict[str, Any]) -> str:
 
 
 def _status(spec: registry.BackendSpec, settings: Settings) -> dict[str, Any]:
-    if spec.is_tf:
+    if spec.is_source:
         # Its metadata is read, because importing TensorFlow takes seconds.
         for package in ("tensorflow", "tensorflow-cpu", "tf-nightly"):
             for found in importlib.metadata.distributions(name=package):

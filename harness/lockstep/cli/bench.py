@@ -24,7 +24,7 @@ from lockstep.settings import Settings, resolve
 
 if TYPE_CHECKING:
     from lockstep.bench.timing import Workload
-    from lockstep.engine.session import Session
+    from lockstep.session import Session
 
 OPTIONS = BACKEND_OPTIONS
 
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         check_writable(arguments.results.absolute().parent)
     load_engine(arguments, specs)
     from lockstep.bench import timing
-    from lockstep.engine.session import Session
+    from lockstep.session import Session
 
     session = Session(None, specs.values(), settings=settings)
     timing.refuse_emulators(session)
@@ -127,7 +127,7 @@ def _of_ops(picked: Iterable[ops.CorpusOp]) -> Iterable[Workload]:
 def _of_model(request: CheckRequest, backends: Session) -> Iterable[Workload]:
     from lockstep.bench.timing import Workload
     from lockstep.check import samples
-    from lockstep.engine.session import Session
+    from lockstep.session import Session
     from lockstep.record.call import Call
 
     model, functions = samples.open_model(request, backends.backends, backends.settings)
@@ -137,5 +137,5 @@ def _of_model(request: CheckRequest, backends: Session) -> Iterable[Workload]:
         print(f"Not timed: {name}. {why}", file=sys.stderr)
     for function, stream in planned.items():
         for sample in (own := list(stream)):
-            call = Call(sample.binding.graph, sample.binding.args, model.initial, model.initial)
+            call = Call(sample.binding.program, sample.binding.args, model.initial, model.initial)
             yield Workload(function if len(own) == 1 else f"{function}, {sample.label}", call)

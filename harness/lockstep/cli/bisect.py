@@ -77,7 +77,7 @@ def _of_bundle(arguments: argparse.Namespace, settings: Settings) -> dict[str, A
     from lockstep.bisection.trials import Answer, RecordedFailure
     from lockstep.diagnose import bug_report
 
-    names = [name for name, spec in recorded.session.backends.items() if not spec.is_tf]
+    names = [name for name, spec in recorded.session.backends.items() if not spec.is_source]
     stages = data["failed"]
     if not stages:  # It may have been undecided, and a longer --referee_timeout may settle it.
         recorded = recorded.session.run(recorded.call)
@@ -95,7 +95,7 @@ def _of_bundle(arguments: argparse.Namespace, settings: Settings) -> dict[str, A
         raise UsageError(
             f"{as_recorded} fails at {stage}, before its compiler runs. No build can differ."
         )
-    failure, source = RecordedFailure(recorded, backend, stage), recorded.call.graph.source
+    failure, source = RecordedFailure(recorded, backend, stage), recorded.call.program.source
     recorded.session.problem_starting(backend)
     if source and not source.is_unchanged and recorded.session.converts_files(backend):
         if failure.test(failure.spec).answer is Answer.GOOD:

@@ -17,7 +17,7 @@ from lockstep.record import manifest
 from lockstep.settings import Settings, options
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
+    from lockstep.comparison import Comparison
 
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def open_bundle(
     data = manifest.read(arguments.bundle)
     load_engine(arguments, {})
     from lockstep.diagnose.replay import session_for
-    from lockstep.engine.comparison import Comparison
+    from lockstep.comparison import Comparison
     from lockstep.record import bundle as bundles
 
     bundle = bundles.read(arguments.bundle, data)

@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     reference, *backends = specs = registry.specs_of(settings)
-    if not (backends := [name for name in backends if not specs[name].is_tf]):
+    if not (backends := [name for name in backends if not specs[name].is_source]):
         raise UsageError(f"{reference} is the reference. Name a backend with --target_backends.")
     if not arguments.source and (arguments.inputs or arguments.shape or arguments.range):
         raise UsageError("--inputs, --shape and --range are for a model. Give the model too.")

@@ -144,10 +144,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         outputs = Outputs(arguments.typed, vars(arguments))
         load_engine(arguments, {spec.name: spec for spec in specs})
         from lockstep.bench.gate import Gate
-        from lockstep.engine.session import Session
+        from lockstep.session import Session
 
         session = Session(None, specs, settings=settings)
-        for side in (spec.name for spec in specs if not spec.is_tf):
+        for side in (spec.name for spec in specs if not spec.is_source):
             stack.callback(session.client(side).stop)
             if problem := session.problem_starting(side):
                 raise UsageError(f"--{side}={typed[side]} is unavailable: {problem.summary}")

@@ -78,7 +78,7 @@ def _backends(request: CheckRequest, settings: Settings, named: bool) -> dict[st
         specs = request.backends(settings, named=False)
         return {**specs, CANDIDATE: specs[CANDIDATE].with_options(only_read=True)}
     specs = registry.specs_of(settings, None if named else ())
-    targets = [spec for spec in specs.values() if not spec.is_tf]
+    targets = [spec for spec in specs.values() if not spec.is_source]
     if len(targets) > 1 or any(spec.family in registry.CONVERTERS for spec in targets):
         raise UsageError(
             "--target_backends takes one IREE backend here. For a .tflite or an .onnx file, "

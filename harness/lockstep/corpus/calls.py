@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_named, frozen
 from lockstep.corpus.ops import FIXED_TYPES, Case, CorpusOp
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.tracing import Model
 
 RANGE = (-4, 4)
 

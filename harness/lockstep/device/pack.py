@@ -17,9 +17,9 @@ from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import samples as sampling
 from lockstep.check.request import CANDIDATE, CheckRequest
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import BackendError, UsageError
 from lockstep.outcome import Failure
 from lockstep.record import folders
@@ -118,11 +118,11 @@ class _Writer:
                 raise UsageError(f"{self._request.candidate}: {failure and failure.summary}")
         inputs = [
             self._input(f"inputs/{stem}-{n}", spec.name, value, _nth(in_file, "inputs", n))
-            for n, (spec, value) in enumerate(zip(call.graph.arguments, call.args, strict=True))
+            for n, (spec, value) in enumerate(zip(call.program.arguments, call.args, strict=True))
         ]
         outputs = [
             _tensor(f"{recorded.OUTPUTS}/{_ID}-{stem}-{n}", *pair, _nth(in_file, "outputs", n))
-            for n, pair in enumerate(zip(call.graph.outputs, results, strict=True))
+            for n, pair in enumerate(zip(call.program.outputs, results, strict=True))
         ]
         sample = {"function": function, "label": label, "inputs": inputs, "outputs": outputs}
         self._samples.append({**sample, "inputs_sha256": recorded.digest_of(call.args)})
@@ -148,9 +148,9 @@ class _Writer:
     def _add_shipped(
         self, module: Mapping[str, str], call: Call, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> None:
-        if call.graph.written:
+        if call.program.written:
             raise UsageError(
-                f"{call.graph.name} writes variables, and iree-run-module would lose those "
+                f"{call.program.name} writes variables, and iree-run-module would lose those "
                 "inside the .vmfb after each sample. Name an IREE backend instead."
             )
         self._iree = {"device": module["device"]}
@@ -162,7 +162,7 @@ class _Writer:
         self._add_command(start, list(given), [tensor["raw"] for tensor in outputs])
 
     def _add_compiled(self, call: Call, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        plan, slots = self._plan(call), call.graph.slots
+        plan, slots = self._plan(call), call.program.slots
         values = call.values(self._session.reference)
         if plan.program.arguments not in (None, len(plan.slots)):
             raise UsageError(
@@ -177,7 +177,7 @@ class _Writer:
         ]
         for name in plan.updates or ():
             # Two files take turns, so that a sample never writes the file that it reads.
-            stem = f"state/{call.graph.written.index(name)}"
+            stem = f"state/{call.program.written.index(name)}"
             is_first = self.variables.get(name) != f"{stem}a.bin"
             self.variables[name] = f"{stem}{'a' if is_first else 'b'}.bin"
         results = [*(t["raw"] for t in outputs), *(self.variables[n] for n in plan.updates or ())]

@@ -23,10 +23,10 @@ from lockstep.diagnose import explanation, jax_script, reduced_code
 from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
-from lockstep.diagnose.reduced_code import ReducedCode
+from lockstep.sources.tensorflow.reduced_code import ReducedCode
 from lockstep.engine.plans import ProgramPlan
 from lockstep.errors import UsageError, first_line
-from lockstep.model.stablehlo_ops import modules_of
+from lockstep.sources.tensorflow.stablehlo_ops import modules_of
 from lockstep.outcome import Failure, Stage
 from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
@@ -43,7 +43,7 @@ def write(folder: Path, location: Location, prove: bool) -> str:
     assert probe
     session, proof = probe.comparison.session, ""
     spec = session.backends[name]
-    ready = None if spec.is_tf else session.client(name).ready
+    ready = None if spec.is_source else session.client(name).ready
     known, summary = {**versions(), **session.versions}, explanation.summarise(location)
     with folders.writing(folder) as partial:
         code = ReducedCode(partial, probe, bool(ready and ready.info.embeds_weights))
@@ -61,7 +61,7 @@ def write(folder: Path, location: Location, prove: bool) -> str:
                 proof = f"{script.name} was run, and shows the fault." * runs
                 if ready and not script.runs_here:
                     proof = f"{script.name} was not run. It is for {ready.info.device}."
-        if modules_of(probe.piece.graph) and not (partial / _PROGRAM).exists():
+        if modules_of(probe.piece.program) and not (partial / _PROGRAM).exists():
             if not isinstance(lowered := explanation.as_stablehlo(probe), Failure):
                 (partial / _PROGRAM).write_text(lowered.text, "utf-8")
         ops = ", ".join(op["type"] for op in summary["ops"])
@@ -123,7 +123,7 @@ def _write_config(folder: Path, spec: BackendSpec) -> str:
     """The backend's settings, so that the test runs as the failure did. Returns its name there."""
     tables = {"": {key: value for key, value in spec.shared.items() if value}}
     name = f"{spec.name}_variant" if spec.name in registry.BUILT_IN and spec.options else spec.name
-    if not spec.is_tf and name not in registry.BUILT_IN:
+    if not spec.is_source and name not in registry.BUILT_IN:
         own = {"class": spec.factory, "python": spec.python, **spec.options}
         tables[f"[backends.{name}]\n"] = {k: v for k, v in own.items() if v is not None}
     text = "\n".join(
@@ -175,7 +175,7 @@ def _write_own_script(
     """Writes the script that shows the fault without Lockstep, if the backend can have one."""
     session, name = probe.comparison.session, probe.signature.backend
     spec, plan = session.backends[name], explanation.stablehlo_plan(probe)
-    is_tensorflows = owner is Owner.REFERENCE and session.backends[session.reference].is_tf
+    is_tensorflows = owner is Owner.REFERENCE and session.backends[session.reference].is_source
     if plan and not is_tensorflows and "iree_flags" in (facts := session.describe(name, plan)):
         _write_script(folder, probe, plan, facts)
         paths = {

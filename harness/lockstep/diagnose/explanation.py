@@ -18,15 +18,15 @@ from lockstep.compare.verdict import verdict_lines
 from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
 from lockstep.judge.residuals import special_values_differ
 from lockstep.model import module_lowering, stablehlo_ops
-from lockstep.model.exported_module import run_on_xla
-from lockstep.model.graph import Site
-from lockstep.model.lowering import Lowered, lower
-from lockstep.model.op_recording import CONTROL_FLOW, trace_call
+from lockstep.sources.tensorflow.exported_module import run_on_xla
+from lockstep.sources.tensorflow.graph import Site
+from lockstep.sources.tensorflow.lowering import Lowered, lower
+from lockstep.ir.trace import CONTROL_FLOW, trace_call
 from lockstep.outcome import Failure, Stage
 
 VALUES_SHOWN = 8
@@ -90,9 +90,9 @@ def _is_near(a: Array, b: Array) -> bool:
 
 def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str]) -> bool:
     call, reference = comparison.call, comparison.reference
-    if not comparison.session.backends[reference].is_tf:
+    if not comparison.session.backends[reference].is_source:
         return False
-    named = trace_call(call.graph, call.values(reference)).named
+    named = trace_call(call.program, call.values(reference)).named
     sides = [comparison.results(name) for name in (backend, reference)]
     if not all(path in named and path in sides[0] and path in sides[1] for path in paths):
         return False
@@ -156,9 +156,9 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.REFERENCE, f"The reference's: {reference} runs the same ops one at a time."
     if probe.signature.stage is Stage.IMPORT:
         return Owner.EXPORT, "TensorFlow's export refuses it, before the backend sees anything."
-    if own.failure and not session.backends[backend].is_tf and not session.made_plan(call, backend):
+    if own.failure and not session.backends[backend].is_source and not session.made_plan(call, backend):
         return Owner.EXPORT, "TensorFlow's: its export fails, before the backend sees anything."
-    if stablehlo_ops.why_closed(call.graph):
+    if stablehlo_ops.why_closed(call.program):
         why = "this op holds a whole program, which the reference too runs on XLA"
         return Owner.UNCLEAR, f"Unclear: {why}."
     if verdict and Referee(comparison).likely_causes:
@@ -176,7 +176,7 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
     why = f"{reference} gives the right answer from the same ops"
     is_xla = session.backends[backend].family in ("tf_xla", JAX)
-    if stablehlo_ops.modules_of(call.graph):
+    if stablehlo_ops.modules_of(call.program):
         if answer := _by_reference_interpreter(probe):
             return answer
         if is_xla and comparison.outcomes[reference].ops_on_xla:
@@ -246,7 +246,7 @@ def summarise(location: Location) -> dict[str, Any]:
         "inside": location.trace.where,
         "inputs": {value.name: show(array) for value, array in probe.piece.leaves.items()},
         "outputs": {
-            name: {p: show(v) for p, v in zip(probe.piece.graph.outputs, out.outputs, strict=False)}
+            name: {p: show(v) for p, v in zip(probe.piece.program.outputs, out.outputs, strict=False)}
             for name, out in outcomes.items()
         },
         "details": [f"  {failure.stage}: {failure.summary}"]

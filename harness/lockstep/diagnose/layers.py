@@ -13,8 +13,8 @@ from lockstep.backends.layers import causes
 from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, powers
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import USUAL_SNR
-from lockstep.engine.comparison import Comparison
-from lockstep.model.layer_values import layer_values
+from lockstep.comparison import Comparison
+from lockstep.diagnose.layer_values import layer_values
 from lockstep.outcome import Failure
 
 MAX_SAMPLES, VALUES = 8, 4_000_000
@@ -96,7 +96,7 @@ class LayerReport:
 
 def _reference_values(comparison: Comparison) -> tuple[Message, list[Array]] | str:
     session, call, reference = comparison.session, comparison.call, comparison.reference
-    if call.graph.has_no_ops:
+    if call.program.has_no_ops:
         found = session.inspect([call], reference, {"question": "values"})
     else:
         found = session.in_tensorflow(layer_values, call, reference, call.values(reference))
@@ -118,7 +118,7 @@ def analyse(
     totals, accelerator = list[Array](), ""
     for comparison in comparisons[:MAX_SAMPLES]:
         call = comparison.call
-        if call.graph is not comparisons[0].call.graph or values > VALUES:
+        if call.program is not comparisons[0].call.program or values > VALUES:
             break
         if isinstance(found := _reference_values(comparison), str):
             return LayerReport(why_not=f"The reference cannot be run op by op: {found}")
@@ -133,7 +133,7 @@ def analyse(
         values += sum(array.size for array, value in pairs if not value["is_weight"])
         for row in reply["layers"]:
             name, node = facts["values"][row["reference"]]["name"], nodes[row["reference"]]
-            site = (node[2] or call.graph.sites.get(node[:2])) if node else None
+            site = (node[2] or call.program.sites.get(node[:2])) if node else None
             source, code = (str(site), site.code) if site else (None, None)
             own = Layer(
                 plain_name(name),

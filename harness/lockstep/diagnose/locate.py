@@ -17,12 +17,12 @@ from lockstep.backends.registry import RECORDED
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.errors import UnavailableError
 from lockstep.model import slicing
-from lockstep.model.graph import Site
-from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, Trace, trace_call
+from lockstep.sources.tensorflow.graph import Site
+from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.trace import CONTROL_FLOW, Inside, Step, Trace, trace_call
 from lockstep.outcome import Stage
 
 REPEATS = 3
@@ -62,7 +62,7 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
             session.run(call, [reference, backend]), rules=failed.rules, quality=failed.quality
         )
         if failure := again.failures.get(reference):
-            op = failure.op and call.graph.describe_op(failure.op)
+            op = failure.op and call.program.describe_op(failure.op)
             where = f" The op is {op}." if op else ""
             why = f"The reference itself fails: {failure.summary.rstrip('.')}.{where}"
             return Location(backend, True, why)
@@ -122,7 +122,7 @@ def search(
     assert signature
     prober = Prober(again.session, signature, progress)
     try:
-        trace = trace_call(call.graph, call.values(again.reference))
+        trace = trace_call(call.program, call.values(again.reference))
         whole = _Search(prober, trace, tries > 1)
         found = next(filter(None, map(whole.find_among, suspects(trace))), None) or whole.find()
     except OutOfSteps:
@@ -132,7 +132,7 @@ def search(
         return Location(backend, True, why, prober=prober)
     if not found:
         name = (failure and failure.op) or ""
-        known = call.graph.find_op(name) if name else None
+        known = call.program.find_op(name) if name else None
         named = known and (known[0], name, next(iter(known[1]), None))
         return Location(backend, True, _why_no_slice(again, backend), prober=prober, named_op=named)
     trace, probe = found
@@ -154,12 +154,12 @@ def _why_no_slice(comparison: Comparison, backend: str) -> str:
     call, reference, outcome = comparison.call, comparison.reference, comparison.outcomes[backend]
     error = ""
     if failure := outcome.failure:
-        op = failure.op and call.graph.describe_op(failure.op)
+        op = failure.op and call.program.describe_op(failure.op)
         error = f" The error names {op}: " if op else " The error: "
         error += failure.summary
     if outcome.route == "dynamic":
         return f"Slices have fixed shapes, and none fails: it takes the open dimensions.{error}"
-    if call.graph.source and comparison.session.converts_files(backend):
+    if call.program.source and comparison.session.converts_files(backend):
         return (
             "The file that is converted from the model on disk fails, and no slice of its ops "
             f"does. Look at how the converter treats its variables or its open dimensions.{error}"

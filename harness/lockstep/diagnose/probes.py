@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.console import plural
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import UnavailableError
 from lockstep.model import slicing
-from lockstep.model.graph import Graph
-from lockstep.model.op_recording import Trace, Value
-from lockstep.model.slicing import Slice
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.ir.trace import Trace, Value
+from lockstep.ir.slicing import Slice
 from lockstep.outcome import Signature, Stage
 from lockstep.record.call import Call
 
@@ -51,7 +51,7 @@ class Prober:
         wrong index by the end of the call, and damaged memory can crash in many places.
         """
         piece, session = slicing.reuse(piece, self._graphs), self.session
-        call = Call(piece.graph, piece.args, piece.state, piece.state)
+        call = Call(piece.program, piece.args, piece.state, piece.state)
         backends = [session.reference, self.signature.backend]
         comparison = replace(session.run_again(call, backends), rules=(), audits=False)
         usable = session.reference not in comparison.failures.keys() - {self.signature.backend}

@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec, Options
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
@@ -28,7 +28,7 @@ def session_for(
     asked = settings.origins.get("reference_backend") == "--reference_backend"
     reference = settings.reference_backend if asked else bundle.reference
     specs = [_spec(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
-    for spec in specs if bundle.call.graph.written else ():
+    for spec in specs if bundle.call.program.written else ():
         if spec.factory == registry.RECORDED:
             flag = shlex.quote(f"--recorded={spec.options['folder']}")
             raise UsageError(

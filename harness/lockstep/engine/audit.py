@@ -23,17 +23,18 @@ from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer
 from lockstep.engine.evaluation import Budget, Evaluation, cannot_judge, plain_runner
 from lockstep.engine.sum_probe import SumProbe
-from lockstep.judge import choices, limits, quirks, rules
+from lockstep.ir import rules
+from lockstep.judge import choices, limits, quirks
 from lockstep.judge.case import Audited
 from lockstep.judge.evidence import STATE_A_TOLERANCE, CannotAudit, CannotJudge, Cause, Evidence
 from lockstep.judge.op_checks import OpCase, OpReport, typical_size
 from lockstep.judge.outputs import without_referee
 from lockstep.judge.quirks import Quirk
-from lockstep.judge.rules import Kind, Use
+from lockstep.ir.rules import Kind, Use
 from lockstep.model import float64, slicing
-from lockstep.model.graph import Graph
-from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.op_recording import (
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.trace import (
     CONTROL_FLOW,
     Inside,
     Step,
@@ -42,15 +43,15 @@ from lockstep.model.op_recording import (
     Value,
     trace_call,
 )
-from lockstep.model.op_rules import decides, rule_of
-from lockstep.model.ops import Tensor
-from lockstep.model.runtime import to_array, to_tensor
-from lockstep.model.simulation import Rounded
-from lockstep.model.stablehlo_ops import StableHloOp
+from lockstep.sources.tensorflow.op_rules import decides, rule_of
+from lockstep.sources.tensorflow.ops import Tensor
+from lockstep.sources.tensorflow.runtime import to_array, to_tensor
+from lockstep.judge.simulation import Rounded
+from lockstep.sources.tensorflow.stablehlo_ops import StableHloOp
 from lockstep.record.call import Call
 
 if TYPE_CHECKING:
-    from lockstep.engine.session import Session
+    from lockstep.session import Session
 
 _NOT_OP_BY_OP = "the reference cannot run it op by op"
 
@@ -142,7 +143,7 @@ class Auditor:
                 "Check the model itself on the same backend, or state a tolerance, such as "
                 "--rtol=1e-3.",
             )
-        if float64.writes_a_table(call.graph):
+        if float64.writes_a_table(call.program):
             raise CannotAudit("running the call again would change its lookup table")
         self._budget.left(f"auditing {self._backend} op by op")
         trace = self._trace(call)
@@ -153,7 +154,7 @@ class Auditor:
 
     def _trace(self, call: Call) -> Trace:
         try:
-            return trace_call(call.graph, call.values(self._backend), limits.MAX_AUDIT_BYTES)
+            return trace_call(call.program, call.values(self._backend), limits.MAX_AUDIT_BYTES)
         except TooLarge:
             raise CannotAudit(
                 f"its intermediates take more than {limits.MAX_AUDIT_BYTES >> 30} GiB",
@@ -448,7 +449,7 @@ class Auditor:
 
 
 def _call_of(piece: slicing.Slice) -> Call:
-    return Call(piece.graph, piece.args, piece.state, piece.state)
+    return Call(piece.program, piece.args, piece.state, piece.state)
 
 
 def _last_steps_before(values: Sequence[Value]) -> list[Step]:

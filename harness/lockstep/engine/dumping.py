@@ -20,17 +20,17 @@ import tensorflow as tf
 from lockstep.arrays import Array
 from lockstep.errors import UnavailableError
 from lockstep.model import slicing
-from lockstep.model.graph import Graph
-from lockstep.model.interpreter import OutOfSteps
-from lockstep.model.op_recording import Trace, Value, trace_call
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.trace import Trace, Value, trace_call
 from lockstep.outcome import Outcome
 from lockstep.record.call import Call
 from lockstep.record.dump_files import DumpWriter, Tensor
 from lockstep.settings.dump_config import DumpConfig
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
-    from lockstep.engine.session import Session
+    from lockstep.comparison import Comparison
+    from lockstep.session import Session
 
 MAX_PROGRAMS = 32
 
@@ -52,7 +52,7 @@ class Dumper:
 
     def _dump(self, comparison: Comparison, module: str) -> list[str]:
         call, outcomes = comparison.call, comparison.outcomes
-        graph, iteration = call.graph, next(self._iterations)
+        graph, iteration = call.program, next(self._iterations)
         number = self._ids.setdefault((graph.name, graph.fingerprint), len(self._ids))
         writer = self.writer = self.writer or DumpWriter(self.config, next(iter(outcomes)))
         wanted, problems = self.config.wants_iteration(iteration), []
@@ -94,11 +94,11 @@ class Dumper:
             return "`kernels` matches none of its ops" if trace.steps else []
         computed = list(dict.fromkeys(value for *_, value in places if value.producer))
         own: dict[Value, Array] = {}
-        if not session.backends[backend].is_tf and computed:
+        if not session.backends[backend].is_source and computed:
             piece = slicing.reuse(slicing.cut(trace, trace.steps, computed), self._programs)
             while len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
-            call = Call(piece.graph, piece.args, piece.state, {})
+            call = Call(piece.program, piece.args, piece.state, {})
             try:
                 outcome = session.run_again(call, [backend]).outcomes[backend]
             except UnavailableError as error:
@@ -114,10 +114,10 @@ class Dumper:
 
 
 def _trace(call: Call, backend: str) -> Trace | str:
-    if call.graph.resources:
+    if call.program.resources:
         return "it uses a table, which running it twice could change"
     try:
-        return trace_call(call.graph, call.values(backend))
+        return trace_call(call.program, call.values(backend))
     except (OutOfSteps, tf.errors.OpError):
         return "TensorFlow cannot trace this call"
 

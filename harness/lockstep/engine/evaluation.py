@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.registry import TF
-from lockstep.judge import limits, rules, ties
+from lockstep.ir import rules
+from lockstep.judge import limits, ties
 from lockstep.judge.evidence import CannotJudge, Exact
 from lockstep.judge.noise import Kernels
 from lockstep.model import float64, repeats, simulation
@@ -20,7 +21,7 @@ from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
 
 if TYPE_CHECKING:
-    from lockstep.engine.session import Session
+    from lockstep.session import Session
 
 SILENT_SECONDS = 3.0
 
@@ -74,7 +75,7 @@ class Budget:
 
 def plain_runner(session: Session) -> str:
     """The name of what gives `Runs.expected`: the reference, unless the user chose another."""
-    return session.reference if session.backends[session.reference].is_tf else TF
+    return session.reference if session.backends[session.reference].is_source else TF
 
 
 def cannot_judge(what: str, failure: Failure, kind: type[CannotJudge] = CannotJudge) -> CannotJudge:
@@ -135,12 +136,12 @@ class Evaluation:
 
     @functools.cached_property
     def expected(self) -> Mapping[str, Array]:
-        if not self._outcome and float64.writes_a_table(self.call.graph):
+        if not self._outcome and float64.writes_a_table(self.call.program):
             raise CannotJudge("running the call again would change its lookup table")
         self._outcome = self._outcome or self.session.run_on_tf(self.call, self.backend)
         if failure := self._outcome.failure:
             raise cannot_judge("the reference gives no result from this backend's values", failure)
-        return results_by_path(self.call.graph, self._outcome)
+        return results_by_path(self.call.program, self._outcome)
 
     @property
     def exact(self) -> Exact:
@@ -163,7 +164,7 @@ class Evaluation:
         return self._once((kernels, runs), "simulating the poorest kernels", *task)  # type: ignore[no-any-return]
 
     def repeated(self) -> Mapping[str, Array]:
-        if float64.writes_a_table(self.call.graph):
+        if float64.writes_a_table(self.call.program):
             return {}
         task = repeats.rounding_shares
         return self._once(task, "measuring the reference's own rounding", task, self.expected)  # type: ignore[no-any-return]
@@ -175,4 +176,4 @@ class Evaluation:
         return self._perform("following the ties", simulation.follow_ties, *arguments)  # type: ignore[no-any-return]
 
     def describe(self, op: str) -> str:
-        return self.call.graph.describe_op(op) or f'the op "{op}"'
+        return self.call.program.describe_op(op) or f'the op "{op}"'

@@ -24,7 +24,7 @@ from lockstep.model import stablehlo_ops
 from lockstep.outcome import Outcome
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
+    from lockstep.comparison import Comparison
 
 AUDIT = "--audit:"
 """Stands for the path in the finding that lists the ops at fault."""
@@ -87,7 +87,7 @@ def _may_be_flushing(referee: Referee, backend: str, verdict: Verdict) -> bool:
         return False
     values = *comparison.call.values(backend), *comparison.results(backend).values()
     has_float16 = any(value is not None and value.dtype == np.float16 for value in values)
-    return has_float16 or "Cast" in stablehlo_ops.kinds_of(comparison.call.graph)
+    return has_float16 or "Cast" in stablehlo_ops.kinds_of(comparison.call.program)
 
 
 def _allow_for_flushing(
@@ -114,7 +114,7 @@ def _allow_for_flushing(
 
 
 def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Verdict:
-    reference, outputs = comparison.reference, comparison.call.graph.outputs
+    reference, outputs = comparison.reference, comparison.call.program.outputs
     outcome, findings = comparison.outcomes[backend], []
     expected, actual = comparison.results(reference), comparison.results(backend)
     # Without input values, there are no better ones that a warning could ask for.
@@ -138,10 +138,10 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
         notes, warnings = notes + own_notes, warnings + own_warnings
     warnings += _warnings(comparison, backend, findings)
     findings += _untested(comparison, backend)
-    if comparison.audits and not comparison.session.backends[backend].is_tf:
+    if comparison.audits and not comparison.session.backends[backend].is_source:
         findings += _of_every_op(referee, backend)
     agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
-    notes += [NO_REFEREE] * comparison.call.graph.has_no_ops
+    notes += [NO_REFEREE] * comparison.call.program.has_no_ops
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
     if any(finding.fails for finding in findings):
         notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
@@ -153,8 +153,8 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
 def _untested(comparison: Comparison, backend: str) -> list[Finding]:
     """Equal values prove nothing where the thing under test did not compute them, or did both."""
     specs, why = comparison.session.backends, comparison.outcomes[backend].untested
-    if specs[backend].family in ("tf_xla", JAX) and specs[comparison.reference].is_tf:
-        if closed := stablehlo_ops.why_closed(comparison.call.graph):
+    if specs[backend].family in ("tf_xla", JAX) and specs[comparison.reference].is_source:
+        if closed := stablehlo_ops.why_closed(comparison.call.program):
             why = _ALL_XLA.format(why=closed.rstrip("."))
         on_xla = comparison.outcomes[comparison.reference].ops_on_xla
         if compiled := [op for op in on_xla if not op.startswith(_NOT_COMPILED)]:
@@ -227,7 +227,7 @@ def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding])
         warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
     if comparison.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
-    if why := stablehlo_ops.why_closed(comparison.call.graph):
+    if why := stablehlo_ops.why_closed(comparison.call.program):
         closed = (
             "it holds an XlaCallModule op that cannot be opened, where the reference is XLA too"
         )

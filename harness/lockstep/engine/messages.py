@@ -14,7 +14,7 @@ from lockstep.errors import first_line
 from lockstep.outcome import Stage
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
+    from lockstep.comparison import Comparison
 
 LOG_LINES = 6
 
@@ -67,7 +67,7 @@ def _no_result_lines(
             lines.append(f"{label} the same as {first}")
             continue
         lines.append(f"{label} {failure.summary}")
-        if op := failure.op and comparison.call.graph.describe_op(failure.op):
+        if op := failure.op and comparison.call.program.describe_op(failure.op):
             lines.append(f"    Op:  {op}")
         if failure.reproduce and bundle:
             command = f"cd {_quoted(bundle / name)} && {shlex.join(failure.reproduce)}"

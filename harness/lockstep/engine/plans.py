@@ -18,7 +18,7 @@ from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.tensorflow_worker import worker
 from lockstep.model import lowering, saving, stablehlo_ops
-from lockstep.model.graph import Graph
+from lockstep.sources.tensorflow.graph import Graph
 from lockstep.outcome import Failure, Stage, State
 from lockstep.record.call import Call
 

@@ -20,8 +20,8 @@ from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
-    from lockstep.engine.session import Session
+    from lockstep.comparison import Comparison
+    from lockstep.session import Session
 
 CALIBRATION_SAMPLES = 100
 """The fewest that TensorFlow's guide recommends."""
@@ -66,7 +66,7 @@ def set_fair_bars(
         quality.thresholds = dataclasses.replace(limits, bars=bars)
     if any(quality.snr_of(path) < quality.thresholds.bar(path) for path in quality.paths):
         return
-    alike = {call: weight for call, weight in calls.items() if call.graph is graph}
+    alike = {call: weight for call, weight in calls.items() if call.program is graph}
     question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
     if isinstance(answer := _ask(session, list(alike), backend, question), str):
         quality.unknown = f"no fair bar could be worked out ({answer})"
@@ -171,7 +171,7 @@ def judge_findings(
     if floats := [f for f in findings if f.path in by_quality and f.inexact and f.agrees]:
         own, notes, warnings = _judge_floats(comparison, backend, floats)
         judged.update({finding.path: finding for finding in own})
-    results, outputs = comparison.results(backend), comparison.call.graph.outputs
+    results, outputs = comparison.results(backend), comparison.call.program.outputs
     differing = [
         f
         for f in findings
@@ -221,14 +221,14 @@ def _judge_floats(
 
 def _judge_ties(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[Finding]:
     call, sides = comparison.call, [*map(comparison.results, (comparison.reference, backend))]
-    numbers = [list(call.graph.outputs).index(finding.path) for finding in findings]
+    numbers = [list(call.program.outputs).index(finding.path) for finding in findings]
     arrays = [side[finding.path] for finding in findings for side in sides]
     answer = _ask(
         comparison.session, [call], backend, {"question": "ties", "outputs": numbers}, arrays
     )
-    if call.graph.written and not isinstance(answer, str) and any(answer["unexplained"]):
+    if call.program.written and not isinstance(answer, str) and any(answer["unexplained"]):
         is_first = all(
-            call.state_on(comparison.reference)[n] is call.initial[n] for n in call.graph.written
+            call.state_on(comparison.reference)[n] is call.initial[n] for n in call.program.written
         )
         answer = answer if is_first else "its ops can be run only from its first variables"
     if isinstance(answer, str):

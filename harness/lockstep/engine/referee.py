@@ -22,7 +22,7 @@ from lockstep.model import suspects
 from lockstep.outcome import Failure
 
 if TYPE_CHECKING:
-    from lockstep.engine.comparison import Comparison
+    from lockstep.comparison import Comparison
 
 _KERNELS_OF_FILES = {
     "TfLiteFile": "tflite",
@@ -53,12 +53,12 @@ class Referee:
         call, reference = self._call, self.comparison.reference
         task = suspects.undefined_behaviour
         found = self._session.in_tensorflow(task, call, reference, call.values(reference))
-        return suspects.describe(call.graph, [] if isinstance(found, Failure) else found)
+        return suspects.describe(call.program, [] if isinstance(found, Failure) else found)
 
     def quirks_of(self, backend: str) -> tuple[Quirk, ...]:
         spec = self._session.backends[backend]
-        if spec.is_tf or not (ready := self._session.client(backend).ready):
-            return quirks.of_backend(TF * spec.is_tf)
+        if spec.is_source or not (ready := self._session.client(backend).ready):
+            return quirks.of_backend(TF * spec.is_source)
         of_file = _KERNELS_OF_FILES.get(spec.factory.partition(":")[2], "") * spec.is_shipped_file
         named = [*ready.info.quirks, *[quirks.FLUSHED_FLOAT16.name] * ready.info.may_flush_float16]
         return quirks.of_backend(of_file or family_of(ready.built_in), named)
@@ -73,7 +73,7 @@ class Referee:
             if backend != reference and (same or not call.in_step(backend, reference)):
                 return self._evaluations.setdefault(backend, self.evaluation(reference))
             outcome = (
-                self.comparison.outcomes[backend] if self._session.backends[backend].is_tf else None
+                self.comparison.outcomes[backend] if self._session.backends[backend].is_source else None
             )
             self._evaluations[backend] = Evaluation(
                 self._session, call, backend, self.budget, outcome
@@ -104,7 +104,7 @@ class Referee:
         """On one result that differs from the reference's. Raises only if a device is gone."""
         comparison, reference = self.comparison, self.comparison.reference
         expected, actual = (comparison.results(name)[path] for name in (reference, backend))
-        if self._call.graph.has_no_ops:
+        if self._call.program.has_no_ops:
             if without_referee(expected, actual) is Answer.FAIL:
                 return Ruling(
                     Answer.FAIL, "That is far more than rounding or ties do.", check="far off"

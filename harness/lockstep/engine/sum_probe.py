@@ -12,9 +12,10 @@ import numpy as np
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import precision
 from lockstep.engine.evaluation import Evaluation
-from lockstep.judge import limits, rules
+from lockstep.ir import rules
+from lockstep.judge import limits
 from lockstep.judge.evidence import CannotAudit
-from lockstep.judge.rules import Rule
+from lockstep.ir.rules import Rule
 from lockstep.record.call import Call
 
 
@@ -31,14 +32,14 @@ class SumProbe:
 
     def _run(self, call: Call) -> Array:
         result = self.run(call)[0]
-        if result.shape != self.evaluation.exact.results[call.graph.outputs[0]].shape:
+        if result.shape != self.evaluation.exact.results[call.program.outputs[0]].shape:
             raise CannotAudit("a sum has another shape when it runs alone")
         return result
 
     def _in_float64(self, call: Call) -> Array:
         own = self.evaluation
         evaluation = Evaluation(own.session, call, own.backend, own.budget, rounded={})
-        return evaluation.exact.results[call.graph.outputs[0]]
+        return evaluation.exact.results[call.program.outputs[0]]
 
     def alone(self) -> Array:
         return self._run(self.evaluation.call)
@@ -67,7 +68,7 @@ class SumProbe:
     def adds_exactly(self) -> bool:
         """On small whole numbers no order of adding can round, even in 16 bits. So an honest kernel
         gives exactly the right answer there, and one that drops, scales or narrows does not."""
-        if (key := self.evaluation.call.graph.fingerprint) not in self.exact_sums:
+        if (key := self.evaluation.call.program.fingerprint) not in self.exact_sums:
             probe = _with_whole_numbers(self.evaluation.call, terms := self.term_count())
             right, given = self._in_float64(probe), self._run(probe)
             # An average divides, which rounds unless its count is a power of two.
@@ -83,7 +84,7 @@ class SumProbe:
         values = *call.args, *call.state.values()
         ones = [np.ones_like(v) if is_inexact(v.dtype) else v for v in values]
         state = dict(zip(call.state, ones[len(call.args) :], strict=True))
-        return self._in_float64(Call(call.graph, tuple(ones[: len(call.args)]), state, state))
+        return self._in_float64(Call(call.program, tuple(ones[: len(call.args)]), state, state))
 
     def term_count(self) -> float:
         """The most terms in any one of its results. For an average it is an upper bound."""
@@ -111,4 +112,4 @@ def _with_whole_numbers(call: Call, terms: float) -> Call:
         return np.asarray(sizes * (random.integers(0, 2, value.shape) * 2 - 1)).astype(value.dtype)
 
     args, state = tuple(map(fill, call.args)), {name: fill(v) for name, v in call.state.items()}
-    return Call(call.graph, args, state, state)
+    return Call(call.program, args, state, state)

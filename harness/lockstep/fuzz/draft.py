@@ -30,7 +30,7 @@ from lockstep.fuzz.programs import (
     Statement,
 )
 from lockstep.fuzz.steering import Experience, features_of, feeding_features, pair_feature
-from lockstep.model.runtime import to_array, to_tensor
+from lockstep.sources.tensorflow.runtime import to_array, to_tensor
 
 MEAN_RISK = 0.15
 """About the share of programs that may be refused for an op which is new to the backend."""

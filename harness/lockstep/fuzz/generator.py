@@ -17,7 +17,7 @@ from lockstep.fuzz.programs import (
     Program,
 )
 from lockstep.fuzz.steering import ENOUGH_TRIES, features_of, feeding_features, pair_feature
-from lockstep.model.runtime import to_tensor
+from lockstep.sources.tensorflow.runtime import to_tensor
 
 MIN_OPS, MAX_OPS = 2, 50
 

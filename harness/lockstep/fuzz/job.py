@@ -25,7 +25,7 @@ from lockstep.backends import process, registry
 from lockstep.backends.registry import Options
 from lockstep.backends.wire import Channel, Message
 from lockstep.engine import messages
-from lockstep.engine.session import Session
+from lockstep.session import Session
 from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
 from lockstep.fuzz.findings import Finding
@@ -34,8 +34,8 @@ from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, UNDECIDE
 from lockstep.fuzz.programs import Program
 from lockstep.fuzz.steering import Experience, pair_feature
 from lockstep.fuzz.triage import Triage
-from lockstep.model.op_recording import Step
-from lockstep.model.runtime import keep_off_gpus, register_kernels
+from lockstep.ir.trace import Step
+from lockstep.sources.tensorflow.runtime import keep_off_gpus, register_kernels
 from lockstep.outcome import Stage
 from lockstep.record import bundle as bundles
 from lockstep.record import manifest

@@ -8,8 +8,8 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, frozen, is_inexact
 from lockstep.check import samples
 from lockstep.check.request import CheckRequest
-from lockstep.diagnose.reduced_code import raw_op_call
-from lockstep.engine.session import Session
+from lockstep.sources.tensorflow.reduced_code import raw_op_call
+from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.fuzz.catalogue import DTYPES
 from lockstep.fuzz.draft import Value
@@ -17,9 +17,9 @@ from lockstep.fuzz.generator import MAX_OPS, MIN_OPS, Builder
 from lockstep.fuzz.programs import ARGUMENT, CONSTANT, VARIABLE, Program
 from lockstep.fuzz.steering import features_of, feeding_features
 from lockstep.model import op_recording
-from lockstep.model.op_recording import CONTROL_FLOW, Inside, Step, trace_call
-from lockstep.model.op_rules import is_random
-from lockstep.model.stablehlo_ops import StableHloOp
+from lockstep.ir.trace import CONTROL_FLOW, Inside, Step, trace_call
+from lockstep.sources.tensorflow.op_rules import is_random
+from lockstep.sources.tensorflow.stablehlo_ops import StableHloOp
 from lockstep.record import folders
 from lockstep.record.call import Call
 from lockstep.settings import Settings
@@ -48,14 +48,14 @@ def save_calls(request: CheckRequest, settings: Settings, folder: Path) -> None:
         for number, (function, stream) in enumerate(planned.items()):
             binding = next(iter(stream)).binding
             comparison = session.run(
-                Call(binding.graph, binding.args, model.initial, model.initial)
+                Call(binding.program, binding.args, model.initial, model.initial)
             )
             comparison.save(partial / f"{number}-{folders.safe_name(function)}")
 
 
 def steps_of(call: Call, reference: str) -> list[Step]:
     """The ops of a call that can stand in a program, with those inside its loops and branches."""
-    traces, found = [trace_call(call.graph, call.values(reference))], []
+    traces, found = [trace_call(call.program, call.values(reference))], []
     for trace in traces:
         for step in trace.steps:
             values = [*step.inputs, *step.results]
@@ -72,7 +72,7 @@ def steps_of(call: Call, reference: str) -> list[Step]:
                 found.append(step)
     if not found:
         raise UsageError(
-            f"{call.graph.name} has no TensorFlow op on numbers that could be changed."
+            f"{call.program.name} has no TensorFlow op on numbers that could be changed."
         )
     return found
 

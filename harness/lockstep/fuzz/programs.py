@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, type_of
 from lockstep.corpus.calls import FUNCTION, grad
-from lockstep.model.runtime import to_tensor
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.runtime import to_tensor
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
 
 FILE_NAME = "program.py"
@@ -85,7 +85,7 @@ class Program:
 
         model = Model.build("program", build, ())
         binding = model.bind(FUNCTION, (), arguments)
-        return Call(binding.graph, binding.args, model.initial, model.initial)
+        return Call(binding.program, binding.args, model.initial, model.initial)
 
     def _run(self, given: Mapping[str, Any]) -> list[Any]:
         constants = (name for name in self.inputs if name[0] == CONSTANT)

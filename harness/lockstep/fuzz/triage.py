@@ -14,14 +14,14 @@ from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import REPEATS, Location, ancestors, search
 from lockstep.diagnose.probes import Probe, Prober, smaller_probes
 from lockstep.engine import messages
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.fuzz import findings
 from lockstep.fuzz.catalogue import kind_of
 from lockstep.fuzz.findings import UNSUPPORTED, Finding
 from lockstep.fuzz.programs import FILE_NAME, Program, Statement
 from lockstep.fuzz.steering import Experience, feeding_features, pair_feature, slice_feature
-from lockstep.model.op_recording import Step, Trace
+from lockstep.ir.trace import Step, Trace
 from lockstep.outcome import Stage
 from lockstep.record import manifest
 
@@ -86,7 +86,7 @@ class Triage:
 
     def of_crash_in_tensorflow(self, failed: Comparison) -> Finding:
         """For one statement that ends the process. It cannot be traced, so it stays whole."""
-        ops = sorted(failed.call.graph.op_types - {"Const", "Identity", "NoOp"})
+        ops = sorted(failed.call.program.op_types - {"Const", "Identity", "NoOp"})
         finding = self._finding(failed, failed.reference, ops, Owner.REFERENCE, "")
         if self.is_wanted(finding):
             self._write(

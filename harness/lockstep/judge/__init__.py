@@ -1,4 +1,4 @@
-"""The referee: three tables (`rules`, `quirks`, `limits`) and one list (`checks`). NumPy only.
+"""The referee: three tables (`ir.rules`, `quirks`, `limits`) and one list (`checks`). NumPy only.
 
-Nothing here runs a program. The engine does that, behind `evidence.Runs` and `Case.audit`.
+Nothing here runs a backend. The engine does that, behind `evidence.Runs` and `Case.audit`.
 """

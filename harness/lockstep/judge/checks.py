@@ -13,7 +13,8 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact, same_bits, widen
 from lockstep.compare.verdict import Answer, Ruling
-from lockstep.judge import limits, quirks, residuals, rules
+from lockstep.ir import rules
+from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.case import (
     Audited,
     Case,

@@ -6,8 +6,8 @@ import numpy as np
 
 from lockstep.arrays import Array, widen
 from lockstep.compare.precision import precision
-from lockstep.judge import rules
-from lockstep.judge.rules import Rule
+from lockstep.ir import rules
+from lockstep.ir.rules import Rule
 
 
 def decomposition_error(rule: Rule, matrix: Array, parts: Sequence[Array], ordered: Array) -> float:

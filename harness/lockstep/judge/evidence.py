@@ -14,11 +14,12 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import Precision, chunks, precision
-from lockstep.judge import limits, residuals, rules, ties
+from lockstep.ir import rules
+from lockstep.judge import limits, residuals, ties
 from lockstep.judge.noise import Kernels
 from lockstep.judge.quirks import NARROW, Quirk
 from lockstep.judge.residuals import Deviation, Residual, components
-from lockstep.judge.rules import Rule
+from lockstep.ir.rules import Rule
 
 STATE_A_TOLERANCE = "State a tolerance, such as rtol=1e-3, to judge it without the referee."
 

@@ -11,7 +11,7 @@ from lockstep.compare.verdict import Answer
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.evidence import Evidence, Fit
 from lockstep.judge.quirks import Quirk
-from lockstep.judge.rules import Decision
+from lockstep.ir.rules import Decision
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
 RESHAPED = "one rounding can change its shape"

@@ -6,13 +6,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, DType
 from lockstep.compare.precision import chunks
 from lockstep.judge import limits
 from lockstep.judge.quirks import Quirk
 from lockstep.judge.residuals import components, rounding_deviation
 
-DType = np.dtype[Any]
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
 from lockstep.compare.values import check_type, index_of, zero_signs_differ
 from lockstep.compare.verdict import Answer, show_value
-from lockstep.judge import choices, limits, quirks, residuals, rules
+from lockstep.ir import rules
+from lockstep.judge import choices, limits, quirks, residuals
 from lockstep.judge.evidence import STATE_A_TOLERANCE, Cause, Evidence, Fit
 from lockstep.judge.fusion import TOO_MANY_TIES, Fusion
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
-from lockstep.judge.rules import Kind, Rule, Use
+from lockstep.ir.rules import Kind, Rule, Use
 
 
 @dataclass(frozen=True)

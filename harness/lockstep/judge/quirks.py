@@ -14,8 +14,9 @@ import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import FLOAT16_LEAST_NORMAL
-from lockstep.judge import limits, rules
-from lockstep.judge.rules import Loss, Rule, Use
+from lockstep.ir import rules
+from lockstep.judge import limits
+from lockstep.ir.rules import Loss, Rule, Use
 
 
 @dataclass(frozen=True)

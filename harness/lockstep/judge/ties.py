@@ -13,7 +13,7 @@ import numpy as np
 
 from lockstep.arrays import Array, widen
 from lockstep.judge import limits
-from lockstep.judge.rules import BETWEEN_TWO, Decision, Rule
+from lockstep.ir.rules import BETWEEN_TWO, Decision, Rule
 
 HAVE_MARGINS = (*BETWEEN_TWO, Decision.STEP, Decision.LARGEST, Decision.SMALLEST, Decision.RANKING)
 

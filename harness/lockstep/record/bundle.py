@@ -16,8 +16,8 @@ from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
 from lockstep.model import saving
-from lockstep.model.graph import Graph, Site, Slot
-from lockstep.model.runtime import LoweringError
+from lockstep.sources.tensorflow.graph import Graph, Site, Slot
+from lockstep.sources.tensorflow.runtime import ExportError
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest, shipped_files
@@ -47,7 +47,7 @@ def write(
     programs: Mapping[str, Program],
 ) -> None:
     """`facts` has each backend's version, device and flags. `programs` become `input.mlir`."""
-    call, graph = bundle.call, bundle.call.graph
+    call, graph = bundle.call, bundle.call.program
     if folder.exists():
         read = [(name, spec.options.get("file")) for name, spec in bundle.specs.items()]
         check_outputs(
@@ -148,7 +148,7 @@ def read(folder: Path, data: Mapping[str, Any]) -> Bundle:
         ValueError,
         AttributeError,
         OSError,
-        LoweringError,
+        ExportError,
     ) as error:
         raise manifest.damaged(folder, f"{type(error).__name__}: {error}") from None
 

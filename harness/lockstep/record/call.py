@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lockstep.arrays import Array, same_bits, type_of
-from lockstep.model.graph import Graph
-from lockstep.model.interpreter import variable_path
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.ir.interpreter import variable_path
 from lockstep.outcome import Outcome, State
 
 _ARGUMENTS_SHOWN = 6

@@ -24,7 +24,7 @@ def copy_into(bundle: Path, spec: BackendSpec, call: Call) -> dict[str, str]:
     if spec.factory == RECORDED:
         # Outputs that depend on earlier calls cannot be judged without the rest of their pack.
         source = Path(spec.options["folder"])
-        names = [] if call.graph.written else _of_pack(source, call)
+        names = [] if call.program.written else _of_pack(source, call)
         options = {"folder": str(copy)}
     elif spec.is_shipped_file and (file := Path(spec.options["file"])).is_file():
         source, names = file.parent, [file.name, *_weights_files(file)]

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from lockstep import thread_errors
 from lockstep.compare.tolerance import Tolerance
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import BackendError, UndecidedError, UsageError, VerdictError
-from lockstep.model.tracing import Binding, Model
+from lockstep.sources.tensorflow.tracing import Binding, Model
 from lockstep.outcome import Stage
 from lockstep.record.call import CallStatus
 from lockstep.run_state import Record, run_state
@@ -90,13 +90,13 @@ class TestRun:
         return session
 
     def _count_compiles(self, sign: int) -> None:
-        for name in (name for name, spec in self.selection.specs.items() if not spec.is_tf):
+        for name in (name for name, spec in self.selection.specs.items() if not spec.is_source):
             self.record.count(name, "compiled", sign * self._backends.client(name).compiled)
             self.record.count(name, "cached", sign * self._backends.client(name).cached)
 
     def advance(self, session: Session, binding: Binding, backends: Collection[str]) -> Comparison:
         if self._ended:
-            text = f"{self.record.test} had ended when a thread called {binding.graph.name}."
+            text = f"{self.record.test} had ended when a thread called {binding.program.name}."
             run_state.problems.append(f"{text} Join the thread before the test ends.")
             raise UsageError(run_state.problems[-1])
         self._judge_oldest()
@@ -187,7 +187,7 @@ class TestRun:
         """Unless `final`, a looser tolerance may have been coming, so differing values are shown
         and not counted."""
         stages = {name: stage for name in comparison.outcomes if (stage := comparison.stage(name))}
-        expected, name_of_call = self._note_expected(comparison, stages), comparison.call.graph.name
+        expected, name_of_call = self._note_expected(comparison, stages), comparison.call.program.name
         signatures = (comparison.signature(name) for name in stages if name not in expected)
         unsure = list(comparison.undecided)
         uncounted = [s.backend for s in signatures if s and s.kind == "value" and not final]

@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from lockstep.errors import LockstepError, UndecidedError, UsageError, VerdictError
-from lockstep.model.runtime import keep_off_gpus
-from lockstep.model.tracing import Model
+from lockstep.sources.tensorflow.runtime import keep_off_gpus
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.folders import check_writable
 from lockstep.run_state import Record, run_state
 from lockstep.suite.survey import why_tests_were_missed

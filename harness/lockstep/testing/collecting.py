@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.bench.timing import Workload
-from lockstep.engine.comparison import Comparison
+from lockstep.comparison import Comparison
 from lockstep.errors import UsageError, first_line
 from lockstep.record.call import Call, CallStatus
 from lockstep.run_state import run_state
@@ -29,11 +29,11 @@ def workloads_of(
 
     def listen(run: TestRun, comparison: Comparison) -> None:
         call, selection = comparison.call, run.selection
-        key = call.graph.fingerprint, call.title
+        key = call.program.fingerprint, call.title
         if key not in found or found[key][1] is comparison.status:
             excused = {n: selection.why_not(n) for n in backends if n not in selection.specs}
             excused.update((name, m.reason) for m in selection.markers for name in m.backends)
-            alike = Call(call.graph, call.args, call.state, call.initial)
+            alike = Call(call.program, call.args, call.state, call.initial)
             found[key] = Workload(call.title, alike, comparison.rules, excused), comparison.status
 
     results: list[unittest.TestResult] = []

@@ -3,7 +3,7 @@ threads and devices would not survive a fork. That is why `tf_test_utils` is not
 
 import importlib
 
-from lockstep.model.runtime import register_kernels
+from lockstep.sources.tensorflow.runtime import register_kernels
 
 for _name in (
     "keras",

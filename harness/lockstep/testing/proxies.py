@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lockstep.backends import registry
 from lockstep.compare.tolerance import EXACT, Tolerance
-from lockstep.engine.comparison import Comparison, stated_tolerances
+from lockstep.comparison import Comparison, stated_tolerances
 from lockstep.engine.judging import NOTHING_TO_COMPUTE
 from lockstep.errors import UnknownNameError, UsageError, unknown
 from lockstep.testing.active_test import TestRun
@@ -96,7 +96,7 @@ class Functions:
         def call(*args: Any, **kwargs: Any) -> Any:
             binding = self.__model.bind(name, args, kwargs)
             alone = isinstance(backends, str)
-            fields = [own for own in session.backends_for(binding.graph) if own in backends]
+            fields = [own for own in session.backends_for(binding.program) if own in backends]
             names = [backends] if isinstance(backends, str) else [session.reference, *fields]
             comparison = run.advance(session, binding, names)
             run.admit(comparison, module)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
-from lockstep.engine.session import Session
-from lockstep.model.tracing import Model, settings_for
+from lockstep.session import Session
+from lockstep.sources.tensorflow.tracing import Model, settings_for
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings

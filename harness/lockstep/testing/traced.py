@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.compare.tolerance import Tolerance
-from lockstep.engine.comparison import Comparison
-from lockstep.engine.session import Session
+from lockstep.comparison import Comparison
+from lockstep.session import Session
 from lockstep.errors import MismatchError, UsageError
 from lockstep.model import files
-from lockstep.model.seeding import set_random_seed
+from lockstep.sources.tensorflow.seeding import set_random_seed
 from lockstep.testing.active_test import TestRun
 from lockstep.testing.case import SavedModelTestCase
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration
@@ -166,7 +166,7 @@ def _compare(run: TestRun, module: str, traces: Mapping[str, _Trace], complete: 
     for index, (first, tolerance) in enumerate(traces[reference]):
         parts = {name: trace[index][0] for name, trace in traces.items() if index < len(trace)}
         for name, part in parts.items():
-            if part.call.graph is not first.call.graph:
+            if part.call.program is not first.call.program:
                 raise MismatchError(
                     f"Disagreements with {reference} in call {index + 1} of the trace: it calls "
                     f"{first.call.title}, and {name} calls {part.call.title}."

@@ -1,0 +1,215 @@
+"""Runs a program in float64, and notes what each result depends on besides rounding.
+
+It uses the source's own kernels, op by op, and so shares no fault with an export.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import Array, DType, is_inexact, is_real_float, wide_type
+from lockstep.ir import rules
+from lockstep.ir.interpreter import Apply, Interpreter, OutOfSteps
+from lockstep.ir.ops import NoKernel, Op, ProgramError, Role, Tensor, Variable
+from lockstep.ir.program import Program, Values
+from lockstep.ir.rules import BETWEEN_TWO, Decision, Kind
+from lockstep.judge import limits, ties
+from lockstep.judge.evidence import Cause, Decided, Exact
+
+_DRAWS = Cause.SEEDED_DRAW, Cause.FRESH_DRAW
+
+
+def exact(program: Program, values: Values) -> Exact | str:
+    """The run, or the reason why there is none."""
+    try:
+        evaluator = Evaluator(program, values)
+        return _without_unused_draws(evaluator, evaluator.exact())
+    except OutOfSteps:
+        return f"the call runs more than {limits.MAX_STEPS:,} ops"
+
+
+def _without_unused_draws(evaluator: "Evaluator", run: Exact) -> Exact:
+    """A result does not depend on a random op if the most different draws all leave it the same.
+
+    Past a decision, or with whole numbers, some other draw might still change it. Such a result can
+    be held against this run, as with a seeded draw, but other numbers may explain a difference.
+    """
+    unmoved = {path for path, causes in run.causes.items() if causes.keys() & set(_DRAWS)}
+    for change in _OTHER_DRAWS if unmoved else ():
+
+        def apply(op: Op, inputs: list[Tensor], change: Any = change) -> list[Tensor]:
+            outputs = evaluator.execute(op, inputs)
+            if op.rule.kind is not Kind.RANDOM:
+                return outputs
+            return [Tensor(change(tensor.array)) for tensor in outputs]
+
+        again = evaluator.results(apply, run)
+        unmoved = {p for p in unmoved if p in again and _same(again[p], run.results[p])}
+        if not unmoved:
+            break
+    causes = {path: dict(own) for path, own in run.causes.items()}
+    for own in (causes[path] for path in unmoved):
+        seeded, fresh = (own.pop(cause, "") for cause in _DRAWS)
+        if evaluator.draws_whole_numbers or own.keys() & {Cause.DECISION, Cause.OPEN_DECISION}:
+            own[Cause.RARE_DRAW if fresh else Cause.SEEDED_DRAW] = fresh or seeded
+    return dataclasses.replace(run, causes=causes)
+
+
+def _is_whole(draws: Array) -> bool:
+    return draws.dtype.kind in "iub"
+
+
+_OTHER_DRAWS: tuple[Callable[[Array], Array], ...] = (
+    np.zeros_like,
+    lambda x: ~np.zeros_like(x) if _is_whole(x) else np.full_like(x, 1 - 2.0**-24),
+    lambda x: x ^ np.ones_like(x) if _is_whole(x) else -4 * x,
+    lambda x: x,
+)
+"""The lowest, the highest, others, and for a fresh draw simply the next."""
+
+
+def _same(a: Array, b: Array) -> bool:
+    return bool(np.array_equal(a, b, equal_nan=a.dtype.kind in "fc"))
+
+
+def _merged(tensors: Sequence[Tensor]) -> dict[Cause, str]:
+    found = (tensor.notes.get("causes", {}) for tensor in reversed(tensors))
+    return {cause: op for causes in found for cause, op in causes.items()}
+
+
+class Evaluator:
+    def __init__(self, program: Program, values: Values) -> None:
+        self.program, self._values = program, values
+        self._wide_ops: dict[Op, Op] = {}
+        """For each op that has run, what runs in its place."""
+        self._constants: dict[Op, list[Tensor]] = {}
+        self._widened: dict[int, Array] = {}
+        slots = enumerate(program.slots)
+        self._weights = {n for n, s in slots if s.kind == "variable" and not program.writes(s)}
+        """Variables that keep their real type. Each read widens them, which saves memory."""
+
+    @property
+    def draws_whole_numbers(self) -> bool:
+        drawing = (op for op in self._wide_ops if op.rule.kind is Kind.RANDOM)
+        return not all(is_inexact(dtype) for op in drawing for dtype in op.output_types)
+
+    def _cause(self, op: Op) -> Cause | None:
+        rule = op.rule
+        if rule.kind is Kind.RANDOM:
+            return Cause.FRESH_DRAW if rule.fresh else Cause.SEEDED_DRAW
+        if op.decides:
+            is_open = rule.decision is Decision.OPEN or rule in rules.UNSTABLE_SORTS
+            return Cause.OPEN_DECISION if is_open else Cause.DECISION
+        if rule is rules.LOOKUP and self.program.writes_a_table:
+            return Cause.CHANGED_TABLE
+        return Cause.NO_BOUND if rule in rules.WITHOUT_BOUND else None
+
+    def exact(self) -> Exact:
+        def watch(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+            outputs, cause = self.execute(op, inputs), self._cause(op)
+            if causes := {**({cause: op.name} if cause else {}), **_merged(inputs)}:
+                # An op that takes a variable may have written to it.
+                for tensor in outputs or (tensor for tensor in inputs if not tensor.is_array):
+                    tensor.notes["causes"] = causes
+            return outputs
+
+        interpreter, tensors, decided = self._run(watch, limits.MAX_STEPS, {})
+        causes = {
+            path: _merged([interpreter.written.get(path, tensor), *interpreter.selectors])
+            for path, tensor in tensors.items()
+        }
+        ops = frozenset(
+            (op.rule, dtype.name)
+            for op in self._wide_ops
+            for dtype in op.output_types[:1]
+            if is_inexact(dtype)
+        )
+        results = {path: tensor.array for path, tensor in tensors.items()}
+        return Exact(results, causes, decided, interpreter.steps, ops)
+
+    def results(
+        self, apply: Apply, run: Exact, given: dict[int, Array] | None = None
+    ) -> dict[str, Array]:
+        """Of a run in which `apply` changes ops, and `given` some slots. Empty if it fails."""
+        try:
+            _, tensors, _ = self._run(apply, 2 * run.steps + 1000, given or {})
+        except (OutOfSteps, ProgramError):
+            return {}
+        arrays = ((path, tensor.array) for path, tensor in tensors.items() if path in run.results)
+        return {path: array for path, array in arrays if array.shape == run.results[path].shape}
+
+    def decided_on(self, op: Op, inputs: list[Tensor]) -> Sequence[Array]:
+        """What `ties.margins` takes as the inputs of a decision that has just run."""
+        arrays = [tensor.array for tensor in inputs]
+        if op.rule.decision is Decision.QUOTIENT:
+            return [arrays[0] / arrays[1]]
+        if op.rule.decision in BETWEEN_TWO:
+            return [*arrays, arrays[0] - arrays[1]]
+        return op.decision_inputs(arrays)
+
+    def _run(
+        self, apply: Apply, budget: int, given: dict[int, Array]
+    ) -> tuple[Interpreter, dict[str, Tensor], dict[str, Decided]]:
+        """Where a result is a decision's answer, that decision's inputs are results too."""
+
+        def remember(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+            outputs, rule = apply(op, inputs), op.rule
+            earlier = rule.keeps_order and inputs[0].notes.get("decision")
+            if earlier and (rule is rules.RESHAPE or _same(inputs[0].array, outputs[0].array)):
+                outputs[0].notes["decision"] = earlier
+            elif rule.decision in (*ties.HAVE_MARGINS, Decision.QUOTIENT):
+                if is_real_float(op.input_types[0]):
+                    decided = Decided(op.type, rule, outputs[-1].array.shape, ())
+                    outputs[-1].notes["decision"] = decided, self.decided_on(op, inputs)
+            return outputs
+
+        interpreter, decided = Interpreter(remember, budget), {}
+        with np.errstate(all="ignore"):
+            values = [given[n] if n in given else self._wide(n) for n in range(len(self._values))]
+            tensors = interpreter.run(self.program, values)
+        for path, tensor in list(tensors.items()):
+            if found := tensor.notes.get("decision"):
+                keys = tuple(f"{path}, input {index}" for index in range(len(found[1])))
+                tensors.update(zip(keys, map(Tensor, found[1]), strict=True))
+                decided[path] = dataclasses.replace(found[0], inputs=keys)
+        return interpreter, tensors, decided
+
+    def _wide(self, slot: int) -> Array | None:
+        value = self._values[slot]
+        if value is None or slot in self._weights:
+            return value
+        if slot not in self._widened:
+            self._widened[slot] = self._cast(Tensor(value)).array
+        return self._widened[slot]
+
+    def _cast(self, tensor: Tensor, dtype: DType | None = None) -> Tensor:
+        """To float64, unless a type is given."""
+        if not tensor.is_inexact:
+            return tensor
+        dtype = wide_type(tensor.array.dtype) if dtype is None else dtype
+        is_same = tensor.array.dtype == dtype
+        return tensor if is_same else Tensor(self.program.cast(tensor.array, dtype))
+
+    def execute(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        """Runs an op in float64, or in its real type where it has no float64 kernel."""
+        if op in self._constants:
+            return self._constants[op]
+        if op.rule is rules.TABLE_WRITE:
+            return []  # The call itself has made this change already.
+        if op not in self._wide_ops:
+            is_opaque = op.rule.kind in (Kind.OPAQUE, Kind.RANDOM) or op.rule is rules.LOOKUP
+            self._wide_ops[op] = op if is_opaque else op.widened()
+        first = inputs[0].value if inputs else None
+        is_weight = isinstance(first, Variable) and wide_type(first.array.dtype) != first.array.dtype
+        wide = op if is_weight else self._wide_ops[op]
+        try:
+            outputs = wide.execute([*map(self._cast, inputs, wide.input_types)])
+        except NoKernel:
+            outputs = op.execute([*map(self._cast, inputs, op.input_types)])
+            self._wide_ops[op] = op
+        outputs = [*map(self._cast, outputs)]
+        if op.role is Role.CONSTANT:
+            self._constants[op] = outputs
+        return outputs

@@ -1,0 +1,160 @@
+"""Builds modules out of the ops of others. The ops stay as they are, with their locations."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
+
+from lockstep.arrays import Spec
+from lockstep.sources.stablehlo import Unreadable, modules
+from lockstep.sources.stablehlo.modules import Module, Operation, body_of, children
+from lockstep.sources.stablehlo.instructions import CONTROL_FLOW, IOTA, Instruction
+
+
+def alone(
+    own: Instruction,
+    arguments: Sequence[Spec],
+    results: Sequence[Spec],
+    name: str = "",
+    line: tuple[str, int] | None = None,
+) -> str:
+    """A module of this one op, for operands and results that may have other shapes than its own.
+
+    With a `name`, that and the `line` replace its location, which may hold a whole Python stack.
+    """
+    with modules.editing(own.operation):
+        module = ir.Module.create().operation
+        body = modules.new_main(module, arguments, results)
+        given, place = iter(body.arguments), ir.InsertionPoint(body)
+
+        def part(other: Instruction) -> Any:
+            value = other.operation.clone(place).operation.result
+            if other.type == IOTA:
+                spec = dataclasses.replace(other.results[0].spec, shape=arguments[0].shape)
+                value.set_type(ir.Type.parse(modules.type_text(spec)))
+            return value
+
+        positions = range(len(own.operation.operands))
+        operands = [part(own.held[at]) if at in own.held else next(given) for at in positions]
+        outside = {value: next(given) for value in own.captured}
+        passed_on = list(outside.values())
+        outside.update({value: part(other) for value, other in own.captured_constants.items()})
+        clone = own.operation.clone(place).operation
+        for at, value in enumerate(operands):
+            clone.operands[at] = value
+        for inner in modules.walk(clone):
+            for at, value in enumerate(inner.operands):
+                inner.operands[at] = outside.get(value, value)
+        for value, spec in zip(clone.results, results, strict=False):
+            value.set_type(ir.Type.parse(modules.type_text(spec)))
+        func.ReturnOp([*clone.results, *passed_on][: len(results)], ip=place)
+        _copy_callees(clone, own.operation, module)
+        if name:
+            location = ir.Location.name(name, ir.Location.file(*line, 1) if line else None)
+            everything = [] if own.type in CONTROL_FLOW else modules.walk(module)
+            for operation in (clone, *everything):
+                operation.location = location
+                for block in (block for region in operation.regions for block in region.blocks):
+                    for argument in block.arguments:
+                        argument.set_location(ir.Location.unknown())
+        try:
+            module.verify()
+        except ir.MLIRError:
+            raise Unreadable(f"{own.type} does not take these shapes.") from None
+        return modules.text_of(module)
+
+
+def custom_call_alone(call: Operation) -> str:
+    """A module of this one custom call, whatever its types are."""
+    with modules.editing(call):
+        module = ir.Module.create().operation
+        types = [value.type for value in call.operands], [value.type for value in call.results]
+        body = func.FuncOp("main", types, ip=ir.InsertionPoint(body_of(module))).add_entry_block()
+        clone = call.clone(ir.InsertionPoint(body)).operation
+        for at, value in enumerate(body.arguments):
+            clone.operands[at] = value
+        func.ReturnOp([*clone.results], ip=ir.InsertionPoint(body))
+        _copy_callees(clone, call, module)
+        return modules.text_of(module)
+
+
+def _symbols(operation: Operation) -> list[str]:
+    """The functions that an op, and those inside it, refer to."""
+    found = []
+    for inner in (operation, *modules.walk(operation)):
+        for key in ("callee", "decomposition", "called_computations"):
+            if key in inner.attributes:
+                attr = inner.attributes[key]
+                found += [ref.value for ref in (attr if isinstance(attr, ir.ArrayAttr) else [attr])]
+    return found
+
+
+def _copy_callees(user: Operation, original: Operation, module: Module) -> None:
+    if not (pending := _symbols(user)):
+        return
+    while original.parent:
+        original = original.parent.operation
+    functions, copied = modules.functions_of(original), set()
+    while pending:
+        if (name := pending.pop(0)) not in copied:
+            copied.add(name)
+            copy = functions[name].clone(ir.InsertionPoint(body_of(module))).operation
+            modules.set_visibility(copy, "private")
+            pending += _symbols(copy)
+
+
+def fill_in(text: str, parts: Mapping[str, Callable[[], bytes]]) -> str:
+    """Replaces each custom call that has a target in `parts` with the body of that module."""
+    context = modules.new_context()
+    module = modules.read(text.encode(), context=context)
+    with modules.editing(module):
+        _remove_copies(module)
+        taken, numbers = set(modules.functions_of(module)), itertools.count(1)
+        for call in [op for op in modules.walk(module) if modules.call_target(op) in parts]:
+            part = modules.read(parts[modules.call_target(call)](), context=context)
+            functions = modules.functions_of(part)
+            main = body_of(functions.pop("main"))
+            for name, function in functions.items():
+                own = name
+                while own in taken or (own != name and own in functions):
+                    own = f"{name}_{next(numbers)}"
+                taken.add(own)
+                modules.rename(part, function, own)
+            for function in functions.values():
+                modules.set_visibility(function, "private")
+                body_of(module).append(function)
+            for argument, operand in zip(main.arguments, call.operands, strict=True):
+                argument.replace_all_uses_with(operand)
+            *operations, last = children(main)
+            for operation in operations:
+                operation.move_before(call)
+            results = list(last.operands)
+            last.erase()
+            _replace(call, results)
+        for argument in body_of(modules.functions_of(module)["main"]).arguments:
+            argument.set_location(ir.Location.unknown())
+        module.verify()
+        return modules.text_of(module)
+
+
+def _remove_copies(module: Module) -> None:
+    """TensorFlow's export passes each argument and result through a reshape that does nothing."""
+    for operation in modules.walk(module):
+        if operation.name in ("stablehlo.reshape", "stablehlo.convert"):
+            if operation.operands[0].type == operation.result.type:
+                _replace(operation, [operation.operands[0]])
+
+
+def _replace(operation: Operation, values: Sequence[Any]) -> None:
+    if any(isinstance(result.type, ir.TupleType) for result in operation.results):
+        for user in [use.owner.operation for use in operation.result.uses]:
+            _replace(user, [values[user.attributes["index"].value]])
+    else:
+        for result, value in zip(operation.results, values, strict=True):
+            result.replace_all_uses_with(value)
+    operation.erase()
