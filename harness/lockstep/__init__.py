@@ -1,11 +1,12 @@
-"""Lockstep tests whether a TensorFlow model computes the same thing on every backend.
+"""Lockstep tests whether a model computes the same thing on every backend.
 
 Scripts use the names below, and test classes use `lockstep.tf_test_utils`. Importing this module
-loads nothing else: TensorFlow is imported when a name that needs it is first used.
+loads nothing else: a framework is imported only for a model that is written in it.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from lockstep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lockstep.api import (
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
         UsageError,
         VerdictError,
     )
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
@@ -48,8 +47,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    module = "errors" if name.endswith("Error") else "api"
-    return getattr(importlib.import_module(f"lockstep.{module}"), name)
+    if name.endswith("Error"):
+        from lockstep import errors
+
+        return getattr(errors, name)
+    from lockstep import api
+
+    return getattr(api, name)
 
 
 def __dir__() -> list[str]:

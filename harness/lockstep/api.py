@@ -9,15 +9,14 @@ from lockstep.check import checking
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
-from lockstep.engine import tensorflow_worker
 from lockstep.comparison import Comparison
 from lockstep.session import Session
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.files import load_model
-from lockstep.sources.tensorflow.keras_models import is_keras_model, keras_arguments
 from lockstep.ir.sites import calling_file
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.run_state import run_state
+from lockstep.engine import source_worker
+from lockstep.sources import opening
+from lockstep.sources.opening import load_model
 
 __all__ = [
     "CheckResult",
@@ -40,7 +39,7 @@ def compare_backends(
     atol: float | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Runs `fn(*args)` on TensorFlow and on each backend, and compares the results.
+    """Runs `fn(*args)` on the reference and on each backend, and compares the results.
 
     Args:
         fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, or a Keras model.
@@ -50,15 +49,8 @@ def compare_backends(
 
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """
-    tensorflow_worker.start_server()
-    if is_keras_model(fn):
-        args = keras_arguments(fn, args)
-    # AutoGraph prints warnings about code whose source it cannot find, and few functions need it.
-    try:
-        model = Model.of_function(fn, autograph=False)
-        model.bind(next(iter(model.functions)), args, {})
-    except UsageError:
-        model = Model.of_function(fn, autograph=True)
+    source_worker.start_servers()
+    model = opening.model_of_function(fn)
     with Session(model, backends, tolerances=tolerances, rtol=rtol, atol=atol, **settings) as one:
         return one.call(next(iter(model.functions)), *args)
 
@@ -82,7 +74,7 @@ def check_model(
         keywords["target_backends"] = backends if isinstance(backends, str) else list(backends)
     settings = request.adjust(run_state.settings_for(calling_file(), keywords, own))
     specs = request.backends(settings, named="target_backends" in keywords)
-    tensorflow_worker.start_server()
+    source_worker.start_servers(request.likely_formats)
     try:
         return checking.check(request, settings, specs, console.progress)
     finally:

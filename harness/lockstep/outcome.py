@@ -61,7 +61,7 @@ class Failure:
     summary: str
     log: str = ""
     op: str | None = None
-    """The name of the TensorFlow op that the error blames, if it blames one."""
+    """The name of the op that the error blames, if it blames one."""
     evidence: Path | None = None
     """A scratch folder of files that explain the failure. A bundle takes a copy."""
     reproduce: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class Failure:
     signature: Signature | None = None
     """`None` where the stage says all that is known."""
     error: BaseException | None = field(default=None, compare=False, repr=False)
-    """The exception that TensorFlow raised, when `tf` is the backend."""
+    """The exception of the model's own source, if that does not take the inputs."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ class Outcome:
     """All its arguments became constants, which left the backend nothing to compute."""
     hides_variables: bool = False
     """A shipped file does not expose its variables, so only its outputs can be compared."""
+    earlier_calls: int | None = None
+    """For a file that holds its variables: how many calls in a row it had had before this one."""
     route: str = ""
     """For IREE: `static` or `dynamic` shapes."""
     route_text: str = ""

@@ -15,7 +15,7 @@ from typing import Any
 
 from lockstep import console
 from lockstep.arrays import Array
-from lockstep.backends.interface import Form, Info, Program
+from lockstep.backends.interface import Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
 from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among, family_of
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
@@ -47,10 +47,12 @@ class Connection(abc.ABC):
 
     subject = "The worker"
     """What messages call the process."""
-    name = "TensorFlow"
+    name = "the worker"
     """What lines of progress call it."""
+    module = "lockstep.backends.worker"
+    """The module whose `serve` the process runs."""
 
-    def __init__(self, python: str | None, imports: str) -> None:
+    def __init__(self, python: str | None, imports: Sequence[str]) -> None:
         self.lock = threading.RLock()
         self.busy = False
         self._python, self._imports = python, imports
@@ -71,7 +73,7 @@ class Connection(abc.ABC):
             if self._greeting and self._process and not self._process.alive:
                 self.stop()
             if not self._process:
-                self._process = process = WorkerProcess(self._python, self._imports)
+                self._process = process = WorkerProcess(self._python, self._imports, self.module)
                 path = [] if self._python else [str(entry) for entry in sys.path]
                 common = {"protocol": PROTOCOL_VERSION, "scratch": str(process.scratch)}
                 process.channel.send({**common, "path": path, **self._first_request()})
@@ -180,7 +182,7 @@ class _Loaded:
 
 @dataclass(frozen=True)
 class Ready:
-    form: Form
+    forms: Sequence[str]
     info: Info
     variations: Sequence[Mapping[str, Any]] = ()
     built_in: str = ""
@@ -192,7 +194,7 @@ class Client(Connection):
 
     def __init__(self, spec: BackendSpec) -> None:
         is_iree = spec.family.startswith("iree_")
-        super().__init__(spec.python, "tensorflow" if spec.needs_tensorflow else "iree" * is_iree)
+        super().__init__(spec.python, ["tensorflow"] if spec.needs_tensorflow else ["iree"] * is_iree)
         self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
         self.ready: Ready | None = None
@@ -236,10 +238,10 @@ class Client(Connection):
                     if wrong := [name for name in info.quirks if name not in quirks.NAMES]:
                         text = unknown("quirk", wrong[0], quirks.NAMES)
                         raise WorkerFailed(Failure(Stage.UNAVAILABLE, f"In Info.quirks: {text}"))
-                    self.ready = Ready(greeting["form"], info, greeting["variations"], base)
+                    self.ready = Ready(tuple(greeting["forms"]), info, greeting["variations"], base)
                     if family_of(base) in CONVERTERS:
                         # A subclass then restarts as fast as its base.
-                        self._imports = "tensorflow"
+                        self._imports = ["tensorflow"]
                     return self.ready
             except WorkerFailed as failed:
                 failure = self._explain_start(failed.failure)
@@ -362,7 +364,8 @@ def _fields(program: Program, explain: bool) -> Message:
         "inputs": [asdict(spec) for spec in program.inputs],
         "outputs": [asdict(spec) for spec in program.outputs],
         "template": program.template,
-        "saved_model": program.saved_model and str(program.saved_model),
+        "folder": program.folder and str(program.folder),
+        "form": program.form,
         "arguments": program.arguments,
         "results": program.results,
         "explain": explain,

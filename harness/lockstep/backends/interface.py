@@ -16,8 +16,8 @@ from lockstep.backends.cache import Cache
 from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
-Form = Literal["stablehlo", "saved_model", "signature"]
-"""`signature` gives a backend only the types, for one that has its program already."""
+SIGNATURE = "signature"
+"""The form that gives a backend only the types, for one that has its program already."""
 
 
 class StageError(Exception):
@@ -92,8 +92,8 @@ class Program:
     """The StableHLO module, with the embedded weights still as parameters of `main`."""
     weights: Mapping[int, Array] = field(default_factory=dict)
     """The value to embed for each such parameter."""
-    saved_model: Path | None = None
-    """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
+    folder: Path | None = None
+    """For a form that is not text."""
     arguments: int | None = None
     """With dynamic shapes, how many of the inputs `main` takes. `set_state` takes the others."""
     results: int | None = None
@@ -108,6 +108,13 @@ class Program:
     """A `.npz` file, whose `arr_0`, `arr_1`, ... are the inputs of one sample after another."""
     compiler_options: str = ""
     """The `compiler_options` that the user gave `jax.jit`, as JSON."""
+    form: str = "stablehlo"
+    """Which of the backend's `forms` it is in."""
+
+    @property
+    def saved_model(self) -> Path | None:
+        """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
+        return self.folder if self.form == "saved_model" else None
 
     @property
     def stablehlo(self) -> str:
@@ -196,8 +203,8 @@ def order_caution(what: str, in_signature: Sequence[str], in_file: Sequence[str]
 
 
 class Backend(abc.ABC):
-    form: ClassVar[Form] = "stablehlo"
-    """The form in which it takes programs."""
+    form: ClassVar[str | tuple[str, ...]] = "stablehlo"
+    """The form in which it takes programs, or several with the best first."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Its options, with their defaults. A variant in lockstep.toml may set these and no others."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec
-from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import first_line
@@ -119,7 +119,7 @@ def _for_runtime(value: Array) -> Array:
 
 
 class OnnxRuntime(Backend):
-    form: ClassVar[Form] = "saved_model"
+    form = "saved_model"
     defaults: ClassVar[Mapping[str, Any]] = {
         "opset": 18,
         "graph_optimizations": True,

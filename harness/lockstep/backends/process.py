@@ -15,10 +15,9 @@ from typing import IO
 
 from lockstep import forkserver, thread_errors
 from lockstep.backends.wire import Channel
+from collections.abc import Sequence
 
 LOG_BYTES = 64 << 10
-
-_TENSORFLOW_PRELOAD = "tensorflow", "lockstep.engine.tensorflow_worker"
 
 # The janitor reads lines until its pipe closes, which happens however this process ends, SIGKILL
 # included. It is a shell and not a thread in the worker, because a backend that hangs in native
@@ -56,9 +55,8 @@ class _Helpers:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.janitor: _Janitor | None = None
-        self.tensorflow_server: socket.socket | None = None
-        self.iree_server: socket.socket | None = None
-        """Only a job of `lockstep test` has one."""
+        self.servers: dict[str, socket.socket] = {}
+        """By the package that each has imported. Only a job of `lockstep test` has one for `iree`."""
         self.pipes: list[IO[bytes]] = []
         """Closing these ends the janitor and the fork servers."""
 
@@ -86,26 +84,31 @@ def _janitor() -> _Janitor:
 
 def use_servers(with_tensorflow: socket.socket, for_iree: socket.socket) -> None:
     """Has workers forked from servers that another process keeps."""
-    _helpers.tensorflow_server, _helpers.iree_server = with_tensorflow, for_iree
+    _helpers.servers.update(tensorflow=with_tensorflow, iree=for_iree)
 
 
-def tensorflow_server(may_copy: bool = False) -> socket.socket:
-    """The server that forks the workers which need TensorFlow. Starting it does not wait.
+def fork_server(imports: Sequence[str], may_copy: bool = False) -> socket.socket:
+    """The server that forks the workers which need the first of these. Starting it does not wait.
 
-    With `may_copy`, this process has imported TensorFlow and not started it, so a copy of this
+    With `may_copy`, this process has made the imports and started no framework, so a copy of this
     process can serve, which saves the seconds of a second import.
     """
     with _helpers.lock:
-        if not _helpers.tensorflow_server:
+        if imports[0] not in _helpers.servers:
             if may_copy and len(thread_errors.current_frames()) == 1:
                 control, pipe = forkserver.serve_from_copy()
             else:
-                server = forkserver.Server(_TENSORFLOW_PRELOAD, _environment())
+                server = forkserver.Server(imports, _environment())
                 control, pipe = server.control, server.pipe
                 atexit.register(server.close)
-            _helpers.tensorflow_server = control
+            _helpers.servers[imports[0]] = control
             _helpers.pipes.append(pipe)
-        return _helpers.tensorflow_server
+        return _helpers.servers[imports[0]]
+
+
+def running_server() -> list[str]:
+    """The `imports` of a server that has started, if one has."""
+    return [name for name in _helpers.servers if name != "iree"][:1]
 
 
 def _environment() -> dict[str, str]:
@@ -113,18 +116,17 @@ def _environment() -> dict[str, str]:
 
 
 def _fork_worker(
-    imports: str, environment: dict[str, str], log: int, channel: int
+    imports: Sequence[str], module: str, environment: dict[str, str], log: int, channel: int
 ) -> forkserver.Child | None:
-    """`None` if no server has made these imports. A server that was killed is replaced."""
-    for _ in range(2):
-        server = _helpers.iree_server if imports == "iree" else None
-        if not (server := tensorflow_server() if imports == "tensorflow" else server):
+    """`None` if no server is worth starting for these imports. One that was killed is replaced."""
+    for _ in range(2 if imports else 0):
+        if imports[0] == "iree" and "iree" not in _helpers.servers:
             break
         try:
-            target = "lockstep.backends.worker:serve"
-            return forkserver.Child(server, target, (), environment, log, [channel])
+            server = fork_server(imports)
+            return forkserver.Child(server, f"{module}:serve", (), environment, log, [channel])
         except forkserver.ServerLost:
-            _helpers.tensorflow_server = _helpers.iree_server = None
+            _helpers.servers.pop(imports[0], None)
     return None
 
 
@@ -151,8 +153,8 @@ def watched_group(group: int) -> Iterator[None]:
 class WorkerProcess:
     """A worker and, in its process group, any compiler that it starts."""
 
-    def __init__(self, python: str | None, imports: str) -> None:
-        """`imports` is `tensorflow` or `iree` for a worker that a fork server can provide."""
+    def __init__(self, python: str | None, imports: Sequence[str], module: str) -> None:
+        """It runs the `serve` of `module`. With `imports`, a fork server may provide it."""
         self.scratch = scratch_folder("worker")
         self._log = self.scratch / "log"
         ours, theirs = socket.socketpair()
@@ -161,10 +163,10 @@ class WorkerProcess:
             environment.pop("PYTHONPATH", None)
         with theirs, self._log.open("ab") as log:
             passed = log.fileno(), theirs.fileno()
-            forked = None if python else _fork_worker(imports, environment, *passed)
+            forked = None if python else _fork_worker(imports, module, environment, *passed)
             script = Path(__file__).with_name("worker_main.py")
             self._process: forkserver.Child | subprocess.Popen[bytes] = forked or subprocess.Popen(
-                [python or sys.executable, "-u", script, str(theirs.fileno())],
+                [python or sys.executable, "-u", script, str(theirs.fileno()), module],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -19,7 +19,7 @@ import numpy as np
 
 from lockstep.arrays import Array, dtype_name, dtype_named, from_bytes, frozen, to_bytes
 from lockstep.backends import litert, shipped
-from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.remote.link import printable
 from lockstep.backends.remote.replies import checked, optional, where
 from lockstep.backends.wire import DTYPE, InvalidMessage
@@ -233,7 +233,7 @@ def _with_type(stored: Array, dtype: str) -> Array:
 
 
 class Recorded(Backend):
-    form: ClassVar[Form] = "signature"
+    form = "signature"
     defaults: ClassVar[Mapping[str, Any]] = {"folder": ""}
 
     def probe(self) -> Info:

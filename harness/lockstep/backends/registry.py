@@ -92,7 +92,7 @@ class BackendSpec:
 
     name: str
     factory: str = ""
-    """`module:Class`. Empty for TensorFlow itself, and for `numpy`."""
+    """`module:Class`. Empty for the model's own source, such as `tf` or `numpy`."""
     python: str | None = None
     options: Options = field(default_factory=Options)
     """Its own options. One that the backend does not have is an error."""
@@ -104,7 +104,8 @@ class BackendSpec:
     """Where the user defined it, for messages."""
 
     @property
-    def is_tf(self) -> bool:
+    def is_source(self) -> bool:
+        """Whether it is the model's own source, and so has no class."""
         return not self.factory
 
     @property
@@ -192,7 +193,7 @@ def known_names(settings: Settings) -> list[str]:
 def unaliased(name: str, settings: Settings) -> str:
     """`tf` and `numpy` both stand for the name that is true of the model."""
     if name in (TF, NUMPY) and not (NUMPY in settings.config.variants or NUMPY in _plugins()):
-        return NUMPY if settings.is_stablehlo else TF
+        return settings.own_reference
     return ALIASES.get(name, name)
 
 
@@ -201,7 +202,7 @@ def canonical(name: str, settings: Settings, origin: str) -> str:
     if not isinstance(name, str):
         raise UsageError(f"{origin}: a backend is named by text such as 'tf', not by {name!r}.")
     name = unaliased(name.strip().lower(), settings)
-    if name in (NUMPY, *BUILT_IN) or name in settings.config.variants or name in _plugins():
+    if name in (NUMPY, settings.own_reference, *known_names(settings)):
         return name
     raise UsageError(f"{origin}: {unknown('backend', name, known_names(settings))}")
 
@@ -241,7 +242,7 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
                 raise UsageError(f"{origin}: its bases form a loop: {' -> '.join([*chain, base])}.")
             chain.append(base)
     if factory is None:
-        factory = {NUMPY: "", **_plugins(), **BUILT_IN}[chain[-1]]
+        factory = {NUMPY: "", settings.own_reference: "", **_plugins(), **BUILT_IN}[chain[-1]]
     if not factory:
         if options or python:
             raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")
@@ -276,8 +277,8 @@ def specs_of(
         else spec_of(canonical(item, settings, "backends="), settings)
         for item in (selected_names(settings) if backends is None else backends)
     ]
-    if BackendSpec(NUMPY) in given or unaliased(TF, settings) == NUMPY:
-        given = [BackendSpec(NUMPY) if spec == BackendSpec(TF) else spec for spec in given]
+    own = BackendSpec(unaliased(TF, settings))
+    given = [own if spec == BackendSpec(TF) else spec for spec in given]
     specs = {spec.name: spec for spec in given}
     reference = specs.get(settings.reference_backend) or spec_of(reference_name(settings), settings)
     return {reference.name: reference, **specs}

@@ -18,7 +18,7 @@ from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
     Backend,
     Executable,
-    Form,
+   
     Info,
     Program,
     StageError,
@@ -68,7 +68,7 @@ class _Shipped(Backend):
 
     package: ClassVar[str]
     """Its runtime, as pip names it."""
-    form: ClassVar[Form] = "signature"
+    form = "signature"
     defaults: ClassVar[Mapping[str, Any]] = {
         "file": "",
         "function": "",

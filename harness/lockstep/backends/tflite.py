@@ -19,7 +19,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.backends import litert
 from lockstep.backends.cache import file_digest
 from lockstep.backends.delegates import Delegate
-from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
@@ -41,7 +41,7 @@ _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
 
 class TfLite(Backend):
-    form: ClassVar[Form] = "saved_model"
+    form = "saved_model"
     defaults: ClassVar[Mapping[str, Any]] = {
         "xnnpack": True,
         "float16_weights": False,

@@ -29,12 +29,12 @@ from lockstep.outcome import Stage
 Reply = tuple[Message, Sequence[Array]]
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, make_host: "Callable[[], Host] | None" = None) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # A compiler that inherited the socket would keep it open, and so hide this process's death.
     os.set_inheritable(descriptor, False)
-    channel, host = Channel(socket.socket(fileno=descriptor)), Host()
+    channel, host = Channel(socket.socket(fileno=descriptor)), (make_host or Host)()
     try:
         while True:
             channel.send(*host.answer(*channel.receive()))
@@ -55,7 +55,6 @@ class Host:
     def handlers(self, request: Message) -> dict[str, tuple[Callable[..., Reply], Stage]]:
         """For each kind of request, what answers it, and the stage at which it can fail."""
         return {
-            "task": (self._task, Stage(request.get("stage", Stage.UNAVAILABLE))),
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
@@ -93,10 +92,6 @@ class Host:
         }
         return {"failure": described}, ()
 
-    def _task(self, request: Message, arrays: list[Array]) -> Reply:
-        """The worker that runs TensorFlow for a session hosts no backend, and gets only these."""
-        module = importlib.import_module("lockstep.engine.tensorflow_worker")
-        return module.answer(request, arrays)  # type: ignore[no-any-return]
 
     def _start(self, request: Message, arrays: list[Array]) -> Reply:
         if request["protocol"] != PROTOCOL_VERSION:
@@ -110,7 +105,7 @@ class Host:
         self.backend = cls({**shared, **request["options"]}, context)
         info = asdict(self.backend.probe())
         return {
-            "form": cls.form,
+            "forms": [cls.form] if isinstance(cls.form, str) else cls.form,
             "info": info,
             "spins": self.backend.spins_when_idle,
             "variations": [dict(options) for options in self.backend.variations()],
@@ -129,9 +124,9 @@ class Host:
         return {"facts": dict(self.backend.describe(_program(request, {})))}, ()
 
     def _export(self, request: Message, arrays: list[Array]) -> Reply:
-        if not isinstance(
-            self.backend, importlib.import_module("lockstep.backends.iree").IreeBackend
-        ):
+        from lockstep.backends.iree import IreeBackend
+
+        if not isinstance(self.backend, IreeBackend):
             raise LockstepError("Only a backend that derives from IREE's can go into a pack.")
         program = _program(request, dict(zip(request["weights"], arrays, strict=True)))
         return {}, [np.frombuffer(self.backend.build(program).binary, np.uint8)]
@@ -164,8 +159,9 @@ class Host:
         executable, inputs = self._take_inputs(request, arrays[:count])
         if isinstance(file := executable.current_file(inputs), RemoteExecutable):
             return file.forward(request, inputs, arrays[count:])
-        questions = importlib.import_module("lockstep.backends.layers.questions")
-        return questions.answer(executable, inputs, request, arrays[count:])  # type: ignore[no-any-return]
+        from lockstep.backends.layers import questions
+
+        return questions.answer(executable, inputs, request, arrays[count:])
 
     def _time(self, request: Message, arrays: list[Array]) -> Reply:
         """With `moving`, each call also transfers those inputs and its outputs."""
@@ -195,7 +191,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         tuple(map(Spec.from_json, request["outputs"])),
         request["template"],
         weights,
-        request["saved_model"] and Path(request["saved_model"]),
+        request["folder"] and Path(request["folder"]),
         request["arguments"],
         request["results"],
         request["explain"],
@@ -203,6 +199,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         request["keeps_state"],
         request["calibration"] and Path(request["calibration"]),
         request["compiler_options"],
+        request["form"],
     )
 
 

@@ -1,4 +1,4 @@
-"""The script that a worker process runs: `python worker_main.py FD`.
+"""The script that a worker process runs: `python worker_main.py FD MODULE`.
 
 The interpreter may be one that has a backend's runtime and NumPy, but no Lockstep. So this loads
 the package from beside this file, without exposing the test environment's other packages.
@@ -16,4 +16,4 @@ if __name__ == "__main__":
     assert spec and spec.loader
     sys.modules["lockstep"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["lockstep"])
-    importlib.import_module("lockstep.backends.worker").serve(int(sys.argv[1]))
+    importlib.import_module(sys.argv[2]).serve(int(sys.argv[1]))

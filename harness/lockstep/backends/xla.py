@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.backends.interface import Backend, Executable, Form, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
 from lockstep.outcome import Stage
 
 
@@ -24,7 +24,7 @@ def import_tensorflow() -> Any:
 
 
 class Xla(Backend):
-    form: ClassVar[Form] = "saved_model"
+    form = "saved_model"
 
     def probe(self) -> Info:
         self._tf = import_tensorflow()

@@ -19,21 +19,46 @@ from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.onnx_runtime import OnnxRuntime
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.tflite import TfLite
-from lockstep.diagnose import explanation, jax_script, reduced_code
+from lockstep.diagnose import explanation, jax_script, saving
 from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
-from lockstep.sources.tensorflow.reduced_code import ReducedCode
 from lockstep.engine.plans import ProgramPlan
 from lockstep.errors import UsageError, first_line
-from lockstep.sources.tensorflow.stablehlo_ops import modules_of
 from lockstep.outcome import Failure, Stage
 from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
 from lockstep.textfile import read_text
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.engine.judged import Judged
+from lockstep.ir.program import SAVED_MODEL, ExportError, Reproducer
+from lockstep.sources import opening
 
 FOLDER = "reduced"
-_PROGRAM = "reduced.mlir"
+_PROGRAM, _PYTHON_SCRIPT = "reduced.mlir", "reproduce.py"
+
+_TEST = '''"""A reduced failure. Run it with: python reduced_test.py"""
+
+import sys
+from pathlib import Path
+
+from lockstep.cli.main import main
+
+
+def replay():
+    return main(["replay", str(Path(__file__).with_name("bundle"))])
+
+
+def test_reduced():
+    assert replay() == 0
+
+
+if __name__ == "__main__":
+    sys.exit(replay())
+'''
 
 
 def write(folder: Path, location: Location, prove: bool) -> str:
@@ -41,14 +66,20 @@ def write(folder: Path, location: Location, prove: bool) -> str:
     it shows the fault. Returns a line on how that went, or nothing."""
     probe, name = location.probe, location.backend
     assert probe
-    session, proof = probe.comparison.session, ""
-    spec = session.backends[name]
-    ready = None if spec.is_source else session.client(name).ready
-    known, summary = {**versions(), **session.versions}, explanation.summarise(location)
+    runners, proof = probe.comparison.runners, ""
+    spec = runners.backends[name]
+    ready = runners[name].ready
+    known, summary = {**versions(), **runners.versions}, explanation.summarise(location)
     with folders.writing(folder) as partial:
-        code = ReducedCode(partial, probe, bool(ready and ready.info.embeds_weights))
-        code.write_test(_write_config(partial, spec))
-        commands = ["python reduced_test.py    # needs TensorFlow and Lockstep"]
+        call, embeds = probe.comparison.call, bool(ready and ready.info.embeds_weights)
+        code, named = call.program.reproducer(partial, call.values(name), embeds), _write_config(partial, spec)
+        if code:
+            code.write_test(named)
+        else:
+            saving.save(probe.comparison, partial / "bundle")
+            (partial / "reduced_test.py").write_text(_TEST, "utf-8")
+        title = opening.formats()[call.program.format].title
+        commands = [f"python reduced_test.py    # needs {title} and Lockstep"]
         if script := _write_own_script(partial, probe, code, Owner(summary["owner"])):
             runs = prove and script.runs_here
             problem = _run_script(partial, probe, script) if runs else ""
@@ -61,7 +92,7 @@ def write(folder: Path, location: Location, prove: bool) -> str:
                 proof = f"{script.name} was run, and shows the fault." * runs
                 if ready and not script.runs_here:
                     proof = f"{script.name} was not run. It is for {ready.info.device}."
-        if modules_of(probe.piece.program) and not (partial / _PROGRAM).exists():
+        if probe.piece.program.holds_stablehlo and not (partial / _PROGRAM).exists():
             if not isinstance(lowered := explanation.as_stablehlo(probe), Failure):
                 (partial / _PROGRAM).write_text(lowered.text, "utf-8")
         ops = ", ".join(op["type"] for op in summary["ops"])
@@ -170,33 +201,37 @@ class _Script:
 
 
 def _write_own_script(
-    folder: Path, probe: Probe, code: ReducedCode, owner: Owner
+    folder: Path, probe: Probe, code: Reproducer | None, owner: Owner
 ) -> _Script | None:
     """Writes the script that shows the fault without Lockstep, if the backend can have one."""
-    session, name = probe.comparison.session, probe.signature.backend
-    spec, plan = session.backends[name], explanation.stablehlo_plan(probe)
-    is_tensorflows = owner is Owner.REFERENCE and session.backends[session.reference].is_source
-    if plan and not is_tensorflows and "iree_flags" in (facts := session.describe(name, plan)):
+    runners, name = probe.comparison.runners, probe.signature.backend
+    spec, plan = runners.backends[name], explanation.stablehlo_plan(probe)
+    is_sources = owner is Owner.REFERENCE and runners.backends[runners.reference].is_source
+    if plan and not is_sources and "iree_flags" in (facts := runners.backend(name).describe(plan)):
         _write_script(folder, probe, plan, facts)
         paths = {
             "IREE_COMPILE": facts["iree_compiler"],
             "IREE_RUN_MODULE": facts["iree_run_module"],
         }
         return _Script(_SCRIPT_NAME, "IREE", "sh", paths, bool(facts["iree_run_module"]))
-    if plan and not is_tensorflows and spec.family == registry.JAX:
-        script = folder / reduced_code.SCRIPT_NAME
-        jax_script.write(script, probe, plan, session.describe(name, plan), _threshold(probe))
+    if plan and not is_sources and spec.family == registry.JAX:
+        script = folder / _PYTHON_SCRIPT
+        jax_script.write(script, probe, plan, runners.backend(name).describe(plan), _threshold(probe))
         return _Script(script.name, "JAX", spec.python or sys.executable)
-    built_in = "tf" if is_tensorflows else spec.family
-    if built_in not in reduced_code.TOOLS:
-        return None
-    if spec.options.get("delegate") and not is_tensorflows:
+    built_in, ready = ("tf", None) if is_sources else (spec.family, runners[name].ready)
+    if spec.options.get("delegate") and not is_sources:
         return None  # Lockstep's test in the same folder loads it.
-    code.write_script(built_in, {**_DEFAULTS.get(built_in, {}), **spec.options}, _threshold(probe))
-    python = spec.python or sys.executable
-    ready = None if is_tensorflows else session.client(name).ready
+    call = probe.comparison.call
+    if not code and ready and SAVED_MODEL in ready.forms:
+        if adopter := opening.adopter_of(call.program, SAVED_MODEL):
+            with contextlib.suppress(ExportError):
+                adopted = adopter.adopt(call.program, values := call.values(name))
+                code = adopted.reproducer(folder, values, ready.info.embeds_weights)
+    options, script = {**_DEFAULTS.get(built_in, {}), **spec.options}, folder / _PYTHON_SCRIPT
+    if not (tools := code and code.write_script(script, built_in, options, _threshold(probe))):
+        return None
     runs_here = not (ready and ready.info.is_remote)
-    return _Script(reduced_code.SCRIPT_NAME, reduced_code.TOOLS[built_in], python, {}, runs_here)
+    return _Script(script.name, tools, spec.python or sys.executable, {}, runs_here)
 
 
 def _threshold(probe: Probe) -> float:
@@ -243,7 +278,7 @@ def _write_script(folder: Path, probe: Probe, plan: ProgramPlan, facts: Mapping[
 
 def _run_script(folder: Path, probe: Probe, script: _Script) -> str:
     """Why the script does not show the fault, or nothing if it does."""
-    stage, timeout = probe.signature.stage, probe.comparison.session.settings.backend_timeout
+    stage, timeout = probe.signature.stage, probe.comparison.runners.settings.backend_timeout
     is_python, tools = script.name != _SCRIPT_NAME, f"{script.tools} alone"
     with subprocess.Popen(
         [script.interpreter, folder / script.name],

@@ -18,16 +18,21 @@ from lockstep.compare.verdict import verdict_lines
 from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
-from lockstep.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
 from lockstep.judge.residuals import special_values_differ
-from lockstep.model import module_lowering, stablehlo_ops
-from lockstep.sources.tensorflow.exported_module import run_on_xla
-from lockstep.sources.tensorflow.graph import Site
-from lockstep.sources.tensorflow.lowering import Lowered, lower
-from lockstep.ir.trace import CONTROL_FLOW, trace_call
+from lockstep.ir.trace import trace_call
 from lockstep.outcome import Failure, Stage
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.engine.judged import Judged
+from lockstep.engine import messages, plans
+from lockstep.ir.ops import Site, Trait
+from lockstep.ir.program import STABLEHLO, Export, Exported
+from lockstep.sources import opening
+from typing import Literal
 
 VALUES_SHOWN = 8
 
@@ -41,7 +46,7 @@ class Owner(enum.StrEnum):
 
     BACKEND = "backend"
     EXPORT = "export"
-    """TensorFlow's lowering to StableHLO, which `tf_xla` shares."""
+    """The source's export, such as TensorFlow's lowering to StableHLO, which `tf_xla` shares."""
     REFERENCE = "reference"
     DRIVER = "driver"
     NOBODY = "nobody"
@@ -66,14 +71,14 @@ class Locations:
 
 
 def explain_failures(
-    comparison: Comparison, backends: Sequence[str], progress: Progress = lambda _: None
+    comparison: Run, backends: Sequence[str], progress: Progress = lambda _: None
 ) -> Locations:
     return Locations({name: summarise(locate(comparison, name, progress)) for name in backends})
 
 
 def stablehlo_plan(probe: Probe) -> ProgramPlan | None:
     """The program that the backend was given, if that is StableHLO for fixed shapes."""
-    plan = probe.comparison.session.made_plan(probe.comparison.call, probe.signature.backend)
+    plan = probe.comparison.runners[probe.signature.backend].made_plan(probe.comparison.call)
     return plan if plan and plan.program.template and plan.program.arguments is None else None
 
 
@@ -88,9 +93,9 @@ def _is_near(a: Array, b: Array) -> bool:
     return compare_values("", a, b, Tolerance(), bound).agrees
 
 
-def _agrees_op_by_op(comparison: Comparison, backend: str, paths: Sequence[str]) -> bool:
+def _agrees_op_by_op(comparison: Judged, backend: str, paths: Sequence[str]) -> bool:
     call, reference = comparison.call, comparison.reference
-    if not comparison.session.backends[reference].is_source:
+    if not comparison.runners.backends[reference].is_source:
         return False
     named = trace_call(call.program, call.values(reference)).named
     sides = [comparison.results(name) for name in (backend, reference)]
@@ -118,14 +123,15 @@ def _by_reference_interpreter(probe: Probe) -> tuple[Owner, str] | None:
     """Asks StableHLO's own interpreter. It settles nothing if it is too slow, lacks an op, or is
     about as far from one side as from the other, as its 16-bit sums can be."""
     comparison, backend = probe.comparison, probe.signature.backend
-    session, call, reference = comparison.session, comparison.call, comparison.reference
-    task, values = module_lowering.run_on_reference_interpreter, call.values(backend)
+    runners, call, reference = comparison.runners, comparison.call, comparison.reference
+    values = call.values(backend)
     if isinstance(lowered := as_stablehlo(probe), Failure):
         return None
-    seconds = min(INTERPRETER_SECONDS, session.settings.backend_timeout)
+    seconds = min(INTERPRETER_SECONDS, runners.settings.backend_timeout)
     inputs = [values[slot] for slot in lowered.inputs]
-    results = session.in_tensorflow(task, call, backend, lowered.text, inputs, seconds=seconds)
-    if isinstance(results, Failure):
+    task = _run_stablehlo, call, "interpreter", lowered.text, inputs, ()
+    results = runners.source(backend).perform(*task, seconds=seconds)
+    if results is None or isinstance(results, Failure):
         return None
     right, own = (comparison.outcomes[name] for name in (reference, backend))
     to_reference = _distance(results, right.outputs)
@@ -139,26 +145,33 @@ def _by_reference_interpreter(probe: Probe) -> tuple[Owner, str] | None:
     return None
 
 
-def as_stablehlo(probe: Probe) -> Lowered | Failure:
+def _run_stablehlo(program: Program, *args: Any) -> Sequence[Array] | None:
+    """A task for the worker, as the reference interpreter ends its process at an op that it lacks."""
+    return program.run_stablehlo(*args)
+
+
+def as_stablehlo(probe: Probe) -> Exported | Failure:
     """The slice as StableHLO, whichever form the backend took it in."""
     call, backend = probe.comparison.call, probe.signature.backend
-    session = probe.comparison.session
-    lowered: Lowered | Failure = session.in_tensorflow(lower, call, backend, call.values(backend))
+    request = Export(STABLEHLO, call.values(backend), range(len(call.program.slots)))
+    source = probe.comparison.runners.source(backend)
+    lowered: Exported | Failure = source.perform(plans.export, call, request)
     return lowered
 
 
 def whose_bug(probe: Probe) -> tuple[Owner, str]:
     """The owner, and a sentence that says how that is known."""
     comparison, backend = probe.comparison, probe.signature.backend
-    session, call, reference = comparison.session, comparison.call, comparison.reference
+    runners, call, reference = comparison.runners, comparison.call, comparison.reference
     own, verdict = comparison.outcomes[backend], comparison.verdicts.get(backend)
+    title = opening.formats()[call.program.format].title
     if backend == reference:
         return Owner.REFERENCE, f"The reference's: {reference} runs the same ops one at a time."
     if probe.signature.stage is Stage.IMPORT:
-        return Owner.EXPORT, "TensorFlow's export refuses it, before the backend sees anything."
-    if own.failure and not session.backends[backend].is_source and not session.made_plan(call, backend):
-        return Owner.EXPORT, "TensorFlow's: its export fails, before the backend sees anything."
-    if stablehlo_ops.why_closed(call.program):
+        return Owner.EXPORT, f"{title}'s export refuses it, before the backend sees anything."
+    if own.failure and not runners.backends[backend].is_source and not runners[backend].made_plan(call):
+        return Owner.EXPORT, f"{title}'s: its export fails, before the backend sees anything."
+    if call.program.why_closed:
         why = "this op holds a whole program, which the reference too runs on XLA"
         return Owner.UNCLEAR, f"Unclear: {why}."
     if verdict and Referee(comparison).likely_causes:
@@ -169,14 +182,14 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.REFERENCE, f"The reference's: {why}."
     if wrong and _agrees_op_by_op(comparison, backend, [finding.path for finding in wrong]):
         return Owner.REFERENCE, (
-            f"The reference's: TensorFlow gives {backend}'s answer when it runs these ops one at a "
+            f"The reference's: {title} gives {backend}'s answer when it runs these ops one at a "
             "time, so its graph optimiser is at fault."
         )
     if verdict and own.known_limits:
         return Owner.DRIVER, f"Perhaps the driver's. {' '.join(own.known_limits)}"
     why = f"{reference} gives the right answer from the same ops"
-    is_xla = session.backends[backend].family in ("tf_xla", JAX)
-    if stablehlo_ops.modules_of(call.program):
+    is_xla = runners.backends[backend].family in ("tf_xla", JAX)
+    if call.program.holds_stablehlo:
         if answer := _by_reference_interpreter(probe):
             return answer
         if is_xla and comparison.outcomes[reference].ops_on_xla:
@@ -186,18 +199,18 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
     if not (plan := stablehlo_plan(probe)):
         return Owner.BACKEND, f"{backend}'s: {why}."
     program, inputs = plan.program, plan.inputs(call.values(backend))
-    results = session.in_tensorflow(
-        run_on_xla, call, backend, program.stablehlo, inputs, program.outputs
-    )
+    task = _run_stablehlo, call, "xla", program.stablehlo, inputs, program.outputs
+    if (results := runners.source(backend).perform(*task)) is None:
+        return Owner.UNCLEAR, f"{backend}'s, or that of {title}'s export: {why}."
     if isinstance(results, Failure):
         return Owner.UNCLEAR, "Unclear: XLA cannot run the same StableHLO either."
     if _alike(results, comparison.outcomes[reference].outputs):
         return Owner.BACKEND, f"{backend}'s: XLA gives the right answer from the same StableHLO."
     if not own.failure and _alike(results, own.outputs):
-        if all(isinstance(step.op, stablehlo_ops.StableHloOp) for step in probe.piece.steps):
+        if all(Trait.IS_STABLEHLO in step.op.traits for step in probe.piece.steps):
             return Owner.UNCLEAR, f"Unclear: XLA gives {backend}'s answer from the same StableHLO."
         return Owner.EXPORT, (
-            f"TensorFlow's lowering, not {backend}'s: XLA gives the same wrong answer from the "
+            f"{title}'s lowering, not {backend}'s: XLA gives the same wrong answer from the "
             "same StableHLO."
         )
     return Owner.UNCLEAR, "Unclear: XLA gives a third answer from the same StableHLO."
@@ -240,9 +253,9 @@ def summarise(location: Location) -> dict[str, Any]:
     return {
         **facts,
         "stage": str(probe.signature.stage),
-        "signature": comparison.cell_fields(backend)["signature"],
+        "signature": messages.cell_fields(comparison, backend)["signature"],
         "ops": [_op_facts(step.op.type, step.name, step.site) for step in probe.piece.steps],
-        "control_flow": any(step.op.kind in CONTROL_FLOW for step in probe.piece.steps),
+        "control_flow": any(step.op.is_control_flow for step in probe.piece.steps),
         "inside": location.trace.where,
         "inputs": {value.name: show(array) for value, array in probe.piece.leaves.items()},
         "outputs": {

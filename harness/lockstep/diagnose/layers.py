@@ -9,13 +9,17 @@ import numpy as np
 
 from lockstep import console
 from lockstep.arrays import Array
-from lockstep.backends.layers import causes
+from lockstep.backends.layers.causes import Cause, Kind
 from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, powers
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import USUAL_SNR
-from lockstep.comparison import Comparison
 from lockstep.diagnose.layer_values import layer_values
 from lockstep.outcome import Failure
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.engine.judged import Run
 
 MAX_SAMPLES, VALUES = 8, 4_000_000
 """It takes samples until their layers hold this many values."""
@@ -43,7 +47,7 @@ class Layer:
     """The first of the model's ops that it does the work of."""
     range_from: Any = None
     """The key of the next layer, if this one has been given that one's range."""
-    causes: list[str] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)
     sums: Array = field(default_factory=lambda: np.zeros(3))
     """The signal, the error that has built up, and its own error."""
     effects: list[Array] = field(default_factory=list)
@@ -63,7 +67,8 @@ class Layer:
             "effect_db": round(decibels(1, self.effect), 1) if self.effects else None,
             "earlier_ops": self.earlier_ops,
             "first_op": self.first_op,
-            "causes": self.causes,
+            "causes": [cause.text for cause in self.causes],
+            "cause_kinds": [str(cause.kind) for cause in self.causes],
         }
 
 
@@ -80,8 +85,8 @@ class LayerReport:
     @property
     def proves_fault(self) -> bool:
         """Whether the worst layer is wrong in a way that no rounding is."""
-        texts = self.at_fault[0].causes if self.at_fault else ()
-        return any(text.startswith((causes.WEIGHTS, causes.MISSING)) for text in texts)
+        causes = self.at_fault[0].causes if self.at_fault else ()
+        return any(cause.kind in (Kind.WEIGHTS, Kind.MISSING_OP) for cause in causes)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -94,17 +99,17 @@ class LayerReport:
         }
 
 
-def _reference_values(comparison: Comparison) -> tuple[Message, list[Array]] | str:
-    session, call, reference = comparison.session, comparison.call, comparison.reference
-    if call.program.has_no_ops:
-        found = session.inspect([call], reference, {"question": "values"})
+def _reference_values(comparison: Run) -> tuple[Message, list[Array]] | str:
+    runners, call, reference = comparison.runners, comparison.call, comparison.reference
+    if not call.program.has_ops:
+        found = runners.backend(reference).inspect([call], {"question": "values"})
     else:
-        found = session.in_tensorflow(layer_values, call, reference, call.values(reference))
+        found = runners.source(reference).on_values(layer_values, call)
     return found.summary if isinstance(found, Failure) else found
 
 
 def analyse(
-    comparisons: Sequence[Comparison],
+    comparisons: Sequence[Run],
     backend: str,
     fails: bool,
     bar: float | None = None,
@@ -126,7 +131,7 @@ def analyse(
         nodes = [value.pop("node", None) for value in facts["values"]]
         question = {"question": "layers", "values": facts["values"], "outputs": facts["outputs"]}
         question["only_weights"] = only_weights
-        answer = comparison.session.inspect([call], backend, question, arrays)
+        answer = comparison.runners.backend(backend).inspect([call], question, arrays)
         if isinstance(answer, Failure):
             return LayerReport(why_not=f"The file cannot be run op by op. {answer.summary}")
         reply, pairs = answer[0], zip(arrays, facts["values"], strict=True)
@@ -152,7 +157,7 @@ def analyse(
             if layer := layers.get((row["key"], row["reference"])):
                 layer.sums += row["signal"], row["noise"], row["local_noise"]
                 layer.effects += [np.array(row["effects"])] if "effects" in row else []
-                layer.causes = layer.causes or row.get("causes", [])
+                layer.causes = layer.causes or [*map(Cause.from_json, row.get("causes", []))]
         report.unmatched = report.unmatched if totals else reply["unmatched"]
         accelerator = reply["accelerator"]
         sides = (comparison.outcomes[name].outputs for name in (comparison.reference, backend))
@@ -167,7 +172,7 @@ def analyse(
     report.layers = list(layers.values())
     # An effect far above the file's whole error is undone by another layer, as a converter may do.
     wrong = (own for own in report.layers if error / _LEAST_SHARE < own.effect < 4 * error)
-    report.wrong = [own for own in wrong if any(causes.FAR_OFF in text for text in own.causes)]
+    report.wrong = [own for own in wrong if any(cause.is_far_off for cause in own.causes)]
     report.wrong.sort(key=lambda layer: -layer.effect)
     if fails:
         report.at_fault = [*dict.fromkeys([*report.wrong, *_at_fault(report.layers, error, bar)])]
@@ -200,10 +205,8 @@ def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:
     """The converter gives an addition's range to its inputs. So a mask spoils the layer before."""
     for layer in list(at_fault):
         if (source := by_key.get(layer.range_from)) and source not in at_fault:
-            source.causes = [
-                "a range wasted on outliers: its own values need a wide range, and the converter "
-                f"gives the same one to {layer.name}"
-            ]
+            shares = f"the converter gives the same one to {layer.name}"
+            source.causes = [Cause(Kind.OUTLIERS, f"its own values need a wide range, and {shares}")]
             at_fault.insert(at_fault.index(layer) + 1, source)
 
 
@@ -239,7 +242,7 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
     """Layers whose names differ only in their numbers, and that fail alike, are shown once."""
     layers, lines, alike = facts["layers"], [], dict[object, list[Any]]()
     for layer in map(layers.__getitem__, facts["at_fault_places"]):
-        kinds = (cause.partition(":")[0] for cause in layer["causes"][:1])
+        kinds = layer["cause_kinds"][:1]
         alike.setdefault((re.sub(r"\d+", "", layer["name"]), layer["op"], *kinds), []).append(layer)
     for layer, *others in list(alike.values())[:FAULTS_SHOWN]:
         where = f" at {layer['source']}" if layer["source"] else ""

@@ -17,13 +17,16 @@ from lockstep.backends.registry import RECORDED
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
-from lockstep.comparison import Comparison
 from lockstep.errors import UnavailableError
-from lockstep.model import slicing
-from lockstep.sources.tensorflow.graph import Site
 from lockstep.ir.interpreter import OutOfSteps
-from lockstep.ir.trace import CONTROL_FLOW, Inside, Step, Trace, trace_call
+from lockstep.ir.trace import Inside, Step, Trace, trace_call
 from lockstep.outcome import Stage
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.engine.judged import Judged
+from lockstep.ir.ops import Site
 
 REPEATS = 3
 """Tries before a call counts as passing, and reruns of the answer to notice flakiness."""
@@ -53,14 +56,13 @@ class Location:
     """For a file that is compared layer by layer, as it cannot be cut into slices."""
 
 
-def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None) -> Location:
+def locate(failed: Run, backend: str, progress: Progress = lambda _: None) -> Location:
     """Runs the call of this comparison again on one backend, and narrows its failure down."""
-    session, call, reference = failed.session, failed.call, failed.reference
+    runners, call, reference = failed.runners, failed.call, failed.reference
     progress(f"running {call.title} again on {backend}")
     for tries in range(1, REPEATS + 1):  # noqa: B007
-        again = replace(
-            session.run(call, [reference, backend]), rules=failed.rules, quality=failed.quality
-        )
+        run = runners.run(call, [reference, backend])
+        again = Judged.of(run, rules=failed.rules, quality=failed.quality)
         if failure := again.failures.get(reference):
             op = failure.op and call.program.describe_op(failure.op)
             where = f" The op is {op}." if op else ""
@@ -87,10 +89,10 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
         if unknown := refereed.undecided.get(backend):
             why = f"It fails the test's tolerance. Cannot tell whether that is rounding: {unknown}"
         return Location(backend, True, why)
-    if session.backends[backend].factory == RECORDED:
+    if runners.backends[backend].factory == RECORDED:
         why = "The outputs were recorded on a device, where Lockstep cannot run single ops."
         return Location(backend, True, why)
-    if (scheme := again.outcomes[backend].scheme) or session.backends[backend].is_shipped_file:
+    if (scheme := again.outcomes[backend].scheme) or runners.backends[backend].is_shipped_file:
         if failure:
             return Location(backend, True, f"The file fails at {failure.stage}: {failure.summary}")
         progress(f"comparing the layers of {backend}")
@@ -107,7 +109,7 @@ def locate(failed: Comparison, backend: str, progress: Progress = lambda _: None
 
 
 def search(
-    again: Comparison,
+    again: Judged,
     backend: str,
     progress: Progress = lambda _: None,
     tries: int = 1,
@@ -115,12 +117,12 @@ def search(
 ) -> Location:
     """Narrows down a failure that has just been seen, on try number `tries`.
 
-    The backend may be the reference, if TensorFlow is known to run the call op by op. `suspects`
+    The backend may be the reference, if the source is known to run the call op by op. `suspects`
     gives groups of steps to try first. The search then keeps to the first group that fails.
     """
     call, signature, failure = again.call, again.signature(backend), again.failures.get(backend)
     assert signature
-    prober = Prober(again.session, signature, progress)
+    prober = Prober(again.runners, signature, progress)
     try:
         trace = trace_call(call.program, call.values(again.reference))
         whole = _Search(prober, trace, tries > 1)
@@ -150,7 +152,7 @@ def search(
     return Location(backend, True, "", trace, probe, prober, note)
 
 
-def _why_no_slice(comparison: Comparison, backend: str) -> str:
+def _why_no_slice(comparison: Judged, backend: str) -> str:
     call, reference, outcome = comparison.call, comparison.reference, comparison.outcomes[backend]
     error = ""
     if failure := outcome.failure:
@@ -159,7 +161,7 @@ def _why_no_slice(comparison: Comparison, backend: str) -> str:
         error += failure.summary
     if outcome.route == "dynamic":
         return f"Slices have fixed shapes, and none fails: it takes the open dimensions.{error}"
-    if call.program.source and comparison.session.converts_files(backend):
+    if call.program.source and comparison.runners.converts_files(backend):
         return (
             "The file that is converted from the model on disk fails, and no slice of its ops "
             f"does. Look at how the converter treats its variables or its open dimensions.{error}"
@@ -209,7 +211,7 @@ class _Search:
         probe = self._try(self._without_spares(steps))
         assert probe
         for step in probe.piece.steps:
-            if step.op.kind in CONTROL_FLOW and (inside := self._inside(step)):
+            if step.op.is_control_flow and (inside := self._inside(step)):
                 return inside
         return self._trace, probe
 

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.console import plural
-from lockstep.comparison import Comparison
-from lockstep.session import Session
 from lockstep.errors import UnavailableError
-from lockstep.model import slicing
-from lockstep.sources.tensorflow.graph import Graph
 from lockstep.ir.trace import Trace, Value
 from lockstep.ir.slicing import Slice
 from lockstep.outcome import Signature, Stage
 from lockstep.record.call import Call
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.engine.judged import Judged
 
 Progress = Callable[[str], None]
 
@@ -27,22 +27,22 @@ class Probe:
     """A slice that failed."""
 
     piece: Slice
-    comparison: Comparison
+    comparison: Judged
     signature: Signature
 
 
 class Prober:
-    def __init__(self, session: Session, signature: Signature, progress: Progress) -> None:
-        self.session, self.signature, self._progress = session, signature, progress
+    def __init__(self, runners: Runners, signature: Signature, progress: Progress) -> None:
+        self.runners, self.signature, self._progress = runners, signature, progress
         self.count = 0
         self.undecided = ""
         """Why the last slice that could not be judged could not."""
-        self._graphs: dict[str, Graph] = {}
+        self._programs: dict[str, Program] = {}
 
     @property
     def programs(self) -> int:
         """How many different programs have been compiled, or taken from the cache."""
-        return len(self._graphs)
+        return len(self._programs)
 
     def failing(self, piece: Slice, exactly: Signature | None = None) -> Probe | None:
         """Runs a slice, judged by the referee so that rounding within it is never a failure.
@@ -50,11 +50,10 @@ class Prober:
         Without `exactly`, any mismatch or crash counts as the call's own. A NaN in one op can be a
         wrong index by the end of the call, and damaged memory can crash in many places.
         """
-        piece, session = slicing.reuse(piece, self._graphs), self.session
-        call = Call(piece.program, piece.args, piece.state, piece.state)
-        backends = [session.reference, self.signature.backend]
-        comparison = replace(session.run_again(call, backends), rules=(), audits=False)
-        usable = session.reference not in comparison.failures.keys() - {self.signature.backend}
+        piece, runners = slicing.reuse(piece, self._programs), self.runners
+        backends = [runners.reference, self.signature.backend]
+        comparison = Judged.of(runners.run_again(Call.of(piece), backends), rules=(), audits=False)
+        usable = runners.reference not in comparison.failures.keys() - {self.signature.backend}
         found = comparison.signature(self.signature.backend) if usable else None
         if found and found.stage is Stage.UNAVAILABLE:
             raise UnavailableError.of(found.backend, comparison.failures[found.backend])
@@ -87,7 +86,7 @@ def smaller_probes(trace: Trace, start: Probe, prober: Prober, deadline: float) 
                     return
                 try:
                     piece = slicing.cut(trace, start.piece.steps, start.piece.outputs, candidate)
-                except tf.errors.OpError:
+                except ProgramError:
                     continue
                 if probe := prober.failing(piece, exactly=start.signature):
                     leaves, improved = candidate, True
@@ -116,9 +115,9 @@ def _smaller_shapes(leaves: Leaves) -> Iterator[Leaves]:
 
 
 def _is_index(value: Value) -> bool:
-    """Whether it may be a list of axes or sizes, which TensorFlow's ops take as a tensor."""
+    """Whether it may be a list of axes or sizes, which some sources' ops take as a tensor."""
     is_integer = value.origin == "literal" and not is_inexact(value.array.dtype)
-    return is_integer and "broadcast_in_dim" not in value.name
+    return is_integer and not value.is_broadcast
 
 
 def _simpler_values(leaves: Leaves) -> Iterator[Leaves]:

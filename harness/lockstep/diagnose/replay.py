@@ -1,4 +1,4 @@
-"""Makes the session that runs a bundle's call again."""
+"""Makes the runners that run a bundle's call again."""
 
 import dataclasses
 import os
@@ -9,22 +9,28 @@ from typing import Any
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec, Options
-from lockstep.session import Session
 from lockstep.errors import UsageError
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS, ConfigFile
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
 
 
-def session_for(
+def runners_for(
     bundle: Bundle, names: Sequence[str], settings: Settings, candidate: Path | None = None
-) -> Session:
+) -> Runners:
     """These backends and the bundle's reference, judged by the bundle's tolerances alone.
 
     `candidate` takes the place of the bundle's own.
     """
     if candidate:
         bundle = _with_candidate(bundle, candidate)
+    sources = (name for name, spec in bundle.specs.items() if spec.is_source)
+    if own_name := next((name for name in sources if name not in settings.config.variants), ""):
+        settings = dataclasses.replace(settings, own_reference=own_name)
     asked = settings.origins.get("reference_backend") == "--reference_backend"
     reference = settings.reference_backend if asked else bundle.reference
     specs = [_spec(bundle, registry.ALIASES.get(n, n), settings) for n in (reference, *names)]
@@ -46,9 +52,9 @@ def session_for(
             )
     own = dataclasses.replace(settings, reference_backend=specs[0].name, config=ConfigFile())
     own = dataclasses.replace(own, audit=settings.audit or bundle.audited)
-    session = Session(None, specs, settings=own)
-    session.rules, session.quality = bundle.rules, bundle.quality
-    return session
+    runners = Runners(own, specs)
+    runners.rules, runners.quality = bundle.rules, bundle.quality
+    return runners
 
 
 def _with_candidate(bundle: Bundle, file: Path) -> Bundle:

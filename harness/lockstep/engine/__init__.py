@@ -1,1 +1,1 @@
-"""The one engine: a `Session` runs a call on every backend, and gives a `Comparison`."""
+"""The one engine: `Runners` run a call on every backend, and `Judged` holds the verdicts on it."""

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_name, dtype_named, is_inexact, same_bits, widen
 from lockstep.compare.precision import precision
@@ -31,11 +30,8 @@ from lockstep.judge.op_checks import OpCase, OpReport, typical_size
 from lockstep.judge.outputs import without_referee
 from lockstep.judge.quirks import Quirk
 from lockstep.ir.rules import Kind, Use
-from lockstep.model import float64, slicing
-from lockstep.sources.tensorflow.graph import Graph
 from lockstep.ir.interpreter import OutOfSteps
 from lockstep.ir.trace import (
-    CONTROL_FLOW,
     Inside,
     Step,
     TooLarge,
@@ -43,112 +39,50 @@ from lockstep.ir.trace import (
     Value,
     trace_call,
 )
-from lockstep.sources.tensorflow.op_rules import decides, rule_of
-from lockstep.sources.tensorflow.ops import Tensor
-from lockstep.sources.tensorflow.runtime import to_array, to_tensor
 from lockstep.judge.simulation import Rounded
-from lockstep.sources.tensorflow.stablehlo_ops import StableHloOp
 from lockstep.record.call import Call
-
-if TYPE_CHECKING:
-    from lockstep.session import Session
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.ir.ops import Role, Tensor, Trait
+from lockstep.judge import audits
+from lockstep.judge.audits import Audit
 
 _NOT_OP_BY_OP = "the reference cannot run it op by op"
 
 
-@dataclass
-class Audit:
-    trace: Trace
-    own: Mapping[Value, Array]
-    """The backend's own intermediates."""
-    reports: dict[Step, list[OpReport]] = field(default_factory=dict)
-    joined: Mapping[Step, Sequence[Step]] = field(default_factory=dict)
-    """For an op that is judged together with some before it, those ops."""
-
-    @property
-    def every_report(self) -> list[OpReport]:
-        return [report for own in self.reports.values() for report in own]
-
-    def array(self, value: Value) -> Array:
-        return self.own.get(value, value.array)
-
-    def leading_to(self, path: str) -> Audited:
-        found, pending = set[Step](), [result := self.trace.named[path]]
-        while pending:
-            if (step := pending.pop().producer) and step not in found:
-                found.add(step)
-                pending += step.inputs
-        reports = [(s, report) for s, own in self.reports.items() if s in found for report in own]
-
-        def last_use_of_zero_signs() -> int:
-            uses = (n for n, (step, _) in enumerate(reports) if self._may_use_zero_signs(step))
-            return max(uses, default=-1)
-
-        def operand_size() -> float:
-            inputs = {v for step in found for v in step.inputs if v.origin == "computed"}
-            floats = (v.array for v in inputs if not v.opaque and is_inexact(v.array.dtype))
-            return max(map(typical_size, floats), default=0.0)
-
-        named = [(str(step), report) for step, report in reports]
-        return Audited(self.array(result), named, last_use_of_zero_signs, operand_size)
-
-    def _may_use_zero_signs(self, step: Step) -> bool:
-        if step.op.kind in CONTROL_FLOW or rule_of(step.op).uses_zero_sign:
-            return True
-        arrays = (self.array(value) for value in (*step.inputs, *step.results) if not value.opaque)
-        return any(
-            a.dtype.kind == "c" or (is_inexact(a.dtype) and np.isinf(a).any()) for a in arrays
-        )
 
 
-def _fused_pairs(trace: Trace) -> dict[Step, list[Step]]:
-    """For an op that a compiler may fuse with those before it, those ops.
-
-    They are a 16-bit sum that only a transpose takes, and products that only an addition takes.
-    """
-    uses = Counter([*trace.results, *(value for step in trace.steps for value in step.inputs)])
-    pairs: dict[Step, list[Step]] = {}
-    for step in trace.steps:
-        for value in step.inputs:
-            if value.producer and uses[value] == 1 and not value.opaque:
-                first, second, dtype = (
-                    rule_of(value.producer.op),
-                    rule_of(step.op),
-                    value.array.dtype,
-                )
-                is_narrow_sum = first.is_sum and second is rules.TRANSPOSE and dtype.itemsize == 2
-                if is_inexact(dtype) and (is_narrow_sum or (first.fusable and second.adds)):
-                    pairs.setdefault(step, []).append(value.producer)
-    return pairs
 
 
 class Auditor:
     def __init__(
-        self, session: Session, backend: str, budget: Budget, own: tuple[Quirk, ...], thorough: bool
+        self, runners: Runners, backend: str, budget: Budget, own: tuple[Quirk, ...], thorough: bool
     ) -> None:
         """A `thorough` audit also looks inside a loop or a branch whose results are right."""
-        self._session, self._backend, self._budget = session, backend, budget
+        self._runners, self._backend, self._budget = runners, backend, budget
         self._quirks, self._thorough = own, thorough
-        self._graphs: dict[str, Graph] = {}
+        self._programs: dict[str, Program] = {}
         self._exact_sums: dict[str, bool] = {}
 
     def audit(self, call: Call, results: Mapping[str, Array], joins: bool = False) -> Audit:
         """`results` are the backend's for the plain program, which are all that one op needs.
 
-        With `joins`, the `_fused_pairs` stay fused.
+        With `joins`, the `audits.fused_pairs` stay fused.
         """
-        if self._session.backends[self._backend].is_shipped_file:
+        if self._runners.backends[self._backend].is_shipped_file:
             raise CannotAudit(
                 "a shipped file runs no other program",
                 "Check the model itself on the same backend, or state a tolerance, such as "
                 "--rtol=1e-3.",
             )
-        if float64.writes_a_table(call.program):
+        if call.program.writes_a_table:
             raise CannotAudit("running the call again would change its lookup table")
         self._budget.left(f"auditing {self._backend} op by op")
         trace = self._trace(call)
         known = {value: results[path] for path, value in trace.named.items() if path in results}
-        if not (joined := _fused_pairs(trace) if joins else {}) and joins:
+        if not (joined := audits.fused_pairs(trace) if joins else {}) and joins:
             raise CannotAudit("it has no ops to leave fused")
         return self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
 
@@ -160,7 +94,7 @@ class Auditor:
                 f"its intermediates take more than {limits.MAX_AUDIT_BYTES >> 30} GiB",
                 "Use smaller inputs, or state a tolerance.",
             ) from None
-        except (OutOfSteps, tf.errors.OpError):
+        except (OutOfSteps, ProgramError):
             raise CannotAudit(_NOT_OP_BY_OP) from None
 
     def _audit(
@@ -168,7 +102,7 @@ class Auditor:
     ) -> Audit:
         steps = [step for step in trace.steps if step.cuttable]
         hidden = {step for before in joined.values() for step in before}
-        values = [v for step in steps if step not in hidden for v in _judged_results(trace, step)]
+        values = [v for step in steps if step not in hidden for v in audits.judged_results(trace, step)]
         # The call's own results come first, where the plain program has them.
         values = list(
             dict.fromkeys([*(value for value in trace.results if value in values), *values])
@@ -179,10 +113,10 @@ class Auditor:
             own = self._intermediates(trace, steps, values)
         audit, rounded = Audit(trace, own, joined=joined), set[Value]()
         for step in steps:
-            rule = rule_of(step.op)
-            if step not in hidden and (results := _judged_results(trace, step)):
+            rule = step.op.rule
+            if step not in hidden and (results := audits.judged_results(trace, step)):
                 audit.reports[step] = self._judge_step(audit, step, results, rounded)
-            if not (decides(step.op, rule) and rule.decision is not rules.Decision.RANKING):
+            if not (step.op.decides and rule.decision is not rules.Decision.RANKING):
                 if rule.kind is not Kind.MOVEMENT or not rounded.isdisjoint(step.inputs):
                     rounded.update(step.results)
         return audit
@@ -195,12 +129,12 @@ class Auditor:
             self._budget.left()
             reports = self._judge_results(audit, step, results, rounded)
             is_clean = not any(report.fault for report in reports)
-            if self._thorough and step.op.kind in CONTROL_FLOW and is_clean:
+            if self._thorough and step.op.is_control_flow and is_clean:
                 reports += self._look_inside(audit.trace, step)
             return reports
         except CannotJudge as error:
             return [OpReport(unknown=f"at {step}, {error}. {error.remedy}")]
-        except (OutOfSteps, tf.errors.OpError):
+        except (OutOfSteps, ProgramError):
             return [OpReport(unknown=f"at {step}, {_NOT_OP_BY_OP}. {STATE_A_TOLERANCE}")]
 
     def _look_inside(self, trace: Trace, step: Step) -> list[OpReport]:
@@ -220,7 +154,7 @@ class Auditor:
         try:
             return self._values(trace, steps, values)
         except CannotAudit as error:
-            spreading = [step for step in steps if step.op.type == "stablehlo.broadcast_in_dim"]
+            spreading = [step for step in steps if Trait.BROADCASTS in step.op.traits]
             made = {value for step in spreading for value in step.results} - {*trace.results}
             if not (error.is_final and made and (rest := [v for v in values if v not in made])):
                 raise
@@ -229,14 +163,14 @@ class Auditor:
             given = own.get(step.inputs[0], step.inputs[0].array)
             if check_type("", step.inputs[0].array, given):
                 given = step.inputs[0].array  # The op before it is at fault.
-            own[step.results[0]] = to_array(step.op.execute([to_tensor(given)])[0])
+            own[step.results[0]] = step.op.execute([Tensor(given)])[0].array
         return own
 
     def _values(
         self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
     ) -> dict[Value, Array]:
         """As the backend gives them, from one program of these steps."""
-        results = self._run(_call_of(self._cut(trace, steps, values)))
+        results = self._run(Call.of(self._cut(trace, steps, values)))
         return dict(zip(values, results, strict=True))
 
     def _cut(
@@ -248,11 +182,11 @@ class Auditor:
         as_weights: Sequence[Value] = (),
     ) -> slicing.Slice:
         piece = slicing.cut(trace, slicing.closure(steps), outputs, own, as_weights)
-        return slicing.reuse(piece, self._graphs)
+        return slicing.reuse(piece, self._programs)
 
     def _run(self, call: Call) -> Sequence[Array]:
         self._budget.left()
-        outcome = self._session.run_again(call, [self._backend]).outcomes[self._backend]
+        outcome = self._runners.run_again(call, [self._backend]).outcomes[self._backend]
         if failure := outcome.failure:
             raise cannot_judge("a program that the audit needs fails", failure, CannotAudit)
         return outcome.outputs
@@ -261,8 +195,8 @@ class Auditor:
         self, piece: slicing.Slice, step: Step, name: str, rounded: Rounded, is_fused: bool
     ) -> list[OpCase]:
         """One for each of the slice's outputs."""
-        rule, call = rule_of(step.op), _call_of(piece)
-        evaluation = Evaluation(self._session, call, self._backend, self._budget, rounded=rounded)
+        rule, call = step.op.rule, Call.of(piece)
+        evaluation = Evaluation(self._runners, call, self._backend, self._budget, rounded=rounded)
         sums = SumProbe(evaluation, rule, self._run, self._exact_sums)
 
         def case(path: str) -> OpCase:
@@ -272,7 +206,7 @@ class Auditor:
                 attrs = {**step.op.attrs, **({"terms": sums.on_ones()} if rule.is_sum else {})}
                 return Use(floats, evaluation.exact.results[path], attrs)
 
-            facts = use, sums, self._quirks, plain_runner(self._session), is_fused
+            facts = use, sums, self._quirks, plain_runner(self._runners), is_fused
             return OpCase(name, rule, Evidence(evaluation, path), *facts)
 
         return [case(value.name) for value in piece.outputs]
@@ -282,8 +216,8 @@ class Auditor:
     ) -> list[OpReport]:
         trace, own, last = audit.trace, audit.own, step
         before = audit.joined.get(last, ())
-        step = next((one for one in before if rule_of(one.op).is_sum), last)
-        rule, name = rule_of(step.op), f"{step} in {trace.where}" if trace.where else str(step)
+        step = next((one for one in before if one.op.rule.is_sum), last)
+        rule, name = step.op.rule, f"{step} in {trace.where}" if trace.where else str(step)
         unit = slicing.closure([*before, last])
         leaves = [value for part in unit for value in part.inputs if value in own]
         has_same_inputs = all(same_bits(own[value], value.array) for value in leaves)
@@ -307,23 +241,23 @@ class Auditor:
         sources = [value for value in piece.leaves if value.origin != "literal" or value in terms]
         slots = {index: True for index, value in enumerate(sources) if value in rounded}
         # The body of StableHLO's reduce asks for 16-bit additions. A compiler may or may not obey.
-        is_fused = step is not last or step.op.type == "stablehlo.reduce"
+        is_fused = step is not last or Trait.MAY_ADD_WIDER in step.op.traits
         cases, actual = self._cases(piece, step, name, slots, is_fused), [own[v] for v in results]
-        if any(part.op.kind in CONTROL_FLOW for part in unit):
+        if any(part.op.is_control_flow for part in unit):
             return self._judge_loop(piece, unit, trace, cases, actual)
         if (
             slots
-            and decides(step.op, rule)
+            and step.op.decides
             and not same_bits(cases[-1].evidence.expected, actual[-1])
         ):
             where = {index: self._did_round(audit, sources[index]) for index in slots}
             cases = self._cases(piece, step, name, where, is_fused)
         if rule in rules.DECOMPOSITIONS:
             return [cases[0].decomposition(actual)]
-        if rule in rules.UNSTABLE_SORTS and _is_another_right_order(step, cases, actual):
+        if rule in rules.UNSTABLE_SORTS and audits.is_another_right_order(step, cases, actual):
             return [OpReport(choice=f"{name} may put equal keys in any order")]
         reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
-        if rule.is_sum and slots and not reports[0].fault and _widens(step):
+        if rule.is_sum and slots and not reports[0].fault and audits.widens(step):
             # Its inputs' rounding is allowed for above, and is far more than its own.
             alone = self._cases(piece, step, name, {}, is_fused)[0]
             if (strict := alone.judge(alone.sums.alone())).fault or strict.unknown:
@@ -335,11 +269,11 @@ class Auditor:
             reports[0].fault
             and quirk in self._quirks
             and not before
-            and _has_folded_constants(step, audit)
+            and audits.has_folded_constants(step, audit)
         ):
             eps = precision(actual[0].dtype).eps
             return [OpReport(imprecise=(eps, f"{name} {quirk.habit}"), sharpness=eps)]
-        if decides(step.op, rule) and (rule.step or not is_inexact(actual[-1].dtype)):
+        if step.op.decides and (rule.step or not is_inexact(actual[-1].dtype)):
             if rule.decision is not rules.Decision.REMAINDER and not is_resized:
                 changed = int(np.sum(actual[-1] != results[-1].array))
                 reports[-1] = dataclasses.replace(reports[-1], ties=changed)
@@ -349,16 +283,16 @@ class Auditor:
         self, audit: Audit, step: Step, piece: slicing.Slice, cases: Sequence[OpCase]
     ) -> list[OpReport] | None:
         """A pass, if the op is right alone, and right as the end of the last few ops before it."""
-        quirk, rule = quirks.RECOMPUTED_INPUTS, rule_of(step.op)
+        quirk, rule = quirks.RECOMPUTED_INPUTS, step.op.rule
         types = {dtype_name(value.array.dtype) for value in step.inputs if not value.opaque}
         if quirk not in self._quirks or rule.is_sum or types.isdisjoint(quirk.types):
             return None
         chain = self._cut(
-            audit.trace, [*_last_steps_before(step.inputs), step], piece.outputs, audit.own
+            audit.trace, [*audits.last_steps_before(step.inputs), step], piece.outputs, audit.own
         )
         together = self._cases(chain, step, cases[0].name, {}, False)
         reports = [c.judge(audit.own[v]) for c, v in zip(together, piece.outputs, strict=True)]
-        alone = map(OpCase.judge, cases, self._run(_call_of(piece)))
+        alone = map(OpCase.judge, cases, self._run(Call.of(piece)))
         if any(r.fault or r.unknown or r.sharpness > limits.BLUNT for r in (*reports, *alone)):
             return None
         note = precision(dtype_named(min(types & {*quirk.types}))).eps, f"{step} {quirk.habit}"
@@ -366,11 +300,11 @@ class Auditor:
 
     def _did_round(self, audit: Audit, value: Value) -> Array | bool:
         """Where the last few ops before a value rounded it. Elsewhere it can make no tie."""
-        steps = _last_steps_before([value])
+        steps = audits.last_steps_before([value])
         if not steps or value not in audit.own:
             return True
-        call = _call_of(self._cut(audit.trace, steps, [value], audit.own))
-        run = Evaluation(self._session, call, self._backend, self._budget, rounded={}).exact
+        call = Call.of(self._cut(audit.trace, steps, [value], audit.own))
+        run = Evaluation(self._runners, call, self._backend, self._budget, rounded={}).exact
         exact, own = run.results[value.name], audit.own[value]
         return exact.shape != own.shape or np.asarray(exact != widen(own))
 
@@ -392,8 +326,8 @@ class Auditor:
                 if not any(c.is_hidden_by_allowance(v) for c, v in zip(cases, actual, strict=True)):
                     return reports
         if not draws:
-            return self._follow(_call_of(piece), cases, actual)
-        loops = (step for step in unit if step.op.kind in CONTROL_FLOW)
+            return self._follow(Call.of(piece), cases, actual)
+        loops = (step for step in unit if step.op.is_control_flow)
         inside = [report for step in loops for report in self._look_inside(trace, step)]
         return [*inside, OpReport(drew=draws)]
 
@@ -408,7 +342,7 @@ class Auditor:
         if not any(is_inexact(value.array.dtype) for value in values):
             return audit.own, []
         piece = self._cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
-        plain = dict(zip(values, self._run(_call_of(piece)), strict=True))
+        plain = dict(zip(values, self._run(Call.of(piece)), strict=True))
         is_imprecise = any(report.imprecise for report in audit.every_report)
         cases = zip(self._cases(piece, loop, audit.trace.where, {}, False), values, strict=True)
         reports = [c.against_turns(plain[v], audit.own[v], is_imprecise) for c, v in cases]
@@ -422,7 +356,7 @@ class Auditor:
         reports: list[OpReport] = []
         final: dict[Value, Tensor] = {}
         for step in trace.steps:
-            if step.op.kind not in CONTROL_FLOW:
+            if not step.op.is_control_flow:
                 tensors = step.op.execute([final.get(value, value.tensor) for value in step.inputs])
             else:
                 inside = Inside(trace, step)
@@ -435,7 +369,7 @@ class Auditor:
                     inside.own, fused = self._run_fused(audit, step, inside.returned)
                     reports += fused
                 tensors = inside.current
-                if step.op.kind == "While":
+                if step.op.role is Role.LOOP:
                     final.update(
                         {value: tensors[i] for i, value in step.variables.items() if value}
                     )
@@ -443,69 +377,18 @@ class Auditor:
         is_imprecise = any(report.imprecise for report in reports)
         for case, result in zip(cases, actual, strict=True):
             value = trace.named[case.evidence.path]
-            followed = to_array(final.get(value, value.tensor))
+            followed = final.get(value, value.tensor).array
             reports.append(case.against_turns(result, followed, is_imprecise))
         return reports
 
 
-def _call_of(piece: slicing.Slice) -> Call:
-    return Call(piece.program, piece.args, piece.state, piece.state)
 
 
-def _last_steps_before(values: Sequence[Value]) -> list[Step]:
-    """Those that a compiler may fuse with an op that takes these values."""
-    steps, pending = list[Step](), list(values)
-    while pending and len(steps) < limits.MAX_CHAIN:
-        step = pending.pop(0).producer
-        if step and step not in steps and not step.variables:
-            is_plain = step.op.kind not in CONTROL_FLOW and not any(v.opaque for v in step.inputs)
-            if is_plain and rule_of(step.op).kind not in (Kind.RANDOM, Kind.OPAQUE):
-                steps.append(step)
-                pending += step.inputs
-    return steps
 
 
-def _widens(step: Step) -> bool:
-    """As a product of bfloat16 matrices with a float32 result does."""
-    return bool(step.op.input_types[0].size < step.op.output_types[0].size)
 
 
-def _is_another_right_order(step: Step, cases: Sequence[OpCase], actual: Sequence[Array]) -> bool:
-    """For a sort: it has the right items, and a stable sort would leave them where they are."""
-    assert isinstance(step.op, StableHloOp)
-    sort, right = step.op.instruction, [case.evidence.expected for case in cases]
-    if all(map(same_bits, right, actual)) or len(step.inputs) + len(sort.held) > len(actual):
-        return False
-    given = [index for index in range(len(actual)) if index not in sort.held]
-    again = step.op.execute([to_tensor(actual[index]) for index in given])
-    is_sorted = all(same_bits(to_array(again[index]), actual[index]) for index in given)
-    return is_sorted and choices.holds_same_items(right, actual, sort.attrs.get("dimension", -1))
 
 
-def _has_folded_constants(step: Step, audit: Audit) -> bool:
-    """Whether a result is that of a chain of additions whose constants were added up first."""
-    result = step.results[0]
-    if not quirks.FOLDED_CONSTANTS.covers(rule_of(step.op), dtype_name(result.array.dtype)):
-        return False
-    pending, terms = [(1, result)], list[tuple[Value, Array]]()
-    while pending and len(terms) < limits.MAX_CHAIN:
-        sign, value = pending.pop()
-        if (adder := value.producer) and (adds := rule_of(adder.op).adds):
-            pending += [(sign, adder.inputs[0]), (sign * adds, adder.inputs[1])]
-        else:
-            terms.append((value, sign * widen(audit.array(value))))
-    constants = [array for value, array in terms if value.origin in ("literal", "weight")]
-    if pending or len(constants) < 2:
-        return False
-    total, size = sum(array for _, array in terms), sum(map(np.abs, constants))
-    allowed = precision(result.array.dtype).eps / 2 * (len(terms) - 2) * (size + np.abs(total))
-    return bool((np.abs(widen(audit.own[result]) - total) <= allowed).all())
 
 
-def _judged_results(trace: Trace, step: Step) -> list[Value]:
-    """The parts of a decomposition or a sort can be checked only together, so unused ones count."""
-    live, rule = slicing.intermediates(trace, [step]), rule_of(step.op)
-    if rule not in rules.DECOMPOSITIONS | rules.UNSTABLE_SORTS or not live:
-        return live
-    has_vectors = step.op.attrs.get("compute_uv", step.op.attrs.get("compute_v", True))
-    return step.results if has_vectors else step.results[:1]

@@ -15,22 +15,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import tensorflow as tf
 
 from lockstep.arrays import Array
 from lockstep.errors import UnavailableError
-from lockstep.model import slicing
-from lockstep.sources.tensorflow.graph import Graph
 from lockstep.ir.interpreter import OutOfSteps
 from lockstep.ir.trace import Trace, Value, trace_call
 from lockstep.outcome import Outcome
 from lockstep.record.call import Call
 from lockstep.record.dump_files import DumpWriter, Tensor
 from lockstep.settings.dump_config import DumpConfig
-
-if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
-    from lockstep.session import Session
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
 
 MAX_PROGRAMS = 32
 
@@ -42,16 +39,16 @@ class Dumper:
     _iterations: Iterator[int] = field(default_factory=itertools.count)
     _ids: dict[tuple[str, str], int] = field(default_factory=dict)
     _ops: dict[int, list[tuple[str, str, str]]] = field(default_factory=dict)
-    _programs: OrderedDict[str, Graph] = field(default_factory=OrderedDict)
+    _programs: OrderedDict[str, Program] = field(default_factory=OrderedDict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def dump(self, comparison: Comparison, module: str) -> list[str]:
+    def dump(self, run: Run, module: str) -> list[str]:
         """Dumps one call. Returns a line for each backend whose values could not be had."""
         with self._lock:
-            return self._dump(comparison, module)
+            return self._dump(run, module)
 
-    def _dump(self, comparison: Comparison, module: str) -> list[str]:
-        call, outcomes = comparison.call, comparison.outcomes
+    def _dump(self, run: Run, module: str) -> list[str]:
+        call, outcomes = run.call, run.outcomes
         graph, iteration = call.program, next(self._iterations)
         number = self._ids.setdefault((graph.name, graph.fingerprint), len(self._ids))
         writer = self.writer = self.writer or DumpWriter(self.config, next(iter(outcomes)))
@@ -68,7 +65,7 @@ class Dumper:
             if not wanted:
                 continue
             tensors = (
-                self._tensors(trace, comparison.session, name)
+                self._tensors(trace, run.runners, name)
                 if isinstance(trace, Trace)
                 else trace
             )
@@ -78,7 +75,7 @@ class Dumper:
                 writer.add_tensors(name, self.config.net_name or module, number, iteration, tensors)
         return problems
 
-    def _tensors(self, trace: Trace, session: Session, backend: str) -> list[Tensor] | str:
+    def _tensors(self, trace: Trace, runners: Runners, backend: str) -> list[Tensor] | str:
         sides = {"both": ("input", "output")}.get(
             self.config.input_output, (self.config.input_output,)
         )
@@ -94,13 +91,13 @@ class Dumper:
             return "`kernels` matches none of its ops" if trace.steps else []
         computed = list(dict.fromkeys(value for *_, value in places if value.producer))
         own: dict[Value, Array] = {}
-        if not session.backends[backend].is_source and computed:
+        if not runners.backends[backend].is_source and computed:
             piece = slicing.reuse(slicing.cut(trace, trace.steps, computed), self._programs)
             while len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
             call = Call(piece.program, piece.args, piece.state, {})
             try:
-                outcome = session.run_again(call, [backend]).outcomes[backend]
+                outcome = runners.run_again(call, [backend]).outcomes[backend]
             except UnavailableError as error:
                 warnings.warn(f"A dump is not whole, because {error}", stacklevel=1)
                 outcome = Outcome(failure=error.failure)
@@ -118,8 +115,8 @@ def _trace(call: Call, backend: str) -> Trace | str:
         return "it uses a table, which running it twice could change"
     try:
         return trace_call(call.program, call.values(backend))
-    except (OutOfSteps, tf.errors.OpError):
-        return "TensorFlow cannot trace this call"
+    except (OutOfSteps, ProgramError):
+        return "the reference cannot run it op by op"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Gets the referee its evidence on one call, from TensorFlow's worker and within a time limit."""
+"""Gets the referee its evidence on one call, from its source's worker and within a time limit."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep import console
 from lockstep.arrays import Array
-from lockstep.backends.registry import TF
 from lockstep.ir import rules
 from lockstep.judge import limits, ties
 from lockstep.judge.evidence import CannotJudge, Exact
 from lockstep.judge.noise import Kernels
-from lockstep.model import float64, repeats, simulation
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
-
-if TYPE_CHECKING:
-    from lockstep.session import Session
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.judge import float64, repeats, simulation
 
 SILENT_SECONDS = 3.0
 
@@ -73,9 +73,10 @@ class Budget:
             console.progress.clear()
 
 
-def plain_runner(session: Session) -> str:
+def plain_runner(runners: Runners) -> str:
     """The name of what gives `Runs.expected`: the reference, unless the user chose another."""
-    return session.reference if session.backends[session.reference].is_source else TF
+    is_source = runners.backends[runners.reference].is_source
+    return runners.reference if is_source else runners.settings.own_reference
 
 
 def cannot_judge(what: str, failure: Failure, kind: type[CannotJudge] = CannotJudge) -> CannotJudge:
@@ -93,7 +94,7 @@ class Evaluation:
 
     def __init__(
         self,
-        session: Session,
+        runners: Runners,
         call: Call,
         backend: str,
         budget: Budget,
@@ -104,7 +105,7 @@ class Evaluation:
 
         `rounded` is given for one op of an audit.
         """
-        self.session, self.call, self.backend, self.budget = session, call, backend, budget
+        self.runners, self.call, self.backend, self.budget = runners, call, backend, budget
         self._outcome, self._rounded, self._quiet = outcome, rounded or {}, rounded is not None
         self._known: dict[object, Any] = {}
 
@@ -112,10 +113,8 @@ class Evaluation:
         seconds = self.budget.left("" if self._quiet else doing)
         run = self._known.get(float64.exact)
         kept = run.results.values() if isinstance(run, Exact) else ()
-        values = self.call.values(self.backend)
-        result = self.session.in_tensorflow(
-            task, self.call, self.backend, values, *args, seconds=seconds, keep=kept
-        )
+        source = self.runners.source(self.backend)
+        result = source.on_values(task, self.call, *args, seconds=seconds, keep=kept)
         if isinstance(result, Failure):
             self.budget.left()
             raise cannot_judge(f"the referee failed while {doing}", result)
@@ -136,9 +135,9 @@ class Evaluation:
 
     @functools.cached_property
     def expected(self) -> Mapping[str, Array]:
-        if not self._outcome and float64.writes_a_table(self.call.program):
+        if not self._outcome and self.call.program.writes_a_table:
             raise CannotJudge("running the call again would change its lookup table")
-        self._outcome = self._outcome or self.session.run_on_tf(self.call, self.backend)
+        self._outcome = self._outcome or self.runners.source(self.backend).run(self.call)
         if failure := self._outcome.failure:
             raise cannot_judge("the reference gives no result from this backend's values", failure)
         return results_by_path(self.call.program, self._outcome)
@@ -164,7 +163,7 @@ class Evaluation:
         return self._once((kernels, runs), "simulating the poorest kernels", *task)  # type: ignore[no-any-return]
 
     def repeated(self) -> Mapping[str, Array]:
-        if float64.writes_a_table(self.call.program):
+        if self.call.program.writes_a_table:
             return {}
         task = repeats.rounding_shares
         return self._once(task, "measuring the reference's own rounding", task, self.expected)  # type: ignore[no-any-return]

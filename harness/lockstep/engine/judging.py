@@ -20,11 +20,12 @@ from lockstep.engine.referee import Referee
 from lockstep.errors import UnavailableError
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.outputs import compare_output
-from lockstep.model import stablehlo_ops
 from lockstep.outcome import Outcome
-
-if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.ir.ops import Trait
 
 AUDIT = "--audit:"
 """Stands for the path in the finding that lists the ops at fault."""
@@ -36,7 +37,7 @@ NOTHING_TO_COMPUTE = (
 )
 NO_REFEREE = "with no source model, the float64 referee is absent"
 _ALL_XLA = (
-    "it holds an XlaCallModule op that cannot be opened, so the reference runs that op on XLA too, "
+    "it holds a StableHLO module that cannot be opened, so the reference runs that on XLA too, "
     "and XLA is compared with itself. {why}. Compare it on a backend that is not XLA."
 )
 _OP_ON_XLA = (
@@ -51,57 +52,57 @@ _OTHER_ARGUMENTS = (
 )
 
 
-def judge(comparison: Comparison) -> dict[str, Verdict]:
+def judge(run: Run) -> dict[str, Verdict]:
     """A verdict for each backend that gave a result. None if the reference gave no result."""
-    reference = comparison.reference
-    if reference not in comparison.outcomes or reference in comparison.failures:
+    reference = run.reference
+    if reference not in run.outcomes or reference in run.failures:
         return {}
-    referee = Referee(comparison)
+    referee = Referee(run)
     try:
-        return _judge_all(comparison, referee)
+        return _judge_all(run, referee)
     finally:
         referee.budget.end()
 
 
-def _judge_all(comparison: Comparison, referee: Referee) -> dict[str, Verdict]:
+def _judge_all(run: Run, referee: Referee) -> dict[str, Verdict]:
     verdicts = {}
-    for name in (name for name in comparison.targets if name not in comparison.failures):
+    for name in (name for name in run.targets if name not in run.failures):
         try:
-            verdicts[name] = _judge_backend(comparison, referee, name)
+            verdicts[name] = _judge_backend(run, referee, name)
             if _may_be_flushing(referee, name, verdicts[name]):
-                verdicts[name] = _allow_for_flushing(comparison, referee, name, verdicts[name])
+                verdicts[name] = _allow_for_flushing(run, referee, name, verdicts[name])
         except UnavailableError as error:
             # A result that could not be judged is no result. A weaker test must not pass it.
-            comparison.outcomes[error.backend] = Outcome(failure=error.failure)
-            if error.backend == comparison.reference:
+            run.outcomes[error.backend] = Outcome(failure=error.failure)
+            if error.backend == run.reference:
                 return {}
     return verdicts
 
 
 def _may_be_flushing(referee: Referee, backend: str, verdict: Verdict) -> bool:
-    comparison = referee.comparison
+    run = referee.run
     if not any(finding.ruling and not finding.agrees for finding in verdict.findings):
         return False
-    sides = backend, comparison.reference
+    sides = backend, run.reference
     if not any(quirks.FLUSHED_FLOAT16 in referee.quirks_of(name) for name in sides):
         return False
-    values = *comparison.call.values(backend), *comparison.results(backend).values()
+    values = *run.call.values(backend), *run.results(backend).values()
     has_float16 = any(value is not None and value.dtype == np.float16 for value in values)
-    return has_float16 or "Cast" in stablehlo_ops.kinds_of(comparison.call.program)
+    return has_float16 or Trait.CONVERTS in run.call.program.traits
 
 
 def _allow_for_flushing(
-    comparison: Comparison, referee: Referee, backend: str, first: Verdict
+    run: Run, referee: Referee, backend: str, first: Verdict
 ) -> Verdict:
     """Judges again, with float16's subnormals as underflow. So a result that needs no such
     allowance gets none, and one that flushing has ruined still fails."""
-    again = Referee(comparison)
+    again = Referee(run)
     again.budget = referee.budget
     with flushing_float16():
-        second = _judge_backend(comparison, again, backend)
+        second = _judge_backend(run, again, backend)
     if not second.agrees:
         return first
-    expected, actual = comparison.results(comparison.reference), comparison.results(backend)
+    expected, actual = run.results(run.reference), run.results(backend)
     paths = (f.path for f in first.findings if not f.agrees and f.path in expected)
     pairs = ((actual[path], expected[path]) for path in paths if is_inexact(actual[path].dtype))
     errors = (residuals.relative_error(a, widen(b)) for a, b in pairs)
@@ -113,16 +114,16 @@ def _allow_for_flushing(
     return replace(first, notes=(*first.notes, note))
 
 
-def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Verdict:
-    reference, outputs = comparison.reference, comparison.call.program.outputs
-    outcome, findings = comparison.outcomes[backend], []
-    expected, actual = comparison.results(reference), comparison.results(backend)
+def _judge_backend(run: Run, referee: Referee, backend: str) -> Verdict:
+    reference, outputs = run.reference, run.call.program.outputs
+    outcome, findings = run.outcomes[backend], []
+    expected, actual = run.results(reference), run.results(backend)
     # Without input values, there are no better ones that a warning could ask for.
-    has_inputs = any(value.size for value in comparison.call.args)
-    judges_quality, by_quality = bool(outcome.scheme or backend in comparison.quality), set()
+    has_inputs = any(value.size for value in run.call.args)
+    judges_quality, by_quality = bool(outcome.scheme or backend in run.quality), set()
     for path in outputs if outcome.hides_variables else expected:
         value, is_output = expected[path], path in outputs
-        stated = governing(comparison.rules, path, backend, dtype_name(value.dtype), is_output)
+        stated = governing(run.rules, path, backend, dtype_name(value.dtype), is_output)
         if judges_quality and stated == Tolerance() and (outcome.scheme or is_inexact(value.dtype)):
             stated = ANY_FINITE
             by_quality.add(path)
@@ -130,33 +131,33 @@ def _judge_backend(comparison: Comparison, referee: Referee, backend: str) -> Ve
         findings.append(
             compare_output(path, value, actual[path], stated, inquire, is_output and has_inputs)
         )
-    notes, warnings = _ranked_only(comparison, findings)
+    notes, warnings = _ranked_only(run, findings)
     if judges_quality:
         findings, own_notes, own_warnings = quantised.judge_findings(
-            comparison, backend, findings, by_quality
+            run, backend, findings, by_quality
         )
         notes, warnings = notes + own_notes, warnings + own_warnings
-    warnings += _warnings(comparison, backend, findings)
-    findings += _untested(comparison, backend)
-    if comparison.audits and not comparison.session.backends[backend].is_source:
+    warnings += _warnings(run, backend, findings)
+    findings += _untested(run, backend)
+    if run.audits and not run.runners.backends[backend].is_source:
         findings += _of_every_op(referee, backend)
     agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
-    notes += [NO_REFEREE] * comparison.call.program.has_no_ops
+    notes += [] if run.call.program.has_ops else [NO_REFEREE]
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
     if any(finding.fails for finding in findings):
-        notes += [*_earlier_differences(comparison, backend), *referee.likely_causes]
+        notes += [*_earlier_differences(run, backend), *referee.likely_causes]
         notes += outcome.known_limits
     notes += _reference_notes(reference, findings)
     return Verdict(tuple(findings), tuple(dict.fromkeys(notes)), tuple(warnings))
 
 
-def _untested(comparison: Comparison, backend: str) -> list[Finding]:
+def _untested(run: Run, backend: str) -> list[Finding]:
     """Equal values prove nothing where the thing under test did not compute them, or did both."""
-    specs, why = comparison.session.backends, comparison.outcomes[backend].untested
-    if specs[backend].family in ("tf_xla", JAX) and specs[comparison.reference].is_source:
-        if closed := stablehlo_ops.why_closed(comparison.call.program):
+    specs, why = run.runners.backends, run.outcomes[backend].untested
+    if specs[backend].family in ("tf_xla", JAX) and specs[run.reference].is_source:
+        if closed := run.call.program.why_closed:
             why = _ALL_XLA.format(why=closed.rstrip("."))
-        on_xla = comparison.outcomes[comparison.reference].ops_on_xla
+        on_xla = run.outcomes[run.reference].ops_on_xla
         if compiled := [op for op in on_xla if not op.startswith(_NOT_COMPILED)]:
             why = _OP_ON_XLA.format(ops=", ".join(compiled))
     return [Finding("the call", "", False, "was not tested", unknown=why)] * bool(why)
@@ -179,8 +180,8 @@ def mismatch_kind(verdict: Verdict) -> str:
     return next(kind for kind in ("shape", "dtype", "nan", "value") if kind in kinds)
 
 
-def _earlier_differences(comparison: Comparison, backend: str) -> list[str]:
-    call, reference = comparison.call, comparison.reference
+def _earlier_differences(run: Run, backend: str) -> list[str]:
+    call, reference = run.call, run.reference
     notes = [] if call.same_args(backend, reference) else [_OTHER_ARGUMENTS]
     own, theirs = call.state_on(backend), call.state_on(reference)
     if not call.in_step(backend, reference):
@@ -202,14 +203,14 @@ def _reference_notes(reference: str, findings: Sequence[Finding]) -> list[str]:
 
 
 def _ranked_only(
-    comparison: Comparison, findings: Sequence[Finding]
+    run: Run, findings: Sequence[Finding]
 ) -> tuple[list[str], list[str]]:
     """A note for each output whose values `top_k` leaves unchecked.
 
     It is a warning instead where a rule that names no output does that to several.
     """
     paths = [f.path for f in findings if f.unit != "values" and not f.tolerance.bounds_values]
-    naming = [r for level in comparison.rules for r in level if r.top_k and r.output is not None]
+    naming = [r for level in run.rules for r in level if r.top_k and r.output is not None]
     notes, warnings = [], []
     for path in paths:
         text = f"top_k compares the order of {path} and leaves its values unchecked"
@@ -220,23 +221,23 @@ def _ranked_only(
     return notes, warnings
 
 
-def _warnings(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[str]:
-    specs, reference = comparison.session.backends, comparison.reference
+def _warnings(run: Run, backend: str, findings: Sequence[Finding]) -> list[str]:
+    specs, reference = run.runners.backends, run.reference
     warnings = [finding.vacuous for finding in findings if finding.vacuous]
     if not any(finding.total or finding.problem for finding in findings):
         warnings.append(EMPTY_RESULT if findings else "it returns and updates nothing")
-    if comparison.outcomes[backend].precomputed:
+    if run.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
-    if why := stablehlo_ops.why_closed(comparison.call.program):
+    if why := run.call.program.why_closed:
         closed = (
-            "it holds an XlaCallModule op that cannot be opened, where the reference is XLA too"
+            "it holds a StableHLO module that cannot be opened, where the reference is XLA too"
         )
         warnings.append(f"{closed}. {why.rstrip('.')}")
-    on_xla = comparison.outcomes[reference].ops_on_xla
+    on_xla = run.outcomes[reference].ops_on_xla
     if on_xla and specs[backend].family in ("tf_xla", JAX):
         warnings.append(f"both sides take {', '.join(on_xla)} from the same library")
-    if comparison.session.calibrates(backend):
-        warnings += quantised.calibration_warnings(len(comparison.call.calibration) or 1)
+    if run.runners.calibrates(backend):
+        warnings += quantised.calibration_warnings(len(run.call.calibration) or 1)
     if specs[backend].computes_like(specs[reference]):
         warnings.append(f"{backend} is the reference, {reference}, under another name")
     return warnings

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING
 from lockstep.compare.verdict import headline, verdict_lines
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
-
-if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
+import dataclasses
+from typing import Any
+from lockstep.compare.picture import picture
+from lockstep.engine import judging
+from lockstep.engine.judged import Judged
 
 LOG_LINES = 6
 
 
-def describe(comparison: Comparison, bundle: Path | None) -> str:
+def describe(comparison: Judged, bundle: Path | None) -> str:
     """The backends that gave no result come first. The rest read as they would without those."""
     reference, title, failed = comparison.reference, comparison.call.title, comparison.failed
     missing = [name for name in comparison.failures if name in failed]
@@ -50,7 +52,7 @@ def describe(comparison: Comparison, bundle: Path | None) -> str:
 
 
 def _no_result_lines(
-    comparison: Comparison, names: Collection[str], bundle: Path | None
+    comparison: Judged, names: Collection[str], bundle: Path | None
 ) -> list[str]:
     reference, title = comparison.reference, comparison.call.title
     lines = [f"No result from {', '.join(names)} for {title}", ""]
@@ -78,7 +80,7 @@ def _no_result_lines(
     return lines
 
 
-def one_line(comparison: Comparison, backend: str) -> str:
+def one_line(comparison: Judged, backend: str) -> str:
     """A backend's own error, or its first output that disagrees."""
     if failure := comparison.outcomes[backend].failure:
         return failure.summary
@@ -87,7 +89,7 @@ def one_line(comparison: Comparison, backend: str) -> str:
     return f"{wrong.path} {wrong.type}: {wrong.unknown or headline(wrong)}"
 
 
-def overview(comparison: Comparison) -> list[tuple[str, str, str, str]]:
+def overview(comparison: Judged) -> list[tuple[str, str, str, str]]:
     """For each backend: its name, its result, its largest error and its notes."""
     rows = []
     for name in comparison.outcomes:
@@ -130,3 +132,21 @@ def _log_excerpt(log: str, sharing: int) -> list[str]:
     frames = [line.strip() for line in after.splitlines() if line.startswith("  File ")]
     lines = last + (frames[:1] if fatal else [])
     return [first_line(line, 160) for line in lines[-max(1, LOG_LINES // sharing) :]]
+
+
+def cell_fields(comparison: Judged, backend: str) -> dict[str, Any]:
+    """What a results file keeps of a backend's failure."""
+    signature = comparison.signature(backend)
+    assert signature
+    parts = {key: part for key, part in dataclasses.asdict(signature).items() if part}
+    fields = {
+        "stage": str(signature.stage),
+        "error": one_line(comparison, backend),
+        "signature": {**parts, "stage": str(signature.stage)},
+    }
+    verdict = comparison.verdicts.get(backend)
+    finding = verdict and next(finding for finding in verdict.findings if finding.fails)
+    if finding and finding.path != judging.AUDIT:
+        sides = (comparison.results(name)[finding.path] for name in (comparison.reference, backend))
+        fields["picture"] = picture(finding.path, next(sides), next(sides), finding)
+    return fields

@@ -1,4 +1,4 @@
-"""Prepares a graph for a backend: a `Program`, and how to feed it from a call."""
+"""Prepares a program for a backend: in a form that it takes, and with how to feed it from a call."""
 
 import dataclasses
 import shutil
@@ -13,27 +13,27 @@ import numpy as np
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, Spec, same_bits
 from lockstep.backends.client import Ready
-from lockstep.backends.interface import Program
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
-from lockstep.engine.tensorflow_worker import worker
-from lockstep.model import lowering, saving, stablehlo_ops
-from lockstep.sources.tensorflow.graph import Graph
 from lockstep.outcome import Failure, Stage, State
 from lockstep.record.call import Call
+from lockstep.backends import interface
+from lockstep.engine.source_worker import worker_for
+from lockstep.ir.program import OPEN_STABLEHLO, STABLEHLO, Export, Exported, Program
+from lockstep.sources import opening
+from pathlib import Path
 
 MAX_PLANS = 64
-"""How many shapes, and values of compile-time constants, are remembered for one graph."""
+"""How many shapes, and values of compile-time constants, are remembered for one program."""
 
 _AS_SHIPPED = "converted from the model's own files, as your TFLiteConverter would"
-_SAVED = "from a SavedModel that Lockstep writes, for each call's shapes"
 
 
 @dataclass(frozen=True, eq=False)
 class ProgramPlan:
-    program: Program
+    program: interface.Program
     slots: tuple[int, ...]
-    """The slot of the graph that feeds each input of the program."""
+    """The slot of the source's program that feeds each input of the backend's."""
     updates: tuple[str, ...] | None
     """The variable that each result after the outputs belongs to. `None` if they are hidden."""
     precomputed: bool = False
@@ -72,50 +72,53 @@ class ProgramPlan:
 
 @dataclass
 class _Known:
-    """A graph's plans, each with the weights that its program embeds."""
+    """A program's plans, each with the weights that it embeds."""
 
     plans: OrderedDict[Hashable, tuple[ProgramPlan, list[Any]]] = field(default_factory=OrderedDict)
     baked: frozenset[int] = frozenset()
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-_known: weakref.WeakKeyDictionary[Graph, _Known] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Program, _Known] = weakref.WeakKeyDictionary()
 
 
 def plan_for(
-    graph: Graph,
+    source: Program,
     values: Sequence[Array | None],
     initial: State,
     ready: Ready,
     timeout: float | None,
     from_file: bool = False,
 ) -> ProgramPlan | Failure:
-    """The plan for one value per slot. It is shared by all sessions that call this graph.
+    """The plan for one value per slot. It is shared by all sessions that call this program.
 
     A weight is embedded only while it still has its initial value. Once some call has changed it,
     it becomes an input, so that training does not compile at every step. With no `timeout`, only a
     plan that is already made is returned. With `from_file`, the backend converts the model on disk.
     """
-    dynamic = ready.info.shapes == "dynamic"
+    if not (form := _form_for(source, ready)):
+        title = opening.formats()[source.format].title
+        summary = f"It takes {' or '.join(ready.forms)}, which a model of {title} cannot become."
+        return Failure(Stage.IMPORT, f"{summary} Select another backend.")
     embedded = tuple(
         index
-        for index, slot in enumerate(graph.slots)
-        if (ready.info.embeds_weights or dynamic)
+        for index, slot in enumerate(source.slots)
+        if (ready.info.embeds_weights or form == OPEN_STABLEHLO)
         and slot.kind in ("variable", "constant")
-        and slot.name not in graph.written
+        and slot.name not in source.written
         and values[index] is initial.get(slot.name)
     )
     weights: list[Any] = [values[index] for index in embedded]
-    known = _known.setdefault(graph, _Known())
+    known = _known.setdefault(source, _Known())
 
     def key() -> Hashable:
         if from_file:
             return "file"
-        if dynamic or ready.form == "signature":
-            return ready.form, embedded
-        baked = sorted(known.baked) if ready.form == "stablehlo" else ()
+        if form in (OPEN_STABLEHLO, interface.SIGNATURE):
+            return form, embedded
+        baked = sorted(known.baked) if form == STABLEHLO else ()
         constants = tuple((i, v.tobytes()) for i in baked if (v := values[i]) is not None)
-        return ready.form, tuple(v if v is None else v.shape for v in values), embedded, constants
+        return form, tuple(v if v is None else v.shape for v in values), embedded, constants
 
     with known.lock:
         found = known.plans.get(key())
@@ -124,8 +127,10 @@ def plan_for(
             return found[0]
         if timeout is None:
             return Failure(Stage.IMPORT, "It has not been lowered.")
-        planner = _Planner(graph, values, embedded, timeout)
-        plan = planner.of_file(_AS_SHIPPED) if from_file else planner.plan(ready, known)
+        if from_file or form == interface.SIGNATURE:
+            plan: ProgramPlan | Failure = _of_file(source, form, from_file)
+        else:
+            plan = _exported(source, values, form, embedded, known, timeout)
         if isinstance(plan, ProgramPlan):
             known.plans[key()] = plan, weights
             while len(known.plans) > MAX_PLANS:
@@ -133,99 +138,92 @@ def plan_for(
         return plan
 
 
-@dataclass(frozen=True)
-class _Planner:
-    graph: Graph
-    values: Sequence[Any]
-    embedded: Sequence[int]
-    timeout: float
+def _form_for(source: Program, ready: Ready) -> str:
+    """The first that the backend takes and the program has, or else that another source can give."""
+    is_open = ready.info.shapes == "dynamic"
+    forms = [OPEN_STABLEHLO if is_open and form == STABLEHLO else form for form in ready.forms]
+    own = (form for form in forms if form in (*source.forms, interface.SIGNATURE))
+    return next(own, "") or next((form for form in forms if opening.adopter_of(source, form)), "")
 
-    def of_file(self, route: str) -> ProgramPlan:
-        """For a file that has its weights and its variables inside."""
-        graph, outputs = self.graph, _outputs(self.graph)[: len(self.graph.outputs)]
-        facts: dict[str, Any] = {"source": graph.source, "keeps_state": bool(graph.written)}
-        program = Program(graph.name, graph.arguments, outputs, **facts)
-        route += ". Its variables stay inside, so only outputs are compared" * bool(graph.written)
-        return ProgramPlan(program, tuple(self._slots("argument")), None, route=route)
 
-    def _route(self, form: str) -> str:
-        """What a deployment has inside the program, and this one is given with each call."""
-        fed = [self.graph.slots[index] for index in self._slots("variable", "constant")]
-        parts = [form]
-        parts += ["weights are arguments"] * any(not self.graph.writes(slot) for slot in fed)
-        parts += ["variables are passed in and out"] * bool(self.graph.written)
-        return "; ".join(parts)
+def _of_file(source: Program, form: str, converts: bool) -> ProgramPlan:
+    """For a file that has its weights and its variables inside."""
+    facts: dict[str, Any] = {"source": source.source, "keeps_state": bool(source.written)}
+    program = interface.Program(source.name, source.arguments, source.output_specs, form=form, **facts)
+    route = _AS_SHIPPED if converts else "the file as it is"
+    route += ". Its variables stay inside, so only outputs are compared" * bool(source.written)
+    slots = tuple(index for index, slot in enumerate(source.slots) if slot.kind == "argument")
+    return ProgramPlan(program, slots, None, route=route)
 
-    def plan(self, ready: Ready, known: _Known) -> ProgramPlan | Failure:
-        if ready.form == "signature":
-            return self.of_file("the file as it is")
-        if ready.info.shapes == "dynamic":
-            return self._dynamic()
-        return self._lowered(known) if ready.form == "stablehlo" else self._saved()
 
-    def _slots(self, *kinds: str) -> list[int]:
-        """The slots of these kinds that the program takes as inputs."""
-        slots = enumerate(self.graph.slots)
-        return [i for i, slot in slots if slot.kind in kinds and i not in self.embedded]
+def export(source: Program, request: Export) -> Exported:
+    """A task for the worker."""
+    adopter = None if request.form in source.forms else opening.adopter_of(source, request.form)
+    return (adopter.adopt(source, request.values) if adopter else source).export(request)
 
-    def _specs(self, slots: Sequence[int]) -> tuple[Spec, ...]:
-        return tuple(Spec.of(self.graph.slots[slot].name, self.values[slot]) for slot in slots)
 
-    def _export(self, task: Any, *args: Any) -> Any:
-        pairs = zip(self.graph.slots, self.values, strict=True)
-        return worker.perform(
-            task,
-            self.graph,
-            self.values,
-            *args,
-            timeout=self.timeout,
-            doing="lowering the function",
-            stage=Stage.IMPORT,
-            keep=[value for slot, value in pairs if slot.kind != "argument"],
-        )
+def _fed(source: Program, values: Sequence[Any], form: str, embedded: Sequence[int]) -> list[int]:
+    """The slots that a backend gets with each call."""
+    fed = [i for i, slot in enumerate(source.slots) if slot.kind != "resource" and i not in embedded]
+    if form != OPEN_STABLEHLO:
+        return fed
+    if sum(values[index].nbytes for index in embedded) >= LARGE_WEIGHTS_BYTES:
+        fed += (index for index in embedded if values[index].size > 1)
+    return sorted(fed, key=lambda index: (source.slots[index].kind != "argument", index))
 
-    def _lowered(self, known: _Known) -> ProgramPlan | Failure:
-        if isinstance(lowered := self._export(lowering.lower, known.baked), Failure):
-            return lowered
-        # It only grows, so that a key never leaves out a value that its program holds.
-        known.baked |= lowered.baked
-        parameters = enumerate(lowered.inputs)
-        weights = {at: self.values[slot] for at, slot in parameters if slot in self.embedded}
-        slots = tuple(slot for slot in lowered.inputs if slot not in self.embedded)
-        outputs = lowered.outputs + lowered.updates
-        facts = self.graph.name, self._specs(slots), outputs, lowered.text, weights
-        program = Program(*facts, compiler_options=stablehlo_ops.compiler_options(self.graph))
-        precomputed = bool(lowered.baked or self.graph.literals) and not lowered.uses_inputs
-        updates, route = tuple(s.name for s in lowered.updates), self._route(lowered.route)
-        return ProgramPlan(program, slots, updates, precomputed, route)
 
-    def _saved(self) -> ProgramPlan | Failure:
-        graph, folder = self.graph, scratch_folder("model")
-        slots = self._slots("argument", "variable", "constant")
-        program = Program(graph.name, self._specs(slots), _outputs(graph), saved_model=folder)
+def _exported(
+    source: Program,
+    values: Sequence[Any],
+    form: str,
+    embedded: Sequence[int],
+    known: _Known,
+    timeout: float,
+) -> ProgramPlan | Failure:
+    adopter = None if form in source.forms else opening.adopter_of(source, form)
+    folder = None if form == STABLEHLO else scratch_folder("model")
+    fed, is_open = _fed(source, values, form, embedded), form == OPEN_STABLEHLO
+    made = worker_for(adopter.name if adopter else source.format).perform(
+        export,
+        source,
+        Export(form, values, fed, folder or Path(), known.baked),
+        timeout=timeout,
+        doing="lowering the function",
+        stage=Stage.IMPORT,
+        keep=[v for slot, v in zip(source.slots, values, strict=True) if slot.kind != "argument"],
+    )
+    if isinstance(made, Failure):
+        return made
+    # It only grows, so that a key never leaves out a value that its program holds.
+    known.baked |= made.baked
+    inputs = list(enumerate(made.inputs))
+    weights = {at: values[slot] for at, slot in inputs if form == STABLEHLO and slot in embedded}
+    slots = tuple(slot for at, slot in inputs if at not in weights)
+    program = interface.Program(
+        source.name,
+        tuple(
+            source.slots[i].spec if is_open else Spec.of(source.slots[i].name, values[i])
+            for i in slots
+        ),
+        (*made.outputs, *made.updates),
+        made.text,
+        weights,
+        None if made.text else folder,
+        len(slots) - made.state if is_open else None,
+        len(made.outputs) if is_open else None,
+        compiler_options=made.compiler_options,
+        form=STABLEHLO if is_open else form,
+    )
+    if folder:
         weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
-        precomputed = bool(graph.literals) and not graph.slots
-        failure = self._export(lowering.save_for_shapes, slots, folder)
-        return failure or ProgramPlan(
-            program, tuple(slots), graph.written, precomputed, self._route(_SAVED)
-        )
-
-    def _dynamic(self) -> ProgramPlan | Failure:
-        graph, arguments, state = self.graph, self._slots("argument"), self._slots("variable")
-        if sum(self.values[index].nbytes for index in self.embedded) >= LARGE_WEIGHTS_BYTES:
-            state = sorted({*state, *(i for i in self.embedded if self.values[i].size > 1)})
-        imported = self._export(lowering.import_dynamic, state, scratch_folder("import"))
-        if isinstance(imported, Failure):
-            return imported
-        text, route = imported
-        route += "; weights are set after loading" * (len(state) > len(graph.written))
-        inputs = tuple(graph.slots[index].spec for index in arguments + state)
-        counts: dict[str, Any] = {"arguments": len(arguments), "results": len(graph.outputs)}
-        program = Program(graph.name, inputs, _outputs(graph), text, **counts)
-        return ProgramPlan(program, tuple(arguments + state), graph.written, route=route)
-
-
-def _outputs(graph: Graph) -> tuple[Spec, ...]:
-    """The outputs, whose shapes are not known, and then the written variables."""
-    outputs = [Spec(path, dtype, None) for path, dtype in saving.output_types(graph).items()]
-    return (*outputs, *(slot.spec for slot in graph.slots if graph.writes(slot)))
+    # What a deployment has inside the program, and this one is given with each call.
+    route, state = [made.route], (source.slots[index] for index in fed)
+    if is_open:
+        route += ["weights are set after loading"] * (made.state > len(source.written))
+    else:
+        is_fed = any(slot.kind != "argument" and not source.writes(slot) for slot in state)
+        route += ["weights are arguments"] * is_fed
+        route += ["variables are passed in and out"] * bool(source.written)
+    precomputed = bool(made.baked or source.literals) and not made.uses_inputs
+    updates = tuple(spec.name for spec in made.updates)
+    return ProgramPlan(program, slots, updates, precomputed, "; ".join(route))

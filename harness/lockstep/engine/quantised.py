@@ -18,10 +18,10 @@ from lockstep.console import plural
 from lockstep.errors import UnavailableError
 from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
-
-if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
-    from lockstep.session import Session
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
 
 CALIBRATION_SAMPLES = 100
 """The fewest that TensorFlow's guide recommends."""
@@ -35,14 +35,14 @@ _MOST_TIES = 1 / 3
 
 
 def _ask(
-    session: Session,
+    runners: Runners,
     calls: Sequence[Call],
     backend: str,
     question: Mapping[str, Any],
     more: Sequence[Array] = (),
 ) -> Mapping[str, Any] | str:
     """The file's answer, or why there is none."""
-    answer = session.inspect(calls, backend, dict(question), more)
+    answer = runners.backend(backend).inspect(calls, dict(question), more)
     if isinstance(answer, Failure) and answer.stage is Stage.UNAVAILABLE:
         raise UnavailableError.of(backend, answer)
     return answer.summary.rstrip(".") if isinstance(answer, Failure) else answer[0]
@@ -50,7 +50,7 @@ def _ask(
 
 def set_fair_bars(
     quality: Quality,
-    session: Session,
+    runners: Runners,
     backend: str,
     calls: Mapping[Call, float],
     generated: bool = False,
@@ -59,16 +59,16 @@ def set_fair_bars(
 
     Each call comes with how many samples it stands for. Bars that are stated or set already stay.
     """
-    limits, graph = quality.thresholds, next(iter(calls)).graph
+    limits, program = quality.thresholds, next(iter(calls)).program
     has_bars = limits.min_snr is not None or bool(limits.signals)
     if not has_bars:
         bars = dict.fromkeys(quality.paths, LEAST_SNR)
         quality.thresholds = dataclasses.replace(limits, bars=bars)
     if any(quality.snr_of(path) < quality.thresholds.bar(path) for path in quality.paths):
         return
-    alike = {call: weight for call, weight in calls.items() if call.program is graph}
+    alike = {call: weight for call, weight in calls.items() if call.program is program}
     question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
-    if isinstance(answer := _ask(session, list(alike), backend, question), str):
+    if isinstance(answer := _ask(runners, list(alike), backend, question), str):
         quality.unknown = f"no fair bar could be worked out ({answer})"
         quality.thresholds = limits if limits.stated else quality.thresholds
         return
@@ -78,19 +78,19 @@ def set_fair_bars(
             "LSTM, where a wrong one cannot be told from rounding"
         )
     for own in answer.get("axes", ()):
-        paths = dict(enumerate(graph.outputs))
+        paths = dict(enumerate(program.outputs))
         if axis := quality.axes.get(
             (paths.get(own["output"], ""), own["axis"], len(own["pieces"]))
         ):
             # The noise is predicted from the first values of the variables.
-            noise = () if graph.written else own["noise"]
+            noise = () if program.written else own["noise"]
             axis.facts = AxisFacts(noise, own["pieces"], own["names"], own["step"])
     if not has_bars:
         bars = {}
-        for path, (signal, noise) in zip(graph.outputs, answer["powers"], strict=False):
+        for path, (signal, noise) in zip(program.outputs, answer["powers"], strict=False):
             if path in quality.paths:
                 carried = _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
-                bars[path] = quality.fair_bar(path, noise * (carried if graph.written else 1))
+                bars[path] = quality.fair_bar(path, noise * (carried if program.written else 1))
         quality.thresholds = dataclasses.replace(limits, bars=bars)
 
 
@@ -125,9 +125,9 @@ class Flips:
     def __init__(self) -> None:
         self._sums: dict[str, Array] = {}
 
-    def add(self, comparison: Comparison, backend: str) -> None:
-        expected = comparison.results(comparison.reference)
-        for path, value in comparison.results(backend).items():
+    def add(self, run: Run, backend: str) -> None:
+        expected = run.results(run.reference)
+        for path, value in run.results(backend).items():
             if value.dtype.kind in "biu" and value.shape == expected[path].shape:
                 a, b = expected[path].astype(float), value.astype(float)
                 sums = [a.size, np.sum(a != b), a.sum(), np.sum(a**2), np.sum((a - b) ** 2)]
@@ -163,23 +163,23 @@ def calibration_warnings(count: int) -> list[str]:
 
 
 def judge_findings(
-    comparison: Comparison, backend: str, findings: Sequence[Finding], by_quality: Collection[str]
+    run: Run, backend: str, findings: Sequence[Finding], by_quality: Collection[str]
 ) -> tuple[list[Finding], list[str], list[str]]:
     """Judges the outputs in `by_quality`, whose findings are so far only for `ANY_FINITE`, and the
     ties in integer outputs. Returns all the findings, and then notes and warnings."""
     judged, notes, warnings = {f.path: f for f in findings}, list[str](), list[str]()
     if floats := [f for f in findings if f.path in by_quality and f.inexact and f.agrees]:
-        own, notes, warnings = _judge_floats(comparison, backend, floats)
+        own, notes, warnings = _judge_floats(run, backend, floats)
         judged.update({finding.path: finding for finding in own})
-    results, outputs = comparison.results(backend), comparison.call.program.outputs
+    results, outputs = run.results(backend), run.call.program.outputs
     differing = [
         f
         for f in findings
         if f.differing and not (f.agrees or f.problem) and f.tolerance == ANY_FINITE
         if f.path in outputs and results[f.path].dtype.kind in "biu"
     ]
-    if differing and comparison.outcomes[backend].scheme:
-        own = _judge_ties(comparison, backend, differing)
+    if differing and run.outcomes[backend].scheme:
+        own = _judge_ties(run, backend, differing)
         judged.update({finding.path: finding for finding in own})
         notes += tie_notes(own)
     return list(judged.values()), notes, warnings
@@ -191,15 +191,15 @@ def tie_notes(findings: Sequence[Finding]) -> list[str]:
 
 
 def _judge_floats(
-    comparison: Comparison, backend: str, findings: Sequence[Finding]
+    run: Run, backend: str, findings: Sequence[Finding]
 ) -> tuple[list[Finding], list[str], list[str]]:
-    thresholds, scheme = comparison.quality.get(backend), comparison.outcomes[backend].scheme
+    thresholds, scheme = run.quality.get(backend), run.outcomes[backend].scheme
     quality = Quality(thresholds or Thresholds())
-    expected, actual = map(comparison.results, (comparison.reference, backend))
+    expected, actual = map(run.results, (run.reference, backend))
     for finding in findings:
         quality.add(finding.path, expected[finding.path], actual[finding.path])
     if scheme:
-        set_fair_bars(quality, comparison.session, backend, {comparison.call: 1.0})
+        set_fair_bars(quality, run.runners, backend, {run.call: 1.0})
     problems = {s.path: s.text for s in reversed(quality.shortfalls(scheme))}
     # One sample of many has been judged with the others already.
     doubts = {} if thresholds else {p: t for p, t in quality.doubts().items() if p not in problems}
@@ -219,22 +219,22 @@ def _judge_floats(
     return judged, [summary(quality, scheme)] * (not problems and not doubts), warnings_of(quality)
 
 
-def _judge_ties(comparison: Comparison, backend: str, findings: Sequence[Finding]) -> list[Finding]:
-    call, sides = comparison.call, [*map(comparison.results, (comparison.reference, backend))]
+def _judge_ties(run: Run, backend: str, findings: Sequence[Finding]) -> list[Finding]:
+    call, sides = run.call, [*map(run.results, (run.reference, backend))]
     numbers = [list(call.program.outputs).index(finding.path) for finding in findings]
     arrays = [side[finding.path] for finding in findings for side in sides]
     answer = _ask(
-        comparison.session, [call], backend, {"question": "ties", "outputs": numbers}, arrays
+        run.runners, [call], backend, {"question": "ties", "outputs": numbers}, arrays
     )
     if call.program.written and not isinstance(answer, str) and any(answer["unexplained"]):
         is_first = all(
-            call.state_on(comparison.reference)[n] is call.initial[n] for n in call.program.written
+            call.state_on(run.reference)[n] is call.initial[n] for n in call.program.written
         )
         answer = answer if is_first else "its ops can be run only from its first variables"
     if isinstance(answer, str):
         why = f"a near-tie may explain it, which could not be checked ({answer}). Check the scores."
         return [dataclasses.replace(finding, unknown=why) for finding in findings]
-    (flips := Flips()).add(comparison, backend)
+    (flips := Flips()).add(run, backend)
     doubts, judged = flips.doubts(), list(findings)
     for number, (finding, count) in enumerate(zip(findings, answer["unexplained"], strict=False)):
         if not count and finding.path in doubts:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from lockstep.arrays import same_bits
 from lockstep.backends.registry import TF, family_of
 from lockstep.compare.verdict import Answer, Ruling
-from lockstep.engine.audit import Audit, Auditor
+from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.errors import UnavailableError, first_line
 from lockstep.judge import checks, quirks
@@ -18,11 +18,13 @@ from lockstep.judge.case import Case
 from lockstep.judge.evidence import CannotJudge, Evidence
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
-from lockstep.model import suspects
 from lockstep.outcome import Failure
-
-if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
+from lockstep.engine.runners import Run, Runners
+from lockstep.ir import slicing
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
+from lockstep.judge import suspects
+from lockstep.judge.audits import Audit
 
 _KERNELS_OF_FILES = {
     "TfLiteFile": "tflite",
@@ -41,23 +43,23 @@ _NO_SOURCE = (
 class Referee:
     """All backends and outputs of a call share its evidence, where their inputs are the same."""
 
-    def __init__(self, comparison: Comparison) -> None:
-        self.comparison, self._session, self._call = comparison, comparison.session, comparison.call
-        self.budget = Budget(self._session.settings.referee_timeout)
+    def __init__(self, run: Run) -> None:
+        self.run, self._runners, self._call = run, run.runners, run.call
+        self.budget = Budget(self._runners.settings.referee_timeout)
         self._evaluations: dict[str, Evaluation] = {}
         self._audits: dict[tuple[str, bool], Audit | CannotJudge] = {}
 
     @functools.cached_property
     def likely_causes(self) -> list[str]:
         """Reasons other than a bug why backends may differ on this call."""
-        call, reference = self._call, self.comparison.reference
+        call, source = self._call, self._runners.source(self.run.reference)
         task = suspects.undefined_behaviour
-        found = self._session.in_tensorflow(task, call, reference, call.values(reference))
+        found = source.on_values(task, call) if call.program.may_be_undefined else []
         return suspects.describe(call.program, [] if isinstance(found, Failure) else found)
 
     def quirks_of(self, backend: str) -> tuple[Quirk, ...]:
-        spec = self._session.backends[backend]
-        if spec.is_source or not (ready := self._session.client(backend).ready):
+        spec = self._runners.backends[backend]
+        if not (ready := self._runners[backend].ready):
             return quirks.of_backend(TF * spec.is_source)
         of_file = _KERNELS_OF_FILES.get(spec.factory.partition(":")[2], "") * spec.is_shipped_file
         named = [*ready.info.quirks, *[quirks.FLUSHED_FLOAT16.name] * ready.info.may_flush_float16]
@@ -66,17 +68,17 @@ class Referee:
     def evaluation(self, backend: str) -> Evaluation:
         """A backend is judged from its own variables and arguments, if the calls that made them
         agreed, so no allowance grows from call to call. Otherwise it gets the reference's."""
-        call, reference = self._call, self.comparison.reference
+        call, reference = self._call, self.run.reference
         if backend not in self._evaluations:
             pairs = zip(call.values(backend), call.values(reference), strict=True)
             same = all(a is b or same_bits(a, b) for a, b in pairs)  # type: ignore[arg-type]
             if backend != reference and (same or not call.in_step(backend, reference)):
                 return self._evaluations.setdefault(backend, self.evaluation(reference))
             outcome = (
-                self.comparison.outcomes[backend] if self._session.backends[backend].is_source else None
+                self.run.outcomes[backend] if self._runners.backends[backend].is_source else None
             )
             self._evaluations[backend] = Evaluation(
-                self._session, call, backend, self.budget, outcome
+                self._runners, call, backend, self.budget, outcome
             )
         return self._evaluations[backend]
 
@@ -90,10 +92,10 @@ class Referee:
             }
             call = dataclasses.replace(self._call, **own)  # type: ignore[arg-type]
             auditor = Auditor(
-                self._session, backend, self.budget, self.quirks_of(backend), self.comparison.audits
+                self._runners, backend, self.budget, self.quirks_of(backend), self.run.audits
             )
             try:
-                self._audits[key] = auditor.audit(call, self.comparison.results(backend), joins)
+                self._audits[key] = auditor.audit(call, self.run.results(backend), joins)
             except CannotJudge as error:
                 self._audits[key] = error
         if isinstance(found := self._audits[key], CannotJudge):
@@ -102,9 +104,9 @@ class Referee:
 
     def rule(self, backend: str, path: str) -> Ruling:
         """On one result that differs from the reference's. Raises only if a device is gone."""
-        comparison, reference = self.comparison, self.comparison.reference
-        expected, actual = (comparison.results(name)[path] for name in (reference, backend))
-        if self._call.program.has_no_ops:
+        run, reference = self.run, self.run.reference
+        expected, actual = (run.results(name)[path] for name in (reference, backend))
+        if not self._call.program.has_ops:
             if without_referee(expected, actual) is Answer.FAIL:
                 return Ruling(
                     Answer.FAIL, "That is far more than rounding or ties do.", check="far off"
@@ -117,7 +119,7 @@ class Referee:
         )
         if (ruling := self._rule_on(backend, path)).answer is not Answer.PASS:
             return ruling
-        # A reference other than TensorFlow must be near float64 too.
+        # A reference other than the source must be near float64 too.
         if (other := self._rule_on(reference, path)).answer is Answer.FAIL:
             figures = {
                 "reference_error": other.backend_error,
@@ -130,11 +132,11 @@ class Referee:
         def by_checks() -> Ruling:
             case = Case(
                 Evidence(self.evaluation(backend), path),
-                self.comparison.results(backend)[path],
-                plain_runner(self._session),
+                self.run.results(backend)[path],
+                plain_runner(self._runners),
                 lambda joins: self._audit(backend, joins).leading_to(path),
                 self.quirks_of(backend),
-                self._session.backends[backend].is_shipped_file,
+                self._runners.backends[backend].is_shipped_file,
             )
             return checks.rule_on(case)
 

@@ -1,9 +1,9 @@
-"""Runs and lowers graphs in a worker process, so that a crash or a hang of TensorFlow is a failure
-of one call.
+"""Runs and exports programs in a worker process, so that a crash or a hang of their framework is a
+failure of one call. Each source has one such worker.
 
-A task is a module-level function whose first argument is a `Graph`. The task, its arguments and its
-result cross a private socket as a pickle, with arrays beside it as raw bytes. The worker keeps each
-graph and each variable's value until this process drops it, so they are sent once.
+A task is a module-level function whose first argument is a `Program`. The task, its arguments and
+its result cross a private socket as a pickle, with arrays beside it as raw bytes. The worker keeps
+each program and each variable's value until this process drops it, so they are sent once.
 """
 
 import contextlib
@@ -21,27 +21,33 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from lockstep.arrays import Array
 from lockstep.backends import process
 from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
-from lockstep.backends.worker import seconds_each
 from lockstep.errors import first_line
-from lockstep.model import interpreter, lowering, runtime, simulation  # noqa: F401 - for forks
-from lockstep.sources.tensorflow.graph import Graph
-from lockstep.sources.tensorflow.runtime import ExportError
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
+from lockstep.backends import worker
+from lockstep.ir.interpreter import runner_for
+from lockstep.ir.models import Format
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import ExportError, Program, Runner
+from lockstep.sources import opening
 
 Result = TypeVar("Result")
 
-_CALL_BACK_INTO_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
+def start_servers(formats: Iterable[Format] | None = None) -> None:
+    """For these sources, or else for those whose framework has been imported.
 
-def start_server() -> None:
-    """Call this before TensorFlow runs anything here, when starting the server costs least."""
-    process.tensorflow_server(may_copy=not runtime.has_started())
+    Call this before a framework runs anything here, when starting its server costs least.
+    """
+    for own in opening.imported_formats() if formats is None else formats:
+        if own.preload:
+            own.import_framework()
+            may_copy = not any(other.has_started() for other in opening.imported_formats())
+            process.fork_server([*own.preload, __name__], may_copy)
 
 
 def in_background(function: Callable[[], Result]) -> Future[Result]:
@@ -58,48 +64,48 @@ def in_background(function: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-class TensorFlowWorker(Connection):
-    subject = "TensorFlow"
+class SourceWorker(Connection):
+    module = __name__
 
-    def __init__(self) -> None:
-        super().__init__(None, "tensorflow")
+    def __init__(self, source: Format) -> None:
+        # A framework that imports quickly gets no server of its own, and may share another's.
+        super().__init__(None, [*source.preload, __name__] if source.preload else process.running_server())
+        self._source, self.subject, self.name = source, source.title, source.title
         self._kept: dict[int, int] = {}
         """For the id of each object that the worker has, its key there."""
-        self._local: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self._seeding: object = None
+        self._local: weakref.WeakSet[Program] = weakref.WeakSet()
 
     def _first_request(self) -> Message:
         self._kept.clear()
-        return {"do": "task", "configuration": vars(runtime.Configuration.current())}
+        source = self._source
+        return {"do": "start", "format": source.name, "configuration": source.configuration()}
 
     def perform(
         self,
         task: Callable[..., Result],
-        graph: Graph,
+        program: Program,
         *args: Any,
         timeout: float,
         doing: str = "running",
         stage: Stage = Stage.RUN,
         keep: Iterable[Array | None] = (),
     ) -> Result | Failure:
-        """Returns `task(graph, *args)`, or why there is no result.
+        """Returns `task(program, *args)`, or why there is no result.
 
         `stage` is the one that an exception fails. `keep` are arrays that will be sent again.
         """
-        if graph.resources or graph.op_types & _CALL_BACK_INTO_PYTHON or graph in self._local:
-            work = functools.partial(_attempt, stage, task, graph, *args)
-            return _perform_here(work, graph, timeout)
+        if program.needs_users_process or program in self._local:
+            work = functools.partial(_attempt, stage, task, program, *args)
+            return _perform_here(work, program, timeout)
         with self.lock:
             try:
                 self._greet(timeout)
-                keys, arrays = self._pack((stage, task, graph, *args), graph, keep)
-                reseeded, self._seeding = self._seeding is not (now := runtime.last_seeding()), now
+                keys, arrays = self._pack((stage, task, program, *args), program, keep)
                 request = {
                     "do": "task",
                     "stage": stage,
                     "keys": keys,
-                    "configuration": vars(runtime.Configuration.current()),
-                    "reseeded": reseeded,
+                    "configuration": self._source.configuration(),
                     "folder": _current_folder(),
                 }
                 reply, arrays = self._exchange(request, arrays, timeout, doing)
@@ -107,18 +113,19 @@ class TensorFlowWorker(Connection):
                 self.stop()
                 return failed.failure
         if reply["unknown_ops"]:
-            self._local.add(graph)
-            return self.perform(task, graph, *args, timeout=timeout, stage=stage)
-        _show_prints(graph, reply["printed"])
+            self._local.add(program)
+            return self.perform(task, program, *args, timeout=timeout, stage=stage)
+        if reply["printed"] and program.prints_to:
+            print(reply["printed"], end="", file=getattr(sys, program.prints_to), flush=True)
         return _unpack(arrays, {})  # type: ignore[no-any-return]
 
     def _pack(
-        self, work: object, graph: Graph, keep: Iterable[Array | None]
+        self, work: object, program: Program, keep: Iterable[Array | None]
     ) -> tuple[list[int], list[Array]]:
         """The keys of the objects that the worker gets to keep now, and the arrays to send."""
-        lasting = {id(item): item for item in (graph, *keep) if item is not None}
+        lasting = {id(item): item for item in (program, *keep) if item is not None}
         new = [item for number, item in lasting.items() if number not in self._kept]
-        plain = [dataclasses.replace(x, find_sites=dict) if x is graph else x for x in new]
+        plain = [dataclasses.replace(x, find_sites=dict) if x is program else x for x in new]
         arrays = _pack(plain, {})
         for item in new:
             self._kept[id(item)] = key = next(self._keys)
@@ -131,12 +138,16 @@ class TensorFlowWorker(Connection):
         self._forget.append(key)
 
 
-worker = TensorFlowWorker()
-os.register_at_fork(after_in_child=worker.__init__)  # type: ignore[misc]
+_workers: dict[str, SourceWorker] = {}
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def worker_for(source: str) -> SourceWorker:
+    return _workers.get(source) or _workers.setdefault(source, SourceWorker(opening.formats()[source]))
 
 
 def _current_folder() -> str:
-    """A graph may read a file by a relative path."""
+    """A program may read a file by a relative path."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return ""
@@ -172,10 +183,10 @@ def _attempt(stage: Stage, task: Callable[..., Result], *args: Any) -> Result | 
         return task(*args)
     except ExportError as error:
         return error.failure
-    except tf.errors.OpError as error:
-        kind = type(error).__name__
-        summary, op = f"{kind}: {runtime.error_text(error)}", runtime.failing_op(error)
-        return Failure(stage, summary, op=op, signature=Signature(stage, kind=kind), error=error)
+    except ProgramError as error:
+        own = error.error or error
+        signature = Signature(stage, kind=type(own).__name__)
+        return Failure(stage, str(error), op=error.op, signature=signature, error=own)
     except Exception as error:
         summary = f"{type(error).__name__}: {first_line(error)}"
         signature = Signature.of_error(stage, summary)
@@ -184,16 +195,16 @@ def _attempt(stage: Stage, task: Callable[..., Result], *args: Any) -> Result | 
 
 _here = threading.Lock()
 _abandoned: dict[Future[Any], set[int]] = {}
-"""The tasks that ran out of time here, each with the ids of its graph's tables."""
+"""The tasks that ran out of time here, each with the ids of its program's tables."""
 
 
-def _perform_here(work: Callable[[], Result], graph: Graph, timeout: float) -> Result | Failure:
-    """For a graph that needs a table, a Python function or a custom op of this process.
+def _perform_here(work: Callable[[], Result], program: Program, timeout: float) -> Result | Failure:
+    """For a program that needs a table, a Python function or a custom op of this process.
 
     A thread cannot be stopped, so a task that runs out of time goes on. Its result is never read,
     and no later task shares its runner, or uses its tables before it has ended.
     """
-    seconds, tables = min(timeout, threading.TIMEOUT_MAX), set(map(id, graph.resources.values()))
+    seconds, tables = min(timeout, threading.TIMEOUT_MAX), set(map(id, program.resources.values()))
     with _here:
         ended, running = wait([task for task, own in _abandoned.items() if own & tables], seconds)
         for task in ended:
@@ -209,60 +220,64 @@ def _perform_here(work: Callable[[], Result], graph: Graph, timeout: float) -> R
             return Failure(Stage.TIMEOUT, f"{summary} If it is only slow, raise --backend_timeout.")
         finally:
             if not future.done():  # Also after Ctrl-C.
-                _runners.pop(graph, None)
+                _runners.pop(program, None)
                 _abandoned.update({future: tables} if tables else {})
-
-
-def _show_prints(graph: Graph, printed: str) -> None:
-    """Passes on what `tf.print` wrote in the worker."""
-    if printed and "PrintV2" in graph.op_types:
-        nodes = (node for function in graph.functions.values() for node in function.node_def)
-        node = next(node for node in nodes if node.op == "PrintV2")
-        to_stdout = "output_stream" in node.attr and node.attr["output_stream"].s == b"stdout"
-        print(printed, end="", file=sys.stdout if to_stdout else sys.stderr, flush=True)
 
 
 # What follows runs in the worker.
 
-_kept_here: dict[int, Any] = {}
-_runners: weakref.WeakKeyDictionary[Graph, dict[object, Any]] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Program, dict[bool, Runner]] = weakref.WeakKeyDictionary()
 
 
-def answer(request: Message, arrays: list[Array]) -> tuple[Message, Sequence[Array]]:
-    runtime.Configuration(**request["configuration"]).apply()
-    if "keys" not in request:
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        runtime.cpu()
+class _Host(worker.Host):
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: dict[int, Any] = {}
+
+    def handlers(self, request: Message) -> dict[str, tuple[Callable[..., worker.Reply], Stage]]:
+        stage = Stage(request.get("stage", Stage.UNAVAILABLE))
+        return {"start": (self._start, stage), "task": (self._task, stage)}
+
+    def _start(self, request: Message, arrays: list[Array]) -> worker.Reply:
+        opening.formats.cache_clear()  # A source may be on the path that has just arrived.
+        self._source, self._configuration = opening.formats()[request["format"]], request["configuration"]
+        self._source.configure(self._configuration)
         return {"started": True}, ()
-    with contextlib.suppress(OSError):
-        os.chdir(request["folder"])
-    count, *keys = request["keys"]
-    _kept_here.update(zip(keys, _unpack(arrays[:count], {}), strict=True))
-    for key in request["forget"]:
-        _kept_here.pop(key, None)
-    stage, task, graph, *args = _unpack(arrays[count:], _kept_here)
-    if not runtime.knows_ops(graph):
-        return {"unknown_ops": True}, ()
-    if request["reseeded"]:
-        _runners.clear()  # A seeded random op starts its sequence again in a new runner.
-    return {"unknown_ops": False}, _pack(_attempt(stage, task, graph, *args), {})
+
+    def _task(self, request: Message, arrays: list[Array]) -> worker.Reply:
+        if request["configuration"] != self._configuration:
+            self._configuration = request["configuration"]
+            self._source.configure(self._configuration)
+            _runners.clear()  # A seeded random op starts its sequence again in a new runner.
+        with contextlib.suppress(OSError):
+            os.chdir(request["folder"])
+        count, *keys = request["keys"]
+        self._kept.update(zip(keys, _unpack(arrays[:count], {}), strict=True))
+        for key in request["forget"]:
+            self._kept.pop(key, None)
+        stage, task, program, *args = _unpack(arrays[count:], self._kept)
+        if not program.can_run_here:
+            return {"unknown_ops": True}, ()
+        return {"unknown_ops": False}, _pack(_attempt(stage, task, program, *args), {})
 
 
-def _runner(graph: Graph, make: Callable[[Graph], Result]) -> Result:
-    known = _runners.setdefault(graph, {})
-    runner: Result = known.get(make) or known.setdefault(make, make(graph))
-    return runner
+def serve(descriptor: int) -> None:
+    worker.serve(descriptor, _Host)
 
 
-def run_graph(graph: Graph, args: Sequence[Array], state: State) -> Outcome:
-    runner = _runner(graph, interpreter.runner_for)
-    return Outcome(*runner.run(args, state), ops_on_xla=tuple(getattr(runner, "on_xla", ())))
+def _runner(program: Program, is_timed: bool) -> Runner:
+    known = _runners.setdefault(program, {})
+    return known.get(is_timed) or known.setdefault(is_timed, runner_for(program, is_timed))
 
 
-def time_graph(
-    graph: Graph, args: Sequence[Array], state: State, calls: int, with_transfers: bool
+def run_program(program: Program, args: Sequence[Array], state: State) -> Outcome:
+    return _runner(program, False).run(args, state)
+
+
+def time_program(
+    program: Program, args: Sequence[Array], state: State, calls: int, with_transfers: bool
 ) -> float:
-    """The mean seconds of one call, as TensorFlow itself runs it."""
-    runner = _runner(graph, runtime.Runner)
+    """The mean seconds of one call, as the framework itself runs it."""
+    runner = _runner(program, True)
     whole = functools.partial(runner.run, args, state)
-    return seconds_each(whole if with_transfers else runner.prepare(args, state), calls)
+    return worker.seconds_each(whole if with_transfers else runner.prepare(args, state), calls)

@@ -38,7 +38,7 @@ class SumProbe:
 
     def _in_float64(self, call: Call) -> Array:
         own = self.evaluation
-        evaluation = Evaluation(own.session, call, own.backend, own.budget, rounded={})
+        evaluation = Evaluation(own.runners, call, own.backend, own.budget, rounded={})
         return evaluation.exact.results[call.program.outputs[0]]
 
     def alone(self) -> Array:

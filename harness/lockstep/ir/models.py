@@ -20,6 +20,12 @@ from lockstep.errors import UnknownNameError, UsageError, first_line, unknown
 from lockstep.ir.program import Program, Values
 from lockstep.model_source import Source
 from lockstep.outcome import State
+import threading
+import types
+
+
+building_lock = threading.RLock()
+"""Building and tracing a model seed the process's random generators, so one thread does at a time."""
 
 
 def _one_or_list(flat: Sequence[Any]) -> Any:
@@ -121,6 +127,10 @@ def _as_argument(value: Any, spec: Spec) -> Array:
     return frozen(array)
 
 
+class Functions(types.SimpleNamespace):
+    """The functions of a file, as attributes."""
+
+
 @dataclass(frozen=True)
 class OpenOptions:
     """The arguments of `load_model`."""
@@ -168,6 +178,8 @@ class Format(abc.ABC):
     def functions_of(self, root: Any, seeds: bool) -> dict[str, Function]:
         """Its functions in a dict or an object. With `seeds`, Lockstep built the object, and may
         seed whatever the object draws later."""
+        if function := self.as_function(root):
+            return {function.name: function}
         if isinstance(root, dict):
             values = {str(name): value for name, value in root.items()}
         else:
@@ -176,6 +188,10 @@ class Format(abc.ABC):
             own = (name for name, value in held.items() if self.as_function(value))
             values = {name: getattr(root, name) for name in own}
         return {name: f for name, value in values.items() if (f := self.as_function(value))}
+
+    def is_model(self, value: Any) -> bool:
+        """Whether it is a model that has been built, and not a class or a function that builds one."""
+        return not isinstance(value, type) and bool(self.functions_of(value, False))
 
     def trace(self, function: Callable[..., Any]) -> Function | None:
         """For a Python function that no format has taken as its own."""
@@ -190,11 +206,15 @@ class Format(abc.ABC):
         return contextlib.nullcontext()
 
     def error_text(self, error: BaseException) -> str:
+        """The cause in an error that a model's constructor raised."""
         return first_line(error)
+
+    def import_framework(self) -> None:  # noqa: B027
+        """For a format with `preload`: imports those modules, and starts no thread."""
 
     def has_started(self) -> bool:
         """Whether the framework has made threads in this process, which a fork would lose."""
-        return True
+        return False
 
     def configuration(self) -> Mapping[str, Any]:
         """What the user has set in the framework that changes how a program runs, as JSON."""
@@ -209,7 +229,9 @@ class Format(abc.ABC):
 
     @property
     def is_installed(self) -> bool:
-        return all(sys.modules.get(n) or importlib.util.find_spec(n) for n in self.packages[:1])
+        with contextlib.suppress(ImportError):
+            return all(sys.modules.get(n) or importlib.util.find_spec(n) for n in self.packages[:1])
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,9 +240,9 @@ class Model:
 
     name: str
     functions: Mapping[str, Function]
-    served: Sequence[str] = ()
+    served: Sequence[str]
     """The functions that are compared unless the user names others."""
-    why_missing: Callable[[str], str] = str
+    why_missing: Callable[[str], str]
     """The message for a name that is not among its functions."""
 
     def _label(self, function: str) -> str:

@@ -16,6 +16,7 @@ from lockstep.ir import rules
 from lockstep.ir.ops import Block, Op, Site, Trait
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
+import json
 
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
@@ -302,3 +303,8 @@ class Program(abc.ABC):
 def variable_path(name: str) -> str:
     """How results name a variable, beside outputs such as `out[0]`."""
     return f"variable {name}"
+
+
+def key_path(key: object) -> str:
+    """How a path names an item of a dict: `["logits"]`."""
+    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"

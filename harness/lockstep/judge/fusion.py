@@ -72,12 +72,12 @@ class Fusion:
         more = evidence.replace(quirks=found).worst() - evidence.worst()
         lost = limits.POOREST_MARGIN * np.maximum(more, 0).reshape(actual.shape)
         with np.errstate(all="ignore"):
-            nearer = widen(actual) - np.clip(np.nan_to_num(widen(actual) - exact), -lost, lost)
             share = np.linalg.norm(lost) / np.linalg.norm(exact[np.isfinite(exact)])
-        fit = evidence.against_good_kernel(nearer.astype(actual.dtype), slack=limits.OP_SLACK)
+        nearer = residuals.moved_back(actual, exact, lost)
+        fit = evidence.against_good_kernel(nearer, slack=limits.OP_SLACK)
         if not fit.passes:
             return None
-        sharpness, note = max(fit.sharpness, float(share)), f"an op of it {found[0].habit}"
+        sharpness, note = max(fit.sharpness, float(share)), f"an op of it {', or '.join(dict.fromkeys(q.habit for q in found))}"
         return self._unless_blunt(evidence, actual, self.audited, sharpness, note)
 
     def _variants(self, evidence: Evidence) -> list[tuple[Evidence, str]]:

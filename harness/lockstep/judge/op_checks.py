@@ -139,10 +139,7 @@ class OpCase:
         """A pass, if the op is right once each value has moved back by as much as it may lose."""
         exact, eps = self.evidence.exact, self.evidence.precision.eps
         lost = loss(self.use(), eps / 2)
-        with np.errstate(all="ignore"):
-            error = np.nan_to_num(widen(actual) - exact)
-            nearer = widen(actual) - np.clip(error, -lost, lost)
-        report = self._by_rounding(nearer.astype(actual.dtype), may_absorb=False)
+        report = self._by_rounding(residuals.moved_back(actual, exact, lost), may_absorb=False)
         if report.fault or report.unknown:
             return None
         share = float(np.linalg.norm(lost) / max(float(np.linalg.norm(exact)), 1e-300))

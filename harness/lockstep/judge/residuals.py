@@ -133,3 +133,10 @@ def special_values_differ(a: Array, b: Array) -> Array:
         same = (x == y) | (np.isnan(x) & np.isnan(y)) | (np.isfinite(x) & np.isfinite(y))
         mask[part] = ~same.all(1)
     return mask
+
+
+def moved_back(actual: Array, exact: Array, lost: Array) -> Array:
+    """Each value, nearer to the exact one by as much as it may have lost."""
+    with np.errstate(all="ignore"):
+        error = np.nan_to_num(widen(actual) - exact)
+        return np.asarray(widen(actual) - np.clip(error, -lost, lost)).astype(actual.dtype)

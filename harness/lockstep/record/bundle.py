@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, is_native, to_bytes
-from lockstep.backends.interface import Program
 from lockstep.backends.iree import parameters
 from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
-from lockstep.model import saving
-from lockstep.sources.tensorflow.graph import Graph, Site, Slot
-from lockstep.sources.tensorflow.runtime import ExportError
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest, shipped_files
 from lockstep.record.call import Call
 from lockstep.record.folders import versions
 from lockstep.record.overwriting import check_outputs
+from lockstep.backends import interface
+from lockstep.errors import UsageError
+from lockstep.ir.ops import Site
+from lockstep.ir.program import SAVED_MODEL, ExportError, Program, Slot
+from lockstep.sources import opening
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def write(
     bundle: Bundle,
     message: str,
     facts: Mapping[str, Mapping[str, Any]],
-    programs: Mapping[str, Program],
+    programs: Mapping[str, interface.Program],
 ) -> None:
     """`facts` has each backend's version, device and flags. `programs` become `input.mlir`."""
     call, graph = bundle.call, bundle.call.program
@@ -96,7 +97,8 @@ def write(
                 )
                 backends[name]["parameters"] = store_all(named)
                 _write_evidence(partial / name, failure, program)
-        fed = saving.save_complete(graph, call.values(bundle.reference), partial / "saved_model")
+        (own := partial / opening.formats()[graph.format].folder).mkdir()
+        saved = graph.save(own, call.values(bundle.reference))
         (partial / "message.txt").write_text(f"{message}\n", "utf-8")
         contents = {
             "test": bundle.test,
@@ -112,21 +114,22 @@ def write(
             "args": [store(value) for value in call.args],
             "initial": store_all({name: call.initial[name] for name in graph.state_names}),
             "function": {
+                **saved,
+                "format": graph.format,
                 "name": graph.name,
                 "slots": [asdict(slot) for slot in graph.slots],
                 "outputs": graph.outputs,
                 "written": graph.written,
                 "literals": graph.literals,
                 "source": graph.source and asdict(graph.source),
-                "weights_as_inputs": fed,
             },
             "sources": [[*key, *dataclasses.astuple(site)] for key, site in graph.sites.items()],
             "arrays": list(arrays.values()),
         }
-        manifest.write(partial, contents)
+        manifest.write(partial, contents, own.name)
 
 
-def _write_evidence(folder: Path, failure: Failure | None, program: Program | None) -> None:
+def _write_evidence(folder: Path, failure: Failure | None, program: interface.Program | None) -> None:
     folder.mkdir()
     if failure:
         if failure.evidence:
@@ -141,6 +144,8 @@ def read(folder: Path, data: Mapping[str, Any]) -> Bundle:
     """`data` is what `manifest.read` made of the folder."""
     try:
         return _parse(folder, data)
+    except UsageError:
+        raise
     except (
         KeyError,
         IndexError,
@@ -165,21 +170,6 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     def values(indices: Sequence[int]) -> tuple[Array, ...]:
         return tuple(arrays[index] for index in indices)
 
-    function = data["function"]
-    slots = tuple(Slot(slot["kind"], Spec.from_json(slot["spec"])) for slot in function["slots"])
-    sites = {(entry[0], entry[1]): Site(*entry[2:]) for entry in data["sources"]}
-    functions, resources = saving.load_complete(folder / "saved_model", slots)
-    graph = Graph(
-        function["name"],
-        functions,
-        slots,
-        tuple(function["outputs"]),
-        tuple(function["written"]),
-        resources,
-        tuple(function["literals"]),
-        lambda: sites,
-        Source.from_json(function["source"]) if function.get("source") else None,
-    )
     specs, states, outcomes = {}, {}, {}
     for name, entry in data["backends"].items():
         copies = {k: str(folder.absolute() / path) for k, path in entry["shipped"].items()}
@@ -193,7 +183,7 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
         outcomes[name] = Outcome(values(entry["outputs"]), state(entry["updates"]), failure)
     backends, reference = data["backends"], data["reference"]
     call = Call(
-        graph,
+        _program(folder, data),
         values(data["args"]),
         states.get(reference, next(iter(states.values()))),
         state(data["initial"]),
@@ -202,11 +192,39 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
         out_of_step=frozenset(name for name, entry in backends.items() if not entry["in_step"]),
         calibration=[values(indices) for indices in data.get("calibration", ())],
     )
+    if not (source := opening.formats()[call.program.format]).is_installed:
+        if not (adopter := opening.adopter_of(call.program, SAVED_MODEL)):
+            raise UsageError(f"The bundle {folder} needs {source.install}")
+        call = dataclasses.replace(call, program=adopter.adopt(call.program, call.values(reference)))
     failed = {name: Stage(stage) for name, stage in data["failed"].items()}
     rules = [[Tolerance.from_json(r, str(folder)) for r in level] for level in data["tolerances"]]
     quality = {name: Thresholds(**limits) for name, limits in data.get("quality", {}).items()}
     audited = bool(data.get("audited"))
     return Bundle(data["test"], call, reference, outcomes, specs, failed, rules, audited, quality)
+
+
+def _program(folder: Path, data: Mapping[str, Any]) -> Program:
+    function = data["function"]
+    if not (source := opening.formats().get(function["format"])):
+        raise UsageError(
+            f"The bundle {folder} holds a program of the source {function['format']!r}. Install the "
+            "package that provides that source."
+        )
+    sites = {(entry[0], entry[1]): Site(*entry[2:]) for entry in data["sources"]}
+    try:
+        return source.load(
+            folder / source.folder,
+            function,
+            name=function["name"],
+            slots=tuple(Slot(s["kind"], Spec.from_json(s["spec"])) for s in function["slots"]),
+            outputs=tuple(function["outputs"]),
+            written=tuple(function["written"]),
+            literals=tuple(function["literals"]),
+            find_sites=lambda: sites,
+            source=Source.from_json(function["source"]) if function.get("source") else None,
+        )
+    except ImportError:
+        raise UsageError(f"The bundle {folder} needs {source.install}") from None
 
 
 def _save_array(path: Path, array: Array) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lockstep.arrays import Array, same_bits, type_of
-from lockstep.sources.tensorflow.graph import Graph
-from lockstep.ir.interpreter import variable_path
 from lockstep.outcome import Outcome, State
+from lockstep.ir.models import Binding
+from lockstep.ir.program import Program, variable_path
+from lockstep.ir.slicing import Slice
 
 _ARGUMENTS_SHOWN = 6
 
@@ -25,7 +26,7 @@ class CallStatus:
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    graph: Graph
+    program: Program
     args: tuple[Array, ...]
     state: State
     """The variables before the call."""
@@ -35,20 +36,26 @@ class Call:
     own_args: Mapping[str, tuple[Array, ...]] = field(default_factory=dict)
     """Where a backend has other variables or arguments, because its own earlier calls made them."""
     writers: Mapping[str, Sequence[CallStatus | None]] = field(default_factory=dict)
-    """For each backend, the call that last wrote each of the graph's variables."""
+    """For each backend, the call that last wrote each of the program's variables."""
     out_of_step: frozenset[str] = frozenset()
     """For a call that has no `writers`: the backends for which `in_step` is false."""
     calibration: Sequence[tuple[Array, ...]] = ()
     """The arguments that a backend which quantises is calibrated on, if not the call's own."""
 
+    @classmethod
+    def of(cls, made: Binding | Slice) -> Call:
+        """A call from the first values of the variables."""
+        state = made.initial if isinstance(made, Binding) else made.state
+        return cls(made.program, made.args, state, state)
+
     @property
     def title(self) -> str:
         """`net.predict(x: f32[8,784])`"""
-        pairs = zip(self.graph.arguments, self.args, strict=True)
+        pairs = zip(self.program.arguments, self.args, strict=True)
         shown = [f"{spec.name}: {type_of(value)}" for spec, value in pairs]
         if len(shown) > _ARGUMENTS_SHOWN:
             shown[_ARGUMENTS_SHOWN:] = ["..."]
-        return f"{self.graph.name}({', '.join(shown)})"
+        return f"{self.program.name}({', '.join(shown)})"
 
     def state_on(self, backend: str) -> State:
         return self.own_states.get(backend, self.state)
@@ -57,12 +64,8 @@ class Call:
         return self.own_args.get(backend, self.args)
 
     def values(self, backend: str) -> list[Array | None]:
-        """One value for each slot of the graph. A resource that is not a variable has none."""
-        arguments, state = iter(self.args_on(backend)), self.state_on(backend)
-        return [
-            next(arguments) if slot.kind == "argument" else state.get(slot.name)
-            for slot in self.graph.slots
-        ]
+        """One value for each slot of the program. A resource that is not a variable has none."""
+        return self.program.values(self.args_on(backend), self.state_on(backend))
 
     def in_step(self, backend: str, reference: str) -> bool:
         """Whether the same calls wrote both backends' variables, and this one agreed on each."""
@@ -75,7 +78,7 @@ class Call:
         return all(same_bits(a, b) for a, b in pairs)
 
 
-def results_by_path(graph: Graph, outcome: Outcome) -> dict[str, Array]:
+def results_by_path(program: Program, outcome: Outcome) -> dict[str, Array]:
     """All that a call is judged on: its outputs, then the variables that it updates."""
     updates = {variable_path(name): value for name, value in outcome.updates.items()}
-    return {**dict(zip(graph.outputs, outcome.outputs, strict=True)), **updates}
+    return {**dict(zip(program.outputs, outcome.outputs, strict=True)), **updates}

@@ -12,8 +12,9 @@ from lockstep.errors import UsageError
 from lockstep.record import folders
 from lockstep.textfile import read_text
 
-FORMAT_VERSION = 2
-"""Version 1 has no `shipped/`: it names a candidate only by its path."""
+FORMAT_VERSION = 3
+"""Versions 1 and 2 hold every program as a TensorFlow graph. Version 1 has no `shipped/`: it names
+a candidate only by its path."""
 
 FILE_NAME = "bundle.json"
 
@@ -54,9 +55,9 @@ def _is_bundle(folder: Path) -> bool:
     return False
 
 
-def write(folder: Path, contents: dict[str, Any]) -> None:
+def write(folder: Path, contents: dict[str, Any], program_folder: str) -> None:
     """Checksums what replaying depends on. Logs and MLIR are the user's to edit."""
-    needed = "arrays", "saved_model", "shipped"
+    needed = "arrays", program_folder, "shipped"
     files = [p for name in needed for p in sorted((folder / name).rglob("*"))]
     checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
     data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
@@ -158,6 +159,8 @@ def read(folder: Path) -> dict[str, Any]:
                 raise damaged(folder, f"{name} does not match its checksum")
         for entry in data["backends"].values() if version == 1 else ():
             entry["shipped"] = {}
+        if version < 3:
+            data["function"]["format"] = "tensorflow"
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError) as error:

@@ -54,8 +54,8 @@ class Settings:
     """The options that a keyword, a flag or a variable set, and not the config file."""
     has_jit: bool = False
     """Whether the model has a `jax.jit` function. Known once it is open, as is the next field."""
-    is_stablehlo: bool = False
-    """Whether all its functions are StableHLO, which NumPy evaluates in TensorFlow's place."""
+    own_reference: str = "tf"
+    """The name of the reference that its source has, such as `numpy` for StableHLO."""
 
 
 def resolve(

@@ -1,31 +1,75 @@
 """Gives a `.tflite` or an `.onnx` file the form of a model, so that it can be the reference."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import tensorflow as tf
+import numpy as np
 
-from lockstep.arrays import Spec
-from lockstep.model import files
-from lockstep.sources.tensorflow.saved_models import Opened
+from lockstep.arrays import Spec, dtype_named
+from lockstep.ir.models import FixedFunction, Format, Function, OpenOptions
+from lockstep.ir.ops import Block, Constant, Node, ProgramError
+from lockstep.ir.program import Export, Exported, ExportError, Program, Slot, Values, key_path
 from lockstep.model_source import Source, stamp_of
 
 
-def module_with_types(path: Path, functions: Mapping[str, Sequence[Sequence[Spec]]]) -> Any:
-    """Its functions have the file's inputs and outputs, and compute nothing: the file does."""
-    opened = Opened(None, {})
+@dataclass(frozen=True, eq=False)
+class Types(Program):
+    """It has the file's inputs and outputs, and computes nothing: the file does."""
+
+    types: tuple[str, ...]
+    format: ClassVar[str] = "converted"
+    has_ops: ClassVar[bool] = False
+
+    @functools.cached_property
+    def main(self) -> Block:
+        pairs = zip(self.outputs, map(dtype_named, self.types), strict=True)
+        nodes = [Node(Constant(path, np.zeros((), dtype)), (), [path]) for path, dtype in pairs]
+        return Block([f"%{slot.name}" for slot in self.slots], nodes, self.outputs)
+
+    def cut(self, block: Block, **fields: Any) -> Program:
+        raise ProgramError("It has no ops.")
+
+    def export(self, request: Export) -> Exported:
+        raise ExportError("It has no ops.")
+
+    def save(self, folder: Path, values: Values) -> Mapping[str, Any]:
+        return {"types": self.types}
+
+    def contents(self) -> Iterable[bytes]:
+        return [repr(self.types).encode()]
+
+
+class Converted(Format):
+    name, title = Types.format, "The file"
+
+    def open(self, path: Path, options: OpenOptions) -> Any:
+        raise NotImplementedError
+
+    def load(self, folder: Path, facts: Mapping[str, Any], **fields: Any) -> Program:
+        return Types(**fields, types=tuple(facts["types"]))
+
+
+def functions_with_types(
+    path: Path, functions: Mapping[str, Sequence[Sequence[Spec]]]
+) -> dict[str, Function]:
+    found: dict[str, Function] = {}
     for name, (inputs, outputs) in functions.items():
-        # TensorFlow takes only plain names for arguments, so those of the file are set afterwards.
-        specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs]
-        function = opened.functions[name] = _returning(outputs).get_concrete_function(*specs)
-        function._arg_keywords = [spec.name for spec in inputs]
-        names = tuple(spec.name for spec in inputs), tuple(sorted(spec.name for spec in outputs))
-        opened.sources[name] = Source(
-            "converted", str(path.absolute()), stamp_of(path), *names, name
+        outputs = sorted(outputs, key=lambda spec: spec.name)
+        taken, given = (tuple(spec.name for spec in side) for side in (inputs, outputs))
+        program = Types(
+            name,
+            tuple(Slot("argument", spec) for spec in inputs),
+            tuple(f"out{key_path(key)}" for key in given),
+            tuple(spec.dtype for spec in outputs),
+            source=Source("converted", str(path.absolute()), stamp_of(path), taken, given, name),
         )
-    return files.module_of(opened)
+        found[name] = FixedFunction(program, pack=functools.partial(_by_name, given))
+        found[name].reference = "tf"
+    return found
 
 
-def _returning(outputs: Sequence[Spec]) -> Any:
-    return tf.function(lambda *_: {s.name: tf.zeros([], s.dtype) for s in outputs}, autograph=False)
+def _by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(names, values, strict=True))

@@ -8,19 +8,43 @@ import numpy as np
 from lockstep.arrays import Array, dot
 from lockstep.backends.layers.file_graph import FileTensor, Weight
 from lockstep.backends.layers.matching import ReferenceValue, layouts
+import enum
+from typing import Any, NamedTuple
 
-WEIGHTS, MISSING = "weights that differ from the model's", "a missing op"
-"""The causes that no honest quantisation has."""
+class Kind(enum.StrEnum):
+    """No honest quantisation has the first two."""
 
-FAR_OFF = "which is far more than rounding"
+    WEIGHTS = "weights that differ from the model's"
+    MISSING_OP = "a missing op"
+    CLIPPING = "clipping"
+    OUTLIERS = "a range wasted on outliers"
+    ROUNDING = "rounding, which later layers magnify"
+    ACCELERATOR = "the accelerator"
+
+
+class Cause(NamedTuple):
+    kind: Kind
+    details: str
+    is_far_off: bool = False
+    """A matrix and its layer's result are both off by `_FAR` times the matrix's rounding."""
+
+    @classmethod
+    def from_json(cls, data: Sequence[Any]) -> "Cause":
+        return cls(Kind(data[0]), str(data[1]), bool(data[2]))
+
+    @property
+    def text(self) -> str:
+        far = ", which is far more than rounding" * self.is_far_off
+        return self.details if self.kind is Kind.ACCELERATOR else f"{self.kind}: {self.details}{far}"
+
+
 _FAR = 4.0
-"""It ends a cause where a matrix and its layer's result are both off by this many times the
-matrix's rounding. Methods that tune the rounding, or move scales between layers, stay below."""
+"""Methods that tune the rounding, or move scales between layers, stay below this."""
 
 _SAMPLED = 1 << 18
 
 
-def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[str]:
+def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[Cause]:
     """`right` is the reference's value of a quantised tensor, and `error` the layer's own."""
     finite = np.isfinite(right) & np.isfinite(error)
     right, total = right[finite].astype(float), float(np.sum(error[finite].astype(float) ** 2))
@@ -29,26 +53,25 @@ def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[str]:
     held, span = f"{tensor.low:.3g} to {tensor.high:.3g}", tensor.high - tensor.low
     clipping = right - np.clip(right, tensor.low, tensor.high)
     if dot(clipping, clipping) > total / 4 and (share := np.mean(np.abs(clipping) > tensor.step)):
-        return [
-            f"clipping: the file's range is {held}, and {_percent(share)} of the values are "
-            f"outside it. They run from {right.min():.3g} to {right.max():.3g}"
-        ]
+        outside = f"{_percent(share)} of the values are outside it"
+        reach = f"They run from {right.min():.3g} to {right.max():.3g}"
+        return [Cause(Kind.CLIPPING, f"the file's range is {held}, and {outside}. {reach}")]
     rounding = right - tensor.rounded(right)
     if dot(rounding, rounding) < total / 16:
         return []
     steps = f"the file's range is {held}, in steps of {tensor.step:.3g}"
     if span > 4 * (max(right.max(), 0) - min(right.min(), 0)):
         reach = f"the values only run from {right.min():.3g} to {right.max():.3g}"
-        return [f"a range wasted on outliers: {steps}, but {reach}"]
+        return [Cause(Kind.OUTLIERS, f"{steps}, but {reach}")]
     if (share := np.mean(np.abs(right[right != 0]) < 2 * tensor.step)) > 0.1:
         small = f"{_percent(share)} of the values that are not zero are within two steps of it"
-        return [f"a range wasted on outliers: {steps}, and {small}"]
-    return [f"rounding, which later layers magnify: {steps}"]
+        return [Cause(Kind.OUTLIERS, f"{steps}, and {small}")]
+    return [Cause(Kind.ROUNDING, steps)]
 
 
 def weight_causes(
     weights: Sequence[Weight], references: Sequence[ReferenceValue], relative_error: float
-) -> list[str]:
+) -> list[Cause]:
     """`references` are the weights that the reference uses in this layer.
 
     A difference counts only if it is of a size to explain the layer's `relative_error`. A converter
@@ -71,13 +94,11 @@ def weight_causes(
         if difference > 1.5 * rounding:
             is_matrix = weight.value.squeeze().ndim > 1 and rounding > 0
             is_far = is_matrix and min(difference, relative_error) > _FAR * rounding
-            far = f", {FAR_OFF}" * (is_far and difference < 3 * relative_error)
-            causes.append(f"{WEIGHTS}: {name} is off by {_percent(difference)}{far}")
+            is_far = bool(is_far and difference < 3 * relative_error)
+            causes.append(Cause(Kind.WEIGHTS, f"{name} is off by {_percent(difference)}", is_far))
         elif difference > 0.03:
-            causes.append(
-                f"a range wasted on outliers: rounding alone changes the weights {name} by "
-                f"{_percent(difference)}"
-            )
+            text = f"rounding alone changes the weights {name} by {_percent(difference)}"
+            causes.append(Cause(Kind.OUTLIERS, text))
     return causes
 
 

@@ -11,6 +11,7 @@ from lockstep.backends.interface import StageError
 from lockstep.backends.layers import causes
 from lockstep.backends.layers.file_graph import FileGraph, Key
 from lockstep.backends.layers.matching import Match, Matcher, ReferenceValue, plain_name, powers
+from lockstep.backends.layers.causes import Cause, Kind
 
 EFFECT_SECONDS = 30.0
 """Each layer's effect takes a run of the rest of the file. The likeliest layers go first."""
@@ -74,7 +75,7 @@ class _Measurer:
         suspects = {
             key
             for key in keys
-            if any(causes.FAR_OFF in text for text in self._weight_causes(key, _ratio(rows[key])))
+            if any(cause.is_far_off for cause in self._weight_causes(key, _ratio(rows[key])))
         }
         order = sorted(suspects if only_weights else keys, key=lambda key: -_ratio(rows[key]))
         self._add_effects(
@@ -164,13 +165,13 @@ class _Measurer:
                 continue
             rows[key]["effects"] = [_noise(base.get(k), changed.get(k)) for k in exact.outputs]
 
-    def _causes(self, key: Key, error: Array, ratio: float) -> list[str]:
+    def _causes(self, key: Key, error: Array, ratio: float) -> list[Cause]:
         file, right = self._file, self._known[key]
         if self._blames_accelerator:
             if 10 * _mean_square(self._own_error(key, file.plain())) < _mean_square(error):
-                return [f"it is wrong only with {file.accelerator}"]
+                return [Cause(Kind.ACCELERATOR, f"it is wrong only with {file.accelerator}")]
         if missing := self._missing_op(key, right + error, ratio):
-            return [missing]
+            return [Cause(Kind.MISSING_OP, missing)]
         ops = file.ops_for(key, self._known)
         found = causes.range_causes(file.tensors[key], right, error)
         for earlier in (op.outputs[0] for op in ops[:-1] if not found):
@@ -179,13 +180,13 @@ class _Measurer:
                 tensor.step
                 and 100 * powers(value, tensor.rounded(value))[1] > powers(value, value)[0]
             ):
-                texts = causes.range_causes(tensor, value, tensor.rounded(value) - value)
-                found += [f"{text} (in {tensor.name}, before it)" for text in texts]
+                own = causes.range_causes(tensor, value, tensor.rounded(value) - value)
+                found += [Cause(c.kind, f"{c.details} (in {tensor.name}, before it)") for c in own]
         differing = self._weight_causes(key, ratio)
-        is_wrong = any(text.startswith(causes.WEIGHTS) for text in differing)
-        return differing + [text for text in found if not is_wrong or text.startswith("clipping")]
+        is_wrong = any(cause.kind is Kind.WEIGHTS for cause in differing)
+        return differing + [cause for cause in found if not is_wrong or cause.kind is Kind.CLIPPING]
 
-    def _weight_causes(self, key: Key, ratio: float) -> list[str]:
+    def _weight_causes(self, key: Key, ratio: float) -> list[Cause]:
         if ratio < _NEGLIGIBLE:
             return []
         ops = self._file.ops_for(key, self._known)
@@ -202,7 +203,7 @@ class _Measurer:
                 signal, noise = powers(Match(index, match.axes).laid_out(references, value), value)
                 if 30 * noise < ratio * signal:
                     given = plain_name(earlier.name)
-                    return f"{causes.MISSING}: it gives {given}, with no {last.op} after it"
+                    return f"it gives {given}, with no {last.op} after it"
         return ""
 
     def _is_own(self, index: int, key: Key) -> bool:

@@ -1,7 +1,7 @@
-"""Reads, edits and evaluates StableHLO, without TensorFlow.
+"""StableHLO programs and `jax.jit` functions as a source of models.
 
-Its modules import jaxlib, which has MLIR's bindings. So other packages import them only once they
-have met a StableHLO program.
+`format`, `program`, `files` and `jax_functions` can be imported without JAX. The other modules
+import jaxlib, which has MLIR's bindings, so they are imported only once a program has been met.
 """
 
 import contextlib

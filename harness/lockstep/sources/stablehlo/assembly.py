@@ -14,6 +14,92 @@ from lockstep.arrays import Spec
 from lockstep.sources.stablehlo import Unreadable, modules
 from lockstep.sources.stablehlo.modules import Module, Operation, body_of, children
 from lockstep.sources.stablehlo.instructions import CONTROL_FLOW, IOTA, Instruction
+import io
+from jaxlib.mlir.dialects import stablehlo
+from lockstep.arrays import Array, is_uniform, write_mlir_literal
+from lockstep.ir.ops import Site
+from lockstep.sources.stablehlo.instructions import SLICE
+
+
+class Assembly:
+    """A slice, built one op at a time. Use it while `editing` the module that the ops are from."""
+
+    def __init__(self, arguments: Sequence[Spec]) -> None:
+        self._module = ir.Module.create().operation
+        self._module.attributes["sym_name"] = ir.StringAttr.get(SLICE)
+        self._main = func.FuncOp("main", ([*map(_type, arguments)], []), ip=_end_of(self._module))
+        self.arguments = list(self._main.add_entry_block().arguments)
+        self._end = _end_of(self._main.operation)
+
+    def constant(self, value: Array) -> Any:
+        shown = value.reshape(-1)[:1].reshape(()) if is_uniform(value) else value
+        write_mlir_literal(literal := io.StringIO(), shown)
+        text = f"dense<{literal.getvalue()}> : {modules.type_text(Spec.of('', value))}"
+        return stablehlo.ConstantOp(ir.Attribute.parse(text), ip=self._end).result
+
+    def add(
+        self,
+        own: Instruction,
+        inputs: Sequence[Any],
+        results: Sequence[Spec],
+        name: str = "",
+        site: Site | None = None,
+    ) -> list[Any]:
+        """The `inputs` and `results` may have other shapes than the op's own.
+
+        With a `name`, that and the `site` replace its location, which may hold a whole Python stack.
+        """
+
+        def part(other: Instruction) -> Any:
+            value = other.operation.clone(self._end).operation.result
+            value.owner.location = ir.Location.unknown()
+            if other.type == IOTA:
+                shape = modules.spec_of(inputs[0]).shape
+                value.set_type(_type(dataclasses.replace(other.results[0].spec, shape=shape)))
+            return value
+
+        given, positions = iter(inputs), range(len(own.operation.operands))
+        operands = [part(own.held[at]) if at in own.held else next(given) for at in positions]
+        outside = {value: next(given) for value in own.captured}
+        passed_on = list(outside.values())
+        outside.update({value: part(other) for value, other in own.captured_constants.items()})
+        clone = own.operation.clone(self._end).operation
+        for at, value in enumerate(operands):
+            clone.operands[at] = value
+        for inner in modules.walk(clone):
+            for at, value in enumerate(inner.operands):
+                inner.operands[at] = outside.get(value, value)
+        for value, spec in zip(clone.results, results, strict=False):
+            value.set_type(_type(spec))
+        roots = [clone, *_copy_callees(clone, own.operation, self._module)]
+        if name:
+            line = ir.Location.file(site.file, site.line, 1) if site else None
+            inside = (inner for root in roots for inner in (root, *modules.walk(root)))
+            for operation in [clone] if own.type in CONTROL_FLOW else inside:
+                operation.location = ir.Location.name(name, line)
+                for block in (block for region in operation.regions for block in region.blocks):
+                    for argument in block.arguments:
+                        argument.set_location(ir.Location.unknown())
+        return [*clone.results, *passed_on][: len(results)]
+
+    def text(self, results: Sequence[Any]) -> str:
+        """The arguments of `main` get no location, so that a backend can embed weights for them."""
+        func.ReturnOp(list(results), ip=self._end)
+        types = ([value.type for value in side] for side in (self.arguments, results))
+        self._main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        try:
+            self._module.verify()
+        except ir.MLIRError:
+            raise Unreadable("Its ops do not take these shapes.") from None
+        return modules.text_of(self._module).replace("> loc(unknown)", ">")
+
+
+def _type(spec: Spec) -> Any:
+    return ir.Type.parse(modules.type_text(spec))
+
+
+def _end_of(operation: Operation) -> Any:
+    return ir.InsertionPoint(body_of(operation))
 
 
 def alone(
@@ -21,52 +107,12 @@ def alone(
     arguments: Sequence[Spec],
     results: Sequence[Spec],
     name: str = "",
-    line: tuple[str, int] | None = None,
+    site: Site | None = None,
 ) -> str:
-    """A module of this one op, for operands and results that may have other shapes than its own.
-
-    With a `name`, that and the `line` replace its location, which may hold a whole Python stack.
-    """
+    """A module of this one op."""
     with modules.editing(own.operation):
-        module = ir.Module.create().operation
-        body = modules.new_main(module, arguments, results)
-        given, place = iter(body.arguments), ir.InsertionPoint(body)
-
-        def part(other: Instruction) -> Any:
-            value = other.operation.clone(place).operation.result
-            if other.type == IOTA:
-                spec = dataclasses.replace(other.results[0].spec, shape=arguments[0].shape)
-                value.set_type(ir.Type.parse(modules.type_text(spec)))
-            return value
-
-        positions = range(len(own.operation.operands))
-        operands = [part(own.held[at]) if at in own.held else next(given) for at in positions]
-        outside = {value: next(given) for value in own.captured}
-        passed_on = list(outside.values())
-        outside.update({value: part(other) for value, other in own.captured_constants.items()})
-        clone = own.operation.clone(place).operation
-        for at, value in enumerate(operands):
-            clone.operands[at] = value
-        for inner in modules.walk(clone):
-            for at, value in enumerate(inner.operands):
-                inner.operands[at] = outside.get(value, value)
-        for value, spec in zip(clone.results, results, strict=False):
-            value.set_type(ir.Type.parse(modules.type_text(spec)))
-        func.ReturnOp([*clone.results, *passed_on][: len(results)], ip=place)
-        _copy_callees(clone, own.operation, module)
-        if name:
-            location = ir.Location.name(name, ir.Location.file(*line, 1) if line else None)
-            everything = [] if own.type in CONTROL_FLOW else modules.walk(module)
-            for operation in (clone, *everything):
-                operation.location = location
-                for block in (block for region in operation.regions for block in region.blocks):
-                    for argument in block.arguments:
-                        argument.set_location(ir.Location.unknown())
-        try:
-            module.verify()
-        except ir.MLIRError:
-            raise Unreadable(f"{own.type} does not take these shapes.") from None
-        return modules.text_of(module)
+        module = Assembly(arguments)
+        return module.text(module.add(own, module.arguments, results, name, site))
 
 
 def custom_call_alone(call: Operation) -> str:
@@ -94,18 +140,20 @@ def _symbols(operation: Operation) -> list[str]:
     return found
 
 
-def _copy_callees(user: Operation, original: Operation, module: Module) -> None:
+def _copy_callees(user: Operation, original: Operation, module: Module) -> list[Operation]:
+    """Returns the functions that the module did not have yet."""
     if not (pending := _symbols(user)):
-        return
+        return []
     while original.parent:
         original = original.parent.operation
-    functions, copied = modules.functions_of(original), set()
+    functions, had, copies = modules.functions_of(original), set(modules.functions_of(module)), []
     while pending:
-        if (name := pending.pop(0)) not in copied:
-            copied.add(name)
-            copy = functions[name].clone(ir.InsertionPoint(body_of(module))).operation
-            modules.set_visibility(copy, "private")
-            pending += _symbols(copy)
+        if (name := pending.pop(0)) not in had:
+            had.add(name)
+            copies.append(functions[name].clone(_end_of(module)).operation)
+            modules.set_visibility(copies[-1], "private")
+            pending += _symbols(copies[-1])
+    return copies
 
 
 def fill_in(text: str, parts: Mapping[str, Callable[[], bytes]]) -> str:

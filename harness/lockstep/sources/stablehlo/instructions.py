@@ -25,6 +25,9 @@ MAX_OPS = 1_000_000
 MAX_DEPTH = 100
 """Of a program once its calls are inlined, and of calls and regions inside each other."""
 
+SLICE = "slice"
+"""The name of a module that Lockstep has cut from another. Each op's location is its name."""
+
 CONSTANT, IOTA = "stablehlo.constant", "stablehlo.iota"
 CONTROL_FLOW = frozenset({"stablehlo.while", "stablehlo.case", "stablehlo.if"})
 
@@ -61,7 +64,7 @@ class Result:
 
 
 @dataclass(eq=False)
-class Block:
+class Region:
     arguments: list[Result]
     instructions: list[Instruction]
     results: list[Result]
@@ -84,18 +87,25 @@ class Instruction:
     """The op's own, less those in `held`, and then what its regions use from outside."""
     results: list[Result]
     """A loop also hands back what its regions use from outside."""
-    regions: list[Block] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
     held: dict[int, Instruction] = field(default_factory=dict)
     """By position, the operands that are part of the op: a sum's zero, or an argmax's iota."""
     captured: list[Value] = field(default_factory=list)
     captured_constants: dict[Value, Instruction] = field(default_factory=dict)
 
 
-def main_of(module: Module) -> Block:
+def main_of(module: Module) -> Region:
     with modules.editing(module):
         reader = _Reader(module)
         main = body_of(reader.functions["main"])
-        return reader.block(main, ChainMap(), _Place())
+        found = reader.block(main, ChainMap(), _Place())
+        if "sym_name" in module.attributes and module.attributes["sym_name"].value == SLICE:
+            places = {own: own.operation.location for own in found.instructions}
+            names = {own: p.name_str for own, p in places.items() if isinstance(p, ir.NameLoc)}
+            if len(set(names.values())) == len(names):
+                for own, name in names.items():
+                    own.name = name
+        return found
 
 
 @dataclass(frozen=True)
@@ -127,7 +137,7 @@ class _Reader:
 
     def block(
         self, block: Any, outer: Known, place: _Place, owner: Instruction | None = None
-    ) -> Block:
+    ) -> Region:
         """A region of `owner` takes what it uses from outside as further arguments."""
         arguments = [Result(modules.spec_of(value)) for value in block.arguments]
         known: Known = ChainMap(dict(zip(block.arguments, arguments, strict=True)))
@@ -149,7 +159,7 @@ class _Reader:
                 instruction.name = f"{base}_{counts[base]}"
                 counts[base] += 1
             counts[instruction.name] = 1
-        return Block(arguments, found, results)
+        return Region(arguments, found, results)
 
     def _inline(
         self, block: Any, known: Known, place: _Place, found: list[Instruction]
@@ -272,7 +282,7 @@ def _callee(operation: Operation) -> str:
 
 
 def _scope(location: Any, keep_last: bool = False) -> str:
-    """JAX's scopes, as a TensorFlow node may be named.
+    """JAX's scopes, in letters that the name of a node in any graph may have.
 
     `jit(step)/transpose(jvp(Dense_0))/dot_general` gives `transpose.jvp.Dense_0/`.
     """

@@ -1,4 +1,4 @@
-"""Turns calls of `jax.jit` functions into graphs. It imports JAX only once it has met one."""
+"""Turns calls of `jax.jit` functions into programs. It imports JAX only once it has met one."""
 
 from __future__ import annotations
 
@@ -14,10 +14,13 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named, frozen
 from lockstep.errors import UsageError, first_line
-from lockstep.model import stablehlo_programs
-from lockstep.sources.tensorflow.graph import Graph, Slot
 from lockstep.ir.sites import raised_at
 from lockstep.sources.stablehlo import Unreadable
+from lockstep.ir.models import Binding, Function
+from lockstep.ir.program import Program, Slot
+from lockstep.sources.stablehlo import files
+import threading
+from lockstep.ir.program import key_path
 
 
 def _unwrap(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -35,83 +38,80 @@ def is_jitted(value: Any) -> bool:
     return type(_unwrap(value)[0]).__name__ == "PjitFunction"
 
 
-def name_of(jitted: Any) -> str:
-    return str(getattr(_unwrap(jitted)[0], "__name__", "function")).strip("<>")
 
 
-def functions_of(root: Any) -> dict[str, Jitted]:
-    """Those of a dict or an object. A function on its own has its name, and is also `__call__`."""
-    if is_jitted(root):
-        return dict.fromkeys([name_of(root), "__call__"], Jitted(root))
-    if isinstance(root, dict):
-        return {str(name): Jitted(value) for name, value in root.items() if is_jitted(value)}
-    names = (name for name in dir(root) if is_jitted(inspect.getattr_static(root, name, None)))
-    return {name: Jitted(getattr(root, name)) for name in names}
 
 
-@dataclass(frozen=True)
-class PyTree:
-    """The structure of a result."""
-
-    definition: Any
-    dtypes: Sequence[Any]
-
-    def pack(self, flat: Sequence[Any]) -> Any:
-        import jax
-
-        leaves = (
-            jax.random.wrap_key_data(value, impl=dtype._impl) if _is_key(dtype) else value
-            for value, dtype in zip(flat, self.dtypes, strict=True)
-        )
-        return self.definition.unflatten(leaves)
 
 
 @dataclass(frozen=True)
 class _Exported:
     jaxpr: Any
     """Kept so that its id is never reused."""
-    graph: Graph
+    binding: Binding
     kept: Sequence[int]
     """The leaves that the program takes. JAX leaves out those that it does not use."""
-    structure: PyTree
 
 
-class Jitted:
+class Jitted(Function):
     """A `jax.jit` function, which is exported once for each time that JAX traces it."""
 
-    def __init__(self, function: Any) -> None:
-        self.python_function = function
-        self._jitted, self._args, self._kwargs = _unwrap(function)
-        self._exported: dict[int, _Exported] = {}
+    format, is_jit = "stablehlo", True
 
-    def bind(
-        self,
-        label: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        graph_of: Callable[[Any], Graph],
-    ) -> tuple[Graph, tuple[Array, ...], PyTree]:
-        """`graph_of` makes the graph of a concrete function."""
+    def __init__(self, function: Any, is_served: bool = True) -> None:
+        self._function, self.is_served = function, is_served
+        self._jitted, self._args, self._kwargs = _unwrap(function)
+        self.name = str(getattr(self._jitted, "__name__", "function")).strip("<>")
+        self._exported: dict[int, _Exported] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def parameters(self) -> Sequence[str]:
+        return list(inspect.signature(self._function).parameters)
+
+    def bind(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         args, kwargs = (*self._args, *args), {**self._kwargs, **kwargs}
-        try:
-            jaxpr = self._jitted.trace(*args, **kwargs).jaxpr
-            leaves = self._leaves(args, kwargs)
-            is_new = id(jaxpr) not in self._exported
-            made = is_new and self._export(args, kwargs)
-        except Exception as error:
-            raise UsageError(
-                f"JAX cannot export {label}{raised_at(error)}: {_why(error)}"
-            ) from None
-        if made:
-            names = [leaves[index][0] for index in made.module_kept_var_idx]
-            function = _as_function(label, made, dict(self._jitted._jit_info.compiler_options_kvs))
-            graph = _with_paths(graph_of(function), names, made.out_tree)
-            structure = PyTree(made.out_tree, [aval.dtype for aval in made.out_avals])
-            self._exported[id(jaxpr)] = _Exported(jaxpr, graph, made.module_kept_var_idx, structure)
+        with self._lock:
+            try:
+                jaxpr = self._jitted.trace(*args, **kwargs).jaxpr
+                leaves = self._leaves(args, kwargs)
+                made = id(jaxpr) not in self._exported and self._export(args, kwargs)
+            except Exception as error:
+                raise UsageError(
+                    f"JAX cannot export {label}{raised_at(error)}: {_why(error)}"
+                ) from None
+            if made:
+                kept = made.module_kept_var_idx
+                program = self._program(label, made, [leaves[index][0] for index in kept])
+                pack = functools.partial(_pack, made.out_tree, [a.dtype for a in made.out_avals])
+                self._exported[id(jaxpr)] = _Exported(jaxpr, Binding(program, pack=pack), kept)
         found = self._exported[id(jaxpr)]
-        pairs = zip(found.kept, found.program.arguments, strict=True)
+        pairs = zip(found.kept, found.binding.program.arguments, strict=True)
         flat = tuple(_as_array(leaves[index][1], spec) for index, spec in pairs)
-        return found.program, flat, found.structure
+        return dataclasses.replace(found.binding, args=flat)
+
+    def _program(self, label: str, exported: Any, arguments: Sequence[str]) -> Program:
+        import jax
+
+        try:
+            if len(exported.mlir_module_serialized) > files.MAX_BYTES:
+                limit = files.MAX_BYTES >> 20
+                raise Unreadable(f"It holds over {limit} MiB of constants. Pass them as arguments.")
+            program = files.program_of(exported.mlir_module_serialized)
+        except Unreadable as error:
+            raise UsageError(f"Cannot run the StableHLO of {label}. {error}") from None
+        pairs = zip(program.arguments, arguments, strict=True)
+        numbered = exported.out_tree.unflatten(range(exported.out_tree.num_leaves))
+        options = dict(self._jitted._jit_info.compiler_options_kvs)
+        named = dataclasses.replace(
+            program,
+            name=label,
+            slots=tuple(Slot("argument", dataclasses.replace(s, name=n)) for s, n in pairs),
+            outputs=tuple(f"out{_path(keys)}" for keys, _ in jax.tree.leaves_with_path(numbered)),
+            compiler_options=json.dumps(options, default=lambda level: level.value) * bool(options),
+        )
+        vars(named)["inside"] = program.inside  # It has been parsed already.
+        return named
 
     def _export(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """JAX refuses to export a custom call that a later jaxlib may lack. This one runs now."""
@@ -155,36 +155,14 @@ def _why(error: Exception) -> str:
     return first_line(error)
 
 
-def _as_function(label: str, exported: Any, compiler_options: Mapping[str, Any]) -> Any:
-    options = json.dumps(compiler_options, default=lambda level: level.value)
-    try:
-        if len(exported.mlir_module_serialized) > stablehlo_programs.MAX_BYTES:
-            limit = stablehlo_programs.MAX_BYTES >> 20
-            raise Unreadable(f"It holds over {limit} MiB of constants. Pass them as arguments.")
-        return stablehlo_programs.as_function(
-            exported.mlir_module_serialized, compiler_options=options * bool(compiler_options)
-        )
-    except Unreadable as error:
-        raise UsageError(f"Cannot run the StableHLO of {label}. {error}") from None
 
 
-def _with_paths(graph: Graph, arguments: Sequence[str], results: Any) -> Graph:
-    import jax
-
-    pairs = zip(graph.arguments, arguments, strict=True)
-    slots = tuple(Slot("argument", dataclasses.replace(spec, name=name)) for spec, name in pairs)
-    numbered = results.unflatten(range(results.num_leaves))
-    paths = tuple(f"out{_path(keys)}" for keys, _ in jax.tree.leaves_with_path(numbered))
-    return dataclasses.replace(graph, slots=slots, outputs=paths, find_sites=dict)
 
 
 def _path(keys: Sequence[Any]) -> str:
-    """As `arguments.leaves` writes it: `["dense"].kernel[0]`."""
+    """Such as `["dense"].kernel[0]`."""
     texts = ((key, getattr(key, "key", None)) for key in keys)
-    return "".join(
-        f"[{json.dumps(text, ensure_ascii=False)}]" if isinstance(text, str) else str(key)
-        for key, text in texts
-    )
+    return "".join(key_path(text) if isinstance(text, str) else str(key) for key, text in texts)
 
 
 def _is_key(dtype: Any) -> bool:
@@ -201,3 +179,12 @@ def _as_array(leaf: Any, spec: Spec) -> Array:
         raise UsageError(f"{spec.name} is a ShapeDtypeStruct, which has no values. Pass an array.")
     value = jax.random.key_data(leaf) if _is_key(getattr(leaf, "dtype", None)) else leaf
     return frozen(np.array(value, dtype_named(spec.dtype)))
+
+
+def _pack(tree: Any, dtypes: Sequence[Any], flat: Sequence[Any]) -> Any:
+    import jax
+
+    return tree.unflatten(
+        jax.random.wrap_key_data(value, impl=dtype._impl) if _is_key(dtype) else value
+        for value, dtype in zip(flat, dtypes, strict=True)
+    )

@@ -18,7 +18,8 @@ import scipy.linalg
 from lockstep.arrays import Array, dtype_named, is_inexact, widen
 from lockstep.sources.stablehlo import gathering, reducing
 from lockstep.sources.stablehlo.elementwise import ELEMENTWISE, Kernel, total_order
-from lockstep.sources.stablehlo.instructions import CONSTANT, CONTROL_FLOW, IOTA, Block, Instruction
+from lockstep.sources.stablehlo.instructions import CONSTANT, CONTROL_FLOW, IOTA, Region, Instruction
+from lockstep.arrays import wide_type
 
 
 def has_kernel(own: Instruction) -> bool:
@@ -28,8 +29,6 @@ def has_kernel(own: Instruction) -> bool:
     return is_known and "algorithm" not in own.attrs and all(map(has_kernel, inside))
 
 
-def wide_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return widen(np.zeros((), dtype)).dtype if is_inexact(dtype) else dtype
 
 
 def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[Array]:
@@ -42,7 +41,7 @@ def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[A
         value = _iota(part, inputs[0].shape) if part.type == IOTA else part.attrs["value"]
         operands.insert(at, widen(value) if wide and is_inexact(value.dtype) else value)
     dtypes = [dtype_named(result.spec.dtype) for result in own.results]
-    dtypes = [*map(wide_dtype, dtypes)] if wide else dtypes
+    dtypes = [*map(wide_type, dtypes)] if wide else dtypes
     computes = own.type not in _MOVES
     if computes:
         least = np.float64 if any(d == np.float64 for d in dtypes) else np.float32
@@ -50,7 +49,7 @@ def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[A
             x.astype(least) if is_inexact(x.dtype) and x.itemsize < 4 else x for x in operands
         ]
     if computes and not wide and own.type in ELEMENTWISE:
-        operands = [*map(_flushed, operands)]
+        operands = [*map(flushed, operands)]
     bodies = [
         functools.partial(run_body, region, captured=captured, wide=wide) for region in own.regions
     ]
@@ -58,10 +57,10 @@ def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[A
         found = _KERNELS[own.type](own, *bodies, *operands)
         pairs = zip(found if isinstance(found, list) else [found], dtypes, strict=True)
         results = [_convert(np.asarray(value), dtype) for value, dtype in pairs]
-        return [*map(_flushed, results)] if computes and not wide else results
+        return [*map(flushed, results)] if computes and not wide else results
 
 
-def _run_block(block: Block, inputs: Sequence[Array], wide: bool) -> list[Array]:
+def _run_block(block: Region, inputs: Sequence[Array], wide: bool) -> list[Array]:
     values = dict(zip(block.arguments, inputs, strict=True))
     for own in block.instructions:
         values.update(
@@ -71,7 +70,7 @@ def _run_block(block: Block, inputs: Sequence[Array], wide: bool) -> list[Array]
 
 
 def run_body(
-    body: Block, inputs: Sequence[Array], captured: Sequence[Array] = (), wide: bool = False
+    body: Region, inputs: Sequence[Array], captured: Sequence[Array] = (), wide: bool = False
 ) -> list[Array]:
     """Runs the body of a reduction, a scatter or a sort. It is written for scalars, and gets whole
     arrays. If it has a branch, a loop or an array inside, it runs once for each value."""
@@ -82,7 +81,7 @@ def run_body(
         return [np.broadcast_to(x, shape) for x in _run_block(body, [*inputs, *captured], wide)]
     inputs = np.broadcast_arrays(*inputs)
     dtypes = (dtype_named(result.spec.dtype) for result in body.results)
-    results = [np.empty(shape, wide_dtype(dtype) if wide else dtype) for dtype in dtypes]
+    results = [np.empty(shape, wide_type(dtype) if wide else dtype) for dtype in dtypes]
     for at in np.ndindex(shape):
         found = _run_block(body, [*(np.asarray(x[at]) for x in inputs), *captured], wide)
         for result, value in zip(results, found, strict=True):
@@ -91,7 +90,7 @@ def run_body(
 
 
 def _control_flow(own: Instruction, inputs: Sequence[Array], wide: bool) -> list[Array]:
-    """For a loop or a branch inside a body. The graph's interpreter follows all others itself."""
+    """For a loop or a branch inside a body. The interpreter follows all others itself."""
     if own.type == "stablehlo.while":
         while _run_block(own.regions[0], inputs, wide)[0]:
             inputs = _run_block(own.regions[1], inputs, wide)
@@ -100,7 +99,7 @@ def _control_flow(own: Instruction, inputs: Sequence[Array], wide: bool) -> list
     return _run_block(own.regions[index if 0 <= index < len(own.regions) else -1], inputs[1:], wide)
 
 
-def _flushed(x: Array) -> Array:
+def flushed(x: Array) -> Array:
     """XLA, IREE and TensorFlow take and give zero for a subnormal float32 on a CPU."""
     if x.dtype not in (np.float32, np.float64, ml_dtypes.bfloat16):
         return x

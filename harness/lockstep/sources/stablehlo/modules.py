@@ -361,8 +361,3 @@ def _remove_sharding_attributes(attributes: Any) -> bool:
     return found
 
 
-def new_main(module: Module, arguments: Sequence[Spec], results: Sequence[Spec]) -> Any:
-    """Adds an empty `main`, and returns its block. Call it while `editing`."""
-    types = ([ir.Type.parse(type_text(spec)) for spec in side] for side in (arguments, results))
-    at_start = ir.InsertionPoint.at_block_begin(body_of(module))
-    return func.FuncOp("main", (next(types), next(types)), ip=at_start).add_entry_block()

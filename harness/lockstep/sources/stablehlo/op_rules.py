@@ -1,8 +1,4 @@
-"""For each StableHLO op, the TensorFlow op that rounds and decides as it does.
-
-So the referee needs only one set of tables. An op that is not listed counts as any function does.
-Two kinds have no TensorFlow op: `RoundAway`, and `Choose`, which picks values by comparing others.
-"""
+"""The rule by which each StableHLO op rounds, and its traits."""
 
 from __future__ import annotations
 
@@ -12,122 +8,162 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import dtype_named, is_inexact
+from lockstep.ir import rules as r
+from lockstep.ir.ops import Trait
+from lockstep.ir.rules import Rule
 from lockstep.sources.stablehlo import kernels, reducing
-from lockstep.sources.stablehlo.modules import sizes_of
 from lockstep.sources.stablehlo.instructions import IOTA, Instruction
+from lockstep.sources.stablehlo.modules import sizes_of
 
 _LEAST_WEIGHTS = 64
 """A constant with more values than this, which are not all equal, is handled as a weight."""
 
-_PLAIN = dict(
-    pair.split(":")
-    for pair in """add:AddV2 batch_norm_inference:FusedBatchNorm batch_norm_training:FusedBatchNorm
-    bitcast_convert:Bitcast broadcast:BroadcastTo case:Case ceil:Ceil clamp:ClipByValue
-    complex:Complex concatenate:ConcatV2 conj:Conj constant:Const convert:Cast convolution:Conv2D
-    cosine:Cos divide:RealDiv dot:Einsum dot_general:Einsum dynamic_slice:XlaDynamicSlice
-    dynamic_update_slice:XlaDynamicUpdateSlice exponential:Exp exponential_minus_one:Expm1
-    floor:Floor gather:XlaGather get_dimension_size:Size if:If imag:Imag iota:Fill
-    log_plus_one:Log1p logistic:Sigmoid maximum:Maximum minimum:Minimum multiply:Mul negate:Neg
-    next_after:Bitcast pad:PadV2 power:Pow real:Real reduce_precision:XlaReducePrecision
-    remainder:TruncateMod reshape:Reshape reverse:ReverseV2 round_nearest_afz:RoundAway
-    round_nearest_even:Rint select:SelectV2 select_and_scatter:MaxPoolGrad sine:Sin slice:Slice
-    subtract:Sub top_k:TopKV2 transpose:Transpose while:While""".split()
-)
-_SAME_NAME = frozenset(
-    """abs acos acosh asin asinh atan atan2 atanh cosh digamma erf erfc lgamma log polygamma rsqrt
-    sign sinh sqrt square tan tanh zeta""".split()
-)
-_COMPARISONS = {
-    "EQ": "Equal",
-    "NE": "NotEqual",
-    "GE": "GreaterEqual",
-    "GT": "Greater",
-    "LE": "LessEqual",
-    "LT": "Less",
+_OPS = {
+    r.MOVE: """abs broadcast broadcast_in_dim complex concatenate conj constant dynamic_slice
+        dynamic_update_slice gather get_dimension_size imag iota negate pad real reverse select
+        slice""",
+    r.RESHAPE: "reshape",
+    r.TRANSPOSE: "transpose",
+    r.PICK: "clamp maximum minimum",
+    r.BITCAST: "bitcast_convert next_after",
+    r.ADD: "add",
+    r.SUBTRACT: "subtract",
+    r.MULTIPLY: "multiply",
+    r.SQUARE: "square",
+    r.CAST: "convert",
+    r.DIVIDE: "divide",
+    r.ROOT: "rsqrt sqrt",
+    r.FUNCTION: "acosh case cosh if while",
+    r.ELEMENTWISE: "erf log tanh",
+    r.EXP: "exponential",
+    r.POWER: "power",
+    r.SIGMOID: "logistic",
+    r.ERFC: "erfc",
+    r.SINE: "sine",
+    r.COSINE: "cosine",
+    r.TANGENT: "tan",
+    r.LOG1P: "exponential_minus_one log_plus_one",
+    r.HYPERBOLIC: "asinh atanh sinh",
+    r.ANGLE: "acos asin atan",
+    r.ATAN2: "atan2",
+    r.SPECIAL: "polygamma zeta",
+    r.LOG_GAMMA: "digamma lgamma",
+    r.BATCH_NORM: "batch_norm_inference batch_norm_training",
+    r.CONTRACTION: "convolution dot dot_general",
+    r.COMPARE: "compare",
+    r.FLOOR: "floor",
+    r.CEIL: "ceil",
+    r.ROUND: "round_nearest_even",
+    r.ROUND_AWAY: "round_nearest_afz",
+    r.SIGN: "sign",
+    r.TOP_K: "top_k",
+    r.TRUNCATE_REMAINDER: "remainder",
+    r.NARROW: "reduce_precision",
+    r.POOL_GRADIENT: "select_and_scatter",
+    r.FRESH_DRAW: "rng",
+    r.SEEDED_DRAW: "rng_bit_generator",
 }
+_RULES = {op: rule for rule, ops in _OPS.items() for op in ops.split()}
+
+_REDUCING = {"add": r.SUM_IN_OWN_TYPE, "maximum": r.PICK, "minimum": r.PICK}
 _BY_COMBINER = {
-    "reduce": {"add": "Sum", "maximum": "Max", "minimum": "Min", "multiply": "Prod"},
-    "reduce_window": {
-        "add": "Cumsum",
-        "maximum": "MaxPool",
-        "minimum": "MaxPool",
-        "multiply": "Cumprod",
-    },
+    "reduce": {**_REDUCING, "multiply": r.REDUCTION},
+    "reduce_window": {**_REDUCING, "multiply": r.RUNNING_PRODUCT},
     "scatter": {
-        "add": "TensorScatterAdd",
-        "maximum": "TensorScatterMax",
-        "minimum": "TensorScatterMin",
-        reducing.REPLACE: "TensorScatterUpdate",
+        "add": r.SCATTER_ADD,
+        **dict.fromkeys(["maximum", "minimum", reducing.REPLACE], r.MOVE),
     },
 }
 _PICKING = frozenset(
     f"stablehlo.{name}" for name in "and compare constant maximum minimum not or select".split()
 )
 
+_TRAITS = {
+    Trait.CONVERTS | Trait.FOLDS: "convert",
+    Trait.SPREADS: "broadcast_in_dim reshape",
+    Trait.BROADCASTS: "broadcast_in_dim",
+    Trait.MAY_ADD_WIDER: "reduce",
+    Trait.PASSES_FIRST: """broadcast broadcast_in_dim clamp convert dynamic_slice gather pad reshape
+        reverse slice transpose""",
+    Trait.PASSES_ALL: "concatenate maximum minimum select",
+    Trait.PICKS: "slice",
+    Trait.INDEXES: "gather",
+    Trait.IGNORES_VALUES: "get_dimension_size",
+}
+_TRAITS_OF: dict[str, Trait] = {}
+for _trait, _names in _TRAITS.items():
+    _TRAITS_OF.update({name: _TRAITS_OF.get(name, _trait) | _trait for name in _names.split()})
 
-def kind_of(own: Instruction) -> tuple[str, dict[str, Any]]:
-    """The kind, and the attributes that Lockstep reads from an op of that kind."""
-    name, attrs = own.type.partition(".")[2], own.attrs
-    first = own.operands[0].spec if own.operands else None
-    if first and first.dtype.startswith("complex") and name in ("abs", "sign"):
-        return f"Complex{name.title()}", {}
+
+def traits_of(own: Instruction) -> Trait:
+    name, traits = own.type.partition(".")[2], Trait.IS_STABLEHLO
     if name == "constant":
-        value = attrs["value"]
-        is_varied = value.size > _LEAST_WEIGHTS and (value != value.flat[0]).any()
-        return "Const", {"is_weight": bool(is_varied and is_inexact(value.dtype))}
-    if name == "compare":
-        return _COMPARISONS[attrs["comparison_direction"]], {}
+        value = own.attrs["value"]
+        if value.size > _LEAST_WEIGHTS and is_inexact(value.dtype):
+            traits |= Trait.WEIGHT if (value != value.flat[0]).any() else traits
+    elif name == "compare" and own.attrs["comparison_direction"] == "NE":
+        traits |= Trait.NOT_EQUAL
+    elif name == "scatter" and reducing.combiner(own) in ("add", reducing.REPLACE):
+        traits |= Trait.INDEXES
+    return traits | _TRAITS_OF.get(name, traits)
+
+
+def rule_of(own: Instruction) -> tuple[Rule | None, dict[str, Any]]:
+    """The rule, if the op is listed, and the attributes that the rule reads."""
+    name, attrs = own.type.partition(".")[2], own.attrs
+    if name in ("abs", "sign") and own.operands[0].spec.dtype.startswith("complex"):
+        return r.FUNCTION, {}
+    if name == "compare" and attrs["comparison_direction"] in ("EQ", "NE"):
+        return r.EQUAL, {}
     if name == "broadcast_in_dim":
         before, after = (math.prod(sizes_of(x.spec)) for x in (*own.operands, *own.results))
         axes = attrs["broadcast_dimensions"]
-        keeps_order = axes == sorted(axes) and before == after
-        return "Reshape" if keeps_order else "BroadcastTo", {}
+        return r.RESHAPE if axes == sorted(axes) and before == after else r.MOVE, {}
     if name == "sort":
-        return _sort(own)
+        rule, found = _sort(own)
+        if _leaves_order_open(own):
+            rule = r.UNSTABLE_ARGSORT if rule is r.TOP_K else r.UNSTABLE_SORT
+        return rule, {**found, "sort_axis": attrs.get("dimension", -1), "held": tuple(own.held)}
     if name in _BY_COMBINER:
         return _combining(own, name)
-    kind = name.title() if name in _SAME_NAME else _PLAIN.get(name, own.type)
     if name == "select_and_scatter":
-        return kind, {"axes": [a for a, n in enumerate(attrs["window_dimensions"]) if n > 1]}
-    if name == "gather":
-        return kind, _last_start(own, attrs["start_index_map"], attrs["slice_sizes"])
+        return _RULES[name], {"axes": [a for a, n in enumerate(attrs["window_dimensions"]) if n > 1]}
     if name == "batch_norm_inference":
-        return kind, {key: attrs[key] for key in ("epsilon", "feature_index")}
-    return kind, {"is_training": name == "batch_norm_training"}
+        return _RULES[name], {key: attrs[key] for key in ("epsilon", "feature_index")}
+    return _RULES.get(name), {"is_training": name == "batch_norm_training"}
 
 
-def _last_start(own: Instruction, axes: list[int], sizes: list[int]) -> dict[str, Any]:
-    """The largest index that is in range on each of the indexed axes."""
-    shape = own.operands[0].spec.shape or ()
-    return {"last_start": min(((shape[axis] or 1) - sizes[axis] for axis in axes), default=0)}
-
-
-def _combining(own: Instruction, name: str) -> tuple[str, dict[str, Any]]:
-    kind = _BY_COMBINER[name].get(reducing.combiner(own))
-    if name == "scatter":
-        axes = own.attrs["scattered_dims_to_operand_dims"]
-        return kind or own.type, _last_start(own, axes, [1] * (max(axes, default=0) + 1))
-    if kind or not all(inner.type in _PICKING for inner in own.regions[0].instructions):
-        return kind or _BY_COMBINER[name]["multiply"], {}
+def _combining(own: Instruction, name: str) -> tuple[Rule | None, dict[str, Any]]:
+    if (rule := _BY_COMBINER[name].get(reducing.combiner(own))) or name == "scatter":
+        return rule, {}
+    if not all(inner.type in _PICKING for inner in own.regions[0].instructions):
+        return _BY_COMBINER[name]["multiply"], {}
     axes = own.attrs.get("dimensions", ())
     if len(axes) == 1 and _counts_along(own, axes[0]):
         picked = [int(_on_samples(own, *pair)[1]) for pair in ((1, 0, 2, 1), (2, 0, 1, 1))]
         if picked in ([1, 0], [0, 1]):
-            return "ArgMax" if picked[0] else "ArgMin", {"axis": axes[0]}
-    return "Choose", {}
+            return r.ARGMAX if picked[0] else r.ARGMIN, {"axis": axes[0]}
+    return r.CHOOSE, {}
 
 
-def _sort(own: Instruction) -> tuple[str, dict[str, Any]]:
+def _sort(own: Instruction) -> tuple[Rule, dict[str, Any]]:
     """An argsort is a `top_k` of all the values, or of their negatives."""
     if len(own.results) == 1:
-        return "XlaSort", {}
+        return r.PICK, {}
     last = len(own.results[0].spec.shape or ()) - 1
     if own.attrs.get("dimension", -1) in (-1, last) and _counts_along(own, last):
         is_first = [bool(_on_samples(own, *pair)[0]) for pair in ((1, 2, 0, 1), (2, 1, 0, 1))]
-        is_by_value = _on_samples(own, -2, 1, 1, 0)[0] == is_first[0] != is_first[1]
-        if is_by_value:
-            return "TopKV2", {"is_ascending": is_first[0]}
-    return "Choose", {}
+        if _on_samples(own, -2, 1, 1, 0)[0] == is_first[0] != is_first[1]:
+            return r.TOP_K, {"is_ascending": is_first[0]}
+    return r.CHOOSE, {}
+
+
+def _leaves_order_open(sort: Instruction) -> bool:
+    """For a sort that is not stable, and that has a payload which it does not compare."""
+    region = sort.regions[0]
+    used = {operand for inner in region.instructions for operand in inner.operands}
+    compares_all = used.issuperset(region.arguments[: 2 * len(sort.results)])
+    return not (sort.attrs.get("is_stable") or compares_all)
 
 
 def _counts_along(own: Instruction, axis: int) -> bool:

@@ -1,166 +1,126 @@
-"""Opens `XlaCallModule` ops, so that the StableHLO inside is a function of single ops.
-
-The graph itself keeps each such op as it is. To the interpreter it is a call, and the ops inside
-are `Op`s like any other. In a slice, each of them is an `XlaCallModule` op of its own.
-
-jaxlib is imported only for a graph that has such an op.
-"""
+"""The ops of a StableHLO module, as a block that the interpreter can run and cut."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 import functools
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
-from tensorflow.core.framework import node_def_pb2
 
-from lockstep import stablehlo
-from lockstep.arrays import Array, Spec, dtype_named
-from lockstep.sources.tensorflow.graph import Graph, NodeDef, Site
-from lockstep.sources.tensorflow.ops import Callee, Op, Place, Schedule, Tensor, wide_type
-from lockstep.sources.tensorflow.runtime import to_array, to_tensor
+from lockstep.arrays import Array, Spec, dtype_named, wide_type
+from lockstep.ir import rules
+from lockstep.ir.ops import Block, Constant, Indexing, Node, Op, ProgramError, Role, Site, rule_for
 from lockstep.ir.sites import site_among
-from lockstep.sources.stablehlo import Invalid, Unreadable
+from lockstep.sources.stablehlo import (
+    Invalid,
+    Unreadable,
+    assembly,
+    gathering,
+    instructions,
+    kernels,
+    modules,
+    op_rules,
+    other_runners,
+    reducing,
+)
+from lockstep.sources.stablehlo.instructions import CONSTANT, Frames, Instruction, Region, Result
+from lockstep.sources.stablehlo.modules import Module, sizes_of
+from lockstep.sources.stablehlo.other_runners import OnXla
 
-if TYPE_CHECKING:
-    from lockstep.sources.stablehlo.other_runners import OnXla
-    from lockstep.sources.stablehlo.instructions import Block, Frames, Instruction, Result
-
-CALL_MODULE = "XlaCallModule"
-
-FILE = "_lockstep_file"
-"""On a node that is the user's whole program. It has the program's path, if there is one."""
-
-CHANGES = "_lockstep_changes"
-"""On the same node: how the program was changed before it went in."""
-
-COMPILER_OPTIONS = "_lockstep_compiler_options"
-"""On the node of a `jax.jit` function that has some, and on each op that is cut from it: JSON."""
-
-_ONE_OP = "_lockstep_op"
-"""On a node that is one op of a slice. That op has the node's name and source line."""
-
-CALLING_CONVENTION = 9
 _MAX_SHAPES = 16
 """How many sets of shapes a module with open dimensions is remembered for."""
 
-
-def make_module_node(
-    node: NodeDef, module: bytes, arguments: Sequence[Spec], results: Sequence[Spec]
-) -> None:
-    node.op, attr = CALL_MODULE, node.attr
-    attr["module"].s, attr["version"].i = module, CALLING_CONVENTION
-    attr["platforms"].list.s.append(b"CPU")
-    for key, specs in (("Tin", arguments), ("Tout", results)):
-        attr[key].list.SetInParent()
-        attr[key].list.type.extend(tf.as_dtype(spec.dtype).as_datatype_enum for spec in specs)
-    attr["Sout"].list.SetInParent()
-    attr["Sout"].list.shape.extend(tf.TensorShape(spec.shape).as_proto() for spec in results)
+_ROLES = {
+    CONSTANT: Role.CONSTANT,
+    "stablehlo.while": Role.LOOP,
+    "stablehlo.case": Role.CASE,
+    "stablehlo.if": Role.IF,
+}
+_REMOVED_BEFORE_XLA = "shape_assertion", "tf."
+"""Custom calls that XLA never sees."""
 
 
-def _invalid(text: object) -> Exception:
-    error: Exception = tf.errors.InvalidArgumentError(None, None, str(text))
-    return error
-
-
-@dataclass(frozen=True, eq=False)
 class StableHloOp(Op):
-    instruction: Instruction
-    behaves_as: str
-    on_xla: OnXla | None
-    """What runs it, if Lockstep has no kernel for it."""
-    has_own_site: bool = True
-    is_wide: bool = False
+    def __init__(self, own: Instruction, name: str) -> None:
+        self.instruction, self.type, self.name = own, own.type, name
+        self.input_types = [dtype_named(value.spec.dtype) for value in own.operands]
+        self.output_types = [dtype_named(value.spec.dtype) for value in own.results]
+        listed, self.attrs = op_rules.rule_of(own)
+        self.rule = rule_for(listed, self.input_types, self.output_types)
+        self.role, self.traits = _ROLES.get(own.type, Role.COMPUTE), op_rules.traits_of(own)
+        self._is_wide, self._alone = False, None
+        if self.is_control_flow:
+            self.regions = [*map(block_of, own.regions)]
+        elif not kernels.has_kernel(own):
+            specs = ([value.spec for value in side] for side in (own.operands, own.results))
+            self._alone = OnXla(functools.partial(assembly.alone, own, *specs))
+            self.on_xla = f"{own.type} {own.attrs.get('call_target_name', '')}".strip()
 
-    @property
-    def kind(self) -> str:
-        return self.behaves_as
+    @functools.cached_property
+    def site(self) -> Site | None:  # type: ignore[override]
+        return site_among(self.instruction.frames)
 
-    @property
-    def label(self) -> str:
-        """The type, with the target of a custom call."""
-        return f"{self.type} {self.instruction.attrs.get('call_target_name', '')}".strip()
-
-    def site(self, graph: Graph) -> Site | None:
-        own = site_among(self.instruction.frames) if self.has_own_site else None
-        return own or super().site(graph)
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if not self._alone:
+            return kernels.run(self.instruction, inputs, self._is_wide)
+        try:
+            return self._alone.run(inputs)
+        except Unreadable as error:
+            raise ProgramError(_cannot_run(self.on_xla, self.instruction.frames, error)) from None
 
     def widened(self) -> Op:
-        if self.on_xla:
+        if self._alone:
             return self
-        inputs, outputs = (tuple(map(wide_type, t)) for t in (self.input_types, self.output_types))
-        return dataclasses.replace(self, input_types=inputs, output_types=outputs, is_wide=True)
+        wide = copy.copy(self)
+        wide.input_types = [*map(wide_type, self.input_types)]
+        wide.output_types, wide._is_wide = [*map(wide_type, self.output_types)], True
+        return wide
 
-    def decision_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def decision_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
         if "axis" in self.attrs:
-            return [inputs[0], tf.constant(self.attrs["axis"])]
+            return [inputs[0], np.asarray(self.attrs["axis"], np.int32)]
         return [-inputs[0]] if self.attrs.get("is_ascending") else inputs
 
-    def execute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [*map(to_tensor, self._run([*map(to_array, inputs)]))]
+    def indexing(self, inputs: Sequence[Array]) -> Indexing:
+        attrs, shape = self.instruction.attrs, inputs[0].shape
+        axes = attrs.get("start_index_map", attrs.get("scattered_dims_to_operand_dims"))
+        sizes = attrs.get("slice_sizes", [1] * len(shape))
+        return Indexing(1, min((shape[axis] - sizes[axis] for axis in axes), default=0) + 1, 0)
 
-    def _run(self, arrays: Sequence[Array]) -> list[Array]:
-        from lockstep.sources.stablehlo import kernels
-
-        if not self.on_xla:
-            return kernels.run(self.instruction, arrays, self.is_wide)
-        try:
-            return self.on_xla.run(arrays)
-        except Unreadable as error:
-            raise _invalid(cannot_run(self.label, self.instruction.frames, error)) from None
-
-    def undefined(self, inputs: Sequence[Tensor]) -> str | None:
-        """What it does with these inputs that StableHLO leaves to each backend."""
-        from lockstep.sources.stablehlo import gathering, reducing
-
-        if self.kind in ("RealDiv", "TruncateMod") and self.input_types[1].is_integer:
-            return None if to_array(inputs[1]).all() else "divides an integer by zero"
-        if self.kind == "TensorScatterUpdate" and not self.on_xla:
-            places, _ = gathering.scatter_places(self.instruction, *map(to_array, inputs))
-            if np.unique(places).size < places.size:
-                return "writes to one index twice"
-        if self.type == "stablehlo.scatter" and not self.on_xla:
-            if gathering.cuts_a_window(self.instruction, *map(to_array, inputs)):
+    def undefined(self, inputs: Sequence[Array]) -> str | None:
+        own, rule = self.instruction, self.rule
+        if rule in (rules.DIVIDE, rules.TRUNCATE_REMAINDER) and inputs[1].dtype.kind in "iu":
+            return None if inputs[1].all() else "divides an integer by zero"
+        if own.type == "stablehlo.scatter" and not self._alone:
+            if reducing.combiner(own) == reducing.REPLACE:
+                places, _ = gathering.scatter_places(own, *inputs)
+                if np.unique(places).size < places.size:
+                    return "writes to one index twice"
+            if gathering.cuts_a_window(own, *inputs):
                 return "has a window that is only partly in range"
-        if self.kind in ("Sum", "Cumsum", "Prod", "Cumprod") and reducing.combiner(
-            self.instruction
-        ):
-            held = self.instruction.held.get(1)
-            start = held.attrs["value"] if held else to_array(inputs[1])
-            if start != (1 if self.kind.endswith("rod") else 0):
-                return "may use its initial value any number of times"
-        return None
+        if own.type.startswith("stablehlo.reduce") and own.regions:
+            if (neutral := {"add": 0, "multiply": 1}.get(reducing.combiner(own))) is not None:
+                if (own.held[1].attrs["value"] if 1 in own.held else inputs[1]) != neutral:
+                    return "may use its initial value any number of times"
+        return super().undefined(inputs)
 
-    def copy_to(self, node: NodeDef, site: Site | None, shapes: Sequence[Any]) -> list[Any]:
-        from lockstep.sources.stablehlo import assembly
-        from lockstep.sources.stablehlo.modules import sizes_of
-
+    def results_for(self, given: Sequence[Spec]) -> list[Spec]:
+        """The types of its results for inputs that may have other shapes than its own."""
         own = self.instruction
-        arguments, results = ([x.spec for x in side] for side in (own.operands, own.results))
-        pairs = zip(arguments, shapes, strict=True)
-        given = [spec if new is None else Spec("", spec.dtype, new) for spec, new in pairs]
+        if [spec.shape for spec in given] == [value.spec.shape for value in own.operands]:
+            return [value.spec for value in own.results]
+        if self._alone or self.regions:
+            raise ProgramError(f"{self.type} does not take other shapes.")
+        zeros = [np.zeros(sizes_of(spec), dtype_named(spec.dtype)) for spec in given]
         try:
-            if given != arguments:  # The kernel tells the shapes of the results.
-                if self.on_xla or "branches" in self.attrs:
-                    raise Unreadable(f"{self.type} does not take other shapes.")
-                zeros = [np.zeros(sizes_of(spec), dtype_named(spec.dtype)) for spec in given]
-                results = [Spec.of("", result) for result in self._run(zeros)]
-            line = (site.file, site.line) if site else None
-            text = assembly.alone(own, given, results, node.name, line)
-        except (Unreadable, ValueError, IndexError) as error:
-            raise _invalid(error) from None
-        make_module_node(node, text.encode(), given, results)
-        node.attr[_ONE_OP].b = True
-        node.attr.MergeFrom(self.node.attr)
-        return [spec.shape for spec in results]
+            return [Spec.of("", result) for result in self.run(zeros)]
+        except (ValueError, IndexError) as error:
+            raise ProgramError(str(error)) from None
 
 
-def cannot_run(op: str, frames: Frames, error: Unreadable) -> str:
+def _cannot_run(op: str, frames: Frames, error: Unreadable) -> str:
     site = site_among(frames)
     return (
         f"It has {op}{f' at {site}' if site else ''}, which neither Lockstep nor XLA can run on "
@@ -169,200 +129,154 @@ def cannot_run(op: str, frames: Frames, error: Unreadable) -> str:
     )
 
 
-class _Contents:
-    """What is in a module's node, read when it is first needed."""
+def block_of(region: Region) -> Block:
+    names: dict[Result, str] = {value: f"%{at}" for at, value in enumerate(region.arguments)}
+    arguments, nodes = list(names.values()), list[Node]()
+    for own in region.instructions:
+        name = f"constant_{len(nodes)}" if own.type == CONSTANT else own.name
+        outputs = [f"{name}:{index}" for index in range(len(own.results))]
+        nodes.append(Node(StableHloOp(own, name), [names[x] for x in own.operands], outputs))
+        names.update(zip(own.results, outputs, strict=True))
+    return Block(arguments, nodes, [names[value] for value in region.results])
 
-    def __init__(self, function: str, node: NodeDef) -> None:
-        self._function, self._node = function, node
-        self._fixed: dict[tuple[Any, ...], tuple[Any, Schedule]] = {}
+
+def module_of(block: Block, arguments: Sequence[Spec]) -> tuple[str, list[Spec]]:
+    """The inverse of `block_of`, for a slice: its text, and the types of its results."""
+    own = (node.op.instruction for node in block.nodes if isinstance(node.op, StableHloOp))
+    owner = first.operation if (first := next(own, None)) else modules.read(b"")
+    with modules.editing(owner):
+        module = assembly.Assembly(arguments)
+        values = dict(zip(block.arguments, module.arguments, strict=True))
+        for op, inputs, outputs in block.nodes:
+            given = [values[name] for name in inputs]
+            if isinstance(op, Constant):
+                made = [module.constant(op.value)]
+            else:
+                assert isinstance(op, StableHloOp)
+                specs = op.results_for([*map(modules.spec_of, given)])
+                made = module.add(op.instruction, given, specs, op.name, op.site)
+            values.update(zip(outputs, made, strict=True))
+        results = [values[name] for name in block.results]
+        try:
+            return module.text(results), [*map(modules.spec_of, results)]
+        except Unreadable as error:
+            raise ProgramError(str(error)) from None
+
+
+class Contents:
+    """What is in a module, read when it is first needed."""
+
+    def __init__(self, data: bytes, file: str = "", platform: int | None = None) -> None:
+        """`platform` is the CPU's number, in a module for several platforms."""
+        self._data, self._file, self._platform = data, file, platform
+        self._fixed: dict[tuple[Spec, ...], tuple[Module, Block]] = {}
 
     @functools.cached_property
-    def module(self) -> Any:
-        from lockstep.sources.stablehlo import modules
-
-        attr = self._node.attr
-        file = attr[FILE].s.decode(errors="surrogateescape") if FILE in attr else ""
-        module = modules.read(attr["module"].s, file)
-        platforms = [*attr["platforms"].list.s] if "platforms" in attr else []
+    def module(self) -> Module:
+        module = modules.read(self._data, self._file)
         if "main" not in modules.functions_of(module):
             raise Unreadable("It has no function called main.")
-        if len(platforms) > 1:
-            modules.choose_platform(module, platforms.index(b"CPU") if b"CPU" in platforms else 0)
+        if self._platform is not None:
+            modules.choose_platform(module, self._platform)
         modules.remove_sharding(module)
         return module
 
     @functools.cached_property
     def is_dynamic(self) -> bool:
-        from lockstep.sources.stablehlo import modules
-
         return modules.is_dynamic(self.module)
 
     @functools.cached_property
-    def schedule(self) -> Schedule | str:
+    def block(self) -> Block | str:
         """Its ops, or else why it cannot be opened. With open dimensions they cannot run.
 
         Raises `Invalid` for a module that nothing could run.
         """
-        attr = self._node.attr
-        if not stablehlo.is_installed():
-            return f"To open it, install {stablehlo.INSTALL}"
-        if "function_list" in attr and attr["function_list"].list.func:
-            return "It calls back into TensorFlow."
         try:
-            schedule = self._schedule_of(self.module)
-            self._require_known_shapes()
+            block = block_of(instructions.main_of(self.module))
+            arguments = modules.signature(self.module)[0]
         except Invalid:
             raise
         except Unreadable as error:
             return str(error)
-        if len(schedule.arguments) != len(attr["Tin"].list.type):
-            return "It takes other arguments than its op does, as JAX wrote before 2023."
-        return schedule
-
-    def _require_known_shapes(self) -> None:
-        """Raises `Unreadable` if the arguments' shapes are fixed, and others depend on values."""
-        from lockstep.sources.stablehlo import modules
-
-        arguments = modules.signature(self.module)[0]
         if self.is_dynamic and not any(None in (spec.shape or ()) for spec in arguments):
             try:
                 modules.with_shapes(self.module, arguments)
             except Unreadable:
-                raise Unreadable("A shape in it depends on the data.") from None
+                return "A shape in it depends on the data."
+        return block
 
-    def _schedule_of(self, module: Any) -> Schedule:
-        from lockstep.sources.stablehlo import program
-
-        node = self._node
-        kept = {key: attr for key, attr in node.attr.items() if key == COMPILER_OPTIONS}
-        only_name = node.name * (_ONE_OP in node.attr)
-        return _schedule(program.main_of(module), self._function, kept, only_name)
-
-    def fixed(self, arguments: Sequence[Spec]) -> tuple[Any, Schedule]:
-        """The module for arguments of these types, and its ops."""
-        from lockstep.sources.stablehlo import modules
-
-        if (key := tuple(arguments)) not in self._fixed:
-            pairs = zip(modules.signature(self.module)[0], arguments, strict=True)
-            for wanted, given in pairs:
-                if not wanted.admits(given.shape):  # type: ignore[arg-type]
-                    raise _invalid(f"The program takes {wanted.type}, and was given {given.type}.")
+    def fixed(self, values: Sequence[Array]) -> tuple[Module, Block]:
+        """The module for arguments of these shapes, and its ops."""
+        if (given := tuple(Spec.of("", value) for value in values)) not in self._fixed:
+            wanted = modules.signature(self.module)[0]
+            # In a run in float64, the values are wider than the module's own types.
+            own = [Spec("", w.dtype, g.shape) for w, g in zip(wanted, given, strict=True)]
+            for spec, value, typed in zip(wanted, values, own, strict=True):
+                if not spec.admits(value.shape):
+                    raise ProgramError(f"The program takes {spec.type}, and was given {typed.type}.")
             if not self.is_dynamic:
-                assert isinstance(self.schedule, Schedule)
-                return self._fixed.setdefault(key, (self.module, self.schedule))
+                assert isinstance(self.block, Block)
+                return self._fixed.setdefault(given, (self.module, self.block))
             try:
-                module = modules.with_shapes(self.module, arguments)
-                found = module, self._schedule_of(module)
+                module = modules.with_shapes(self.module, own)
+                found = module, block_of(instructions.main_of(module))
             except Unreadable as error:
-                types = ", ".join(spec.type for spec in arguments)
-                raise _invalid(f"The program does not take ({types}): {error}") from None
-            self._fixed = dict([*self._fixed.items(), (key, found)][-_MAX_SHAPES:])
-        return self._fixed[key]
+                types = ", ".join(spec.type for spec in own)
+                raise ProgramError(f"The program does not take ({types}): {error}") from None
+            self._fixed = dict([*self._fixed.items(), (given, found)][-_MAX_SHAPES:])
+        return self._fixed[given]
+
+    def text(self, values: Sequence[Array]) -> str:
+        """With its open dimensions set for these arguments, if it can be opened."""
+        is_fixed = self.is_dynamic and isinstance(self.block, Block)
+        return modules.text_of(self.fixed(values)[0] if is_fixed else self.module)
+
+    def check_custom_calls(self) -> None:
+        """Has XLA compile one call of each target. Open dimensions are 1 for that."""
+
+        def calls_in(module: Module) -> dict[str, Any]:
+            found = ((modules.call_target(inner), inner) for inner in modules.walk(module))
+            return {n: call for n, call in found if n and not n.startswith(_REMOVED_BEFORE_XLA)}
+
+        calls = calls_in(module := self.module)
+        if calls and self.is_dynamic:
+            try:
+                ones = [
+                    Spec("", spec.dtype, tuple(1 if n is None else n for n in spec.shape or ()))
+                    for spec in modules.signature(module)[0]
+                ]
+                calls = calls_in(module := modules.with_shapes(module, ones))
+            except (Unreadable, ValueError):
+                return
+        for name, call in calls.items():
+            try:
+                other_runners.compile_for_xla(assembly.custom_call_alone(call))
+            except Unreadable as error:
+                frames = instructions.frames_of(call.location)
+                raise Unreadable(_cannot_run(f"{call.name} {name}", frames, error)) from None
 
 
-@dataclass(frozen=True, eq=False)
-class ModuleOp(Op):
-    """An `XlaCallModule` op. One that cannot be opened stays a single op, which XLA runs."""
+class WholeModule(Op):
+    """A call of a module with open dimensions, or a module that cannot be opened, which XLA runs."""
 
-    contents: _Contents
+    type = name = "module"
+    scope, rule = "", rules.OPAQUE
 
-    @property
-    def is_open(self) -> bool:
-        return isinstance(self.contents.schedule, Schedule)
+    def __init__(self, contents: Contents, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
+        self._contents, self._whole = contents, OnXla(lambda: modules.text_of(contents.module))
+        self.input_types = [dtype_named(spec.dtype) for spec in inputs]
+        self.output_types = [dtype_named(spec.dtype) for spec in outputs]
+        if isinstance(contents.block, Block):
+            self.role, self.regions = Role.CALL, [contents.block]
 
-    @property
-    def kind(self) -> str:
-        return "PartitionedCall" if self.is_open else self.type
+    def callee(self, inputs: Sequence[Array]) -> Block:
+        return self._contents.fixed(inputs)[1]
 
-    @property
-    def scope(self) -> str:
-        return "" if FILE in self.node.attr or _ONE_OP in self.node.attr else super().scope
-
-    def arguments(self, shapes: Sequence[Sequence[int]]) -> list[Spec]:
-        pairs = zip(self.input_types, shapes, strict=True)
-        return [Spec("", dtype.name, tuple(shape)) for dtype, shape in pairs]
-
-    def callee(self, inputs: Sequence[Tensor]) -> Callee:
-        return self.contents.fixed(self.arguments([tensor.shape for tensor in inputs]))[1]
-
-
-def _schedule(
-    block: Block, function: str, kept: Mapping[str, Any], only_name: str = ""
-) -> Schedule:
-    """`function` is the graph's function that runs these ops once, or nothing inside a loop.
-
-    `kept` has the attributes of the module's node that each op takes with it into a slice.
-    """
-    from lockstep.sources.stablehlo import kernels, kinds, other_runners, program
-
-    arguments = [f"%{index}" for index in range(len(block.arguments))]
-    places: dict[Result, Place] = {}
-    places.update((x, (name, 0)) for x, name in zip(block.arguments, arguments, strict=True))
-    steps: list[tuple[Op, list[Place]]] = []
-    for own in block.instructions:
-        (kind, attrs), on_xla = kinds.kind_of(own), None
-        is_named = bool(only_name) and own is block.instructions[-1]
-        name = only_name if is_named else f"constant_{len(steps)}" if kind == "Const" else own.name
-        if own.type in program.CONTROL_FLOW:
-            attrs["branches"] = parts = [_schedule(region, "", kept) for region in own.regions]
-            keys = ("cond", "body") if kind == "While" else ("then_branch", "else_branch")
-            attrs.update(zip(keys, parts, strict=False))
-        elif not kernels.has_kernel(own):
-            on_xla = other_runners.OnXla(own)
-        sides = own.operands, own.results
-        inputs, outputs = (tuple(tf.as_dtype(x.spec.dtype) for x in side) for side in sides)
-        node = node_def_pb2.NodeDef(name=name, op=own.type, attr=kept)
-        facts = function, node, attrs, inputs, outputs, {"output": 0}
-        op = StableHloOp(*facts, own, kind, on_xla, has_own_site=not is_named)
-        steps.append((op, [places[operand] for operand in own.operands]))
-        places.update((result, (name, index)) for index, result in enumerate(own.results))
-    return Schedule.of(arguments, steps, [places[result] for result in block.results])
-
-
-_Modules = Mapping[tuple[str, str], ModuleOp]
-_modules: weakref.WeakKeyDictionary[Graph, _Modules] = weakref.WeakKeyDictionary()
-
-
-def modules_of(graph: Graph) -> _Modules:
-    """By the names of the function and the node."""
-    if CALL_MODULE not in graph.op_types:
-        return {}
-    if graph not in _modules:
-        nodes = ((name, node) for name, f in graph.functions.items() for node in f.node_def)
-        ops = (Op.of(name, node) for name, node in nodes if node.op == CALL_MODULE)
-        _modules[graph] = {
-            (op.function, op.node.name): ModuleOp(
-                **vars(op), contents=_Contents(op.function, op.node)
-            )
-            for op in ops
-        }
-    return _modules[graph]
-
-
-def _ops_of(schedule: Schedule | str) -> Iterator[StableHloOp]:
-    for op, _ in schedule.steps if isinstance(schedule, Schedule) else ():
-        assert isinstance(op, StableHloOp)
-        yield op
-        for branch in op.attrs.get("branches", ()):
-            yield from _ops_of(branch)
-
-
-def ops_inside(graph: Graph) -> Iterator[StableHloOp]:
-    for module in modules_of(graph).values():
-        yield from _ops_of(module.contents.schedule)
-
-
-def kinds_of(graph: Graph) -> frozenset[str]:
-    """The graph's op types, with the kinds of the ops inside its modules."""
-    return graph.op_types | {op.kind for op in ops_inside(graph)}
-
-
-def compiler_options(graph: Graph) -> str:
-    attrs = (module.node.attr for module in modules_of(graph).values())
-    return next((a[COMPILER_OPTIONS].s.decode() for a in attrs if COMPILER_OPTIONS in a), "")
-
-
-def why_closed(graph: Graph) -> str:
-    """Why one of the graph's modules cannot be opened, if there is such a module."""
-    schedules = (module.contents.schedule for module in modules_of(graph).values())
-    return next((why for why in schedules if isinstance(why, str)), "")
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            if not self._contents.is_dynamic:
+                return self._whole.run(inputs)
+            fixed = modules.with_shapes(self._contents.module, [Spec.of("", x) for x in inputs])
+            return OnXla(lambda: modules.text_of(fixed)).run(inputs)
+        except Unreadable as error:
+            raise ProgramError(f"XLA cannot run the module: {error}") from None

@@ -13,6 +13,8 @@ from lockstep.errors import first_line
 from lockstep.sources.stablehlo import Unreadable, assembly, modules
 from lockstep.sources.stablehlo.instructions import Instruction
 from lockstep.sources.stablehlo.values import evaluate
+import functools
+from collections.abc import Callable
 
 
 def on_reference_interpreter(text: str, inputs: Sequence[Array]) -> list[Array]:
@@ -55,22 +57,25 @@ def compile_for_xla(text: str) -> Any:
 
 
 class OnXla:
-    """One op that has no NumPy kernel, such as a call of LAPACK."""
+    """A module that XLA compiles when it first runs."""
 
-    def __init__(self, own: Instruction) -> None:
-        self._own = own
-        self._executable: Any = None
+    def __init__(self, text: Callable[[], str]) -> None:
+        self._text = text
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    @functools.cached_property
+    def _executable(self) -> Any:
+        return compile_for_xla(self._text())
+
+    def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
         import jax
 
-        if not self._executable:
-            own = self._own
-            arguments, results = ([x.spec for x in side] for side in (own.operands, own.results))
-            self._executable = compile_for_xla(assembly.alone(own, arguments, results))
         with jax.enable_x64():
             given = [jax.device_put(value, jax.devices("cpu")[0]) for value in inputs]
-            try:
-                return [np.asarray(result) for result in self._executable.execute(given)]
-            except RuntimeError as error:
-                raise Unreadable(first_line(error)[:200]) from None
+        executable = self._executable
+        return lambda: jax.block_until_ready(executable.execute(given))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return [np.asarray(result) for result in self.prepare(inputs)()]
+        except RuntimeError as error:
+            raise Unreadable(first_line(error)[:200]) from None

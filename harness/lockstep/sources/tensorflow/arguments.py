@@ -12,9 +12,8 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.graph import Graph
-from lockstep.sources.tensorflow.jax_functions import PyTree
 from lockstep.sources.tensorflow.runtime import error_text, to_array
+from lockstep.ir.program import Program, key_path
 
 
 def by_value(value: Any) -> Any:
@@ -58,7 +57,7 @@ def flatten_arguments(
     label: str,
     target: Any,
     concrete: Any,
-    graph: Graph,
+    graph: Program,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> tuple[Array, ...]:
@@ -90,7 +89,7 @@ def _unpack(concrete: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     return function_type.unpack_inputs(function_type.bind_with_defaults(args, kwargs, {}))
 
 
-def _is_flat_call(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _is_flat_call(graph: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """A concrete function, such as a SavedModel's signature, also takes its tensors one by one."""
     rest = {spec.name for spec in graph.arguments[len(args) :]}
     nested = any(isinstance(value, dict | tuple) for value in (*args, *kwargs.values()))
@@ -116,8 +115,7 @@ def leaves(nest: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Each leaf with its path, in the order of `tf.nest.flatten(expand_composites=True)`."""
     if isinstance(nest, Mapping):
         for key in sorted(nest):
-            shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
-            yield from leaves(nest[key], f"{path}[{shown}]")
+            yield from leaves(nest[key], path + key_path(key))
     elif isinstance(nest, tuple) and hasattr(nest, "_fields"):
         for name, value in zip(nest._fields, nest, strict=True):
             yield from leaves(value, f"{path}.{name}")
@@ -138,8 +136,6 @@ def output_paths(structure: Any) -> tuple[str, ...]:
 
 def pack(structure: Any, flat: Sequence[Any]) -> Any:
     """Flat values in a function's own structure. A `None` in it stays `None`."""
-    if isinstance(structure, PyTree):
-        return structure.pack(flat)
     values = iter(flat)
     slots = tf.nest.flatten(structure, expand_composites=True)
     filled = [None if slot is None else next(values) for slot in slots]

@@ -12,7 +12,7 @@ from tensorflow.python.trackable import resource
 
 from lockstep.arrays import Array, Spec, same_bits
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.graph import Slot
+from lockstep.ir.program import Slot
 from lockstep.sources.tensorflow.runtime import to_array
 
 
@@ -97,7 +97,8 @@ class Captures:
     def _resource_owner(self, handle: Any) -> Any:
         is_tracked = isinstance(self._root, tf.__internal__.tracking.Trackable)
         held = tf.train.TrackableView(self._root).descendants() if is_tracked else ()
-        # A plain function reaches its table through a closure or a global.
+        # A plain function may reach its table through any closure, global or attribute, and a trace
+        # keeps only the table's handle. So nothing but the heap leads back to the table.
         for item in itertools.chain(held, () if is_tracked else gc.get_objects()):
             if (
                 issubclass(type(item), resource.CapturableResource)

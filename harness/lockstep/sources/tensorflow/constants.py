@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, frozen
-from lockstep.model import editing
-from lockstep.sources.tensorflow.graph import MAIN, FunctionDef, NodeDef, references
+from lockstep.sources.tensorflow.functions import MAIN, PREFIX, FunctionDef, NodeDef, references, type_enum
 
 _LEAST_VALUES = 4097
 """A smaller constant may be a shape or a list of axes, which XLA needs to see."""
@@ -43,10 +42,10 @@ def lift_constants(functions: dict[str, FunctionDef]) -> list[tuple[str, Array]]
         function, own = functions[name], taken.setdefault(name, [])
 
         def argument(position: int) -> str:
-            label = f"{editing.PREFIX}weight{position}"
+            label = f"{PREFIX}weight{position}"
             if position not in own:
                 own.append(position)
-                dtype = editing.type_enum(values[position][1].dtype)
+                dtype = type_enum(values[position][1].dtype)
                 function.signature.input_arg.add(name=label, type=dtype)
             return label
 
@@ -59,7 +58,7 @@ def lift_constants(functions: dict[str, FunctionDef]) -> list[tuple[str, Array]]
             for position in lift(node.attr["f"].func.name):
                 types = node.attr["Tin"].list.type
                 node.input.insert(len(types), argument(position))
-                types.append(editing.type_enum(values[position][1].dtype))
+                types.append(type_enum(values[position][1].dtype))
         if own:
             function.attr.pop("_input_shapes", None)
         return own

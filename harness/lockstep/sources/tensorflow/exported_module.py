@@ -12,8 +12,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep.arrays import Array, Spec
-from lockstep.sources.tensorflow.runtime import cpu, to_array, to_tensor
-from lockstep.sources.tensorflow.stablehlo_ops import CALLING_CONVENTION
+from lockstep.sources.tensorflow.runtime import running, to_array, to_tensor
+from lockstep.sources.tensorflow.modules import CALLING_CONVENTION
 
 _DTYPES = {
     "i1": "bool",
@@ -116,9 +116,9 @@ def read_type(type_: str) -> tuple[str, tuple[int | None, ...]]:
 
 
 def run_on_xla(
-    _: object, text: str, inputs: Sequence[Array], outputs: Sequence[Spec]
+    text: str, inputs: Sequence[Array], outputs: Sequence[Spec]
 ) -> list[Array]:
-    """A second opinion on an exported program. As a task of a worker, it is also given a graph."""
+    """A second opinion on an exported program."""
 
     def call(*args: object) -> object:
         return xla.call_module(
@@ -130,6 +130,6 @@ def run_on_xla(
             platforms=["CPU"],
         )
 
-    with tf.device(cpu()):
+    with running():
         results = tf.function(call, jit_compile=True, autograph=False)(*map(to_tensor, inputs))
     return [to_array(result) for result in results]

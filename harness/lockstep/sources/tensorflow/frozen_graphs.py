@@ -9,9 +9,9 @@ from google.protobuf import message, text_format
 from tensorflow.python.framework import op_def_registry
 
 from lockstep.errors import UsageError, unknown
-from lockstep.model import session_graphs
-from lockstep.sources.tensorflow.graph import NodeDef
-from lockstep.sources.tensorflow.ops import Op
+from lockstep.sources.tensorflow import session_graphs
+from lockstep.sources.tensorflow.functions import NodeDef
+from lockstep.sources.tensorflow.ops import TfOp
 from lockstep.sources.tensorflow.session_graphs import GraphDef, full_name, node_of
 from lockstep.model_source import Source, stamp_of
 from lockstep.textfile import read_text
@@ -107,7 +107,7 @@ def _result_count(node: NodeDef) -> int:
     """A batch norm's other results are scratch space."""
     if node.op.startswith(("FusedBatchNorm", "Merge")) or not op_def_registry.get(node.op):
         return 1
-    return len(Op.of("", node).output_types)
+    return len(TfOp("", node).output_types)
 
 
 def _specs(graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, Any]:

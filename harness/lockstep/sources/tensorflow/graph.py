@@ -1,242 +1,145 @@
-"""A traced function as plain data, free of the objects that it was traced from."""
+"""A traced function as plain data, and its ops in the order that they run in."""
 
 from __future__ import annotations
 
 import functools
-import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+import graphlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
+import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.framework import op_def_registry
 
-from lockstep.arrays import Spec
-from lockstep.model_source import Source
+from lockstep.arrays import Array, DType
+from lockstep.ir import rules
+from lockstep.ir.ops import Block, Node, Op, Trait
+from lockstep.ir.program import Program, Slot
+from lockstep.sources.tensorflow import op_rules, runtime
+from lockstep.sources.tensorflow.functions import MAIN, FunctionDef
+from lockstep.sources.tensorflow.modules import CALL_MODULE, ModuleOp
+from lockstep.sources.tensorflow.ops import MAY_BE_UNDEFINED, TfOp
 
-MAIN = "f0"
-
-FunctionDef = Any
-NodeDef = Any
-
-# `_XlaMustCompile` would make the reference run on XLA. The others name functions or counters
-# that differ from one trace to the next, and do not change what is computed.
-_DROPPED_ATTRS = (
-    "_XlaMustCompile",
-    "_XlaCompile",
-    "_noinline",
-    "_gradient_op_type",
-    "_class",
-    "forward_function_name",
-    "backward_function_name",
-    "api_implements",
-    "api_preferred_device",
-)
-
-IMPLEMENTS = "_lockstep_implements"
-"""Keeps a function's `api_implements` without its random part: `lstm`. TFLite fuses by that
-attribute, but under its own name it would let TensorFlow swap in another graph's function."""
-
-
-@dataclass(frozen=True)
-class Slot:
-    """One input of a graph.
-
-    A `variable` or a `constant` (a captured tensor) takes its value from the module's state. A
-    `resource` is some other handle, such as a lookup table's, which only TensorFlow can use.
-    """
-
-    kind: Literal["argument", "variable", "constant", "resource"]
-    spec: Spec
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where the user's code created an op."""
-
-    file: str
-    line: int
-    code: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-Sites = Mapping[tuple[str, str], Site]
-"""Keyed by the names of the function and the node."""
+_CALL_BACK_INTO_PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class Graph(Program):
+    """What can be read from a graph. `TensorFlowProgram` adds what can be made of one."""
+
+    functions: Mapping[str, FunctionDef]
     """A function and all that it calls. `functions[MAIN]` takes the slots in order."""
 
-    name: str
-    functions: Mapping[str, FunctionDef]
-    slots: tuple[Slot, ...]
-    outputs: tuple[str, ...]
-    """The path of each flat output, such as `out["logits"]`."""
-    written: tuple[str, ...] = ()
-    """The variables that it may assign."""
-    resources: Mapping[str, Any] = field(default_factory=dict)
-    """The object that owns each `resource` slot's handle."""
-    literals: tuple[str, ...] = ()
-    """Python arguments that tracing turned into constants."""
-    find_sites: Callable[[], Sites] = dict
-    source: Source | None = None
-    """For a function that a model on disk serves."""
+    format: ClassVar[str] = "tensorflow"
 
-    @property
-    def main(self) -> FunctionDef:
-        return self.functions[MAIN]
+    def library(self) -> Any:
+        return function_pb2.FunctionDefLibrary(function=self.functions.values())
 
-    @functools.cached_property
-    def arguments(self) -> tuple[Spec, ...]:
-        return tuple(slot.spec for slot in self.slots if slot.kind == "argument")
-
-    @functools.cached_property
-    def state_names(self) -> tuple[str, ...]:
-        return tuple(slot.name for slot in self.slots if slot.kind in ("variable", "constant"))
-
-    @property
-    def has_no_ops(self) -> bool:
-        """It stands for a converted file, and has only that file's types."""
-        return bool(self.source and self.source.is_converted)
-
-    def writes(self, slot: Slot) -> bool:
-        """An argument may have the same name as a variable, so the name alone does not tell."""
-        return slot.kind == "variable" and slot.name in self.written
-
-    @functools.cached_property
-    def sites(self) -> Sites:
-        """Found on first use, because only a failure needs them."""
-        return self.find_sites()
+    def contents(self) -> Iterable[bytes]:
+        return (f.SerializeToString(deterministic=True) for f in self.functions.values())
 
     @functools.cached_property
     def op_types(self) -> frozenset[str]:
         return frozenset(node.op for f in self.functions.values() for node in f.node_def)
 
     @functools.cached_property
-    def run_once(self) -> set[str]:
-        """The functions that a call runs exactly once."""
-        nodes = [(name, node) for name, f in self.functions.items() for node in f.node_def]
-        uses = Counter(reference.name for _, node in nodes for reference in references(node))
-        found = {MAIN}
-        for name, node in nodes:  # A function comes after its first caller.
-            if name in found and node.op.endswith("PartitionedCall"):
-                found |= {callee.name for callee in references(node) if uses[callee.name] == 1}
-        return found
+    def modules(self) -> Mapping[tuple[str, str], ModuleOp]:
+        """By the names of the function and the node."""
+        nodes = ((name, node) for name, f in self.functions.items() for node in f.node_def)
+        own = (pair for pair in nodes if pair[1].op == CALL_MODULE)
+        return {(f, n.name): ModuleOp(f, n) for f, n in (own if self.holds_stablehlo else ())}
 
-    def library(self) -> Any:
-        return function_pb2.FunctionDefLibrary(function=self.functions.values())
+    def _ops_of(self, name: str) -> dict[str, TfOp]:
+        nodes = self.functions[name].node_def
+        return {n.name: self.modules.get((name, n.name)) or TfOp(name, n) for n in nodes}
+
+    def ops(self) -> Iterator[Op]:
+        for name in self.functions:
+            yield from self._ops_of(name).values()
+        for block in (block for module in self.modules.values() for block in module.regions):
+            yield from block.ops()
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        """Equal for equal computations, in any process."""
-        digest = hashlib.sha256(repr((self.slots, self.outputs, self.written)).encode())
-        for function in self.functions.values():
-            digest.update(function.SerializeToString(deterministic=True))
-        return digest.hexdigest()
+    def main(self) -> Block:
+        @functools.cache
+        def block(name: str) -> Block:
+            ops = self._ops_of(name)
+            for op in (op for op in ops.values() if op.region_names):
+                op.regions = [*map(block, op.region_names)]
+            return _in_order(self.functions[name], ops)
 
-    def find_op(self, name: str) -> tuple[str, list[Site]] | None:
-        """The type and the possible source lines of an op that a compiler's location names.
+        return block(MAIN)
 
-        XLA prefixes an inlined op with its caller's name, so the longest suffix wins.
-        """
-        parts = name.split("/")
-        for start in range(len(parts)):
-            wanted = "/".join(parts[start:])
-            found = [
-                (node.op, self.sites.get((function, wanted)))
-                for function, definition in self.functions.items()
-                for node in definition.node_def
-                if node.name == wanted
-            ]
-            if found:
-                return found[0][0], list(dict.fromkeys(site for _, site in found if site))
-        return None
+    @property
+    def output_types(self) -> Sequence[str]:
+        return [tf.as_dtype(arg.type).name for arg in self.functions[MAIN].signature.output_arg]
 
-    def describe_op(self, name: str) -> str | None:
-        """`Type "name" at file:line`"""
-        if not (found := self.find_op(name)):
-            return None
-        where = f" at {' or '.join(map(str, found[1][:3]))}" if found[1] else ""
-        return f'{found[0]} "{name}"{where}'
+    @property
+    def holds_stablehlo(self) -> bool:
+        return CALL_MODULE in self.op_types
 
+    @property
+    def why_closed(self) -> str:
+        return next(filter(None, (module.why_closed for module in self.modules.values())), "")
 
-def references(node: NodeDef) -> Iterator[Any]:
-    """The `NameAttrList` of each function that a node calls."""
-    for key in sorted(node.attr):
-        attr = node.attr[key]
-        kind = attr.WhichOneof("value")
-        if kind == "func":
-            yield attr.func
-        elif kind == "list":
-            yield from attr.list.func
+    @property
+    def may_be_undefined(self) -> bool:
+        return not (self.resources or self.op_types.isdisjoint({*MAY_BE_UNDEFINED, CALL_MODULE}))
 
+    @functools.cached_property
+    def writes_a_table(self) -> bool:
+        return rules.TABLE_WRITE in map(op_rules.rule_named, self.op_types)
 
-def copy_of(function: FunctionDef) -> FunctionDef:
-    result = function_pb2.FunctionDef()
-    result.CopyFrom(function)
-    return result
+    @property
+    def needs_users_process(self) -> bool:
+        return bool(self.resources or self.op_types & _CALL_BACK_INTO_PYTHON)
 
+    @property
+    def can_run_here(self) -> bool:
+        return all(op_def_registry.get(op) is not None for op in self.op_types)
 
-def canonical_functions(
-    main: FunctionDef, lookup: Callable[[str], FunctionDef]
-) -> tuple[dict[str, FunctionDef], dict[str, str]]:
-    """Copies `main` and what it calls, named f0, f1, ... in order of first use, and unplaced.
+    @property
+    def prints_to(self) -> Literal["", "stdout", "stderr"]:
+        if "PrintV2" not in self.op_types:
+            return ""
+        op = next(op for op in self.ops() if op.type == "PrintV2")
+        return "stdout" if op.attrs["output_stream"] == b"stdout" else "stderr"
 
-    Returns the copies, and the new name of each old one.
-    """
-    names = {main.signature.name: MAIN}
-    pending, functions = [main], {}
-    for original in pending:
-        function = copy_of(original)
-        function.signature.name = names[original.signature.name]
-        if "api_implements" in function.attr:
-            function.attr[IMPLEMENTS].s = function.attr["api_implements"].s.partition(b"_")[0]
-        _drop_attrs(function.attr)
-        _make_calls_explicit(function, lookup)
-        for node in function.node_def:
-            node.ClearField("device")
-            node.ClearField("experimental_debug_info")
-            _drop_attrs(node.attr)
-            for reference in references(node):
-                if reference.name not in names:
-                    names[reference.name] = f"f{len(names)}"
-                    pending.append(lookup(reference.name))
-                reference.name = names[reference.name]
-        functions[function.signature.name] = function
-    return functions, names
+    def runner(self, is_timed: bool = False) -> runtime.Runner | None:
+        """The reference gives no StableHLO that it can open to XLA as a whole."""
+        opens = not is_timed and any(module.regions for module in self.modules.values())
+        return None if opens else runtime.Runner(self, self.functions)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        with runtime.running():
+            return runtime.to_array(tf.raw_ops.Cast(x=runtime.to_tensor(array), DstT=dtype))
+
+    def handle(self, slot: Slot) -> Any:
+        return self.resources[slot.name].resource_handle
 
 
-def _make_calls_explicit(function: FunctionDef, lookup: Callable[[str], FunctionDef]) -> None:
-    """Older TensorFlow code, such as `ctc_loss`, calls a function by using its name as an op type.
-
-    Each such node becomes a `StatefulPartitionedCall`, which the rest of Lockstep knows.
-    """
-    renamed = {}
-    for node in function.node_def:
-        if op_def_registry.get(node.op) is None:
-            callee = lookup(node.op).signature
-            node.attr.clear()
-            node.attr["f"].func.name, node.op = node.op, "StatefulPartitionedCall"
-            for key, arguments in (("Tin", callee.input_arg), ("Tout", callee.output_arg)):
-                node.attr[key].list.SetInParent()
-                node.attr[key].list.type.extend(argument.type for argument in arguments)
-            for index, output in enumerate(callee.output_arg):
-                renamed[f"{node.name}:{output.name}:0"] = f"{node.name}:output:{index}"
-    for node in function.node_def if renamed else ():
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-    for key, name in function.ret.items():
-        function.ret[key] = renamed.get(name, name)
-
-
-def _drop_attrs(attrs: Any) -> None:
-    for name in _DROPPED_ATTRS:
-        if name in attrs:
-            del attrs[name]
+def _in_order(function: FunctionDef, ops: Mapping[str, TfOp]) -> Block:
+    needs = {
+        key: [n for text in op.node.input if (n := text.lstrip("^").partition(":")[0]) in ops]
+        for key, op in ops.items()
+    }
+    for op in (op for op in ops.values() if op.type == "Mul"):
+        for name in needs[op.name]:
+            ops[name].traits |= Trait.IS_MULTIPLIED
+    # A variable is read just before it is needed, so a caller's copies are not all held at once.
+    order: dict[str, None] = {}
+    reads = {key: None for key, op in ops.items() if op.type == "ReadVariableOp" and not needs[key]}
+    for key in graphlib.TopologicalSorter(needs).static_order():
+        if key not in reads:
+            order.update(dict.fromkeys([*needs[key], key]))
+    nodes = [
+        Node(
+            op,
+            [text for text in op.node.input if not text.startswith("^")],
+            [f"{op.name}:{output}" for output in op.tf_outputs],
+        )
+        for op in map(ops.__getitem__, {**order, **reads})
+    ]
+    results = [function.ret[output.name] for output in function.signature.output_arg]
+    return Block([argument.name for argument in function.signature.input_arg], nodes, results)

@@ -11,17 +11,11 @@ from tensorflow.python.eager import context
 
 from lockstep.arrays import Array, Spec
 from lockstep.errors import first_line
-from lockstep.model import editing, exported_module, module_lowering, saving
-from lockstep.sources.tensorflow.editing import PREFIX
-from lockstep.sources.tensorflow.graph import MAIN, FunctionDef, Graph, copy_of
-from lockstep.sources.tensorflow.runtime import (
-    Installed,
-    ExportError,
-    cpu,
-    error_text,
-    new_variable,
-    to_tensor,
-)
+from lockstep.ir.program import Exported, ExportError, Values
+from lockstep.sources.tensorflow import exported_module, functions, module_lowering, saving
+from lockstep.sources.tensorflow.functions import MAIN, PREFIX, FunctionDef, copy_of
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.sources.tensorflow.runtime import Installed, cpu, error_text, export_error, new_variable, to_tensor
 
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
@@ -30,26 +24,13 @@ _EXPORTED = "exported to StableHLO through XLA, for each call's shapes"
 _AROUND_MODULES = (
     "its own StableHLO ops, with the rest exported through XLA, for each call's shapes"
 )
+_SAVED = "from a SavedModel that Lockstep writes, for each call's shapes"
 _IMPORTED = "imported from a SavedModel that Lockstep writes, with open dimensions"
 
 
-@dataclass(frozen=True)
-class Lowered:
-    """A pure function: chosen slots in, then the outputs and the updated variables out."""
-
-    text: str
-    inputs: tuple[int, ...]
-    """The slot that feeds each parameter."""
-    outputs: tuple[Spec, ...]
-    updates: tuple[Spec, ...]
-    baked: frozenset[int]
-    """The slots whose values are part of the text, because XLA needs them as constants."""
-    uses_inputs: bool
-    route: str
-    """How the function became this text, for users."""
 
 
-def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = None) -> Lowered:
+def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] = frozenset()) -> Exported:
     """Lowers for one value per slot. `baked` is the choice made for earlier values, if any."""
     for slot in graph.slots:
         if slot.kind == "resource" or slot.spec.dtype == "string":
@@ -60,12 +41,6 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
             "It has TF1's control flow (Switch and Merge ops), which StableHLO cannot hold. Export "
             "the model again after tf.compat.v1.enable_control_flow_v2()."
         )
-    if whole := module_lowering.whole_program(graph):
-        text, results, changes = module_lowering.text_of(whole, values)
-        outputs = tuple(replace(s, name=n) for s, n in zip(results, graph.outputs, strict=True))
-        return Lowered(
-            text, tuple(range(len(values))), outputs, (), frozenset(), True, _own(changes)
-        )
     if not (held := module_lowering.placeholders(graph, values)):
         return _export(graph, values, baked)
     lowered = _export(replace(graph, functions=held.functions), values, baked)
@@ -73,23 +48,21 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None = 
     return replace(lowered, text=text, route=_AROUND_MODULES)
 
 
-def _own(changes: Sequence[str]) -> str:
-    return f"your own StableHLO, {'with ' + ', and '.join(changes) if changes else 'unchanged'}"
 
 
-def _export(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None) -> Lowered:
+def _export(graph: Graph, values: Sequence[Array], baked: frozenset[int]) -> Exported:
     """Has TensorFlow export the graph through XLA.
 
     Given tensors, TensorFlow drops the arguments that it needs as constants without saying which.
     Given specs it refuses instead. So this exports from specs; if that fails, it bakes in every
     small value, then frees one at a time and keeps each that still exports.
     """
-    best = _try_export(graph, values, baked or frozenset())
-    if isinstance(best, Lowered):
+    best = _try_export(graph, values, baked)
+    if isinstance(best, Exported):
         return best
     baked = frozenset(i for i, value in enumerate(values) if value.size <= MAX_BAKED_VALUES)
     attempt = _try_export(graph, values, baked) if baked and _may_need_constants(best) else best
-    if not isinstance(attempt, Lowered):
+    if not isinstance(attempt, Exported):
         raise attempt
     # Floats are rarely needed as constants, and a model has hundreds, so they go first and at once.
     floats = frozenset(i for i in baked if values[i].dtype.kind not in "iub")
@@ -97,7 +70,7 @@ def _export(graph: Graph, values: Sequence[Array], baked: frozenset[int] | None)
     for group in [floats, *(frozenset([i]) for i in sorted(baked))]:
         if group & lowered.baked:
             attempt = _try_export(graph, values, lowered.baked - group)
-            lowered = attempt if isinstance(attempt, Lowered) else lowered
+            lowered = attempt if isinstance(attempt, Exported) else lowered
     return lowered
 
 
@@ -107,13 +80,13 @@ def _may_need_constants(error: ExportError) -> bool:
 
 def _try_export(
     graph: Graph, values: Sequence[Array], baked: frozenset[int]
-) -> Lowered | ExportError:
+) -> Exported | ExportError:
     variables = [i for i, slot in enumerate(graph.slots) if slot.kind == "variable"]
     tensors = [
         i for i, slot in enumerate(graph.slots) if slot.kind != "variable" and i not in baked
     ]
     main = _bake(graph, {index: values[index] for index in sorted(baked)})
-    editing.keep_arguments(main, tensors + variables)
+    functions.keep_arguments(main, tensors + variables)
     installed = Installed({**graph.functions, MAIN: main})
     try:
         with tf.device(cpu()):
@@ -127,7 +100,7 @@ def _try_export(
             )
     except (ValueError, RuntimeError, tf.errors.OpError) as error:
         summary = error_text(error).removeprefix("Failed getting HLO text: '")
-        return ExportError(
+        return export_error(
             re.sub(rf"{installed.prefix}f\d+(\[\])?", graph.name, summary), str(error)
         )
     # MLIR falls back on this generic form for a module that fails its verifier.
@@ -154,45 +127,38 @@ def _try_export(
     specs = [
         Spec(n, *exported_module.read_type(t)) for n, t in zip(names, module.results, strict=True)
     ]
-    return Lowered(
-        module.text,
-        inputs,
-        tuple(specs[:count]),
-        tuple(specs[count:]),
-        baked,
-        module.uses_parameters,
-        _EXPORTED,
+    return Exported(
+        inputs, specs[:count], _EXPORTED, module.text, specs[count:], baked, module.uses_parameters
     )
 
 
 def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
     """A copy of the main function that takes these slots' values from constants."""
-    main = copy_of(graph.main)
+    main = copy_of(graph.functions[MAIN])
     for index, value in values.items():
         argument = main.signature.input_arg[index].name
         name = f"{PREFIX}baked{index}"
         if graph.slots[index].kind != "variable":
-            editing.replace_uses(main, argument, f"{name}:output:0")
-            editing.add_constant(main, name, value)
+            functions.replace_uses(main, argument, f"{name}:output:0")
+            functions.add_constant(main, name, value)
             continue
         # XLA follows a constant through a variable, so assigning one first is enough.
-        editing.replace_uses(main, argument, f"{name}_handle:output:0")
-        inputs = [argument, editing.add_constant(main, name, value)]
-        dtype = editing.type_enum(value.dtype)
-        editing.add_node(main, f"{name}_assign", "AssignVariableOp", inputs, dtype=dtype)
+        functions.replace_uses(main, argument, f"{name}_handle:output:0")
+        inputs = [argument, functions.add_constant(main, name, value)]
+        dtype = functions.type_enum(value.dtype)
+        functions.add_node(main, f"{name}_assign", "AssignVariableOp", inputs, dtype=dtype)
         inputs = [argument, f"^{name}_assign"]
-        editing.add_node(
-            main, f"{name}_handle", "Identity", inputs, T=editing.type_enum("resource")
+        functions.add_node(
+            main, f"{name}_handle", "Identity", inputs, T=functions.type_enum("resource")
         )
     return main
 
 
-def save_for_shapes(
-    graph: Graph, values: Sequence[Array], fed: Sequence[int], folder: Path
-) -> None:
+def save_for_shapes(graph: Graph, values: Values, fed: Sequence[int], folder: Path) -> Exported:
     """For a backend that takes a SavedModel, and no StableHLO."""
-    fixed = module_lowering.with_fixed_shapes(graph, values)
-    saving.save(fixed, values, fed, graph.written, folder)
+    saving.save(module_lowering.with_fixed_shapes(graph, values), values, fed, graph.written, folder)
+    outputs, updates = graph.output_specs, graph.written_specs
+    return Exported(fed, outputs, _SAVED, updates=updates, uses_inputs=bool(graph.slots))
 
 
 _PIPELINE = "tf-lower-to-mlprogram-and-hlo"
@@ -220,19 +186,12 @@ def _left_over_op(text: str) -> str | None:
     return _op_in(spelled_out(left[2])) if left and left[2] else None
 
 
-def import_dynamic(
-    graph: Graph, values: Sequence[Array | None], fed: Sequence[int], scratch: Path
-) -> tuple[str, str]:
-    """A module whose `main` takes the arguments. `set_state` takes the `fed` slots, and
-    `get_state` returns the written variables; each exists only if it has something to do.
-
-    It comes with its route, as in `Lowered`.
-    """
-    if whole := module_lowering.whole_program(graph):
-        text, _, changes = module_lowering.text_of(whole, None)
-        return text, _own(changes)
+def import_dynamic(graph: Graph, values: Values, fed: Sequence[int], scratch: Path) -> Exported:
+    """A module whose `main` takes the arguments. `set_state` takes the other `fed` slots, and
+    `get_state` returns the written variables; each exists only if it has something to do."""
+    state = [index for index in fed if graph.slots[index].kind != "argument"]
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        names = saving.save_stateful(graph, values, fed, Path(folder))
+        names = saving.save_stateful(graph, values, state, Path(folder))
         try:
             text = _import(folder, names, with_locations=False)
             # Locations hold names that differ from run to run, which would defeat the cache.
@@ -242,11 +201,11 @@ def import_dynamic(
             log = str(getattr(error, "message", error))
             found = re.search(r"error: (.+)", log)
             summary = first_line(found[1] if found else log)
-            raise ExportError(summary, log, op=_op_in(log)) from None
+            raise export_error(summary, log, _op_in(log)) from None
     if left:
         summary = f"TensorFlow has no StableHLO for tf.{left[1]} here."
         raise ExportError(summary, text, op=_left_over_op(text))
     for name in names:
         if not re.search(rf"func\.func (public )?@{name}\(", text):
             raise ExportError(f"TensorFlow's import dropped the function `{name}`.", text)
-    return text, _IMPORTED
+    return Exported(fed, graph.output_specs, _IMPORTED, text, graph.written_specs, state=len(state))

@@ -11,44 +11,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
-
 from lockstep.arrays import Array, Spec
-from lockstep.model import stablehlo_ops
-from lockstep.sources.tensorflow.editing import PREFIX
-from lockstep.sources.tensorflow.graph import MAIN, FunctionDef, Graph, copy_of
-from lockstep.ir.interpreter import GraphInterpreter, run_plainly
-from lockstep.sources.tensorflow.ops import Op, Tensor
-from lockstep.sources.tensorflow.stablehlo_ops import ModuleOp
-from lockstep.sources.stablehlo import BYTECODE, is_installed
+from lockstep.ir.interpreter import Interpreter
+from lockstep.ir.ops import Op, ProgramError, Tensor
+from lockstep.ir.program import Values
+from lockstep.sources.tensorflow.functions import PREFIX, FunctionDef, copy_of
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.sources.tensorflow.modules import ModuleOp, make_module_node
 
 
-def whole_program(graph: Graph) -> ModuleOp | None:
-    """The module, if the graph is one of the user's with nothing around it."""
-    op, *others = stablehlo_ops.modules_of(graph).values() or [None]
-    if not (op and is_installed()) or others or stablehlo_ops.FILE not in op.node.attr:
-        return None
-    main = graph.main
-    copies = {f"{n.name}:output:0": n.input[0] for n in main.node_def if n.op == "Identity"}
-    results = [copies.get(main.ret[output.name]) for output in main.signature.output_arg]
-    is_all = results == [f"{op.node.name}:output:{n}" for n in range(len(op.output_types))]
-    is_all &= [*op.node.input] == [argument.name for argument in main.signature.input_arg]
-    return (
-        op if is_all and len(graph.arguments) == len(graph.slots) and op.function == MAIN else None
-    )
 
 
-def text_of(op: ModuleOp, values: Sequence[Array] | None) -> tuple[str, list[Spec], list[str]]:
-    """The program for these arguments or else for all, its results, and how it was changed."""
-    from lockstep.sources.stablehlo import modules
 
-    module, data = op.contents.module, op.attrs["module"]
-    changes = [*filter(None, [op.node.attr[stablehlo_ops.CHANGES].s.decode()])]
-    if values is not None and op.is_open and op.contents.is_dynamic:
-        module = op.contents.fixed(op.arguments([value.shape for value in values]))[0]
-        changes.append("its open dimensions set for each call")
-    is_as_typed = not (changes or data.startswith(BYTECODE))
-    text = data.decode() if is_as_typed else modules.text_of(module)
-    return text, modules.signature(module)[1], changes
 
 
 @dataclass(frozen=True)
@@ -64,24 +38,23 @@ class Placeholders:
         return assembly.fill_in(exported, self._modules)
 
 
-def _fixed_modules(graph: Graph, values: Sequence[Array | None]) -> dict[tuple[str, str], Any]:
+def _fixed_modules(graph: Graph, values: Values) -> dict[tuple[str, str], Any]:
     """Each open module with the shapes that it has in this call. Empty if any are not known."""
-    ops = {key: op for key, op in stablehlo_ops.modules_of(graph).items() if op.is_open}
-    found, finder = {key: op.contents.module for key, op in ops.items()}, _ShapeFinder(graph)
+    ops = {key: op for key, op in graph.modules.items() if not op.why_closed}
+    found, finder = {key: op.contents.module for key, op in ops.items()}, _ShapeFinder()
     if dynamic := [key for key, op in ops.items() if op.contents.is_dynamic]:
-        with contextlib.suppress(tf.errors.OpError):
-            finder.run(values, run_plainly, sys.maxsize)
+        with contextlib.suppress(ProgramError):
+            finder.run(graph, values)
     for key in dynamic:
-        if len(seen := finder.arguments.get(ops[key], set())) != 1:
+        if len(seen := finder.arguments.get(ops[key], {})) != 1:
             return {}
-        found[key] = ops[key].contents.fixed(*seen)[0]
+        found[key] = ops[key].contents.fixed(*seen.values())[0]
     return found
 
 
 def with_fixed_shapes(graph: Graph, values: Sequence[Array | None]) -> Graph:
     """A converter would otherwise get open dimensions inside a function of fixed ones."""
-    ops = stablehlo_ops.modules_of(graph)
-    if not any(op.is_open and op.contents.is_dynamic for op in ops.values()):
+    if not any(not op.why_closed and op.contents.is_dynamic for op in graph.modules.values()):
         return graph
     from lockstep.sources.stablehlo import modules
 
@@ -92,7 +65,7 @@ def with_fixed_shapes(graph: Graph, values: Sequence[Array | None]) -> Graph:
             module = fixed[name, node.name]
             node.attr.clear()
             text = modules.text_of(module).encode()
-            stablehlo_ops.make_module_node(node, text, *modules.signature(module))
+            make_module_node(node, text, *modules.signature(module))
     return replace(graph, functions=functions)
 
 
@@ -114,14 +87,16 @@ def placeholders(graph: Graph, values: Sequence[Array]) -> Placeholders | None:
     return Placeholders(functions, parts)
 
 
-class _ShapeFinder(GraphInterpreter):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self.arguments: dict[Op, set[tuple[Spec, ...]]] = {}
+class _ShapeFinder(Interpreter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments: dict[Op, dict[object, list[Array]]] = {}
+        """For each module, arguments of each set of shapes that it has had."""
 
     def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if isinstance(op, ModuleOp):
-            self.arguments.setdefault(op, set()).add(tuple(op.arguments([x.shape for x in inputs])))
+            arrays = [tensor.array for tensor in inputs]
+            self.arguments.setdefault(op, {})[tuple(x.shape for x in arrays)] = arrays
         return super().step(op, inputs)
 
 
@@ -149,8 +124,3 @@ def _rename_outputs(function: FunctionDef, nodes: set[str]) -> None:
         function.ret[key] = renamed(tensor)
 
 
-def run_on_reference_interpreter(_: Graph, text: str, inputs: Sequence[Array]) -> list[Array]:
-    """A task for the worker, as that interpreter ends its process at an op that it lacks."""
-    from lockstep.sources.stablehlo import other_runners
-
-    return other_runners.on_reference_interpreter(text, inputs)

@@ -1,4 +1,4 @@
-"""The rule by which each of TensorFlow's ops rounds. A StableHLO op goes by its `Op.kind`."""
+"""The rule by which each of TensorFlow's ops rounds, its role and its traits."""
 
 import functools
 import re
@@ -6,8 +6,7 @@ from typing import Any
 
 from lockstep.ir import rules as r
 from lockstep.ir.rules import Kind, Rule
-from lockstep.sources.tensorflow.ops import Op
-from lockstep.sources.tensorflow.stablehlo_ops import StableHloOp
+from lockstep.ir.ops import Role, Trait
 
 _OPS = {
     r.MOVE: """Abs AssignVariableOp BatchToSpace BatchToSpaceND BroadcastTo CheckNumerics Complex
@@ -41,7 +40,7 @@ _OPS = {
     r.CAST: "Cast",
     r.DIVIDE: "RealDiv",
     r.ROOT: "Div DivNoNan LinSpace Range Reciprocal Rsqrt Sqrt",
-    r.FUNCTION: """Acosh Case ComplexAbs ComplexSign Cosh EluGrad If Inv NextAfter ReciprocalGrad
+    r.FUNCTION: """Acosh Case ComplexAbs Cosh EluGrad If Inv NextAfter ReciprocalGrad
         RsqrtGrad SeluGrad SigmoidGrad SoftplusGrad SoftsignGrad SqrtGrad TanhGrad While Xdivy
         Xlog1py Xlogy""",
     r.ELEMENTWISE: "Erf Log Softsign Tanh",
@@ -88,12 +87,11 @@ _OPS = {
     r.FLOOR: "Floor",
     r.CEIL: "Ceil",
     r.ROUND: "Rint Round",
-    r.ROUND_AWAY: "RoundAway",
     r.SIGN: "Sign",
     r.ARGMAX: "ArgMax",
     r.ARGMIN: "ArgMin",
     r.TOP_K: "TopKV2",
-    r.CHOOSE: "Choose MaxPoolWithArgmax Unique UniqueV2 UniqueWithCounts",
+    r.CHOOSE: "MaxPoolWithArgmax Unique UniqueV2 UniqueWithCounts",
     r.FLOOR_DIVIDE: "FloorDiv",
     r.TRUNCATE_DIVIDE: "TruncateDiv",
     r.FLOOR_REMAINDER: "FloorMod",
@@ -110,14 +108,58 @@ _OPS = {
 _RULES = {op: rule for rule, ops in _OPS.items() for op in ops.split()}
 
 _DRAWS = re.compile(
-    r"stablehlo\.rng|Random(?!GetAlg|GetKeyCounter|GammaGrad)|TruncatedNormal|Multinomial|Sampler$"
+    r"Random(?!GetAlg|GetKeyCounter|GammaGrad)|TruncatedNormal|Multinomial|Sampler$"
     r"|Stateful(Uniform|StandardNormal)|StatelessShuffle|SampleDistorted|Fractional(Avg|Max)Pool$"
 )
-_SEEDED = "Stateless", "stablehlo.rng_bit", "RandomIndexShuffle"
+_SEEDED = "Stateless", "RandomIndexShuffle"
+
+_ROLES = {
+    **dict.fromkeys(["Identity", "IdentityN", "NoOp", "PrintV2"], Role.FORWARD),
+    "Const": Role.CONSTANT,
+    "ReadVariableOp": Role.READ,
+    "AssignVariableOp": Role.WRITE,
+    "PartitionedCall": Role.CALL,
+    "If": Role.IF,
+    "Case": Role.CASE,
+    "While": Role.LOOP,
+}
+
+_TRAITS = {
+    Trait.CONVERTS: "Cast",
+    # TensorFlow's Python code computes axes and shapes from constants with these.
+    Trait.FOLDS_INDICES: """AddV2 Cast ConcatV2 ExpandDims Fill FloorDiv FloorMod GatherV2 Maximum
+        Minimum Mul Neg Pack Prod Range Reshape Slice Squeeze StridedSlice Sub Unpack""",
+    Trait.ONLY_READS: "ResourceGather ResourceGatherNd VariableShape",
+    Trait.PASSES_FIRST: """BroadcastTo Cast CheckNumerics ClipByValue EnsureShape ExpandDims FloorMod
+        Gather GatherNd GatherV2 Mod Pad PadV2 Reshape ReverseSequence ReverseV2 Roll Slice Snapshot
+        SplitV Squeeze StopGradient StridedSlice TensorListFromTensor TensorListGetItem Tile
+        Transpose Unique Unpack XlaDynamicSlice XlaGather""",
+    Trait.PASSES_ALL: "ConcatV2 Maximum Minimum Pack Select SelectV2 Split",
+    Trait.PICKS: "GatherV2 Slice Split SplitV StridedSlice Unpack",
+    Trait.INDEXES: """Gather GatherNd GatherV2 OneHot ResourceGather ResourceGatherNd
+        ResourceScatterAdd ResourceScatterUpdate ScatterNd SparseSoftmaxCrossEntropyWithLogits
+        TensorScatterAdd TensorScatterUpdate UnsortedSegmentMax UnsortedSegmentMin
+        UnsortedSegmentSum XlaGather""",
+    Trait.IGNORES_VALUES: "OnesLike Rank Shape ShapeN Size ZerosLike",
+    Trait.NOT_EQUAL: "NotEqual",
+}
 
 
-def is_float(dtype: Any) -> bool:
-    return bool(dtype.is_floating or dtype.is_complex)
+def _plain(op_type: str) -> str:
+    """`While` for `StatelessWhile`, and so on."""
+    return op_type.removeprefix("Stateless").removeprefix("Stateful")
+
+
+@functools.cache
+def role_named(op_type: str) -> Role:
+    return _ROLES.get(_plain(op_type), Role.COMPUTE)
+
+
+@functools.cache
+def traits_named(op_type: str) -> Trait:
+    return Trait(sum(trait.value for trait, ops in _TRAITS.items() if op_type in ops.split()))
+
+
 
 
 @functools.cache
@@ -127,39 +169,12 @@ def rule_named(op_type: str) -> Rule | None:
     if op_type.startswith("TensorList"):
         return r.MOVE
     is_update = op_type.startswith(("ResourceApply", "ResourceScatter", "ResourceSparseApply"))
-    return _RULES.get(op_type, r.FUNCTION if is_update else None)
+    return _RULES.get(_plain(op_type), r.FUNCTION if is_update else None)
 
 
-def is_random(op_type: str) -> bool:
-    return bool((rule := rule_named(op_type)) and rule.kind is Kind.RANDOM)
 
 
-def rule_of(op: Op) -> Rule:
-    rule = rule_named(op.type) or rule_named(op.kind)
-    if isinstance(op, StableHloOp) and _leaves_order_open(op):
-        return r.UNSTABLE_ARGSORT if rule is r.TOP_K else r.UNSTABLE_SORT
-    if rule is r.SUM and isinstance(op, StableHloOp):
-        return r.SUM_IN_OWN_TYPE  # The body of the reduce says so.
-    if rule and rule is not r.CAST:
-        return rule
-    taken, made = ([*map(is_float, types)] for types in (op.input_types, op.output_types))
-    if any(taken) and made and not any(made):
-        if rule is r.CAST and op.output_types[0].is_integer and op.input_types[0].is_floating:
-            return r.TRUNCATE
-        return r.CHOOSE if any(taken[1:]) else r.TEST
-    return rule or (r.UNLISTED if any(taken) or any(made) else r.MOVE)
 
 
-def decides(op: Op, rule: Rule) -> bool:
-    """Whether its answer may jump when an input barely moves, or is open in some other way."""
-    return rule in r.UNSTABLE_SORTS or bool(rule.decision and any(map(is_float, op.input_types)))
 
 
-def _leaves_order_open(op: StableHloOp) -> bool:
-    """For a sort that is not stable, and that has a payload which it does not compare."""
-    own = op.instruction
-    if op.type != "stablehlo.sort" or own.attrs.get("is_stable"):
-        return False
-    region = own.regions[0]
-    used = {operand for inner in region.instructions for operand in inner.operands}
-    return not used.issuperset(region.arguments[: 2 * len(own.results)])

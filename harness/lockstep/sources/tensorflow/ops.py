@@ -1,78 +1,106 @@
-"""One op of a graph, ready to run, and the ops of a function in the order that they run in."""
+"""One node of a graph as an op that runs on TensorFlow's own kernel."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
-from lockstep.sources.tensorflow.graph import Graph, NodeDef, Site
-from lockstep.sources.tensorflow.runtime import to_array
-
-Tensor = Any
-
-Place = tuple[str, int]
-"""The name of an op, or `%` and that of an argument, and which of its results is meant."""
+from lockstep.arrays import DType
+from lockstep.ir.ops import Block, Indexing, Op, Role, Trait, Variable, rule_for
+from lockstep.ir.rules import Rule
+from lockstep.sources.tensorflow import op_rules
+from lockstep.sources.tensorflow.functions import NodeDef
+from lockstep.sources.tensorflow.runtime import (
+    new_variable,
+    numpy_type,
+    running,
+    to_array,
+    to_tensor,
+)
 
 # These depend on the width of their floats, so they run in the real type.
 _WIDTH_MATTERS = ("Bitcast", "NextAfter", "StatelessRandom", "StatelessTruncated", "AsString")
 
+_REGIONS = {
+    Role.CALL: ("f",),
+    Role.IF: ("then_branch", "else_branch"),
+    Role.LOOP: ("cond", "body"),
+}
 
-def wide_type(dtype: Any) -> Any:
+_SHIFTS = ("LeftShift", "RightShift")
+_FAKE_QUANT = "FakeQuantWithMinMaxArgs"
+_OVERWRITES = ("TensorScatterUpdate", "ResourceScatterNdUpdate")
+MAY_BE_UNDEFINED = {"Cast", "InTopKV2", "Mean", "SqrtGrad", _FAKE_QUANT, *_SHIFTS, *_OVERWRITES}
+
+
+def _wide(dtype: Any) -> Any:
     return tf.complex128 if dtype.is_complex else tf.float64 if dtype.is_floating else dtype
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """A node, with its attributes and types worked out.
+class TfOp(Op):
+    """Its attributes and types are worked out on first use, as most ops are only counted."""
 
-    Everything that looks at single ops goes through this class. `stablehlo_ops` has its subclasses.
-    """
+    def __init__(
+        self, function: str, node: NodeDef, retype: Callable[[Any], Any] = lambda dtype: dtype
+    ) -> None:
+        self.function, self.node, self._retype = function, node, retype
+        self.type, self.name = node.op, node.name
+        self.role, self.traits = op_rules.role_named(node.op), op_rules.traits_named(node.op)
 
-    function: str
-    node: NodeDef
-    attrs: Mapping[str, Any]
-    input_types: tuple[Any, ...]
-    output_types: tuple[Any, ...]
-    output_starts: Mapping[str, int]
+    @functools.cached_property
+    def own_attrs(self) -> dict[str, Any]:
+        """Those of the op's definition, as Python values."""
+        return {
+            attr.name: _attr_value(
+                attr.type, self.node.attr.get(attr.name, attr.default_value), self._retype
+            )
+            for attr in op_def_registry.get(self.type).attr
+        }
 
-    @classmethod
-    def of(cls, function: str, node: NodeDef, retype: Callable[[Any], Any] = lambda t: t) -> Op:
-        definition = op_def_registry.get(node.op)
-        attrs = {}
-        for attr in definition.attr:
-            value = node.attr.get(attr.name, attr.default_value)
-            attrs[attr.name] = _attr_value(attr.type, value, retype)
+    @functools.cached_property
+    def attrs(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return {**self.own_attrs, "data_input": 1} if self.type == "Split" else self.own_attrs
 
-        def types(argument: Any) -> list[Any]:
-            if argument.type_list_attr:
-                return list(attrs[argument.type_list_attr])
-            one = attrs[argument.type_attr] if argument.type_attr else tf.as_dtype(argument.type)
-            return [one] * (attrs[argument.number_attr] if argument.number_attr else 1)
+    def _types(self, argument: Any) -> list[Any]:
+        attrs = self.own_attrs
+        if argument.type_list_attr:
+            return list(attrs[argument.type_list_attr])
+        one = attrs[argument.type_attr] if argument.type_attr else tf.as_dtype(argument.type)
+        return [one] * (attrs[argument.number_attr] if argument.number_attr else 1)
 
-        inputs = [dtype for argument in definition.input_arg for dtype in types(argument)]
-        outputs: list[Any] = []
-        starts = {}
-        for argument in definition.output_arg:
-            starts[argument.name] = len(outputs)
-            outputs += types(argument)
-        return cls(function, node, attrs, tuple(inputs), tuple(outputs), starts)
+    @functools.cached_property
+    def tf_inputs(self) -> list[Any]:
+        return [t for arg in op_def_registry.get(self.type).input_arg for t in self._types(arg)]
+
+    @functools.cached_property
+    def tf_outputs(self) -> dict[str, Any]:
+        """The type of each result, by what follows the node's name in a reference to it."""
+        groups = ((a.name, self._types(a)) for a in op_def_registry.get(self.type).output_arg)
+        return {f"{name}:{at}": dtype for name, own in groups for at, dtype in enumerate(own)}
+
+    @functools.cached_property
+    def input_types(self) -> Sequence[DType]:  # type: ignore[override]
+        return [*map(numpy_type, self.tf_inputs)]
+
+    @functools.cached_property
+    def output_types(self) -> Sequence[DType]:  # type: ignore[override]
+        return [*map(numpy_type, self.tf_outputs.values())]
+
+    @functools.cached_property
+    def rule(self) -> Rule:  # type: ignore[override]
+        return rule_for(op_rules.rule_named(self.type), self.input_types, self.output_types)
 
     @property
-    def type(self) -> str:
-        return str(self.node.op)
-
-    @property
-    def kind(self) -> str:
-        """The TensorFlow op that it behaves as. The tables of how ops round go by this.
-
-        For TensorFlow's own ops it is the type, with `StatelessWhile` as `While` and so on.
-        """
-        return self.type.removeprefix("Stateless").removeprefix("Stateful")
+    def region_names(self) -> Sequence[str]:
+        if self.role is Role.CASE:
+            return [function.name for function in self.node.attr["branches"].list.func]
+        return [self.node.attr[key].func.name for key in _REGIONS.get(self.role, ())]
 
     @property
     def input_groups(self) -> list[int | None]:
@@ -89,56 +117,76 @@ class Op:
         outputs = op_def_registry.get(self.type).output_arg
         return any(arg.number_attr or arg.type_list_attr for arg in outputs)
 
-    @property
-    def scope(self) -> str:
-        """For a call: what the names of the ops inside it start with."""
-        return f"{self.node.name}/"
-
-    def site(self, graph: Graph) -> Site | None:
-        return graph.sites.get((self.function, self.node.name))
-
     def widened(self) -> Op:
-        """The same op on float64."""
         is_narrow = self.type.startswith(_WIDTH_MATTERS)
-        return self if is_narrow else Op.of(self.function, self.node, wide_type)
+        return self if is_narrow else TfOp(self.function, self.node, _wide)
 
-    def decision_inputs(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The inputs as the TensorFlow op of its `kind` would take them."""
-        return inputs
+    @functools.cached_property
+    def _flat_attrs(self) -> tuple[Any, ...]:
+        flat: list[Any] = []
+        for name, value in self.own_attrs.items():
+            flat += name, [*map(_enum, value)] if isinstance(value, list) else _enum(value)
+        return tuple(flat)
 
-    def copy_to(self, node: NodeDef, site: Site | None, shapes: Sequence[Any]) -> list[Any]:
-        """Makes an empty node this op. Returns the shapes of its results, where it can tell them.
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        with running():
+            if self.role is Role.CONSTANT:
+                value = tf.make_ndarray(self.own_attrs["value"])
+                return [to_array(tf.constant(value, self.node.attr["dtype"].type))]
+            tensors, count = [*map(_to_tensor, inputs, self.tf_inputs)], len(self.tf_outputs)
+            made = execute.execute(self.type, count, tensors, self._flat_attrs, context.context())
+            for value in inputs if Trait.ONLY_READS not in self.traits else ():
+                if isinstance(value, Variable):
+                    handle, dtype = value.cached[1], value.array.dtype
+                    value.array = to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+                    value.cached = value.array, handle
+            return [x if x.dtype in (tf.variant, tf.resource) else to_array(x) for x in made or ()]
 
-        `shapes` are those of its inputs. Each is `None` where it is as it was traced.
-        """
-        node.op = self.type
-        for key, attr in self.node.attr.items():
-            if key != "_output_shapes":
-                node.attr[key].CopyFrom(attr)
-        return [None] * len(self.output_types)
+    def indexing(self, inputs: Sequence[Any]) -> Indexing:
+        first, second, *rest = (x.array if isinstance(x, Variable) else x for x in inputs)
+        if self.type == "OneHot":
+            return Indexing(0, int(second), None)
+        if self.type.startswith("UnsortedSegment"):
+            return Indexing(1, int(rest[0]), None)
+        if self.type == "ScatterNd":
+            return Indexing(0, int(rest[0][: first.shape[-1]].min()), None)
+        if self.type.endswith("Nd") or self.type.startswith("TensorScatter"):
+            return Indexing(1, min(first.shape[: second.shape[-1]], default=0), 0)
+        axis = int(rest[0]) if self.type == "GatherV2" else self.attrs.get("batch_dims", 0)
+        return Indexing(1, first.shape[-1 if self.type.startswith("SparseSoftmax") else axis], 0)
 
-    def callee(self, inputs: Sequence[Tensor]) -> Callee:
-        """The function that a call runs."""
-        return str(self.attrs["f"])
+    def undefined(self, inputs: Sequence[Any]) -> str | None:
+        if self.type == _FAKE_QUANT and _zero_point_is_a_tie(self.attrs):
+            return "has its zero point halfway between two steps"
+        if self.type == "InTopKV2" and ((inputs[1] < 0) | (inputs[1] >= inputs[0].shape[-1])).any():
+            return "has a target that is not one of the classes"
+        if self.type == "Mean" and inputs[0].dtype.kind in "iu":
+            if any(inputs[0].shape[axis] == 0 for axis in inputs[1].reshape(-1)):
+                return "averages no integers, and so divides by zero"
+        if self.type == "SqrtGrad" and ((inputs[0] == 0) & (inputs[1] == 0)).any():
+            return "multiplies the infinite slope of a square root at zero by zero"
+        if self.type in _SHIFTS and ((inputs[1] < 0) | (inputs[1] >= 8 * inputs[1].itemsize)).any():
+            return "shifts by a negative amount, or by the type's width or more"
+        if self.type in _OVERWRITES and inputs[1].size:
+            rows = inputs[1].reshape(-1, inputs[1].shape[-1])
+            if len(np.unique(rows, axis=0)) < len(rows):
+                return "writes to one index twice"
+        return super().undefined(inputs)
 
-    def branch(self, selector: Tensor) -> Callee:
-        """The function that an `If` or a `Case` takes."""
-        if self.kind == "If":
-            taken: Callee = self.attrs["then_branch" if truth(selector) else "else_branch"]
-        else:
-            index, branches = int(selector), self.attrs["branches"]
-            taken = branches[index if 0 <= index < len(branches) else -1]
-        return taken
 
-    def execute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.type == "Const":
-            return [tf.constant(tf.make_ndarray(self.attrs["value"]), self.node.attr["dtype"].type)]
-        attrs: list[Any] = []
-        for name, value in self.attrs.items():
-            plain = [_enum(item) for item in value] if isinstance(value, list) else _enum(value)
-            attrs += [name, plain]
-        count, eager = len(self.output_types), context.context()
-        return list(execute.execute(self.type, count, list(inputs), tuple(attrs), eager) or ())
+def _zero_point_is_a_tie(attrs: Mapping[str, Any]) -> bool:
+    """Rounding then decides which end of the range loses a step."""
+    low, high = attrs["min"], attrs["max"]
+    steps = 2 ** attrs["num_bits"] - 1 - attrs["narrow_range"]
+    return bool(low < 0 < high and abs(-low / (high - low) * steps % 1 - 0.5) < 1e-4)
+
+
+def _to_tensor(value: Any, dtype: Any) -> Any:
+    if not isinstance(value, Variable):
+        return to_tensor(value, dtype) if isinstance(value, np.ndarray) else value
+    if not value.cached or value.cached[0] is not value.array:
+        value.cached = value.array, new_variable(to_tensor(value.array))
+    return value.cached[1]
 
 
 def _enum(value: Any) -> Any:
@@ -159,28 +207,3 @@ def _attr_value(kind: str, value: Any, retype: Callable[[Any], Any]) -> Any:
     if single != kind:
         return [convert(item) for item in getattr(value.list, field)]
     return convert(getattr(value, field))
-
-
-def truth(tensor: Tensor) -> bool:
-    value = to_array(tensor)
-    return bool(value.size if value.ndim else value)
-
-
-@dataclass(frozen=True)
-class Schedule:
-    arguments: list[str]
-    steps: list[tuple[Op, list[Place]]]
-    results: list[Place]
-    last_use: dict[str, int]
-
-    @classmethod
-    def of(
-        cls, arguments: list[str], steps: list[tuple[Op, list[Place]]], results: list[Place]
-    ) -> Schedule:
-        last_use = {node: at for at, (_, places) in enumerate(steps) for node, _ in places}
-        last_use.update((node, len(steps)) for node, _ in results)
-        return cls(arguments, steps, results, last_use)
-
-
-Callee = str | Schedule
-"""A function of the graph by its name, or one from inside a StableHLO module."""

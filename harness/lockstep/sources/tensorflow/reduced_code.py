@@ -9,15 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_name, to_bytes
-from lockstep.diagnose.probes import Probe
-from lockstep.model import saving
-from lockstep.sources.tensorflow.graph import MAIN
-from lockstep.sources.tensorflow.ops import Op
-from lockstep.sources.tensorflow.stablehlo_ops import CALL_MODULE
+from lockstep.ir.program import Values
+from lockstep.sources.tensorflow import saving
+from lockstep.sources.tensorflow.functions import MAIN
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.sources.tensorflow.ops import TfOp
 
 MAX_INLINE_VALUES = 64
 
-SCRIPT_NAME = "reproduce.py"
 
 _TEST = '''"""A reduced failure. Run it with: python reduced_test.py"""
 
@@ -138,21 +137,19 @@ _LOADED = """class Reduced(tf.Module):
 class ReducedCode:
     """Plain TensorFlow ops are written as code. Anything else goes in a SavedModel."""
 
-    def __init__(self, folder: Path, probe: Probe, embeds_weights: bool) -> None:
-        graph = probe.piece.program
-        values = probe.comparison.call.values(probe.signature.backend)
+    def __init__(self, folder: Path, graph: Graph, values: Values, embeds_weights: bool) -> None:
         kinds = ("argument",) if embeds_weights else ("argument", "constant")
         fed = [index for index, slot in enumerate(graph.slots) if slot.kind in kinds]
         self._folder, writer = folder, _Writer(folder)
         self._inputs = {
             f"x{i}": writer.array(v) for i, v in enumerate(values) if v is not None and i in fed
         }
-        is_plain = len(graph.functions) == 1 and CALL_MODULE not in graph.op_types
+        is_plain = len(graph.functions) == 1 and not graph.holds_stablehlo
         if not is_plain or graph.written or len(fed) < len(values):
             saving.save(graph, values, fed, graph.written, folder / "saved_model")
             self._module = _LOADED
         else:
-            self._module = writer.module(graph.main)
+            self._module = writer.module(graph.functions[MAIN])
 
     def _write(self, name: str, template: str, indent: int, **fields: object) -> None:
         inputs = "".join(f"{' ' * indent}{x} = {source}\n" for x, source in self._inputs.items())
@@ -164,17 +161,20 @@ class ReducedCode:
     def write_test(self, backend: str) -> None:
         self._write("reduced_test.py", _TEST, 8, backends=[backend])
 
-    def write_script(self, built_in: str, options: Mapping[str, Any], threshold: float) -> None:
+    def write_script(self, script: Path, backend: str, options: Any, threshold: float) -> str:
+        if backend not in TOOLS:
+            return ""
         self._write(
-            SCRIPT_NAME,
+            script.name,
             _SCRIPT,
             0,
-            tools=TOOLS[built_in],
-            runner=_RUNNERS[built_in].format(**options),
-            backend="Op by op" if built_in == "tf" else built_in,
+            tools=TOOLS[backend],
+            runner=_RUNNERS[backend].format(**options),
+            backend="Op by op" if backend == "tf" else backend,
             # With no threshold, a shape or a NaN is what is wrong.
             tolerance=f"rtol=0, atol={threshold:.3g}" if threshold else "rtol=0.05, atol=0.05",
         )
+        return TOOLS[backend]
 
 
 class _Writer:
@@ -200,28 +200,25 @@ class _Writer:
         header = f"    def f({', '.join(['self', *names.values()])}):"
         body: list[str] = []
         for node in function.node_def:
-            op, inputs = Op.of(MAIN, node), [names[name] for name in node.input]
+            op, inputs = TfOp(MAIN, node), [names[name] for name in node.input]
             if node.op == "Identity":
                 names[f"{node.name}:output:0"] = inputs[0]
                 continue
             result = f"t{len(body)}"
             if node.op == "Const":
-                call = f"tf.constant({self.array(tf.make_ndarray(op.attrs['value']))})"
+                call = f"tf.constant({self.array(tf.make_ndarray(op.own_attrs['value']))})"
             else:
                 call = raw_op_call(op, inputs)
             single = len(op.output_types) == 1 and not op.returns_list
             body.append(f"        {result} = {call if single else f'tf.nest.flatten({call})'}")
-            for output, start in op.output_starts.items():
-                for index in range(start, len(op.output_types)):
-                    names[f"{node.name}:{output}:{index - start}"] = (
-                        result if single else f"{result}[{index}]"
-                    )
+            for index, output in enumerate(op.tf_outputs):
+                names[f"{node.name}:{output}"] = result if single else f"{result}[{index}]"
         results = ", ".join(names[function.ret[arg.name]] for arg in function.signature.output_arg)
         lines = ["class Reduced(tf.Module):", "    @tf.function", header, *body]
         return "\n".join([*lines, f"        return {results}"])
 
 
-def raw_op_call(op: Op, inputs: Sequence[str], named: bool = True) -> str:
+def raw_op_call(op: TfOp, inputs: Sequence[str], named: bool = True) -> str:
     """`tf.raw_ops` takes an op's inputs in order, then the attributes that they do not imply."""
     parameters = list(inspect.signature(getattr(tf.raw_ops, op.type)).parameters)
     remaining, given = iter(inputs), {}
@@ -231,8 +228,8 @@ def raw_op_call(op: Op, inputs: Sequence[str], named: bool = True) -> str:
     for parameter in parameters[len(given) :]:
         # This is the only attribute that has another name in Python.
         attribute = "squeeze_dims" if (op.type, parameter) == ("Squeeze", "axis") else parameter
-        if attribute in op.attrs:
-            given[parameter] = repr(op.attrs[attribute])
+        if attribute in op.own_attrs:
+            given[parameter] = repr(op.own_attrs[attribute])
     if named:
-        given["name"] = repr(op.node.name)
+        given["name"] = repr(op.name)
     return f"tf.raw_ops.{op.type}({', '.join(f'{key}={text}' for key, text in given.items())})"

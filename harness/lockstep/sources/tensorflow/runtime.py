@@ -19,8 +19,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config, kernels, op_def_registry, ops
 
 from lockstep.arrays import Array, frozen
-from lockstep.sources.tensorflow.graph import MAIN, FunctionDef, Graph, copy_of, references
-from lockstep.outcome import Failure, Signature, Stage, State
+from collections.abc import Iterator
+from lockstep.arrays import DType, dtype_named
+from lockstep.ir.ops import HANDLE, NoKernel, ProgramError
+from lockstep.ir.program import ExportError, Program
+from lockstep.outcome import Outcome, State
+from lockstep.sources.tensorflow.functions import MAIN, FunctionDef, copy_of, references
 
 _serials = itertools.count()
 
@@ -32,6 +36,10 @@ def cpu() -> str:
     cluster = eager._collective_ops_server_def
     job, task = (cluster.job_name, cluster.task_index) if cluster else ("localhost", 0)
     return f"/job:{job}/replica:0/task:{task}/device:CPU:0"
+
+
+def on_cpu() -> Any:
+    return context.device(cpu())
 
 
 def register_kernels() -> None:
@@ -47,10 +55,8 @@ def register_kernels() -> None:
 
 
 def has_started() -> bool:
-    """Whether TensorFlow or JAX has made devices or threads, which would not survive a fork."""
+    """Whether TensorFlow has made devices or threads, which would not survive a fork."""
     eager = context.context_safe()
-    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
-        return True
     if eager and (eager._initialized or eager._physical_devices is not None):
         return True
     try:  # A TF1 session starts threads without the eager context.
@@ -59,29 +65,24 @@ def has_started() -> bool:
         return True
 
 
-@dataclass(frozen=True)
-class Configuration:
+def configuration() -> dict[str, Any]:
     """What the user has set in TensorFlow that changes how a graph runs."""
+    eager = context.context()
+    return {
+        "optimizer": dict(eager._optimizer_experimental_options),
+        "deterministic": config.is_op_determinism_enabled(),
+        "threads": [eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads],
+    }
 
-    optimizer_options: Mapping[str, Any]
-    deterministic: bool
-    threads: tuple[int, int]
 
-    @classmethod
-    def current(cls) -> "Configuration":
-        eager = context.context()
-        threads = eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads
-        options = dict(eager._optimizer_experimental_options)
-        return cls(options, config.is_op_determinism_enabled(), threads)
-
-    def apply(self) -> None:
-        eager = context.context()
-        if not eager._initialized:
-            eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads = self.threads
-        if self.optimizer_options != eager._optimizer_experimental_options:
-            eager._optimizer_experimental_options.clear()
-            eager.set_optimizer_experimental_options(self.optimizer_options)
-        (config.enable_op_determinism if self.deterministic else config.disable_op_determinism)()
+def configure(wanted: Mapping[str, Any]) -> None:
+    eager = context.context()
+    if not eager._initialized:
+        eager._intra_op_parallelism_threads, eager._inter_op_parallelism_threads = wanted["threads"]
+    if wanted["optimizer"] != eager._optimizer_experimental_options:
+        eager._optimizer_experimental_options.clear()
+        eager.set_optimizer_experimental_options(wanted["optimizer"])
+    (config.enable_op_determinism if wanted["deterministic"] else config.disable_op_determinism)()
 
 
 def last_seeding() -> object:
@@ -89,9 +90,6 @@ def last_seeding() -> object:
     return getattr(context.context(), "_rng", None)
 
 
-def knows_ops(graph: Graph) -> bool:
-    """False where a graph has a custom op whose library this process has not loaded."""
-    return all(op_def_registry.get(op) is not None for op in graph.op_types)
 
 
 def keep_off_gpus() -> None:
@@ -100,11 +98,18 @@ def keep_off_gpus() -> None:
         tf.config.set_visible_devices([], "GPU")
 
 
-def to_tensor(array: Array) -> Any:
+@functools.cache
+def numpy_type(dtype: Any) -> DType:
+    """A quantised type is held as the integers that it stores."""
+    if dtype in (tf.variant, tf.resource):
+        return HANDLE
+    return dtype_named(dtype.base_dtype.name.removeprefix("q"))
+
+
+def to_tensor(array: Array, dtype: Any = None) -> Any:
     """A tensor that may share the array's memory. `tf.constant` would copy it."""
-    return ops.EagerTensor(
-        array, cpu(), tf.string.as_datatype_enum if array.dtype == object else None
-    )
+    dtype = tf.string if array.dtype == object else dtype if dtype and dtype.is_quantized else None
+    return ops.EagerTensor(array, cpu(), dtype and dtype.as_datatype_enum)
 
 
 def to_array(tensor: Any) -> Array:
@@ -144,16 +149,21 @@ def failing_op(error: BaseException | str) -> str | None:
     return (found[1] or found[2]) if found else None
 
 
-class ExportError(Exception):
-    """TensorFlow cannot express the graph in the form that a backend needs."""
+def export_error(summary: str, log: str = "", op: str | None = None) -> ExportError:
+    return ExportError(summary, log, op=op or failing_op(log))
 
-    def __init__(self, summary: str, log: str = "", kind: str = "", op: str | None = None) -> None:
-        """`kind` is the error's signature, for a summary that opens with a name of the user's."""
-        super().__init__(summary)
-        signature = Signature.of_error(Stage.IMPORT, kind or summary)
-        self.failure = Failure(
-            Stage.IMPORT, summary, log, op or failing_op(log), signature=signature
-        )
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Keeps ops to the CPU, and turns their errors into `ProgramError`s."""
+    try:
+        with on_cpu():
+            yield
+    except tf.errors.OpError as error:
+        kinds = tf.errors.NotFoundError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
+        kind = NoKernel if isinstance(error, kinds) else ProgramError
+        summary = f"{type(error).__name__}: {error_text(error)}"
+        raise kind(summary, failing_op(error), error) from None
 
 
 class Installed:
@@ -187,10 +197,10 @@ def _remove(names: Sequence[str]) -> None:
 class Runner:
     """Runs a graph as a pure function of its arguments and state."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Program, functions: Mapping[str, FunctionDef]) -> None:
         self._slots, self._written, self._resources = graph.slots, graph.written, graph.resources
         self._count = len(graph.outputs)
-        self._installed = Installed(graph.functions)
+        self._installed = Installed(functions)
         self._held: dict[str, tuple[Array, Any]] = {}
 
     def _hold(self, name: str, value: Array, as_variable: bool) -> Any:
@@ -221,15 +231,15 @@ class Runner:
 
     def prepare(self, args: Sequence[Array], state: State) -> Callable[[], object]:
         """A function that runs it once on tensors that are ready, for timing."""
-        with tf.device(cpu()):
+        with on_cpu():
             return functools.partial(self._call, self._inputs(args, state)[0])
 
-    def run(self, args: Sequence[Array], state: State) -> tuple[tuple[Array, ...], State]:
-        with tf.device(cpu()):
+    def run(self, args: Sequence[Array], state: State) -> Outcome:
+        with running():
             inputs, written = self._inputs(args, state)
             outputs = self._call(inputs)
             updates = {
                 name: to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=state[name].dtype))
                 for name, handle in written.items()
             }
-        return tuple(to_array(output) for output in outputs or ()), updates
+        return Outcome(tuple(to_array(output) for output in outputs or ()), updates)

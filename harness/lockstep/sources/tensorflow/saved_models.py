@@ -12,8 +12,8 @@ from tensorflow.python.saved_model import loader_impl
 
 from lockstep.arrays import Array, same_bits
 from lockstep.errors import UsageError
-from lockstep.model import session_graphs
-from lockstep.sources.tensorflow.graph import FunctionDef
+from lockstep.sources.tensorflow import session_graphs
+from lockstep.sources.tensorflow.functions import FunctionDef
 from lockstep.sources.tensorflow.runtime import to_array
 from lockstep.model_source import Source, stamp_of
 

@@ -13,8 +13,10 @@ from tensorflow.core.framework import function_pb2
 from tensorflow.python.saved_model import function_deserialization
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array
-from lockstep.sources.tensorflow.graph import IMPLEMENTS, MAIN, Graph, Slot
-from lockstep.sources.tensorflow.runtime import ExportError, cpu, error_text, keep_off_gpus, to_tensor
+from lockstep.ir.program import ExportError, Slot
+from lockstep.sources.tensorflow.functions import IMPLEMENTS, MAIN
+from lockstep.sources.tensorflow.graph import Graph
+from lockstep.sources.tensorflow.runtime import cpu, error_text, export_error, keep_off_gpus, to_tensor
 
 SIGNATURE = "serving_default"
 
@@ -128,9 +130,6 @@ def load_complete(folder: Path, slots: Sequence[Slot]) -> tuple[dict[str, Any], 
     return functions, dict(zip(names, owners, strict=True))
 
 
-def output_types(graph: Graph) -> dict[str, str]:
-    pairs = zip(graph.outputs, graph.main.signature.output_arg, strict=True)
-    return {path: tf.as_dtype(argument.type).name for path, argument in pairs}
 
 
 def _build(
@@ -176,7 +175,7 @@ def _build(
             else:
                 operands.append(given[index] if index in given else tf.constant(values[index]))
         main.add_to_graph()
-        types = [argument.type for argument in graph.main.signature.output_arg]
+        types = [argument.type for argument in graph.functions[MAIN].signature.output_arg]
         results = tf.raw_ops.StatefulPartitionedCall(args=operands, Tout=types, f=main)
         return list(results) if types else []
 
@@ -193,6 +192,6 @@ def _saving() -> Iterator[None]:
         with tf.device(cpu()):
             yield
     except (ValueError, TypeError, AssertionError, tf.errors.OpError) as error:
-        raise ExportError(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None
+        raise export_error(f"TensorFlow cannot save it: {error_text(error)}", str(error)) from None
     finally:
         logging.disable(before)

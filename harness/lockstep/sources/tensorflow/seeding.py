@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+from lockstep.ir.models import seeded_python
 
 
 def set_random_seed(seed: int = 0) -> None:
@@ -21,17 +22,12 @@ def set_random_seed(seed: int = 0) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds a block, then puts the test's own random streams back as they were.
-
-    Models are built and traced on first use. Without this, a test would draw other inputs when it
-    runs alone than when it runs after its neighbours.
-    """
+    """As `seeded_python`, for TensorFlow and Keras too."""
     eager = context.context()
-    saved = random.getstate(), np.random.get_state(), eager._seed, getattr(eager, "_rng", None)
-    set_random_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        eager._seed, eager._rng = saved[2:]
+    saved = eager._seed, getattr(eager, "_rng", None)
+    with seeded_python(seed):
+        set_random_seed(seed)
+        try:
+            yield
+        finally:
+            eager._seed, eager._rng = saved

@@ -15,7 +15,7 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import loader_impl
 
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.graph import NodeDef, references
+from lockstep.sources.tensorflow.functions import NodeDef, references
 
 v1 = tf.compat.v1
 

@@ -1,36 +1,34 @@
-"""Builds a module once, and turns calls of its functions into graphs and flat arguments."""
+"""Turns calls of a module's functions into graphs and flat arguments."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import os
 import sys
-import threading
 import traceback
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils
 
-from lockstep.arrays import Array
-from lockstep.errors import UnknownNameError, UsageError, unknown
-from lockstep.model import arguments, files, jax_functions, keras_models, stablehlo_programs
+from lockstep.errors import UsageError
+from lockstep.ir.models import Binding, Function, building_lock
+from lockstep.ir.program import Sites, Slot
+from lockstep.ir.sites import raised_at, site_among
+from lockstep.model_source import Source
+from lockstep.sources.stablehlo import Unreadable
+from lockstep.sources.tensorflow import arguments, files, keras_models
 from lockstep.sources.tensorflow.captures import Captures
 from lockstep.sources.tensorflow.constants import lift_constants
-from lockstep.sources.tensorflow.graph import Graph, Slot, canonical_functions
-from lockstep.sources.tensorflow.jax_functions import Jitted, is_jitted
-from lockstep.sources.tensorflow.runtime import cpu, error_text, keep_off_gpus
+from lockstep.sources.tensorflow.functions import canonical_functions
+from lockstep.sources.tensorflow.program import TensorFlowProgram
+from lockstep.sources.tensorflow.runtime import error_text, keep_off_gpus, on_cpu
 from lockstep.sources.tensorflow.seeding import seeded
-from lockstep.ir.sites import raised_at, traced_sites
-from lockstep.model_source import Source
-from lockstep.settings import Settings
 
 _FUNCTION_TYPES = (
     tf.types.experimental.PolymorphicFunction,
@@ -40,246 +38,124 @@ _FUNCTION_TYPES = (
 _KERAS_OWN = ("predict_function", "test_function", "train_function")
 """Keras keeps these on a model that has run `predict`, `evaluate` or `fit`."""
 
-_tracing = threading.RLock()
-"""Tracing seeds the process's random generators, so one thread traces at a time."""
+
+def is_model(value: Any) -> bool:
+    kinds = tf.Module | tf.__internal__.tracking.Trackable
+    return keras_models.is_keras_model(value) or isinstance(value, kinds)
 
 
-@dataclass(frozen=True)
-class Binding:
-    """A call, ready for any backend."""
+def functions_of(root: Any, seeds: bool) -> dict[str, Function]:
+    """They share the module's variables. A Keras model that has none gets `predict`."""
+    is_keras = keras_models.is_keras_model(root)
+    # Properties are not evaluated: they may raise, or build things.
+    names = [
+        name
+        for name in dir(root)
+        if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
+        and not (is_keras and name in _KERAS_OWN)
+    ]
+    if is_keras and not names:
+        keep_off_gpus()
+        with building_lock, on_cpu():
+            return functions_of(keras_models.keras_module(root), seeds)
+    captures = Captures(root)
+    return {name: TfFunction(name, getattr(root, name), root, captures, seeds) for name in names}
 
-    graph: Graph
-    args: tuple[Array, ...]
-    structure: Any
-    """The nest that the function returns, for `arguments.pack`."""
 
+class TfFunction(Function):
+    """A `tf.function`, or a concrete function."""
 
-class Model:
-    """One instance of a module. Every backend starts from its graphs and its `initial` state."""
+    format, reference = "tensorflow", "tf"
 
-    def __init__(
-        self, name: str, root: Any, functions: Mapping[str, Any], seeds: bool = True
-    ) -> None:
+    def __init__(self, name: str, target: Any, root: Any, captures: Captures, seeds: bool) -> None:
         """`seeds` is off for what the user built, as seeding restarts their seeded random ops."""
-        self._seeds = seeds
-        self.name = name
-        self.functions = functions
-        self._root = root
-        self._captures = Captures(root)
-        self._graphs: dict[tuple[str, int], tuple[Any, Graph]] = {}
-        self._fixed: dict[str, Any] = {}
-
-    @classmethod
-    def build(cls, name: str, constructor: Callable[[], Any], exported: Sequence[str]) -> Model:
-        keep_off_gpus()
-        label = getattr(constructor, "__name__", repr(constructor))
-        try:
-            with _tracing, seeded(0), tf.device(cpu()):
-                root = constructor if is_jitted(constructor) else constructor()
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"The constructor of module {name!r} ({label}) raised "
-                f"{type(error).__name__}{raised_at(error)}: {error_text(error)}\n"
-                "It is called with no arguments. To pass some, give a lambda."
-            ) from None
-        return cls._around(name, root, exported, label, seeds=True)
-
-    @classmethod
-    def _around(
-        cls, name: str, root: Any, exported: Sequence[str], label: str, seeds: bool
-    ) -> Model:
-        if keras_models.is_keras_model(root) and not _functions_of(root):
-            root = keras_models.keras_module(root)
-        functions = _functions_of(root)
-        is_jax = any(isinstance(function, Jitted) for function in functions.values())
-        if not (is_jax or isinstance(root, tf.Module | tf.__internal__.tracking.Trackable)):
-            raise UsageError(
-                f"The constructor of module {name!r} ({label}) returned a {type(root).__name__}, "
-                "not a tf.Module. Derive the class from tf.Module"
-                + ", or give it functions that are wrapped in jax.jit" * _uses_jax()
-                + "."
-            )
-        for wanted in exported:
-            if wanted not in functions:
-                raise UsageError(f"In the exported names of {name!r}: {_missing(root, wanted)}")
-        if not functions:
-            raise UsageError(f"Module {name!r} has no tf.function. Decorate a method with it.")
-        return cls(name, root, {key: functions[key] for key in exported or functions}, seeds)
-
-    @classmethod
-    def of(cls, module: Any) -> Model:
-        """For a module that the user has built, a Keras model, or a function that returns one."""
-        if not isinstance(module, type) and _uses_jax() and jax_functions.functions_of(module):
-            keep_off_gpus()
-            name = "" if is_jitted(module) or type(module) is dict else type(module).__name__
-            return cls._around(name, module, (), "", seeds=False)
-        if keras_models.is_keras_model(module) or isinstance(
-            module, tf.__internal__.tracking.Trackable
-        ):
-            keep_off_gpus()
-            with _tracing, tf.device(cpu()):
-                return cls._around(type(module).__name__.lstrip("_"), module, (), "", seeds=False)
-        if not callable(module):
-            raise UsageError(
-                f"Session takes a tf.Module or a Keras model, not a {type(module).__name__}. "
-                "For a model on disk, pass lockstep.load_model(path)."
-                + " JAX functions must be wrapped in jax.jit."
-                * _uses_jax()
-            )
-        return cls.build(getattr(module, "__name__", "module"), module, ())
-
-    @classmethod
-    def of_function(cls, function: Any, autograph: bool) -> Model:
-        """For a Python function, a `tf.function`, a Keras model, or a module that can be called."""
-        if not callable(function) or isinstance(function, type):
-            raise UsageError(
-                f"compare_backends takes a function or a Keras model, not {function!r:.60}. For a "
-                "module's functions use lockstep.Session, and for a file lockstep.check_model."
-            )
-        keep_off_gpus()
-        if is_jitted(function):
-            return cls("", None, {jax_functions.name_of(function): Jitted(function)}, seeds=False)
-        name = getattr(function, "__name__", None) or getattr(function, "name", None)
-        name = name.strip("<>") if isinstance(name, str) else type(function).__name__
-        # Variables are named by their attributes of the object that the function belongs to.
-        method = getattr(function, "python_function", function)
-        root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
-        if keras_models.is_keras_model(function):
-            model = keras_models.OnJax(function) if keras_models.is_on_jax(function) else function
-            function = lambda *inputs: keras_models.call_keras(model, *inputs)  # noqa: E731
-        elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
-            function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
-        if not isinstance(function, _FUNCTION_TYPES):
-            function = tf.function(function, autograph=autograph)
-        return cls("", root, {name: function}, seeds=False)
-
-    def _label(self, function: str) -> str:
-        return f"{self.name}.{function}" if self.name else function
+        self.name, self.target, self._captures, self._seeds = name, target, captures, seeds
+        self._opened = files.opened_of(root)
+        self.is_served = name not in self._opened.by_name_only
+        if keras_models.runs_on_jax(root):  # Keras's JAX backend calls `jax.jit` for the user.
+            self.is_jit, self.reference = True, "numpy"
+        self._bindings: dict[int, tuple[Any, Binding]] = {}
+        """By the id of a trace. The trace is kept so that its id is never reused."""
+        self._fixed = target if isinstance(target, tf.types.experimental.ConcreteFunction) else None
 
     @property
-    def initial(self) -> Mapping[str, Array]:
-        """The saved state. It grows as functions are traced."""
-        return self._captures.initial
+    def source(self) -> Source | None:
+        return self._opened.source_of(self.name)
 
     @property
-    def served(self) -> list[str]:
-        """The functions, less those of a model on disk that only wrap another or train it."""
-        hidden = {*files.opened_of(self._root).by_name_only}
-        jitted = {name for name, own in self.functions.items() if isinstance(own, Jitted)}
-        if len(jitted) < len(self.functions):
-            hidden |= jitted  # They are the parts that the TensorFlow functions convert.
-        elif is_jitted(self._root):
-            hidden.add("__call__")
-        return [name for name in self.functions if name not in hidden]
+    def parameters(self) -> Sequence[str]:
+        return list(inspect.signature(self.target.python_function).parameters)
 
-    def is_jit(self, function: str) -> bool:
-        """Whether the user runs it with `jax.jit`. Keras's JAX backend does that for them."""
-        return isinstance(self.functions[function], Jitted) or keras_models.runs_on_jax(self._root)
+    def restore(self) -> None:
+        self._captures.restore_tables()
 
-    def source_of(self, function: str) -> Source | None:
-        return files.opened_of(self._root).source_of(function)
+    def _fixed_trace(self, label: str) -> Any:
+        """The one trace of a function that has a signature, or `None`."""
+        if self._fixed is None and self.target.input_signature is not None:
+            self._fixed = self._trace(label, (), {})
+        return self._fixed
 
-    def require(self, function: str) -> None:
-        if function in self.functions:
-            return
-        if function in _functions_of(self._root):
-            raise UnknownNameError(
-                f"{self.name}.{function} is not exported. Add it to the exported names in "
-                f"compile_modules, which are: {', '.join(self.functions)}."
-            )
-        raise UnknownNameError(f"In module {self.name!r}: {_missing(self._root, function)}")
+    def signature(self, label: str) -> Binding | None:
+        keep_off_gpus()
+        with building_lock, on_cpu():
+            concrete = self._fixed_trace(label)
+            return None if concrete is None else self._binding(label, concrete)
 
-    def bind(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
-        self.require(function)
-        label = self._label(function)
-        with _tracing, tf.device(cpu()):
-            if isinstance(target := self.functions[function], Jitted):
-                graph_of = functools.partial(self.graph_of, function)
-                return Binding(*target.bind(label, args, kwargs, graph_of))
-            concrete = self.fixed_signature(function)
+    def bind(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        if not self._bindings:
+            keep_off_gpus()
+        with building_lock, on_cpu():
+            concrete, given = self._fixed_trace(label), (tuple(args), dict(kwargs))
             try:
-                args, kwargs = tf.nest.map_structure(
-                    arguments.by_value, (tuple(args), dict(kwargs))
-                )
+                args, kwargs = tf.nest.map_structure(arguments.by_value, given)
                 if concrete is None:
                     args, kwargs = tf.nest.map_structure(arguments.tensor_if_array, (args, kwargs))
             except (TypeError, ValueError) as error:
                 raise UsageError(f"An argument of {label} is no tensor: {error}") from None
-            concrete = concrete or self._trace(function, args, kwargs)
-            graph = self.graph_of(function, concrete)
+            concrete = concrete or self._trace(label, args, kwargs)
+            binding = self._binding(label, concrete)
             flat = arguments.flatten_arguments(
-                label, self.functions[function], concrete, graph, args, kwargs
+                label, self.target, concrete, binding.program, args, kwargs
             )
-        return Binding(graph, flat, concrete.structured_outputs)
+        return replace(binding, args=flat)
 
-    def signature_binding(self, function: str, args: tuple[Array, ...] = ()) -> Binding:
-        """For flat arguments that are known to fit the function's one signature."""
-        concrete = self.fixed_signature(function)
-        return Binding(self.graph_of(function, concrete), args, concrete.structured_outputs)
-
-    def bind_arrays(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
-        """For values from a file, and a function with no signature. Floats become float32."""
-
-        def convert(value: Any) -> Array:
-            array = np.asarray(value)
-            return array.astype(np.float32) if array.dtype == np.float64 else array
-
-        return self.bind(
-            function, [*map(convert, args)], {k: convert(v) for k, v in kwargs.items()}
-        )
-
-    def restore_tables(self) -> None:
-        self._captures.restore_tables()
-
-    def fixed_signature(self, function: str) -> Any:
-        """The one trace of a function that has a signature, or `None`."""
-        if function not in self._fixed:
-            target = self.functions[function]
-            if isinstance(target, tf.types.experimental.ConcreteFunction):
-                self._fixed[function] = target
-            elif not isinstance(target, Jitted) and target.input_signature is not None:
-                self._fixed[function] = self._trace(function, (), {})
-            else:
-                self._fixed[function] = None
-        return self._fixed[function]
-
-    def _trace(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        target = self.functions[function]
+    def _trace(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        target = self.target
         try:
             if target.experimental_get_tracing_count() or not self._seeds:
                 return target.get_concrete_function(*args, **kwargs)
             # Lazy layers draw their weights in the first trace. A seed for each function keeps
             # them the same whichever test runs first.
-            with seeded(zlib.crc32(function.encode()) >> 1):
+            with seeded(zlib.crc32(self.name.encode()) >> 1):
                 return target.get_concrete_function(*args, **kwargs)
         except Exception as error:
             raise UsageError(
-                f"TensorFlow cannot trace {self._label(function)}{raised_at(error)}: "
+                f"TensorFlow cannot trace {label}{raised_at(error)}: "
                 f"{error_text(error)}"
                 + (" A variable is passed by value." if "attribute 'assign" in str(error) else "")
                 + " If it is JAX code, wrap it in jax.jit." * _passed_through_jax(error)
             ) from None
 
-    def graph_of(self, function: str, concrete: Any) -> Graph:
-        key = function, id(concrete)
-        if key not in self._graphs:
-            # The trace is kept so that its id is never reused.
-            graph = self._new_graph(function, concrete)
-            stablehlo_programs.refuse_unrunnable(graph)
-            self._graphs[key] = concrete, graph
-        return self._graphs[key][1]
+    def _binding(self, label: str, concrete: Any) -> Binding:
+        if id(concrete) not in self._bindings:
+            graph = self._new_graph(label, concrete)
+            try:
+                for module in graph.modules.values():
+                    module.refuse_unrunnable()
+            except Unreadable as error:
+                raise UsageError(f"Cannot run the StableHLO of {label}. {error}") from None
+            pack = functools.partial(arguments.pack, concrete.structured_outputs)
+            self._bindings[id(concrete)] = concrete, Binding(graph, (), self._captures.initial, pack)
+        return self._bindings[id(concrete)][1]
 
-    def _new_graph(self, function: str, concrete: Any) -> Graph:
-        name = self._label(function)
+    def _new_graph(self, name: str, concrete: Any) -> TensorFlowProgram:
         functions, names = canonical_functions(concrete.function_def, context.get_function_def)
         captured = self._captures.slots_of(concrete)
         tensors = concrete.inputs[: len(concrete.inputs) - len(captured)]
         paths, literals = arguments.argument_paths(concrete)
         keywords = getattr(concrete, "_arg_keywords", None) or ()
         flat = not any("[" in path or "." in path for path in paths)
-        if concrete in self.functions.values() and flat and len(set(keywords)) == len(tensors):
+        if concrete is self.target and flat and len(set(keywords)) == len(tensors):
             paths = list(keywords)  # A signature's own names for its inputs, in their order.
         if len(paths) != len(tensors):
             paths = [tensor.op.name for tensor in tensors]
@@ -299,11 +175,11 @@ class Model:
                     f"{name} returns a {tensor.dtype.name} as {path}, which has no values to "
                     "compare. Return a tensor instead, such as a TensorArray's stack()."
                 )
-        return Graph(
+        return TensorFlowProgram(
             name,
-            functions,
             tuple(slots),
             outputs,
+            functions,
             written=tuple(
                 slot.name
                 for index, slot in enumerate(slots)
@@ -313,47 +189,57 @@ class Model:
                 s.name: self._captures.resources[s.name] for s in slots if s.kind == "resource"
             },
             literals=tuple(literals),
-            find_sites=functools.partial(traced_sites, names, concrete),
-            source=self.source_of(function),
+            find_sites=functools.partial(_traced_sites, names, concrete),
+            source=self.source,
         )
 
 
-def settings_for(
-    settings: Settings, models: Iterable[Model], functions: Sequence[str] = ()
-) -> Settings:
-    """The settings with what these models, or these functions of theirs, are written in."""
-    each = [(model, name) for model in models for name in functions or model.functions]
-    jitted = [model.is_jit(name) for model, name in each]
-    files = (stablehlo_programs.is_whole_program(model.functions[name]) for model, name in each)
-    is_stablehlo = bool(each) and all(map(any, zip(jitted, files, strict=True)))
-    return dataclasses.replace(settings, has_jit=any(jitted), is_stablehlo=is_stablehlo)
+class AnyCallable(TfFunction):
+    """A Python function, a `tf.function`, a Keras model, or a module that can be called."""
+
+    def __init__(self, function: Any) -> None:
+        name = getattr(function, "__name__", None) or getattr(function, "name", None)
+        name = name.strip("<>") if isinstance(name, str) else type(function).__name__
+        # Variables are named by their attributes of the object that the function belongs to.
+        method = getattr(function, "python_function", function)
+        root = getattr(method, "__self__", None) or getattr(method, "__wrapped__", function)
+        self._keras = function if keras_models.is_keras_model(function) else None
+        if self._keras is not None:
+            model = keras_models.OnJax(function) if keras_models.is_on_jax(function) else function
+            function = lambda *inputs: keras_models.call_keras(model, *inputs)  # noqa: E731
+        elif isinstance(getattr(function, "__call__", None), _FUNCTION_TYPES):  # noqa: B004
+            function = function if isinstance(function, _FUNCTION_TYPES) else function.__call__
+        self._plain: Callable[..., Any] | None = None
+        if not isinstance(function, _FUNCTION_TYPES):
+            self._plain, function = function, tf.function(function, autograph=False)
+        super().__init__(name, function, root, Captures(root), seeds=False)
+
+    def bind(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        """AutoGraph warns about code whose source it cannot find, and few functions need it."""
+        if self._keras is not None:
+            args = keras_models.keras_arguments(self._keras, tuple(args))
+        try:
+            return super().bind(label, args, kwargs)
+        except UsageError:
+            if not self._plain:
+                raise
+        self._plain, self.target = None, tf.function(self._plain)
+        return super().bind(label, args, kwargs)
 
 
-def _functions_of(root: Any) -> dict[str, Any]:
-    # Properties are not evaluated: they may raise, or build things.
-    names = [
-        name
-        for name in dir(root)
-        if isinstance(inspect.getattr_static(root, name, None), _FUNCTION_TYPES)
-        and not (name in _KERAS_OWN and keras_models.is_keras_model(root))
-    ]
-    functions = {name: getattr(root, name) for name in names}
-    is_plain = _uses_jax() and not keras_models.is_keras_model(root)
-    return {**functions, **jax_functions.functions_of(root)} if is_plain else functions
-
-
-def _uses_jax() -> bool:
-    return "jax" in sys.modules
+def _traced_sites(names: Mapping[str, str], concrete: Any) -> Sites:
+    """`names` maps functions' names in the runtime to ours. `concrete` keeps them registered."""
+    sites = {}
+    for runtime_name, name in names.items():
+        info = context.context().get_graph_debug_info(runtime_name)
+        for key, trace in info.name_to_trace_id.items():
+            frames = map(info.frames_by_id.__getitem__, reversed(info.traces_by_id[trace].frame_id))
+            if site := site_among((info.files[frame.file_index], frame.line) for frame in frames):
+                sites[name, key.partition("@")[0]] = site
+    return sites
 
 
 def _passed_through_jax(error: Exception) -> bool:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
     told = "jax" in str(error).lower() or any(f"{os.sep}jax{os.sep}" in file for file in files)
-    return _uses_jax() and told
-
-
-def _missing(root: Any, name: str) -> str:
-    if inspect.isfunction(inspect.getattr_static(root, name, None)):
-        decorators = "@tf.function" + ", or with @jax.jit" * _uses_jax()
-        return f"{name!r} is a plain method. Decorate it with {decorators}."
-    return unknown("function", name, _functions_of(root))
+    return "jax" in sys.modules and told

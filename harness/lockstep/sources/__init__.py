@@ -1,0 +1,1 @@
+"""One folder for each framework, which only that folder imports. `opening` finds the right one."""
