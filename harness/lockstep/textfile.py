@@ -1,52 +1,49 @@
 """Reads the small text files that users type, however their editor saved them."""
 
-import codecs
+import contextlib
+import io
 import json
 import sys
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from lockstep.errors import UsageError
 
 MAX_CONFIG_BYTES = 16 << 20
 
 
-def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
-    """The file's text with `\\n` line ends. UTF-8 and UTF-16 may start with a byte-order mark."""
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    """UTF-8 or UTF-16, with or without a byte-order mark. Every line end is read as `\\n`."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)))
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end].decode(errors="replace")
+        raise UsageError(f"{path} is not UTF-8, at {near!r}. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:  # The second is for a name that no file can have.
         cause = getattr(error, "strerror", error)
         raise UsageError(f"Cannot read {path}: {cause}. Check the path.") from None
-    if len(data) > limit:
+
+
+def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    with _opened(path) as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
         raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a file of any size, in the same encodings, each with its own line end."""
-    try:
-        with path.open("rb") as start:
-            wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8-sig", newline="") as file:
-            while line := file.readline(MAX_CONFIG_BYTES + 1):
-                if len(line) > MAX_CONFIG_BYTES:
-                    raise UsageError(f"{path} has a line of over {MAX_CONFIG_BYTES >> 20} MiB.")
-                yield line
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    """For a file of any size."""
+    with _opened(path) as file:
+        while 0 < len(line := file.readline(MAX_CONFIG_BYTES + 1)) <= MAX_CONFIG_BYTES:
+            yield line
+    if line:
+        raise UsageError(f"{path} has a line of over {MAX_CONFIG_BYTES >> 20} MiB.")
 
 
 def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> Any:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lockstep.archives import pack
 from lockstep.errors import UsageError
 from lockstep.fuzz import campaign as campaigns
 from lockstep.fuzz import summary
@@ -14,7 +15,6 @@ from lockstep.fuzz.campaign import Campaign, Stream
 from lockstep.fuzz.findings import Finding, key_of, known_bugs
 from lockstep.fuzz.steering import Experience
 from lockstep.outcome import Signature, Stage
-from lockstep.suite.dask_cluster import pack
 
 
 @pytest.fixture

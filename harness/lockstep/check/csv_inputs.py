@@ -1,4 +1,4 @@
-"""Reads a CSV file as the inputs of a function, one row at a time."""
+"""Reads the rows of a CSV file, and makes each the inputs of one call."""
 
 import csv
 import itertools
@@ -32,6 +32,8 @@ _MISSING = re.compile(
 )
 """What spreadsheets, R, pandas and databases write for a value that they do not have."""
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d|\d[-/.]\d\d?[-/.]\d\d")
+_HAS_COLUMNS = re.compile(r",.*,|[.]|[^\W\d].*,|,.*[^\W\d]")
+"""Shows that commas are delimiters: two in a line, a decimal point, or a letter beside one."""
 
 _FILLS = 2
 
@@ -62,13 +64,47 @@ def without_titles(rows: list[Row]) -> list[Row]:
     return rows[-1:]
 
 
+def read_rows(path: Path, marks: str, is_one_number: bool = False) -> tuple[str, Iterator[Row]]:
+    """The delimiter, which is the first of `marks` that the file has, and the rows with any text.
+
+    `csv.Sniffer` is no help: it prefers the decimal commas of `0,5;1,5` to the semicolon, and
+    fails on a single column. With `is_one_number`, a row's only comma may be a decimal mark.
+    """
+    lines = read_lines(path)
+    start = list(itertools.islice(lines, _LOOKED_AT))
+    if start and (told := re.fullmatch(r'"?sep=(.)"?\s*', start[0])):  # As Excel writes it.
+        delimiter, start[0] = told[1], ""
+    else:
+        bare = [re.sub('"[^"]*"', "", line) for line in start if line.strip()]
+        bare = [line for line in bare if line[0] != "#"] or bare
+        later = "".join(bare[len(bare) // 2 :])  # A title may have any mark in it.
+        delimiter = next((mark for mark in marks if mark in later), ",")
+        if delimiter == "," and is_one_number and not _HAS_COLUMNS.search("".join(bare)):
+            delimiter = ";"
+    reader = csv.reader(itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True)
+
+    def rows() -> Iterator[Row]:
+        try:
+            for cells in reader:
+                cells = [cell.strip() for cell in cells]
+                while cells and not cells[-1]:
+                    cells.pop()
+                if cells:
+                    yield reader.line_num, cells
+        except csv.Error as error:
+            line = reader.line_num
+            raise UsageError(f"{path}, line {line}: {error}. Check its quotes.") from None
+
+    return delimiter, rows()
+
+
 class CsvReader:
     """Each row is a call. `columns` names those to use, in order."""
 
     def __init__(self, path: Path, specs: Sequence[Spec], columns: Sequence[str]) -> None:
-        self._path, self._specs, self._has_columns = path, specs, bool(columns)
+        self._path, self._specs = path, specs
         self._has_text = any(spec.dtype == "string" for spec in specs)
-        rows = self._read()
+        rows = self._read(bool(columns))
         start = list(itertools.islice(rows, _LOOKED_AT))
         table = without_titles(start)
         if table and self._has_text and not self._names_a_column(table[0][1], columns):
@@ -98,45 +134,19 @@ class CsvReader:
         self._columns = self._assign(columns)
         self._rows = itertools.chain(start, rows)
 
-    def _read(self) -> Iterator[Row]:
-        lines = read_lines(self._path)
-        start = list(itertools.islice(lines, _LOOKED_AT))
-        if start and (told := re.fullmatch(r'"?sep=(.)"?\s*', start[0])):  # As Excel writes it.
-            delimiter, start[0] = told[1], ""
-        else:
-            bare = [re.sub('"[^"]*"', "", line) for line in start if line.strip()]
-            bare = [line for line in bare if line[0] != "#"] or bare
-            # A title may have any mark in it, so the later lines decide.
-            text, later = "".join(bare), "".join(bare[len(bare) // 2 :])
-            marks = "\t,;|" if self._has_text else "\t;|, "
-            delimiter = next((mark for mark in marks if mark in later), ",")
-            has_columns = self._has_columns or re.search(",.*,|[.]|[^\\W\\d].*,|,.*[^\\W\\d]", text)
-            if delimiter == "," and self._is_one_value and not has_columns:
-                delimiter = ";"  # The commas of a single column are decimal marks.
-        reader = csv.reader(
-            itertools.chain(start, lines), delimiter=delimiter, skipinitialspace=True
-        )
-        try:
-            for cells in reader:
-                cells = [cell.strip() for cell in cells]
-                while cells and not cells[-1]:
-                    cells.pop()
-                # NumPy's savetxt writes the header as a comment.
-                if cells and is_comment(cells) and self._specs[0].dtype != "string":
-                    cells[0] = cells[0].lstrip("# ")
-                    is_header = reader.line_num == 1 and len(cells) > 1 and delimiter != " "
-                    cells = cells if is_header and is_text(cells) else []
-                if cells:
-                    yield reader.line_num, cells
-        except csv.Error as error:
-            raise UsageError(
-                f"{self._path}, line {reader.line_num}: {error}. Check its quotes."
-            ) from None
-
-    @property
-    def _is_one_value(self) -> bool:
+    def _read(self, has_columns: bool) -> Iterator[Row]:
+        """The rows that are not comments."""
         first, *others = self._specs
-        return not others and "float" in first.dtype and _fits(1, first) == _FILLS
+        is_one_number = not others and "float" in first.dtype and _fits(1, first) == _FILLS
+        marks = "\t,;|" if self._has_text else "\t;|, "
+        delimiter, rows = read_rows(self._path, marks, is_one_number and not has_columns)
+        for line, cells in rows:
+            if not is_comment(cells) or first.dtype == "string":
+                yield line, cells
+            elif line == 1 and len(cells) > 1 and delimiter != " ":
+                # NumPy's savetxt writes the header as a comment.
+                if is_text(header := [cells[0].lstrip("# "), *cells[1:]]):
+                    yield line, header
 
     def _names_a_column(self, cells: Sequence[str], columns: Sequence[str]) -> bool:
         """Whether the row has the name of an input, or a name that `columns` has."""

@@ -1,6 +1,5 @@
 """Reads `--labels`: the right class for each row of each sample."""
 
-import csv
 import os
 import re
 import unicodedata
@@ -12,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.check.csv_inputs import is_comment, is_text, without_titles
+from lockstep.check.csv_inputs import is_comment, is_text, read_rows, without_titles
 from lockstep.errors import UsageError, first_line
-from lockstep.textfile import read_json, read_text
+from lockstep.textfile import read_json
 
 FOLDERS = "folders"
 MAX_BYTES = 256 << 20
@@ -40,10 +39,8 @@ class Labels:
     """They are either in the samples' order, or by the name of each sample's file."""
 
     def __init__(self, given: Any, inputs: Any) -> None:
-        self._origin, self._used = (
-            f"--labels={given}" if isinstance(given, str | os.PathLike) else "labels",
-            0,
-        )
+        self._origin = f"--labels={given}" if isinstance(given, str | os.PathLike) else "labels"
+        self._used = 0
         self._folder = Path(inputs) if isinstance(inputs, str | os.PathLike) else None
         self._classes: dict[str, int] = {}
         if isinstance(given, str) and given == FOLDERS:
@@ -125,9 +122,10 @@ def _read(path: Path) -> Any:
             return np.load(path, allow_pickle=False)
         except Exception as error:  # A damaged file can raise anything.
             raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
-    lines = [(n, text.strip()) for n, text in enumerate(read_text(path, MAX_BYTES).split("\n"), 1)]
-    rows = [(n, _cells(t)) for n, t in lines if t.strip(",;\t") and not re.match('"?sep=', t)]
-    rows = without_titles([row for row in rows if not is_comment(row[1])])
+    rows = [row for row in read_rows(path, "\t;,|")[1] if not is_comment(row[1])]
+    # Where a space comes before the number, the file's name may have spaces too.
+    rows = [(n, cells if cells[1:] else cells[0].rsplit(None, 1)) for n, cells in rows]
+    rows = without_titles(rows)
     top = rows[0][0] if rows else 0
     if rows and is_text(rows[0][1]):
         header = [cell.lower() for cell in rows.pop(0)[1]]
@@ -153,14 +151,3 @@ def _read(path: Path) -> Any:
     if count > 1:
         raise UsageError(f"{path} labels {repeated} {count} times. Keep one of those lines.")
     return {cells[0]: int(float(cells[1])) for _, cells in rows}
-
-
-def _cells(line: str) -> list[str]:
-    unquoted = re.sub('"[^"]*"', "", line)
-    if not (mark := next((mark for mark in "\t;,|" if mark in unquoted), "")):
-        return [cell.strip('"') for cell in line.rsplit(None, 1)]
-    try:
-        cells = next(csv.reader([line.rstrip(f"{mark} ")], delimiter=mark, skipinitialspace=True))
-    except csv.Error:
-        return [line]
-    return [cell.strip() for cell in cells]

@@ -1,15 +1,15 @@
 """Reads `ops.toml` into ops and their cases. It needs no TensorFlow."""
 
 import functools
-import importlib.resources
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError, unknown
 from lockstep.settings.options import words
+from lockstep.textfile import parse_toml, read_text
 
 INPUTS = "xyzic"
 INPUT_NAME = re.compile(rf"(?<![\w.\"'])[{INPUTS}]\b(?![=\"'])")
@@ -83,7 +83,8 @@ class Case:
 
 
 def read_data(name: str) -> dict[str, Any]:
-    return tomllib.loads(importlib.resources.files(__package__).joinpath(name).read_text("utf-8"))
+    path = Path(__file__).with_name(name)
+    return dict(parse_toml(path, read_text(path)))
 
 
 @functools.cache

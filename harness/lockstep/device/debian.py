@@ -1,17 +1,17 @@
 """Downloads Debian's packages and unpacks them into a folder, with no root and no dpkg."""
 
-import contextlib
 import hashlib
 import http.client
 import io
 import lzma
 import re
-import sys
 import urllib.request
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
+import arpy
+
+from lockstep import archives
 from lockstep.errors import UsageError
 
 MIRROR = "https://deb.debian.org/debian"
@@ -53,7 +53,7 @@ def install(
     names: Collection[str],
     root: Path,
     progress: Callable[[str], None],
-    wanted: Callable[[str], object] = lambda path: True,
+    wanted: Callable[[str], object] = bool,
 ) -> None:
     """Unpacks these packages, and nothing that they depend on. `wanted` picks among their files."""
     progress(f"reading Debian's list of {architecture} packages")
@@ -62,25 +62,7 @@ def install(
         data = _download(url := f"{mirror}/{entry['Filename']}")
         if hashlib.sha256(data).hexdigest() != entry["SHA256"]:
             raise UsageError(f"{url} does not have the checksum that Debian lists. Try again.")
-        _unpack(data, root, wanted)
-
-
-def _unpack(package: bytes, root: Path, wanted: Callable[[str], object]) -> None:
-    """A package is an `ar` archive, and its files are in a compressed tar file inside that."""
-    import arpy
-
-    if sys.version_info >= (3, 14):
-        import tarfile
-    else:
-        from backports.zstd import tarfile
-
-    def keep(member: Any, folder: Any) -> Any:
-        # A link that leaves the folder is for a real system.
-        with contextlib.suppress(tarfile.FilterError):
-            return tarfile.data_filter(member, folder) if wanted(member.name) else None
-
-    root.mkdir(parents=True, exist_ok=True)
-    parts = arpy.Archive(fileobj=io.BytesIO(package))
-    data = next(part for part in parts if part.header.name.startswith(b"data.tar"))
-    with tarfile.open(fileobj=data) as archive:
-        archive.extractall(root, filter=keep)
+        # A package is an `ar` archive, and its files are in a compressed tar file inside that.
+        parts = arpy.Archive(fileobj=io.BytesIO(data))
+        files = next(part for part in parts if part.header.name.startswith(b"data.tar"))
+        archives.unpack(files.read(), root, wanted)

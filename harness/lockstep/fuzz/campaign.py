@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.archives import unpack
 from lockstep.backends.wire import Message
 from lockstep.errors import UsageError
 from lockstep.fuzz.findings import KINDS, Finding
@@ -26,7 +27,6 @@ from lockstep.fuzz.jobs import LOST, UNDECIDED
 from lockstep.fuzz.steering import Experience
 from lockstep.record import folders
 from lockstep.record.results import read_versioned
-from lockstep.suite.dask_cluster import unpack
 
 FORMAT_VERSION = 2
 """Version 1 had no undecided programs."""

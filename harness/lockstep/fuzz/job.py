@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from lockstep import settings as settings_module
+from lockstep.archives import pack
 from lockstep.arrays import Array
 from lockstep.backends import process, registry
 from lockstep.backends.registry import Options
@@ -39,7 +40,6 @@ from lockstep.model.runtime import keep_off_gpus, register_kernels
 from lockstep.outcome import Stage
 from lockstep.record import bundle as bundles
 from lockstep.record import manifest
-from lockstep.suite.dask_cluster import pack
 
 register_kernels()  # The fork server imports this module, and so does that once for all jobs.
 

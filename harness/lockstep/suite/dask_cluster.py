@@ -3,12 +3,10 @@ that carry files between them. Dask places the jobs, and runs a lost worker's jo
 
 import contextlib
 import dataclasses
-import io
 import json
 import logging
 import os
 import shutil
-import tarfile
 import threading
 import time
 import uuid
@@ -19,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import lockstep
+from lockstep.archives import pack, unpack
 from lockstep.backends.process import scratch_folder
 from lockstep.errors import UsageError, first_line
 from lockstep.outcome import Stage
@@ -299,28 +298,3 @@ def files_for(folders: Iterable[Path], left_out: Path) -> list[Path]:
                         "their own."
                     )
     return sorted(files)
-
-
-def pack(files: Iterable[Path], base: Path) -> bytes:
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w:gz", compresslevel=1, dereference=True) as archive:
-        for file in files:
-            try:
-                archive.add(file, str(file.relative_to(base)), recursive=False)
-            except OSError as error:
-                raise UsageError(f"Cannot read {file} to send it: {error.strerror}.") from None
-    return data.getvalue()
-
-
-def unpack(data: bytes, folder: Path) -> None:
-    """Takes plain files only, and none that would land outside the folder."""
-    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-        for member in archive:
-            name = Path(member.name)
-            if member.isfile() and not name.is_absolute() and ".." not in name.parts:
-                source, target = archive.extractfile(member), folder / name
-                assert source
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(source.read())
-                with contextlib.suppress(OSError):
-                    target.chmod(member.mode & 0o755 | 0o600)
