@@ -10,6 +10,7 @@ from lockstep.errors import UsageError
         "2\n0\n",
         "Export,2026-01-05\nfile,class\nb.png,0\na b.png,2\n",
         "Export,2026-01-05\nlabel\n2\n0\n",
+        "Monthly report,\n,\nfile,class\nb.png,0\na b.png,2\n",
         "label\r\n2\r\n0",
         "2.000000000000000000e+00\n0.000000000000000000e+00\n",
         "file,class\nb.png,0\na b.png,2\n",

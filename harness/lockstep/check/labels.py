@@ -123,8 +123,8 @@ def _read(path: Path) -> Any:
         except Exception as error:  # A damaged file can raise anything.
             raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
     rows = [row for row in read_rows(path, "\t;,|")[1] if not is_comment(row[1])]
-    # Where a space comes before the number, the file's name may have spaces too.
-    rows = [(n, cells if cells[1:] else cells[0].rsplit(None, 1)) for n, cells in rows]
+    if rows and len(rows[-1][1]) == 1:  # A space may part the number from a name that has spaces.
+        rows = [(n, " ".join(cells).rsplit(None, 1)) for n, cells in rows]
     rows = without_titles(rows)
     top = rows[0][0] if rows else 0
     if rows and is_text(rows[0][1]):
