@@ -15,16 +15,16 @@ NUMBERED = "".join(
 HURRIED = """
 import dataclasses, os, sys, time
 from lockstep.cli.main import main
-from lockstep.suite.launching import Launcher
+from lockstep.suite import job_runner
 
-def wait(self, job, processes, real=Launcher._wait):
+def wait(job, processes, stream, real=job_runner._wait):
     if "hang" in job.backends:
         while not os.path.exists(os.environ["HANG_MARKER"]) and processes[0].child.poll() is None:
             time.sleep(0.05)
         job = dataclasses.replace(job, timeout=0)
-    real(self, job, processes)
+    return real(job, processes, stream)
 
-Launcher._wait = wait
+job_runner._wait = wait
 sys.exit(main())
 """
 

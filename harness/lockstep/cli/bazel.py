@@ -74,11 +74,9 @@ def main(argv: Sequence[str]) -> int:
         plan = _plan(argv[0], [word for word in argv[1:] if word != "--"])
         outputs = Outputs(f"bazel test {environ.get('TEST_TARGET', '')}", paths)
         suite = SuiteRun(plan, outputs, "streamed", skipping_passes=True)
-        with contextlib.closing(
-            Launcher(stream=lambda _, line: print(line, flush=True))
-        ) as launcher:
+        with contextlib.closing(Launcher()) as launcher:
             for job in plan.jobs:
-                suite.add(run_job(job, launcher))
+                suite.add(run_job(job, launcher, lambda _, line: print(line, flush=True)))
     except UsageError as error:
         print(f"lockstep: {error}", file=sys.stderr)
         return 2

@@ -91,7 +91,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         if baseline:
             campaign.inherit(baseline)
         setup = {
-            "folder": os.getcwd(),
             "flags": _flags(settings),
             "cache_dir": str(settings.cache_dir),
             "sources": [str(path.absolute()) for path in _sources(arguments, settings, folder)],

@@ -4,13 +4,9 @@ import argparse
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from lockstep.backends import Context, StageError
-from lockstep.backends.cache import Cache
-from lockstep.backends.iree.compiler import Compiler
 from lockstep.cli.arguments import add_results_files, number, print_json
 from lockstep.cli.suite_run import SuiteRun
 from lockstep.console import progress, table
@@ -117,7 +113,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             results = run_on_cluster(plan.jobs, *cluster, progress)
             shown = "all" if shown == "streamed" else shown
         else:
-            results = run_locally(plan.jobs, launcher, count)
+            streamed = stream if shown == "streamed" else None
+            results = run_locally(plan.jobs, launcher, count, streamed)
         suite = SuiteRun(plan, outputs, shown, quiet=arguments.json)
         with contextlib.closing(results):
             for result in results:
@@ -129,11 +126,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         print(outputs.results.to_text() if arguments.json else "", end="", flush=True)
         return status
 
-    uses_iree = any(name.startswith("iree") for job in plan.jobs for name in job.backends)
-    if uses_iree and not arguments.scheduler:
-        threading.Thread(target=_hash_compiler, args=[settings], daemon=True).start()
-    streamed = arguments.test_output == "streamed"
-    with contextlib.closing(Launcher(stream=stream if streamed else None)) as launcher:
+    with contextlib.closing(Launcher()) as launcher:
         status = run_once(plan)
         while arguments.watch:
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
@@ -150,13 +143,6 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
             except UsageError as error:
                 print(f"lockstep: {error}", file=sys.stderr)
     return status
-
-
-def _hash_compiler(settings: Settings) -> None:
-    """Every cache key needs this hash. Here it is worked out while TensorFlow is being imported."""
-    with contextlib.suppress(StageError, UsageError, OSError):  # A job will report it.
-        cache = Cache(settings.cache_dir, settings.cache_megabytes)
-        _ = Compiler(settings.iree_compile, Context(cache, Path())).digest
 
 
 def _list(plan: Plan, as_json: bool) -> None:

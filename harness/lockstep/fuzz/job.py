@@ -31,7 +31,7 @@ from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
 from lockstep.fuzz.findings import Finding
 from lockstep.fuzz.generator import Builder
-from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, UNDECIDED
+from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, TRIAL_FILE, UNDECIDED
 from lockstep.fuzz.programs import Program
 from lockstep.fuzz.steering import Experience, pair_feature
 from lockstep.fuzz.triage import Triage
@@ -47,11 +47,12 @@ RETRY_SECONDS = 0, 10, 30, 60
 """The waits between tries of a program whose device has gone, as it may be rebooting."""
 
 
-def serve(setup: dict[str, Any], channel_number: int, trial_file: int, *servers: int) -> None:
+def serve(own: str, setup: Message, folder: str, channel_number: int, *servers: int) -> None:
     process.use_servers(*(socket.socket(fileno=server) for server in servers))
-    os.chdir(setup["folder"])
+    os.chdir(folder)
     settings_module.start_here()
     keep_off_gpus()
+    trial_file = os.open(Path(own, TRIAL_FILE), os.O_WRONLY | os.O_CREAT, 0o600)
     job, channel = _Job(setup, trial_file), Channel(socket.socket(fileno=channel_number))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import lockstep
 from lockstep.archives import pack, unpack
@@ -70,15 +70,11 @@ class Run:
             {n for n, amount in w["resources"].items() if amount >= 1} for w in workers.values()
         ]
 
-    def submit(self, job: Job) -> Any:
-        return self.client.submit(
-            run_remotely,
-            self.facts,
-            json.dumps(asdict(job)),
-            self.files,
-            key=f"lockstep-job-{uuid.uuid4().hex}",
-            resources=dict.fromkeys(_needs(job), 1),
-        )
+    def submit(self, function: Callable[..., Any], task: Any, backends: Iterable[str]) -> Any:
+        """Runs `function(facts, task as JSON, files)` on a worker that has these backends."""
+        arguments = self.facts, json.dumps(task), self.files
+        key, resources = f"lockstep-job-{uuid.uuid4().hex}", dict.fromkeys(backends, 1)
+        return self.client.submit(function, *arguments, key=key, resources=resources)
 
     def result(self, job: Job, future: Any) -> JobResult:
         try:
@@ -132,23 +128,19 @@ def _drive(
         for future in [future for future in running if future.done()]:
             yield run.result(running.pop(future), future)
         offers = run.offers()
-
-        def has_a_worker(job: Job, offers: list[set[str]] = offers) -> bool:
-            return any(_needs(job) <= offer for offer in offers)
-
         for future, job in list(running.items()):
-            if not has_a_worker(job) and not future.done():
+            if not _has_a_worker(job, offers) and not future.done():
                 future.cancel()
                 waiting.append(running.pop(future))
         pending, waiting = waiting, []
         for job in pending:
             needs = frozenset(_needs(job))
-            if has_a_worker(job):
+            if _has_a_worker(job, offers):
                 stranded.pop(needs, None)
                 if running and job.alone:
                     waiting.append(job)
                 else:
-                    running[run.submit(job)] = job
+                    running[run.submit(run_remotely, asdict(job), _needs(job))] = job
             elif parts := _split(job, offers):
                 pending += parts
             elif needs not in stranded:
@@ -160,6 +152,10 @@ def _drive(
             else:
                 yield JobResult.not_run(job, str(Stage.UNAVAILABLE), _no_worker(job, len(offers)))
         time.sleep(_POLL_SECONDS * bool(waiting or running))
+
+
+def _has_a_worker(job: Job, offers: Sequence[set[str]]) -> bool:
+    return any(_needs(job) <= offer for offer in offers)
 
 
 def _split(job: Job, offers: Sequence[set[str]]) -> list[Job]:
@@ -183,29 +179,17 @@ IDLE_SECONDS = 60
 may have been killed."""
 
 
-class _Closable(Protocol):
-    def close(self) -> None: ...
-
-
-_Runner = TypeVar("_Runner", bound=_Closable)
-
-
 @dataclass
 class Site:
     """What a worker keeps for one run."""
 
     root: Path
-    folder: Path
-    """The copy of the folder that the run was started in."""
+    launcher: Launcher
+    """Its folder is the copy of the one that the run was started in."""
     users: int = 0
     timer: threading.Timer | None = None
-    own_runner: Any = None
-
-    def runner(self, make: Callable[[], _Runner]) -> _Runner:
-        """What starts the run's processes here. It is made once, and closed with the site."""
-        with _lock:
-            self.own_runner = self.own_runner or make()
-        return self.own_runner  # type: ignore[no-any-return]
+    pool: Any = None
+    """A campaign's processes, which stay from one task to the next."""
 
 
 _sites: dict[str, Site] = {}
@@ -216,8 +200,7 @@ def release(run: str) -> None:
     with _lock:
         site = _sites.pop(run, None)
     if site:
-        if site.own_runner:
-            site.own_runner.close()
+        site.launcher.close()
         shutil.rmtree(site.root, ignore_errors=True)
 
 
@@ -231,7 +214,7 @@ def site_of(run_text: str, files: bytes) -> Iterator[Site]:
             root = scratch_folder("run")
             unpack(files, root)
             (folder := root / run["folder"].lstrip("/")).mkdir(parents=True, exist_ok=True)
-            _sites[run["id"]] = Site(root, folder)
+            _sites[run["id"]] = Site(root, Launcher(folder))
         site = _sites[run["id"]]
         site.users += 1
         if site.timer:
@@ -261,7 +244,7 @@ def run_remotely(run_text: str, job_text: str, files: bytes) -> tuple[str, bytes
         stack.callback(shutil.rmtree, artifacts, ignore_errors=True)
         flags: dict[str, Any] = {**job.flags, "artifacts_dir": str(artifacts)}
         here = dataclasses.replace(job, file=f"{site.root}{job.file}", flags=flags)
-        result = run_job(here, site.runner(lambda: Launcher(site.folder)))
+        result = run_job(here, site.launcher)
         result.worker = str(distributed.get_worker().name)
 
         def at_home(text: str) -> str:

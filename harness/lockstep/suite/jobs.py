@@ -95,6 +95,9 @@ class Scope:
 TIMEOUT_SIGNAL = signal.SIGUSR2
 """Asks a job where it is, before it is killed."""
 
+JOURNAL = "journal"
+"""The file in a job's own folder that has a line of JSON for each event."""
+
 WHOLE_FILE = "(file)"
 """Stands for the test's name in a failure that belongs to no test."""
 

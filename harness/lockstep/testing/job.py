@@ -28,7 +28,7 @@ from lockstep import settings
 from lockstep.errors import UndecidedError, UsageError
 from lockstep.record.results import Status
 from lockstep.run_state import run_state
-from lockstep.suite.jobs import TIMEOUT_SIGNAL, WHOLE_FILE, Job
+from lockstep.suite.jobs import JOURNAL, TIMEOUT_SIGNAL, WHOLE_FILE, Job
 from lockstep.suite.survey import why_tests_were_missed
 from lockstep.testing import tagging
 
@@ -36,7 +36,7 @@ from lockstep.testing import tagging
 class _Journal:
     """Lines of JSON, each on disk before the next step, so that a crash loses none."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: Path) -> None:
         self._file, self._owner = open(path, "a", buffering=1), os.getpid()  # noqa: SIM115
 
     def __call__(self, **event: Any) -> None:
@@ -44,9 +44,8 @@ class _Journal:
             self._file.write(f"{json.dumps(event)}\n")
 
 
-def main(described: Mapping[str, Any], journal_path: str, folder: str, *servers: int) -> object:
-    job, journal = Job.from_json(described), _Journal(journal_path)
-    journal(begun=time.monotonic())
+def main(own_folder: str, described: Mapping[str, Any], folder: str, *servers: int) -> object:
+    job, journal = Job.from_json(described), _Journal(Path(own_folder, JOURNAL))
     os.chdir(folder)
     settings.start_here()
     run_state.flags, run_state.scope, run_state.has_runner = dict(job.flags), job.scope, True
@@ -174,8 +173,9 @@ def _flatten(suite: Any) -> Iterator[unittest.TestCase]:
 
 
 def _busy_backends() -> list[str]:
-    client = sys.modules.get("lockstep.backends.client")
-    return list(client.busy_backends()) if client else []
+    from lockstep.backends.client import busy_backends
+
+    return list(busy_backends())
 
 
 def _pytest_only_tests() -> Iterator[str]:
