@@ -256,7 +256,6 @@ class RunState:
 
     def finish(self) -> None:
         """At exit: prints the summary, and changes the exit status if a pass would be false."""
-        atexit.unregister(self.finish)
         if uncaught := self.uncaught_in_plain_test("script", set()):
             self.problems.append(str(uncaught))
         status = 3 if isinstance(uncaught, UndecidedError) and len(self.problems) == 1 else 1
@@ -267,27 +266,12 @@ class RunState:
             self.problems.append(NOTHING_COMPARED)
         if self.problems:
             print(*(f"lockstep: {text}" for text in self.problems), sep="\n", file=sys.stderr)
-            atexit.register(_FailLast(status))
-
-
-class _FailLast:
-    """Sets the exit status, once every other exit handler has run.
-
-    Python has no way to change the status this late, or to add a handler that runs last. It does
-    release all handlers after the last has run, and that ends the process here.
-    """
-
-    def __init__(self, status: int) -> None:
-        self._status = status
-
-    def __call__(self) -> None:
-        pass
-
-    def __del__(self) -> None:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(self._status)
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.flush()
+            # Python ignores `sys.exit` in an exit handler. This skips the handlers that were
+            # registered before Lockstep was imported, but only in a run that must not pass.
+            os._exit(status)
 
 
 run_state = RunState()

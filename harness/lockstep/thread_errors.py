@@ -47,6 +47,12 @@ class _Watched:
 
 
 def _ended_by_raising(frame: FrameType) -> bool:
+    """Tells `except: pass` from `except: raise Other from error` in a task that nobody reads.
+
+    A frame's last instruction is Python's only record of how it ended. An error has no link to one
+    that is raised from it, `threading.excepthook` never hears of a pool's or asyncio's errors, and
+    `sys.settrace` would displace a debugger or coverage.
+    """
     if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN_", "YIELD_")):
         return False
     return not any(frame in _stack(top) for top in current_frames().values())

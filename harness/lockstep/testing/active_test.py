@@ -347,7 +347,9 @@ def _next_step(frame: types.FrameType | None) -> str:
 
     A backend that gives no result raises at the call, before `.assert_all_close(rtol=...)` can say
     how to judge the others. If that assertion is the very next step, it can raise in the call's
-    place, and the test cannot tell the difference.
+    place, and the test cannot tell the difference. To put off every such error would let it escape
+    from an `assertRaises` around the call. The instructions are read because the source text may
+    be missing, or may have been edited since.
     """
     steps = dis.get_instructions(frame.f_code) if frame else ()
     for step in (step for step in steps if frame and step.offset > frame.f_lasti):
