@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--candidate_on", metavar="BACKEND", help="Run the candidate where this backend runs.")
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
     add("--seconds", type=number(float, 0, 3600), default=0.5, help="Time for each (default 0.5).")
-    add("--results", "--output", "-o", type=Path, metavar="FILE", help="Save the timings as JSON.")
+    add("--results", type=Path, metavar="FILE", help="Save the timings as JSON.")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

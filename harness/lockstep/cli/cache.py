@@ -12,13 +12,12 @@ OPTIONS = ("cache_dir",)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
-    parser.add_argument("--clear", action="store_true", help="The same as the action `clear`.")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     cache = Cache(settings.cache_dir, settings.cache_megabytes)
     before, _ = cache.usage()
-    clearing = arguments.clear or arguments.action == "clear"
+    clearing = arguments.action == "clear"
     if clearing:
         cache.clear()
         for name in (environments.FOLDER, environments.RELEASES):

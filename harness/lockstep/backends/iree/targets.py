@@ -70,7 +70,6 @@ class IreeBackend(Backend):
         found, self.runner.spins = self.runner.ask(runtime.open_device, self.uri, reply=(str, bool))
         self.runner.check_version("iree-base-runtime", found, self.compiler.version)
         if not self.runner.machine:
-            self.device = runtime.device_at(self.uri)
             self.spins_when_idle = self.compiler.pauses_worker = self.runner.spins
         version = f"compiler {self.compiler.version}, runtime {found}"
         embeds_weights = self.options["iree_weights"] == "constant"
