@@ -16,11 +16,11 @@ from lockstep.backends.interface import Program
 from lockstep.backends.recorded import Pack
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, input_files
+from lockstep.check.coverage import Variety
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
 from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
 from lockstep.check.searching import Search
-from lockstep.check.variety import Variety
 from lockstep.compare.quality import FEW_VALUES
 from lockstep.engine.session import Session
 from lockstep.errors import UsageError, unknown

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact
+from lockstep.check.coverage import Variety, differ
 from lockstep.check.generation import Choice, Generator
-from lockstep.check.variety import Variety, differ
 
 Args = tuple[Array, ...]
 Labelled = Iterator[tuple[str, Args]]

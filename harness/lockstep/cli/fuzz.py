@@ -15,13 +15,12 @@ from lockstep import console
 from lockstep.backends import registry
 from lockstep.backends.cache import Cache, file_digest
 from lockstep.check.request import CheckRequest
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json, typed_path
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, number, print_json
 from lockstep.errors import UsageError
 from lockstep.fuzz import campaign as campaigns
-from lockstep.fuzz import jobs, loop, summary
+from lockstep.fuzz import loop, summary
 from lockstep.fuzz.campaign import SOURCES, Campaign
-from lockstep.fuzz.findings import Finding
-from lockstep.fuzz.jobs import AGREED, FAILED, UNDECIDED
+from lockstep.fuzz.findings import AGREED, FAILED, LOST, UNDECIDED, Finding
 from lockstep.record import manifest
 from lockstep.settings import Settings
 from lockstep.suite.dask_cluster import files_for
@@ -40,12 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "source",
         nargs="?",
-        type=typed_path,
+        type=Path,
         help="A model or a bundle to change, in place of new programs.",
     )
     add(
         "--out",
-        type=typed_path,
+        type=Path,
         help="The campaign's folder (default .lockstep/fuzz-SEED). One there goes on.",
     )
     add("--seed", type=number(int, 0, 2**63), help="It decides the programs (default 0).")
@@ -57,18 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--programs", type=number(int, 1, 1e12), help="Stop once the campaign has this many.")
     add("--jobs", "-j", type=number(int, 1, 1024), help="Programs at a time (default: one a core).")
     add("--scheduler", help="The address of a Dask scheduler to run the programs on.")
-    add(
-        "--baseline",
-        type=typed_path,
-        help="An earlier campaign's folder. Its findings are not new.",
-    )
+    add("--baseline", type=Path, help="An earlier campaign's folder. Its findings are not new.")
     add(
         "--megabytes",
         type=number(float, 0.001, 1e9),
         default=1024,
         help="The most that bundles may take (default 1024).",
     )
-    add("--inputs", type=typed_path, help="A model's inputs, as for `lockstep check`.")
+    add("--inputs", type=Path, help="A model's inputs, as for `lockstep check`.")
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     parser.epilog = (
@@ -121,9 +116,9 @@ def _run(
         own = settings.config.path
         files = files_for([own.parent] if own else [], campaign.folder.absolute())
         files += [f for source in setup["sources"] for f in Path(source).rglob("*") if f.is_file()]
-        running = jobs.cluster_runner(setup, arguments.scheduler, files, backends)
+        running = loop.cluster_runner(setup, arguments.scheduler, files, backends)
     else:
-        running = jobs.local_runner(setup, arguments.jobs or len(os.sched_getaffinity(0)))
+        running = loop.local_runner(setup, arguments.jobs or len(os.sched_getaffinity(0)))
     seconds = arguments.seconds
     seconds = (math.inf if arguments.programs else DEFAULT_SECONDS) if seconds is None else seconds
     due = {"page": 0.0, "log": 0.0}
@@ -136,7 +131,7 @@ def _run(
     def show(backend: str, index: int, answer: dict[str, Any], first: Sequence[Finding]) -> None:
         said = [f"{f.kind} on {f.backend}: {summary.ops_text(f)}" for f in first]
         if arguments.verbose:
-            result = answer.get("result", jobs.LOST)
+            result = answer.get("result", LOST)
             title = f"# Program {index} of {backend}: {result} {answer.get('why', '')}"
             said.insert(0, f"{title.rstrip()}\n{answer.get('source', answer.get('bug'))}")
         if said:

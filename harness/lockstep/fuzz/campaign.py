@@ -22,8 +22,7 @@ from typing import Any
 from lockstep.archives import unpack
 from lockstep.backends.wire import Message
 from lockstep.errors import UsageError
-from lockstep.fuzz.findings import KINDS, Finding
-from lockstep.fuzz.jobs import LOST, UNDECIDED
+from lockstep.fuzz.findings import KINDS, LOST, UNDECIDED, Finding
 from lockstep.fuzz.steering import Experience
 from lockstep.record import folders
 from lockstep.record.results import read_versioned

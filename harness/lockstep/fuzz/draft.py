@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from lockstep.arrays import Array, dtype_name
+from lockstep.arrays import Array, dtype_name, dtype_named, frozen, is_inexact, widen
+from lockstep.corpus.calls import RANGE, draw
 from lockstep.corpus.ops import FIXED_TYPES, INPUT_NAME
-from lockstep.fuzz import values
 from lockstep.fuzz.catalogue import DTYPES, MAX_VALUES, FuzzOp, Shape
 from lockstep.fuzz.programs import (
     ARGUMENT,
@@ -34,6 +35,54 @@ from lockstep.model.runtime import to_array, to_tensor
 
 MEAN_RISK = 0.15
 """About the share of programs that may be refused for an op which is new to the backend."""
+
+LARGEST = 1e4
+"""Results stay finite and below this, so that later ops do not overflow, even in float16."""
+
+
+def new_values(random: Random, shape: Shape, dtype: str, rule: Any = None) -> Array:
+    """`rule` is an input's range in the corpus, if it has one."""
+    numbers, kind = np.random.default_rng(random.getrandbits(64)), dtype_named(dtype)
+    size, style = math.prod(shape), random.random()
+    if isinstance(rule, str) or dtype == "bool":
+        return frozen(draw(numbers, rule or RANGE, size, kind).reshape(shape))
+    if not is_inexact(kind) and style > 0.7:
+        # Values with the top bit set show where a sign is extended, or is not.
+        limits = np.iinfo(kind)
+        low, high = rule or (limits.min, limits.max)
+        low, high = max(math.ceil(low), limits.min), min(math.floor(high), limits.max)
+        return frozen(numbers.integers(low, high, shape, kind, endpoint=True))
+    low, high = rule or RANGE
+    if high - low > 2 * (RANGE[1] - RANGE[0]) and random.random() < 0.8:
+        low, high = max(low, RANGE[0]), min(high, RANGE[1])
+    if is_inexact(kind):
+        low, high = max(low, -LARGEST), min(high, LARGEST)
+    values = draw(numbers, (low, high), size, kind)
+    special = [n for n in (0, 1, 1, -1, 2, 0.5) if low <= n <= high and (n >= 0 or dtype[0] != "u")]
+    if style < 0.1 and special:  # Compilers simplify a product with ones, or a sum with zeros.
+        values = np.full(size, random.choice(special)).astype(kind)
+    elif style < 0.25 and is_inexact(kind):  # Halves give ties, zeros, and exact results.
+        halves = np.round(widen(values) * 2) / 2 + 0
+        values = np.where((halves.real >= low) & (halves.real <= high), halves, values).astype(kind)
+    return frozen(values.reshape(shape))
+
+
+def is_within(array: Array, rule: Any) -> bool:
+    if rule is None or not array.size:
+        return True
+    if rule == "permutation":
+        return bool(np.array_equal(np.sort(array, axis=None), np.arange(array.size)))
+    real = widen(array).real
+    return not isinstance(rule, str) and bool(rule[0] <= real.min() and real.max() <= rule[1])
+
+
+def is_usable(array: Array, may_be_empty: bool, most_values: int, largest: float) -> bool:
+    """TensorFlow seldom documents what an op does with NaN or an infinity, so none is kept."""
+    if array.size > most_values or array.ndim > 6 or array.dtype == object:
+        return False
+    if not array.size:
+        return may_be_empty
+    return not is_inexact(array.dtype) or bool(np.abs(widen(array)).max() < largest)
 
 
 @dataclass(eq=False)
@@ -78,7 +127,7 @@ class Draft:
         pairs = (f.removeprefix("pair:") for f in experience.counts if "&" in f)
         self._paired = {op for pair in pairs for op in pair.split("&")}
         self.fatal_programs: list[Program] = []
-        self.most_values, self.largest = MAX_VALUES, values.LARGEST
+        self.most_values, self.largest = MAX_VALUES, LARGEST
         self.dtype = self._new_dtype()
         self._may_be_empty = random.random() < 0.07 * experience.chance(["shape:empty"]) ** 0.25
         self._constant_share = random.choice((0.0, 0.3, 0.3, 0.7))
@@ -126,12 +175,12 @@ class Draft:
         return Value(f"{name}.read_value()", array)
 
     def _fresh(self, shape: Shape, dtype: str, rule: Any = None, kind: str = "") -> Value:
-        return self.new_input(values.new_values(self.random, shape, dtype, rule), kind)
+        return self.new_input(new_values(self.random, shape, dtype, rule), kind)
 
     def _operand(self, shape: Shape, dtype: str, rule: Any) -> Value:
         alike = [value for value in self._values if value.shape == shape and value.dtype == dtype]
         if alike and self.random.random() < 0.55:
-            if values.is_within((shared := self.random.choice(alike)).array, rule):
+            if is_within((shared := self.random.choice(alike)).array, rule):
                 return shared
         return self._fresh(shape, dtype, rule)
 
@@ -161,7 +210,7 @@ class Draft:
             found = tf.nest.flatten(eval(expression, self._tensors))
             arrays = [to_array(tf.convert_to_tensor(tensor)) for tensor in found]
             if 0 < len(arrays) <= 8 and all(
-                values.is_usable(array, self._may_be_empty, self.most_values, self.largest)
+                is_usable(array, self._may_be_empty, self.most_values, self.largest)
                 for array in arrays
             ):
                 return Trial(expression, arrays, tuple(ops), tuple(features))
@@ -201,9 +250,7 @@ class Draft:
     def try_op(self, op: FuzzOp, value: Value) -> Trial | None:
         """The op with this value as one of its inputs, as that value is."""
         rules, random = op.op.ranges, self.random
-        names = [
-            n for n in op.inputs_for(value.dtype) if values.is_within(value.array, rules.get(n))
-        ]
+        names = [n for n in op.inputs_for(value.dtype) if is_within(value.array, rules.get(n))]
         if not names:
             return None
         name = names[0] if random.random() < 0.7 else random.choice(names)

@@ -13,6 +13,11 @@ from lockstep.corpus.ops import read_data
 from lockstep.outcome import Signature, Stage
 from lockstep.record.folders import safe_name
 
+RESULTS = "agreed", "failed", "undecided", "refused", "invalid", "lost"
+AGREED, FAILED, UNDECIDED, REFUSED, INVALID, LOST = RESULTS
+"""What becomes of a program. It is undecided if its result could not be judged, invalid if
+TensorFlow gives no result for it, and lost if its job died or met a bug of Lockstep's."""
+
 WRONG, CRASH, HANG, UNSUPPORTED = KINDS = "wrong result", "crash", "hang", "unsupported"
 """In the order in which they are listed."""
 

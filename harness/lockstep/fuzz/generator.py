@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.fuzz import catalogue, values
+from lockstep.fuzz import catalogue
 from lockstep.fuzz.catalogue import Choices, FuzzOp, Shape, kind_of
-from lockstep.fuzz.draft import Draft, Trial, Value
+from lockstep.fuzz.draft import Draft, Trial, Value, is_within
 from lockstep.fuzz.programs import (
     ARGUMENT,
     CONSTANT,
@@ -144,7 +144,7 @@ class Builder(Draft):
 
     def _fitted(self, value: Value, rule: Any, rank: int, op: FuzzOp) -> Value | None:
         is_float = kind_of(value.dtype) == "float"
-        if is_float and isinstance(rule, list | tuple) and not values.is_within(value.array, rule):
+        if is_float and isinstance(rule, list | tuple) and not is_within(value.array, rule):
             name, text = "clip_by_value", f"tf.clip_by_value({value.text}, {rule[0]}, {rule[1]})"
         elif rank and rank != len(value.shape) and not op.is_elementwise:
             shape = Choices(self.random).regrouped(value.shape, rank)

@@ -1,6 +1,6 @@
 """A job's process: it generates programs, runs them, and triages their failures.
 
-TensorFlow runs here, so the process may die at any time. `jobs.JobPool` starts another.
+TensorFlow runs here, so the process may die at any time. `loop.JobPool` starts another.
 """
 
 import contextlib
@@ -29,9 +29,9 @@ from lockstep.engine import messages
 from lockstep.engine.session import Session
 from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
-from lockstep.fuzz.findings import Finding
+from lockstep.fuzz.findings import AGREED, FAILED, INVALID, REFUSED, UNDECIDED, Finding
 from lockstep.fuzz.generator import Builder
-from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, TRIAL_FILE, UNDECIDED
+from lockstep.fuzz.loop import TRIAL, TRIAL_FILE
 from lockstep.fuzz.programs import Program
 from lockstep.fuzz.steering import Experience, pair_feature
 from lockstep.fuzz.triage import Triage

@@ -6,8 +6,7 @@ from typing import Any
 from lockstep import console
 from lockstep.console import plural
 from lockstep.fuzz.campaign import Campaign
-from lockstep.fuzz.findings import KINDS, UNSUPPORTED, Finding
-from lockstep.fuzz.jobs import RESULTS, UNDECIDED
+from lockstep.fuzz.findings import KINDS, RESULTS, UNDECIDED, UNSUPPORTED, Finding
 from lockstep.record.folders import write_or_warn
 from lockstep.record.results import Cell, Results, Status
 from lockstep.report import page
