@@ -17,11 +17,14 @@ from pathlib import Path
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.errors import UsageError
+from lockstep.settings.options import shell_words
 
 FOLDER, RELEASES = "environments", "releases"
 """In the cache folder: the gate's virtual environments, and the releases that bisect tries."""
 KEPT = 4
 """How many stay in the cache folder. One with IREE takes about 500 MB."""
+
+PIP = sys.executable, "-m", "pip", "--disable-pip-version-check"
 
 _IREE = "iree-base-compiler", "iree-base-runtime"
 _FOR_THE_WORKER = "numpy", "ml_dtypes"
@@ -34,10 +37,7 @@ def split(text: str) -> list[str]:
     if os.path.exists(text):
         words = [text]
     else:
-        try:
-            typed = shlex.split(re.sub(r"\s*(==|>=|<=|~=|!=)\s*", r"\1", text))
-        except ValueError as error:
-            raise UsageError(f"pip:{text}: {error}. Quote it as in a shell.") from None
+        typed = shell_words(re.sub(r"\s*(==|>=|<=|~=|!=)\s*", r"\1", text), f"pip:{text}: ")
         words = [w for word in typed for w in re.split(r",(?![<>=!]|~=|[^\[]*\])", word) if w]
     if not words:
         raise UsageError("pip: names nothing to install. Write pip:iree-base-compiler==3.14.0")
@@ -133,7 +133,7 @@ def _build(folder: Path, arguments: Sequence[str], is_iree: bool) -> None:
         run_tool(command, f"Cannot install {shlex.join(arguments)}. {advice}")
 
     run(sys.executable, "-m", "venv", folder)
-    pip = folder / "bin" / "python", "-m", "pip", "--disable-pip-version-check", "install"
+    pip = folder / "bin" / "python", *PIP[1:], "install"
     run(*pip, *arguments, *_FOR_THE_WORKER)
     # A compiler needs the runtime of its own release, and the other way round.
     versions = {

@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from lockstep.backends.client import client_for
 from lockstep.backends.registry import BackendSpec
 from lockstep.bench import environments
+from lockstep.bench.environments import PIP, run_tool
 from lockstep.bisection.trials import Answer, Test, Trial, table_of
 from lockstep.errors import UsageError, first_line
 from lockstep.outcome import Failure
@@ -67,16 +68,12 @@ def release_in(version_text: str, whole: bool = False) -> str:
 def published(package: str) -> list[str]:
     """Oldest first, from the index that pip is set up to use."""
     headline = f"Cannot list the releases of {package}. Check that pip can reach its index."
-    said = environments.run_tool([*_pip(), "index", "versions", package], headline)
+    said = run_tool([*PIP, "index", "versions", package], headline)
     listed = re.search(r"^Available versions: (.+)", said, re.MULTILINE)
     with contextlib.suppress(InvalidVersion):
         if listed:
             return sorted(listed[1].strip().split(", "), key=Version)
     raise UsageError(f"{headline} It said: {first_line(said)}")
-
-
-def _pip() -> list[str]:
-    return [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 
 
 @contextlib.contextmanager
@@ -101,7 +98,7 @@ def installed(
     def build(folder: Path) -> None:
         progress(f"installing {project.name} {release}")
         flags = "--no-deps", "--no-compile", "--only-binary=:all:", f"--target={folder / 'lib'}"
-        environments.run_tool([*_pip(), "install", *flags, *wanted], f"Cannot install {wanted[0]}.")
+        run_tool([*PIP, "install", *flags, *wanted], f"Cannot install {wanted[0]}.")
         (folder / "bin").mkdir()
         script = (
             f'PYTHONPATH={shlex.quote(str(folder / "lib"))} exec {shlex.quote(sys.executable)} "$@"'
@@ -110,11 +107,9 @@ def installed(
         (folder / "bin" / "python").chmod(0o755)
 
     kept = max(2, int(settings.cache_megabytes // _MEGABYTES_EACH))
-    root, name = (
-        settings.cache_dir / environments.RELEASES,
-        environments.identity(wanted, sys.executable),
-    )
-    with environments.held(root / str(name), build, kept) as python:
+    name = environments.identity(wanted, sys.executable)
+    folder = settings.cache_dir / environments.RELEASES / str(name)
+    with environments.held(folder, build, kept) as python:
         yield environments.with_python(spec, python, f"{project.name} {release}")
 
 

@@ -13,6 +13,7 @@ from lockstep.arrays import Array, Spec, dtype_named, is_inexact
 from lockstep.check.input_files import find_name
 from lockstep.errors import UsageError
 from lockstep.model.input_roles import Roles
+from lockstep.settings.options import read_ends, read_sizes
 
 MAX_VALUES = 1 << 30
 
@@ -67,10 +68,9 @@ def parse_shapes(texts: Any) -> dict[str, list[tuple[int, ...]]]:
     shapes: dict[str, list[tuple[int, ...]]] = {}
     for text in _as_flags(texts):
         name, value = _split(text)
-        sizes = [size for size in re.split(r"[\sx,()\[\]]+", value) if size]
-        if not all(re.fullmatch(r"[0-9]{1,10}", size) for size in sizes):
+        if (sizes := read_sizes(value)) is None:
             raise UsageError(f"--shape={text} is no shape. Write it like --shape=x=8,784.")
-        shapes.setdefault(name, []).append(tuple(map(int, sizes)))
+        shapes.setdefault(name, []).append(sizes)
     return shapes
 
 
@@ -78,13 +78,9 @@ def parse_ranges(texts: Any) -> dict[str, tuple[float, float]]:
     ranges = {}
     for text in _as_flags(texts):
         name, value = _split(text)
-        try:
-            low, high = map(float, re.split(r"[,:]|\.\.", value.strip("()[] ")))
-        except ValueError:
-            low = high = math.nan
-        if not (low <= high and math.isfinite(high - low)):
+        if not (ends := read_ends(value)):
             raise UsageError(f"--range={text} is no range. Write it like --range=x=0,255.")
-        ranges[name] = low, high
+        ranges[name] = ends
     return ranges
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec
 from lockstep.errors import UsageError, first_line, unknown
+from lockstep.settings.options import read_ends, read_sizes
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 SOUNDS = (".wav", ".flac")
@@ -36,32 +36,28 @@ class ImageOptions:
 
     @classmethod
     def of_flags(cls, size: Any, resize: str | None, scale: Any) -> ImageOptions:
-        sides = [side for side in re.split(r"[\sx,()\[\]]+", str(size).lower()) if side]
-        valid = all(re.fullmatch("[0-9]{1,5}", n) and 0 < int(n) <= MAX_SIDE for n in sides)
-        if size is not None and not (valid and len(sides) in (1, 2)):
+        sides = read_sizes(str(size)) or ()
+        is_valid = len(sides) in (1, 2) and all(0 < side <= MAX_SIDE for side in sides)
+        if size is not None and not is_valid:
             raise UsageError(
                 f"--image_size={size} is no size. Write the height and the width, each at most "
                 f"{MAX_SIDE}, like --image_size=224,224."
             )
         if resize not in (None, *RESIZINGS):
             raise UsageError(f"--image_resize: {unknown('value', str(resize), RESIZINGS)}")
-        pair = None if size is None else (int(sides[0]), int(sides[-1]))
+        pair = None if size is None else (sides[0], sides[-1])
         return cls(pair, resize or RESIZINGS[0], None if scale is None else _parse_scale(scale))
 
 
 def _parse_scale(scale: Any) -> tuple[float, float] | str:
     if (text := str(scale).strip("()[] ").lower()) == "imagenet":
         return text
-    try:
-        low, high = map(float, re.split(r"[,:]|\.\.", text))
-    except ValueError:
-        low = high = math.nan
-    if not (low < high and math.isfinite(high - low)):
+    if not (ends := read_ends(text)) or ends[0] == ends[1]:
         raise UsageError(
             f"--image_scale={scale} is no scale. Give the values of black and of white, like "
             "--image_scale=-1,1, or give imagenet."
         )
-    return low, high
+    return ends
 
 
 class ImageReader:

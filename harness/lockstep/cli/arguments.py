@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import gc
 import json
-import os
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from lockstep import console
@@ -67,8 +65,3 @@ def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec])
 def print_json(**fields: Any) -> None:
     console.progress.clear()
     print(json.dumps({"format_version": 1, **fields}, indent=2))
-
-
-def typed_path(text: str) -> Path:
-    """A shell leaves the `~` of `--out=~/x` as it is."""
-    return Path(os.path.expanduser(text))

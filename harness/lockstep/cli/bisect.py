@@ -9,7 +9,7 @@ from lockstep.backends import registry
 from lockstep.bench import sides
 from lockstep.bench.sides import BASELINE, CANDIDATE
 from lockstep.bench.statistics import Speed
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json, typed_path
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json
 from lockstep.cli.debugging import open_bundle
 from lockstep.console import progress
 from lockstep.corpus import ops
@@ -27,11 +27,7 @@ _STATUSES = {"regression": 1, "always failed": 1, "fails": 1, "unknown": 3}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "bundle",
-        type=typed_path,
-        help="A bundle, or the results file of a gate that found a slowdown.",
-    )
+    add("bundle", type=Path, help="A bundle, or the results file of a gate that found a slowdown.")
     mode = parser.add_mutually_exclusive_group(required=True).add_argument
     mode("--releases", action="store_true", help="Search the published releases of IREE or LiteRT.")
     mode("--commits", metavar="GOOD..BAD", help="Search these commits with git bisect.")
@@ -39,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--build_command", help="For --commits: the shell command that builds a checkout.")
     add(
         "--source_dir",
-        type=typed_path,
+        type=Path,
         default=Path(),
         help="For --commits: the repository (default: here).",
     )
@@ -111,23 +107,12 @@ def _of_bundle(arguments: argparse.Namespace, settings: Settings) -> dict[str, A
         project = releases.project_of(failure.spec, built_in)
         seen_on = str(data["backends"].get(as_recorded, {}).get("version", ""))
         test = functools.partial(failure.test, checks_itself=True)
-        mode, facts = (
-            "releases",
-            releases.search(failure.spec, project, test, seen_on, settings, progress),
-        )
+        mode = "releases"
+        facts = releases.search(failure.spec, project, test, seen_on, settings, progress)
     else:
         span = commits.CommitRange.of(arguments.commits, arguments.source_dir)
-        mode, facts = (
-            "commits",
-            commits.search(
-                failure.spec,
-                span,
-                arguments.build_command,
-                failure.test,
-                progress,
-                arguments.verbose,
-            ),
-        )
+        mode, build = "commits", arguments.build_command
+        facts = commits.search(failure.spec, span, build, failure.test, progress, arguments.verbose)
     facts = {"backend": backend, **facts}
     return {**facts, "report": bug_report.add_bisection(arguments.bundle, mode, facts)}
 
@@ -137,10 +122,8 @@ def _of_gate(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any
     try:
         gate, rows = results.gate, results.gate["benchmarks"]
         slower = {row["op"]: float(row["ratio"]) for row in rows if row["verdict"] == Speed.SLOWER}
-        typed, threshold = (
-            {side: str(gate[side]) for side in (BASELINE, CANDIDATE)},
-            float(gate["threshold"]),
-        )
+        typed = {side: str(gate[side]) for side in (BASELINE, CANDIDATE)}
+        threshold = float(gate["threshold"])
     except (LookupError, TypeError, ValueError):
         raise UsageError(
             f"{path} has no timings. Give a bundle, or what lockstep gate --results wrote."

@@ -12,7 +12,6 @@ from lockstep.cli.arguments import (
     load_engine,
     number,
     print_json,
-    typed_path,
 )
 from lockstep.console import progress
 from lockstep.report.outputs import FILES, Outputs
@@ -66,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--atol", type=float, help="An absolute tolerance, in place of the referee.")
     add("--write_test", type=Path, help="Write this run as a test file.")
     add("--candidate_on", metavar="BACKEND", help="Run the candidate where this backend runs.")
-    add(
-        "--recorded", type=typed_path, metavar="PACK", help="Judge the outputs that a device wrote."
-    )
+    add("--recorded", type=Path, metavar="PACK", help="Judge the outputs that a device wrote.")
     add("--min_snr", type=number(*LIMITS["min_snr"]), help="Least SNR in dB (default: a fair one).")
     add("--top_k", type=number(*LIMITS["top_k"]), help="The k of top-k agreement (default 1).")
     add("--min_top_k", type=number(*LIMITS["min_top_k"]), help="Least top-k agreement (default 0).")

@@ -12,7 +12,7 @@ from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.cli import check
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json, typed_path
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json
 from lockstep.console import plural, progress
 from lockstep.errors import BackendError, UsageError
 from lockstep.record import folders
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With an IREE backend in --target_backends, the pack has its module and a script."
     )
     check.add_model_and_inputs(parser)
-    parser.add_argument("--out", type=typed_path, default=Path("pack"), help="A new folder.")
+    parser.add_argument("--out", type=Path, default=Path("pack"), help="A new folder.")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:

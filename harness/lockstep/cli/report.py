@@ -2,9 +2,9 @@
 
 import argparse
 import functools
-import json
 from pathlib import Path
 
+from lockstep.cli.arguments import print_json
 from lockstep.record import results as stored
 from lockstep.record.folders import replace_text
 from lockstep.report import markdown, outputs, page
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         replace_text(path, writer(results, changed))
     if arguments.json:
         lists = changed.to_json() if changed else {}
-        print(json.dumps({"format_version": 1, "totals": results.totals(), **lists}, indent=2))
+        print_json(totals=results.totals(), **lists)
     elif written:
         print(f"Wrote {', '.join(map(str, written))}")
     else:

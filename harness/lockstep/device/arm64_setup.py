@@ -11,11 +11,10 @@ import json
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from lockstep.bench.environments import run_tool
+from lockstep.bench.environments import PIP, run_tool
 from lockstep.device import debian
 from lockstep.errors import UsageError
 
@@ -113,11 +112,10 @@ def _fill(
     (folder / "root" / "lib").symlink_to("usr/lib")
     pinned = [f"{name}=={version}" for name, version in wheels.items()]
     progress(f"downloading the aarch64 wheels of {', '.join(wheels)}")
-    pip = sys.executable, "-m", "pip", "--disable-pip-version-check", "install", "--no-compile"
-    flags = ["--no-deps", "--only-binary=:all:", f"--python-version={_PYTHON}"]
+    flags = ["--no-compile", "--no-deps", "--only-binary=:all:", f"--python-version={_PYTHON}"]
     flags += [f"--target={folder / 'site'}", *(f"--platform={name}" for name in _PLATFORMS)]
     run_tool(
-        [*pip, *flags, *pinned],
+        [*PIP, "install", *flags, *pinned],
         f"Cannot install {shlex.join(pinned)} for aarch64. This Python needs pip, an index that "
         "it can reach, and released versions of those packages.",
     )

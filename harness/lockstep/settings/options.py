@@ -62,23 +62,39 @@ def program(value: Any, base: Path) -> str:
     return str(path(typed, base)) if os.sep in typed or (base / typed).is_file() else typed
 
 
+def shell_words(typed: str, origin: str = "") -> list[str]:
+    try:
+        return shlex.split(typed)
+    except ValueError as error:
+        raise UsageError(f"{origin}{error}. Quote it as in a shell.") from None
+
+
+def read_sizes(typed: str) -> tuple[int, ...] | None:
+    """`8,784`, `8x784` or `(8, 784)`. `None` for anything else."""
+    parts = [part for part in re.split(r"[\sx,()\[\]]+", typed.lower()) if part]
+    return tuple(map(int, parts)) if all(re.fullmatch("[0-9]{1,10}", n) for n in parts) else None
+
+
+def read_ends(typed: str) -> tuple[float, float] | None:
+    """`0,255`, `0:255`, `0..255` or `(0, 255)`. `None` for anything but a finite range."""
+    try:
+        low, high = map(float, re.split(r"[,:]|\.\.", typed.strip("()[] ")))
+    except ValueError:
+        return None
+    return (low, high) if low <= high and math.isfinite(high - low) else None
+
+
 def arguments(value: Any, base: Path) -> tuple[str, ...]:
     if isinstance(value, list | tuple):
         return tuple(text(item, base) for item in value)
-    try:
-        split = shlex.split(text(value, base))
-    except ValueError as error:
-        raise UsageError(f"{error}. Quote it as in a shell.") from None
+    split = shell_words(text(value, base))
     # absl's list flags are comma-separated, so people write these that way too.
     return tuple(part for word in split for part in re.split(r",(?=--|$)", word) if part)
 
 
 def command(value: Any, base: Path) -> list[str]:
     """A program and its arguments, as a list or as a shell would split them."""
-    try:
-        typed = shlex.split(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise UsageError(f"{error}. Quote it as in a shell.") from None
+    typed = shell_words(value) if isinstance(value, str) else value
     if not (isinstance(typed, list | tuple) and typed and text(typed[0], base)):
         raise UsageError(f'Expected a command such as ["ssh", "board"], not {value!r}.')
     for word in typed:

@@ -5,13 +5,11 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-import shlex
 import signal
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.errors import UsageError
 from lockstep.record.results import Cell, Status
 from lockstep.settings import options
 
@@ -38,12 +36,8 @@ class Policy:
             refuses.setdefault(SLOW, _NEEDS_FULL)
         if not distributed:
             refuses.setdefault(DISTRIBUTED, "distributed, so it needs --run_distributed_tests")
-        try:
-            patterns = [
-                part for word in shlex.split(test_filter) for part in word.split(",") if part
-            ]
-        except ValueError as error:
-            raise UsageError(f"--test_filter: {error}. Quote it as in a shell.") from None
+        typed = options.shell_words(test_filter, "--test_filter: ")
+        patterns = [part for word in typed for part in word.split(",") if part]
         needs = [wanted, (DISTRIBUTED,) if distributed else ()]
         return cls(tuple(filter(None, needs)), tuple(refuses.items()), tuple(patterns))
 

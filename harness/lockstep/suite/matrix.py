@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -242,12 +241,8 @@ def _variables(table: Any) -> dict[str, str]:
 
 
 def _arguments(value: Any) -> tuple[str, ...]:
-    if isinstance(value, list):
-        return tuple(map(_text, value))
-    try:
-        return tuple(shlex.split(_text(value)))
-    except ValueError as error:
-        raise UsageError(f'{str(error).rstrip(".")}. Write a list: ["--flag=value"].') from None
+    words = value if isinstance(value, list) else options.shell_words(_text(value))
+    return tuple(map(_text, words))
 
 
 def _tags(value: Any) -> tuple[str, ...]:
