@@ -354,12 +354,7 @@ class _FunctionCheck:
         self._failing.update(dict.fromkeys(failed, comparison))
         for name, tally in self._row.items():
             # Without the reference's result, no backend can be said to agree.
-            if (
-                not tally.stage
-                and (blamed := name if name in failed else comparison.reference) in failed
-            ):
-                tally.stage, tally.message, tally.fields = (
-                    Stage(failed[blamed]),
-                    message,
-                    filed.cells[blamed],
-                )
+            blamed = name if name in failed else comparison.reference
+            if blamed in failed and not tally.stage:
+                tally.stage, tally.message = Stage(failed[blamed]), message
+                tally.fields = filed.cells[blamed]

@@ -41,10 +41,8 @@ class Dataset:
         if isinstance(inputs, str | os.PathLike):
             file, _, name = str(inputs).rpartition(":")
             if file.endswith(".py"):
-                self._label, inputs = (
-                    str(inputs),
-                    self._guarded(lambda: import_named(Path(file), name)),
-                )
+                self._label = str(inputs)
+                inputs = self._guarded(lambda: import_named(Path(file), name))
             else:
                 self._files = _files_in(Path(inputs))
         suffix = self._files[0].suffix.lower() if self._files else ""

@@ -193,11 +193,8 @@ class _Search:
         if isinstance(answer, Failure):
             attempt.problem = answer.summary
             return []
-        attempt.quality, attempt.file, attempt.notes = (
-            quality,
-            answer[1][0].tobytes(),
-            outcome.notes,
-        )
+        attempt.quality, attempt.notes = quality, outcome.notes
+        attempt.file = answer[1][0].tobytes()
         attempt.int8_share, attempt.denylist = answer[0]["int8_share"], answer[0]["denylist"]
         return [comparison for *_, comparison in sorted(scored)]
 

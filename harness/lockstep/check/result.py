@@ -15,7 +15,7 @@ from lockstep.engine import messages, quantised
 from lockstep.engine.comparison import Comparison
 from lockstep.engine.judging import NO_REFEREE
 from lockstep.engine.session import Session
-from lockstep.errors import BackendError, MismatchError, UndecidedError, VerdictError
+from lockstep.errors import BackendError, LockstepError, MismatchError, UndecidedError, VerdictError
 from lockstep.outcome import Stage
 from lockstep.record.results import ERROR, Cell, Status
 from lockstep.run_state import run_state
@@ -188,15 +188,9 @@ class CheckResult:
         __tracebackhide__ = True
         if not self.agrees:
             stages = set(self.failed.values())
-            kind = (
-                BackendError
-                if stages - {Stage.MISMATCH}
-                else MismatchError
-                if stages
-                else UndecidedError
-                if self.undecided
-                else VerdictError
-            )
+            kind: type[LockstepError] = UndecidedError if self.undecided else VerdictError
+            if stages:
+                kind = MismatchError if stages == {Stage.MISMATCH} else BackendError
             raise run_state.raising(kind(str(self).strip()))
         for function, text in {(f, w): 0 for f, _, tally in self._tallies for w in tally.warnings}:
             warnings.warn(f"{function} proves little: {text}.", stacklevel=2)

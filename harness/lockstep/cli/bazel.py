@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from lockstep.backends import registry
 from lockstep.cli.suite_run import SuiteRun
@@ -36,24 +35,18 @@ def _plan(target_file: str, args: Sequence[str]) -> planning.Plan:
     patterns = Policy.of_flags(False, "", os.environ.get("TESTBRIDGE_TEST_ONLY", "")).patterns
     request = planning.Request(Policy(patterns=patterns), args=tuple(args))
     plan = planning.plan([matrix.Entry(target["label"], file, [table])], request)
-    shards = {
-        "shard": int(os.environ.get("TEST_SHARD_INDEX", 0)),
-        "shard_count": int(os.environ.get("TEST_TOTAL_SHARDS", 1)),
-    }
+    shard = int(os.environ.get("TEST_SHARD_INDEX", 0))
+    shard_count = int(os.environ.get("TEST_TOTAL_SHARDS", 1))
     # Ending a little before Bazel would leaves time to write the results.
     timeout = max(float(os.environ.get("TEST_TIMEOUT", _NO_TIMEOUT)) * 0.95 - 1, 1)
     jobs = []
     for job in plan.jobs:
         if not own or own in job.backends:
-            scope = dataclasses.replace(job.scope, only=(own,)) if own else job.scope
-            backends = (own,) if own else job.backends
-            changes: dict[str, Any] = {
-                "scope": scope,
-                "backends": backends,
-                "timeout": timeout,
-                **shards,
-            }
-            jobs.append(dataclasses.replace(job, fresh=True, **changes))
+            if own:
+                scope = dataclasses.replace(job.scope, only=(own,))
+                job = dataclasses.replace(job, scope=scope, backends=(own,))
+            job = dataclasses.replace(job, shard=shard, shard_count=shard_count)
+            jobs.append(dataclasses.replace(job, fresh=True, timeout=timeout))
     return planning.Plan(jobs, [item for item in plan.left_out if own in ("", item[1])])
 
 
@@ -83,11 +76,9 @@ def main(argv: Sequence[str]) -> int:
     status = suite.finish()
     # Bazel has no way to skip. A spare shard, a filter or a `disable` may rightly leave nothing.
     explained = "TESTBRIDGE_TEST_ONLY" in environ or int(environ.get("TEST_SHARD_INDEX", 0))
-    return (
-        0
-        if status == 2 and outputs.written and (explained or plan.left_out or outputs.results.cells)
-        else status
-    )
+    if status == 2 and outputs.written and (explained or plan.left_out or outputs.results.cells):
+        return 0
+    return status
 
 
 if __name__ == "__main__":

@@ -159,9 +159,8 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         check_writable(settings.artifacts_dir)
         method = getattr(self, self._testMethodName)
         modules = {module.name: module for item in declarations for module in item.modules}
-        traced: Any = getattr(
-            self, "_modules", None
-        )  # A `TracedModuleTestCase` names its module so.
+        # A `TracedModuleTestCase` names its module so.
+        traced: Any = getattr(self, "_modules", None)
         every = [*modules.values(), *[traced] * isinstance(traced, ModuleDeclaration)]
         selection = select(
             settings,

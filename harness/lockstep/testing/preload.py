@@ -5,7 +5,7 @@ threads and devices would not survive a fork. That is why `tf_test_utils` is not
 
 import absl.testing.absltest
 import absl.testing.parameterized
-import keras
+import keras  # type: ignore[import-untyped]
 
 from lockstep.corpus import calls, known
 from lockstep.model.runtime import register_kernels

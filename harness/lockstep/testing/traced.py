@@ -85,10 +85,8 @@ class _Tracer:
         def call(
             *args: Any, rtol: float | None = None, atol: float | None = None, **kwargs: Any
         ) -> Any:
-            tolerance, binding = (
-                Tolerance(rtol=rtol, atol=atol),
-                session.model.bind(name, args, kwargs),
-            )
+            tolerance = Tolerance(rtol=rtol, atol=atol)
+            binding = session.model.bind(name, args, kwargs)
             alone = self.__run.advance(session, binding, [backend])
             self.__trace.append((alone, tolerance))
             if alone.failures:
