@@ -1,4 +1,4 @@
-"""The reduced cases of docs/bugs.md. When a backend fixes one, its test fails."""
+"""The reduced cases of docs/evidence/bugs.md. When a backend fixes one, its test fails."""
 
 import numpy as np
 import tensorflow as tf
@@ -196,11 +196,13 @@ def add_test(test_class, name, arguments, failures):
     for stage, backends in failures.items():
         on_arm = [f"{own}_arm64" for own in (CPU, LITE) if own in backends]
         on_arm = [own for own in on_arm if (name, own) not in RIGHT_ON_ARM]
-        tf_test_utils.expect_failure([*backends, *on_arm], stage, "See docs/bugs.md.")(test)
+        tf_test_utils.expect_failure([*backends, *on_arm], stage, "See docs/evidence/bugs.md.")(
+            test
+        )
     if name in ON_SOME_HARDWARE:
         backend, stage = ON_SOME_HARDWARE[name]
         tf_test_utils.expect_failure(
-            [backend], stage, "See docs/bugs.md.", depends_on_hardware=True
+            [backend], stage, "See docs/evidence/bugs.md.", depends_on_hardware=True
         )(test)
     setattr(test_class, f"test_{name}", test)
 

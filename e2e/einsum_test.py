@@ -24,7 +24,9 @@ class EinsumTest(tf_test_utils.SavedModelTestCase):
     def test_outer_product(self):
         self.check("i,j->ij", [4], [7])
 
-    @tf_test_utils.expect_failure(["tflite", "tflite_arm64"], "compile", "See docs/bugs.md.")
+    @tf_test_utils.expect_failure(
+        ["tflite", "tflite_arm64"], "compile", "See docs/evidence/bugs.md."
+    )
     def test_transposed_sum(self):
         self.check("ijk->kj", [3, 4, 5])
 

@@ -113,7 +113,7 @@ BUGS = {
 
 @tf_test_utils.compile_modules(bugs=lambda: BUGS)
 class BackendBugsTest(tf_test_utils.SavedModelTestCase):
-    """See docs/bugs.md."""
+    """See docs/evidence/bugs.md."""
 
     @tf_test_utils.expect_failure([CPU, VULKAN], "mismatch", "NaN for a negative base")
     def test_power(self):

@@ -1,4 +1,4 @@
-"""The op corpus: a quick sample, or all of it with --full_tests. See docs/ops.md."""
+"""The op corpus: a quick sample, or all of it with --full_tests. See docs/contributing/ops.md."""
 
 import tensorflow as tf
 

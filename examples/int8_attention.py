@@ -1,4 +1,4 @@
-"""Saves a small text classifier, and an int8 file of it that is bad. See docs/quantised.md.
+"""Saves a small text classifier, and an int8 file of it that is bad. See docs/guides/quantised.md.
 
 Its weights are random, so it classifies nothing. It has a real model's trouble: the mask adds
 -10000 to some attention scores, and in int8 that leaves no precision for the others.

@@ -75,7 +75,7 @@ def unrolled_gru():
 
 TUNING = {"CNN": cnn, "transformer": transformer, "RNN": rnn}
 HELD_OUT = {"CNN": inception, "transformer": decoder, "RNN": unrolled_gru}
-"""Nothing was changed for these, except where docs/measurements.md says so."""
+"""Nothing was changed for these, except where docs/evidence/measurements.md says so."""
 
 FUSED = {"stem", "stem_norm", "stem_relu"}, {"narrow", "narrow_norm"}
 """The converters make one op of each group, so naming any of its layers is right."""

@@ -1,4 +1,4 @@
-"""The cases of docs/bugs.md that need IREE's O3, which this folder's lockstep.toml sets."""
+"""The cases of docs/evidence/bugs.md that need IREE's O3, set by this folder's lockstep.toml."""
 
 import numpy as np
 import tensorflow as tf
@@ -7,7 +7,7 @@ from lockstep import tf_test_utils
 from lockstep.tf_test_utils import expect_failure
 
 VMVX, CPU, VULKAN = "iree_interpreter", "iree_llvmcpu", "iree_vulkan"
-REASON = "See docs/bugs.md."
+REASON = "See docs/evidence/bugs.md."
 
 
 def counting(*shape):

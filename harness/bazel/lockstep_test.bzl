@@ -1,4 +1,4 @@
-"""Runs a Lockstep test file under Bazel, with no other rule set. See docs/bazel.md."""
+"""Runs a Lockstep test file under Bazel, with no other rule set. See docs/guides/bazel.md."""
 
 _LAUNCHER = """#!/bin/sh
 python=${{PYTHON_BIN:-{python}}}

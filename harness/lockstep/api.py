@@ -1,4 +1,4 @@
-"""The plain API, for scripts, pytest functions and notebooks. See docs/api.md."""
+"""The plain API, for scripts, pytest functions and notebooks. See docs/reference/api.md."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -46,7 +46,7 @@ def compare_backends(
         fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, or a Keras model.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits to judge by, in place of the referee.
-        **settings: Any setting of docs/settings.md, by its name.
+        **settings: Any setting of docs/reference/settings.md, by its name.
 
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """

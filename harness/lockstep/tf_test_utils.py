@@ -1,4 +1,4 @@
-"""The test API. See docs/writing-tests.md."""
+"""The test API. See docs/guides/writing-tests.md."""
 
 from lockstep.testing import flags as _flags
 

@@ -1,6 +1,6 @@
 """The backend interface, and the machinery that runs backends in worker processes.
 
-A backend of your own needs only the names below. See docs/backends.md.
+A backend of your own needs only the names below. See docs/guides/backend-plugin.md.
 """
 
 from lockstep.backends.interface import Backend, Context, Executable, Info, Program, StageError

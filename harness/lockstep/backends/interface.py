@@ -64,8 +64,8 @@ class Info:
     """Whether its float16 arithmetic may give zero for subnormals, as IREE's and XNNPACK's do on
     aarch64."""
     quirks: Sequence[str] = ()
-    """The names of known habits that it has, from the table in docs/referee.md, beyond those of
-    the built-in backend that its class derives from."""
+    """The names of known habits that it has, from the table in docs/reference/referee.md, beyond
+    those of the built-in backend that its class derives from."""
 
 
 @dataclass(frozen=True)

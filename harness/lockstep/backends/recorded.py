@@ -1,7 +1,7 @@
 """Reads a pack, and gives the outputs that a device recorded for it as a backend's results.
 
-docs/devices.md describes the format. A pack has been to a device and back, so nothing in it is
-trusted.
+docs/reference/formats.md describes the format. A pack has been to a device and back, so nothing
+in it is trusted.
 """
 
 import dataclasses

@@ -126,9 +126,9 @@ BACKENDS = [name for name in BUILT_IN if name not in (TF, "jax")]
 _HEADER = """\
 # Op scoreboard
 
-`lockstep ops --scoreboard` writes this page from the [op corpus](ops.md) and its known failures,
-for the versions in `constraints.txt`, on an x86-64 CPU, with Vulkan on lavapipe and
-[arm64 under QEMU](devices.md#arm-under-qemu). Each entry gives the cases that agree with
+`lockstep ops --scoreboard` writes this page from the [op corpus](../contributing/ops.md) and its
+known failures, for the versions in `constraints.txt`, on an x86-64 CPU, with Vulkan on lavapipe and
+[arm64 under QEMU](../guides/devices.md#arm-under-qemu). Each entry gives the cases that agree with
 TensorFlow, and then the others:
 
 - **unsupported:** the backend refuses it, and says so;

@@ -1,4 +1,4 @@
-"""Writes a pack: a model's inputs for a device that has no Python. See docs/devices.md."""
+"""Writes a pack: a model's inputs for a device that has no Python. See docs/guides/devices.md."""
 
 import hashlib
 import json

@@ -50,7 +50,7 @@ class NoResult:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """The result of one call on several backends. See docs/api.md.
+    """The result of one call on several backends. See docs/reference/api.md.
 
     It is judged when something first asks for a verdict, so stating a tolerance spares the referee.
     """

@@ -40,14 +40,14 @@ class Session:
     """Runs a module's functions on several backends. Any number of threads may share one.
 
     Each backend has its own copy of the module's variables, which carries over from call to call.
-    The module's own variables never change. See docs/api.md.
+    The module's own variables never change. See docs/reference/api.md.
 
     Args:
         module: A `tf.Module`, a Keras model, or a function that returns one. Also a `jax.jit`
             function, or a dict or an object that has some.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits for every call.
-        **options: Any other setting of docs/settings.md, by its name.
+        **options: Any other setting of docs/reference/settings.md, by its name.
     """
 
     def __init__(

@@ -1,4 +1,6 @@
-"""A campaign's folder: its counts, what it has learned, and its findings. See docs/fuzzing.md.
+"""A campaign's folder: its counts, what it has learned, and its findings.
+
+See docs/guides/fuzzing.md.
 
 `campaign.json` is the state at some moment, and `journal.jsonl` has a line for each program since.
 Both are safe against a kill at any time, so no finished program is lost or counted twice.

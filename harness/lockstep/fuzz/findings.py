@@ -106,7 +106,7 @@ class Finding:
 
     @property
     def known_as(self) -> str:
-        """What docs/bugs.md says of it, if it has it on every backend that showed it."""
+        """What docs/evidence/bugs.md says of it, if it has it on every backend that showed it."""
         entry = known_bugs().get(self.key)
         listed = entry["backends"] if entry else ()
         is_known = all(name in listed or family_of(name) in listed for name in self.seen)

@@ -1,4 +1,4 @@
-"""The referee's checks on one result, in order. docs/verdicts.md explains each by its name.
+"""The referee's checks on one result, in order. docs/concepts/verdicts.md explains each by name.
 
 Each check passes the result, fails it, or does not know. The first that knows decides. So nothing
 passes by default: when no check knows, or one cannot get its evidence, the answer is unknown.

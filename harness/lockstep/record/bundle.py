@@ -1,4 +1,4 @@
-"""A failed call as one folder, complete in itself. See docs/debugging.md for the layout."""
+"""A failed call as one folder, complete in itself. See docs/reference/formats.md for the layout."""
 
 import dataclasses
 import shutil

@@ -1,4 +1,4 @@
-"""The files of a tensor dump. See docs/dumps.md for the layout."""
+"""The files of a tensor dump. See docs/reference/formats.md for the layout."""
 
 import atexit
 import csv

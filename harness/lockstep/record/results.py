@@ -1,4 +1,4 @@
-"""The results file: one cell for each test on each backend. See docs/results.md."""
+"""The results file: one cell for each test on each backend. See docs/reference/formats.md."""
 
 from __future__ import annotations
 

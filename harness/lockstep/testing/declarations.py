@@ -64,8 +64,8 @@ def compile_modules(
         tolerances: Tolerances for every call in the class.
         iree_shapes, iree_weights: These settings for this class, whatever the run says.
         **modules: `name=constructor` or `name=(constructor, exported_names)`. The constructor takes
-            no arguments and returns a `tf.Module`, or see docs/jax.md. The keywords above are
-            reserved.
+            no arguments and returns a `tf.Module`, or see docs/guides/jax.md. The keywords above
+            are reserved.
     """
     settings = {"iree_shapes": iree_shapes, "iree_weights": iree_weights}
     if not modules or any(map(callable, (backends, tolerances, *settings.values()))):

@@ -1,1 +1,1 @@
-"""Runs compiled programs on another machine, through a launcher. See docs/devices.md."""
+"""Runs compiled programs on another machine, through a launcher. See docs/guides/devices.md."""
