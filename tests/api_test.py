@@ -1,4 +1,4 @@
-"""The plain API, as docs/api.md describes it."""
+"""The plain API, as docs/reference/api.md describes it."""
 
 import collections
 import functools

@@ -7,6 +7,49 @@ def blocks(path):
     return re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links(page):
+    """Each relative link of a page, as the file that it names and its anchor."""
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            yield (page.parent / path if path else page).resolve(), anchor
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_and_every_page_that_the_source_names_exists(root):
+    found = [
+        (page, target, anchor)
+        for page in [*root.glob("*.md"), *root.glob("docs/**/*.md")]
+        for target, anchor in links(page)
+    ]
+    for folder in ("harness", "e2e", "examples", "benchmarks"):
+        for file in (root / folder).rglob("*"):
+            if file.suffix in {".py", ".toml", ".bzl", ".bazel", ".js", ".html", ".md", ".sh"}:
+                named = re.findall(r"\b(docs/[\w/-]+\.md)(?:#([\w-]+))?", file.read_text())
+                found += [(file, root / path, anchor) for path, anchor in named]
+    assert {source.suffix for source, _, _ in found} >= {".md", ".py"}
+    broken = [
+        f"{source}: {target}#{anchor}"
+        for source, target, anchor in found
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_the_index_lists_every_page(root):
+    listed = {target for target, _ in links(root / "docs/README.md")}
+    assert {page.resolve() for page in root.glob("docs/*/*.md")} <= listed
+
+
 @pytest.mark.slow
 def test_the_readmes_examples_are_the_ones_in_examples(root, python):
     plain, test_class = blocks(root / "README.md")
@@ -18,7 +61,7 @@ def test_the_readmes_examples_are_the_ones_in_examples(root, python):
 
 @pytest.mark.slow
 def test_the_api_pages_examples_run(root, python, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(root / "docs" / "api.md")))
+    (tmp_path / "page.py").write_text("\n".join(blocks(root / "docs/reference/api.md")))
     code, output = python("page.py")
     assert code == 0 and "{'iree_interpreter': 'mismatch'}" in output, output
     assert "fail only together" in output and (tmp_path / "bug" / "bundle.json").exists()
@@ -26,16 +69,27 @@ def test_the_api_pages_examples_run(root, python, tmp_path):
 
 @pytest.mark.slow
 def test_the_jax_pages_example_prints_what_the_page_shows(root, python, tmp_path):
-    page = root / "docs" / "jax.md"
+    page = root / "docs/guides/jax.md"
     (tmp_path / "page.py").write_text(blocks(page)[0])
     shown = re.search(r"```\n(iree_llvmcpu.*?)```", page.read_text(), re.DOTALL)[1]
     _, output = python("page.py")
     assert all(part in output for part in shown.split("  ...\n")), output
 
 
+@pytest.mark.slow
+def test_the_plugin_pages_backend_runs(root, python, tmp_path):
+    page = root / "docs/guides/backend-plugin.md"
+    (tmp_path / "my_backend.py").write_text(blocks(page)[0])
+    config = re.search(r"```toml\n(.*?)```", page.read_text(), re.DOTALL)[1]
+    (tmp_path / "lockstep.toml").write_text(config)
+    (tmp_path / "first_test.py").write_text((root / "examples/first_test.py").read_text())
+    code, output = python("first_test.py", "--target_backends=mine")
+    assert code == 0 and re.search(r"mine +1 call compared, 1 agreed", output), output
+
+
 def test_the_steps_of_a_call_name_real_functions(root):
-    steps = (root / "docs" / "architecture.md").read_text().partition("## Decisions")[0]
-    named = re.findall(r"`(?:\w+\.)?(\w+)`\]\(\.\./(harness/\S+\.py)\)", steps)
+    steps = (root / "docs/contributing/architecture.md").read_text().partition("## Decisions")[0]
+    named = re.findall(r"`(?:\w+\.)?(\w+)`\]\(\.\./\.\./(harness/\S+\.py)\)", steps)
     assert len(named) >= 8
     for function, file in named:
         assert f"def {function}(" in (root / file).read_text()

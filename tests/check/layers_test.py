@@ -273,10 +273,10 @@ def test_onnxruntime_is_a_backend():
 
 @pytest.mark.slow
 def test_from_a_bad_int8_file_to_a_good_one(root, tmp_path, python):
-    """Runs the commands of docs/quantised.md, and then the lines that the remedy prints."""
+    """Runs the commands of docs/guides/quantised.md, and then the lines that the remedy prints."""
     shutil.copytree(root / "examples", tmp_path / "examples")
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    page, codes, printed = (root / "docs" / "quantised.md").read_text(), [], ""
+    page, codes, printed = (root / "docs/guides/quantised.md").read_text(), [], ""
     for command, shown in re.findall(r"```console\n\$ ((?:.*\\\n)*.*)\n([^`]*)```", page):
         done = subprocess.run(
             command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True

@@ -30,7 +30,7 @@ def test_edge_values_meet_in_every_pair():
 
 def test_each_known_failure_names_real_cases_once_and_says_why(root):
     names, seen = [case.name for case in ops.all_cases()], set()
-    bugs = (root / "docs" / "bugs.md").read_text()
+    bugs = (root / "docs/evidence/bugs.md").read_text()
     for entry in known.entries():
         assert entry.kind in known.KINDS
         assert entry.reason != known.UNEXPLAINED
@@ -43,7 +43,7 @@ def test_each_known_failure_names_real_cases_once_and_says_why(root):
 
 
 def test_the_scoreboard_in_the_docs_is_current(root):
-    assert (root / "docs" / "scoreboard.md").read_text() == known.to_markdown()
+    assert (root / "docs/evidence/scoreboard.md").read_text() == known.to_markdown()
 
 
 def test_full_tests_adds_the_rest_of_the_corpus():

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/debugging.md, then the bug report that they write."""
+"""Runs the commands of docs/guides/debugging.md, then the bug report that they write."""
 
 import os
 import re
@@ -14,7 +14,7 @@ import pytest
 @pytest.mark.slow
 def test_from_a_red_test_to_a_bug_report(root, tmp_path, python):
     shutil.copytree(root / "examples", tmp_path / "examples")
-    page = (root / "docs" / "debugging.md").read_text()
+    page = (root / "docs/guides/debugging.md").read_text()
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     del environment["LOCKSTEP_ARTIFACTS_DIR"]
     sessions = re.findall(r"```console\n\$ (.*)\n([^`]*)```", page)

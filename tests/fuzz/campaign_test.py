@@ -168,6 +168,6 @@ def test_which_failures_are_one_finding():
 
 
 def test_each_known_finding_is_a_case_of_the_bugs_page(root):
-    page = (root / "docs" / "bugs.md").read_text()
+    page = (root / "docs/evidence/bugs.md").read_text()
     assert known_bugs()
     assert [entry["bug"] for entry in known_bugs().values() if entry["bug"] not in page] == []

@@ -247,10 +247,11 @@ def test_a_rule_is_the_same_rule_in_another_process():
 
 def test_the_manual_has_every_check_in_order_and_every_quirk():
     docs = Path(__file__).parents[2] / "docs"
-    listed = re.findall(r"^\d+\. \*\*(.+?)\.\*\*", (docs / "verdicts.md").read_text(), re.MULTILINE)
+    verdicts = (docs / "concepts/verdicts.md").read_text()
+    listed = re.findall(r"^\d+\. \*\*(.+?)\.\*\*", verdicts, re.MULTILINE)
     names = [check.__name__.replace("_", " ") for check in checks.CHECKS]
     assert [name.lower() for name in listed] == [*names, TOO_SMALL_TO_MATTER]
-    page = (docs / "referee.md").read_text()
+    page = (docs / "reference/referee.md").read_text()
     assert all(f"`{quirk.name}`" in page and quirk.measured for quirk in quirks.QUIRKS)
 
 
