@@ -48,6 +48,13 @@ def test_unclear_labels_are_refused(tmp_path, text, message):
         Labels(tmp_path / "labels.txt", None).take("a.png", 1, 3)
 
 
+def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.check.labels.MAX_BYTES", 1 << 20)
+    (tmp_path / "labels.txt").write_text("1\n" * (1 << 20))
+    with pytest.raises(UsageError, match="larger than the limit of 1 MiB"):
+        Labels(tmp_path / "labels.txt", None)
+
+
 def test_a_name_matches_however_its_accents_are_stored():
     assert Labels({"caf\u00e9.png": 1}, None).take("in/cafe\u0301.png", 1, 3) == [1]
 

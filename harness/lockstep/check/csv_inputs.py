@@ -64,13 +64,14 @@ def without_titles(rows: list[Row]) -> list[Row]:
     return rows[-1:]
 
 
-def read_rows(path: Path, marks: str, is_one_number: bool = False) -> tuple[str, Iterator[Row]]:
+def read_rows(
+    path: Path, lines: Iterator[str], marks: str, is_one_number: bool = False
+) -> tuple[str, Iterator[Row]]:
     """The delimiter, which is the first of `marks` that the file has, and the rows with any text.
 
     `csv.Sniffer` is no help: it prefers the decimal commas of `0,5;1,5` to the semicolon, and
     fails on a single column. With `is_one_number`, a row's only comma may be a decimal mark.
     """
-    lines = read_lines(path)
     start = list(itertools.islice(lines, _LOOKED_AT))
     if start and (told := re.fullmatch(r'"?sep=(.)"?\s*', start[0])):  # As Excel writes it.
         delimiter, start[0] = told[1], ""
@@ -139,7 +140,8 @@ class CsvReader:
         first, *others = self._specs
         is_one_number = not others and "float" in first.dtype and _fits(1, first) == _FILLS
         marks = "\t,;|" if self._has_text else "\t;|, "
-        delimiter, rows = read_rows(self._path, marks, is_one_number and not has_columns)
+        lines = read_lines(self._path)
+        delimiter, rows = read_rows(self._path, lines, marks, is_one_number and not has_columns)
         for line, cells in rows:
             if not is_comment(cells) or first.dtype == "string":
                 yield line, cells

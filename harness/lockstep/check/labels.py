@@ -1,5 +1,6 @@
 """Reads `--labels`: the right class for each row of each sample."""
 
+import io
 import os
 import re
 import unicodedata
@@ -13,7 +14,7 @@ import numpy as np
 from lockstep.arrays import Array
 from lockstep.check.csv_inputs import is_comment, is_text, read_rows, without_titles
 from lockstep.errors import UsageError, first_line
-from lockstep.textfile import read_json
+from lockstep.textfile import read_json, read_text
 
 FOLDERS = "folders"
 MAX_BYTES = 256 << 20
@@ -122,7 +123,8 @@ def _read(path: Path) -> Any:
             return np.load(path, allow_pickle=False)
         except Exception as error:  # A damaged file can raise anything.
             raise UsageError(f"Cannot read {path}: {first_line(error)}") from None
-    rows = [row for row in read_rows(path, "\t;,|")[1] if not is_comment(row[1])]
+    lines = io.StringIO(read_text(path, MAX_BYTES))
+    rows = [row for row in read_rows(path, lines, "\t;,|")[1] if not is_comment(row[1])]
     if rows and len(rows[-1][1]) == 1:  # A space may part the number from a name that has spaces.
         rows = [(n, " ".join(cells).rsplit(None, 1)) for n, cells in rows]
     rows = without_titles(rows)
