@@ -57,8 +57,8 @@ class NnsmithSide:
             op.in_dtypes, op.out_dtypes = dtypes
 
     def compare(self, model):
-        from lockstep.sources.tensorflow.tracing import Model
         from lockstep.record.call import Call
+        from lockstep.sources.tensorflow.tracing import Model
 
         try:
             inputs = {name: value.numpy() for name, value in model.random_inputs().items()}

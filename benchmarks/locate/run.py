@@ -30,11 +30,11 @@ from parts import every_step, places_for_faults
 from lockstep.backends.registry import BackendSpec
 from lockstep.cli.main import main as lockstep
 from lockstep.engine import tensorflow_worker
-from lockstep.session import Session
 from lockstep.ir.trace import trace_call
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
+from lockstep.session import Session
 from lockstep.settings import resolve
+from lockstep.sources.tensorflow.tracing import Model
 
 layers = tf.keras.layers
 ARITHMETIC = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "DepthwiseConv2dNative", "Einsum"}

@@ -31,6 +31,7 @@ import numpy as np
 import programs
 import tensorflow as tf
 from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
+from lockstep.model import float64, slicing
 from parts import every_step, places_for_faults
 
 from lockstep.backends import client
@@ -38,12 +39,11 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.compare.precision import precision
 from lockstep.compare.verdict import verdict_lines
 from lockstep.engine import tensorflow_worker
-from lockstep.session import Session
-from lockstep.model import float64, slicing
 from lockstep.ir.trace import trace_call
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
+from lockstep.session import Session
 from lockstep.settings import resolve
+from lockstep.sources.tensorflow.tracing import Model
 
 HONEST = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
 UNFAULTED = "iree_llvmcpu"

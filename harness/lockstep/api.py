@@ -1,4 +1,4 @@
-"""The plain API, for scripts, pytest functions and notebooks. See docs/api.md."""
+"""The plain API, for scripts, pytest functions and notebooks. See docs/reference/api.md."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -10,11 +10,10 @@ from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
 from lockstep.comparison import Comparison
-from lockstep.session import Session
-from lockstep.errors import UsageError
+from lockstep.engine import source_worker
 from lockstep.ir.sites import calling_file
 from lockstep.run_state import run_state
-from lockstep.engine import source_worker
+from lockstep.session import Session
 from lockstep.sources import opening
 from lockstep.sources.opening import load_model
 
@@ -45,7 +44,7 @@ def compare_backends(
         fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, or a Keras model.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits to judge by, in place of the referee.
-        **settings: Any setting of docs/settings.md, by its name.
+        **settings: Any setting of docs/reference/settings.md, by its name.
 
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """
@@ -74,7 +73,7 @@ def check_model(
         keywords["target_backends"] = backends if isinstance(backends, str) else list(backends)
     settings = request.adjust(run_state.settings_for(calling_file(), keywords, own))
     specs = request.backends(settings, named="target_backends" in keywords)
-    source_worker.start_servers(request.likely_formats)
+    source_worker.start_servers(map(opening.formats().__getitem__, request.likely_sources))
     try:
         return checking.check(request, settings, specs, console.progress)
     finally:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from lockstep.arrays import Array
 from lockstep.backends.registry import ByBackend
-from lockstep.compare.picture import picture
-from lockstep.compare.quality import Thresholds
-from lockstep.compare.tolerance import EXACT, LIMITS, Rules, Tolerance, as_tolerances
-from lockstep.compare.verdict import Verdict
-from lockstep.engine import judging, messages
+from lockstep.compare.tolerance import EXACT, LIMITS, Tolerance, as_tolerances
+from lockstep.diagnose import saving
+from lockstep.diagnose.explanation import Locations, explain_failures
+from lockstep.engine import messages
+from lockstep.engine.judged import Judged
 from lockstep.errors import (
     BackendError,
     MismatchError,
@@ -26,13 +23,9 @@ from lockstep.errors import (
     VerdictError,
     unknown,
 )
-from lockstep.outcome import Failure, Outcome, Signature, Stage
+from lockstep.outcome import Stage
 from lockstep.record import folders, manifest
-from lockstep.record.call import Call, CallStatus, results_by_path
 from lockstep.run_state import run_state
-from lockstep.diagnose.explanation import Locations, explain_failures
-from lockstep.engine.judged import Judged
-from lockstep.diagnose import saving
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,10 +44,6 @@ class Comparison(Judged):
     def outputs(self) -> dict[str, Any]:
         """Each backend's result as NumPy values, in the function's own structure."""
         return ByBackend({name: self.output_of(name) for name in self.outcomes})
-
-
-
-
 
     def assert_all_close(
         self, rtol: float | None = None, atol: float | None = None, **limits: Any
@@ -116,7 +105,6 @@ class Comparison(Judged):
             raise UsageError(unknown("backend", backend, self.outcomes))
         return explain_failures(self, [backend] if backend else list(self.failed))
 
-
     def save(self, folder: str | os.PathLike[str], name: str = "", message: str = "") -> Path:
         """Writes the call as a bundle, which `lockstep replay`, `locate` and `reduce` take."""
         return saving.save(self, Path(os.path.abspath(folder)), name, message)
@@ -142,11 +130,14 @@ class Comparison(Judged):
             ending.append(messages.next_command(step, folder))
         stored = {"bundle": str(folder)} if folder else {}
         cells = {
-            backend: {**messages.cell_fields(self, backend), **stored, "location": locations.get(backend, {})}
+            backend: {
+                **messages.cell_fields(self, backend),
+                **stored,
+                "location": locations.get(backend, {}),
+            }
             for backend in failed
         }
         return Filed(folder, self.message(folder), "\n".join(ending), cells)
-
 
 
 @dataclass(frozen=True)
@@ -171,5 +162,3 @@ def stated_tolerances(tolerances: Any = None, **limits: Any) -> list[Tolerance]:
     for key in stated.keys() - set(LIMITS):
         raise UsageError(unknown("limit", key, [*LIMITS, "tolerances"]))
     return [Tolerance(**stated), *as_tolerances(tolerances)]
-
-

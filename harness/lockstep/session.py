@@ -68,7 +68,9 @@ class Session:
             backends = run_state.in_this_job(registry.selected_names(settings))
         elif isinstance(backends, str) or not (backends and isinstance(backends, Iterable)):
             backends = OPTIONS["target_backends"].read(backends, Path(), "backends=")
-        self.runners = Runners(settings, backends, stated_tolerances(tolerances, rtol=rtol, atol=atol))
+        self.runners = Runners(
+            settings, backends, stated_tolerances(tolerances, rtol=rtol, atol=atol)
+        )
         self.settings, self.backends = settings, self.runners.backends
         self.reference = self.runners.reference
         self.calibration: dict[Program, Sequence[tuple[Array, ...]]] = {}
@@ -163,7 +165,9 @@ class Session:
         for name, outcome in run.outcomes.items():
             # A backend that missed a call, or made one that the reference refused, takes the
             # reference's variables. Otherwise it would be blamed for every later call as well.
-            follows = outcome.failure or outcome.hides_variables or (reference and reference.failure)
+            follows = (
+                outcome.failure or outcome.hides_variables or (reference and reference.failure)
+            )
             for key, value in (reference if reference and follows else outcome).updates.items():
                 if dtype_name(value.dtype) == dtype_name(run.call.initial[key].dtype):
                     self._written[name][key] = value, run.status

@@ -23,7 +23,9 @@ IDLE_WAIT_SECONDS = 5.0
 """How long a test's end waits for a thread that it started, while that thread makes no call."""
 
 _THREAD_RUNNERS = ("threading", "concurrent.futures.", "multiprocessing.", "asyncio.")
-_MAKES_CALLS = ("lockstep.api", "lockstep.engine", "lockstep.testing.proxies")
+_MAKES_CALLS = tuple(
+    f"lockstep.{name}" for name in ("api", "session", "comparison", "engine", "testing.proxies")
+)
 
 
 @dataclass(eq=False)
@@ -47,6 +49,12 @@ class _Watched:
 
 
 def _ended_by_raising(frame: FrameType) -> bool:
+    """Tells `except: pass` from `except: raise Other from error` in a task that nobody reads.
+
+    A frame's last instruction is Python's only record of how it ended. An error has no link to one
+    that is raised from it, `threading.excepthook` never hears of a pool's or asyncio's errors, and
+    `sys.settrace` would displace a debugger or coverage.
+    """
     if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN_", "YIELD_")):
         return False
     return not any(frame in _stack(top) for top in current_frames().values())

@@ -10,6 +10,7 @@ from lockstep.errors import UsageError
         "2\n0\n",
         "Export,2026-01-05\nfile,class\nb.png,0\na b.png,2\n",
         "Export,2026-01-05\nlabel\n2\n0\n",
+        "Monthly report,\n,\nfile,class\nb.png,0\na b.png,2\n",
         "label\r\n2\r\n0",
         "2.000000000000000000e+00\n0.000000000000000000e+00\n",
         "file,class\nb.png,0\na b.png,2\n",
@@ -45,6 +46,13 @@ def test_unclear_labels_are_refused(tmp_path, text, message):
     (tmp_path / "labels.txt").write_text(text)
     with pytest.raises(UsageError, match=message):
         Labels(tmp_path / "labels.txt", None).take("a.png", 1, 3)
+
+
+def test_a_file_over_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("lockstep.check.labels.MAX_BYTES", 1 << 20)
+    (tmp_path / "labels.txt").write_text("1\n" * (1 << 20))
+    with pytest.raises(UsageError, match="larger than the limit of 1 MiB"):
+        Labels(tmp_path / "labels.txt", None)
 
 
 def test_a_name_matches_however_its_accents_are_stored():

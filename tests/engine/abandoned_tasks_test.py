@@ -4,9 +4,9 @@ import threading
 
 import numpy as np
 import tensorflow as tf
+from lockstep.engine.tensorflow_worker import run_graph, worker
 
 import lockstep
-from lockstep.engine.tensorflow_worker import run_graph, worker
 from lockstep.outcome import Stage
 
 

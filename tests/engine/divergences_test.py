@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from lockstep.judge.suspects import undefined_behaviour
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
+from lockstep.sources.tensorflow.tracing import Model
 from lockstep.tf_test_utils import expect_failure
 
 f32, i32, NAN, INF = np.float32, np.int32, np.nan, np.inf

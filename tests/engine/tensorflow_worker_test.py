@@ -6,9 +6,9 @@ import signal
 import numpy as np
 import pytest
 import tensorflow as tf
+from lockstep.engine.tensorflow_worker import worker
 
 import lockstep
-from lockstep.engine.tensorflow_worker import worker
 from lockstep.tf_test_utils import expect_failure
 
 X = np.float32([1, 2])

@@ -10,14 +10,14 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lockstep.model import suspects
 
 import lockstep
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine import audit
-from lockstep.session import Session
 from lockstep.judge import limits
-from lockstep.model import suspects
 from lockstep.outcome import Failure, Outcome, Stage
+from lockstep.session import Session
 from lockstep.settings import resolve
 
 CPU, F16, BF16, F32 = "iree_llvmcpu", np.float16, ml_dtypes.bfloat16, np.float32

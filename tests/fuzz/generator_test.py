@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.corpus.ops import all_ops
-from lockstep.session import Session
 from lockstep.fuzz import catalogue, generator, mutation
 from lockstep.fuzz.generator import Builder
 from lockstep.fuzz.steering import (
@@ -19,6 +18,7 @@ from lockstep.fuzz.steering import (
     feeding_features,
     pair_feature,
 )
+from lockstep.session import Session
 from lockstep.settings import resolve
 
 

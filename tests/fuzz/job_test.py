@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from lockstep.session import Session
 from lockstep.fuzz.job import _Run
 from lockstep.fuzz.programs import Program, Statement
 from lockstep.fuzz.steering import Experience
+from lockstep.session import Session
 from lockstep.settings import resolve
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-
 from lockstep.model import float64
+
 from lockstep.sources.tensorflow.lowering import ExportError, lower
 from lockstep.sources.tensorflow.runtime import Runner
 from lockstep.sources.tensorflow.tracing import Model

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-
 from lockstep.model import float64, lowering, slicing, stablehlo_ops
+
 from lockstep.ir.interpreter import runner_for
 from lockstep.ir.trace import trace_call
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.sources.stablehlo import kernels, modules, program
 from lockstep.sources.stablehlo.other_runners import OnXla, on_reference_interpreter
+from lockstep.sources.tensorflow.tracing import Model
 
 random = np.random.default_rng(0)
 

@@ -194,7 +194,9 @@ class Client(Connection):
 
     def __init__(self, spec: BackendSpec) -> None:
         is_iree = spec.family.startswith("iree_")
-        super().__init__(spec.python, ["tensorflow"] if spec.needs_tensorflow else ["iree"] * is_iree)
+        super().__init__(
+            spec.python, ["tensorflow"] if spec.needs_tensorflow else ["iree"] * is_iree
+        )
         self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
         self.ready: Ready | None = None

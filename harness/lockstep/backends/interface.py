@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, ClassVar, Literal
+from typing import IO, Any, ClassVar
 
 from lockstep.arrays import Array, Spec, to_bytes, write_mlir_literal
 from lockstep.backends.cache import Cache
@@ -64,8 +64,8 @@ class Info:
     """Whether its float16 arithmetic may give zero for subnormals, as IREE's and XNNPACK's do on
     aarch64."""
     quirks: Sequence[str] = ()
-    """The names of known habits that it has, from the table in docs/referee.md, beyond those of
-    the built-in backend that its class derives from."""
+    """The names of known habits that it has, from the table in docs/reference/referee.md, beyond
+    those of the built-in backend that its class derives from."""
 
 
 @dataclass(frozen=True)

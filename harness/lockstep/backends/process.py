@@ -9,13 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from lockstep import forkserver, thread_errors
 from lockstep.backends.wire import Channel
-from collections.abc import Sequence
 
 LOG_BYTES = 64 << 10
 

@@ -18,7 +18,6 @@ from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
     Backend,
     Executable,
-   
     Info,
     Program,
     StageError,

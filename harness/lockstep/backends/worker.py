@@ -92,7 +92,6 @@ class Host:
         }
         return {"failure": described}, ()
 
-
     def _start(self, request: Message, arrays: list[Array]) -> Reply:
         if request["protocol"] != PROTOCOL_VERSION:
             raise LockstepError("Lockstep was upgraded during this run. Start the run again.")

@@ -11,10 +11,10 @@ from lockstep.bench.sides import BASELINE, CANDIDATE, for_timing
 from lockstep.bench.statistics import MIN_SAMPLES, Speed
 from lockstep.bench.timing import CannotTime, Timer, Workload, problem, refuse_emulators
 from lockstep.compare.verdict import Finding
-from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.comparison import Comparison
+from lockstep.corpus.ops import Case, CorpusOp
 from lockstep.engine.messages import one_line
-from lockstep.session import Session
+from lockstep.engine.runners import Runners
 from lockstep.errors import first_line
 from lockstep.outcome import Stage
 from lockstep.record.results import Cell, Results, Status
@@ -54,7 +54,7 @@ class Benchmark:
 
 @dataclass
 class Gate:
-    session: Session
+    runners: Runners
     """Of the reference, the baseline and the candidate."""
     threshold: float
     retries: int
@@ -69,21 +69,21 @@ class Gate:
     benchmarks: list[Benchmark] = field(default_factory=list)
 
     def run(self, cases: Mapping[CorpusOp, Sequence[Case]]) -> None:
-        refuse_emulators(self.session)
+        refuse_emulators(self.runners)
         for count, (op, own) in enumerate(cases.items(), 1):
             self.progress(f"Checking {op.name} ({count} of {len(cases)})", count - 1, len(cases))
             for case in own:
-                self._check(case, Workload.of_case(case), self.session)
+                self._check(case, Workload.of_case(case), self.runners)
             self.benchmarks.append(benchmark := Benchmark(op, note="It has no benchmark."))
             if op.benchmark:
                 timed = op.benchmark, Workload.of_case(op.benchmark)
-                benchmark.note = self._check(*timed, self.session)
+                benchmark.note = self._check(*timed, self.runners)
                 benchmark.timed = None if benchmark.note else timed
         self._time([benchmark for benchmark in self.benchmarks if benchmark.timed])
 
-    def _check(self, case: Case, workload: Workload, session: Session) -> str:
+    def _check(self, case: Case, workload: Workload, runners: Runners) -> str:
         """Sets the case's cells. Returns why it cannot be timed, if it cannot."""
-        comparison = workload.check(session)
+        comparison = workload.check(runners)
         why = ""
         for side in (BASELINE, CANDIDATE):
             stage, message = problem(comparison, side)
@@ -110,7 +110,7 @@ class Gate:
     def _file(self, workload: Workload, comparison: Comparison, stage: Stage) -> dict[str, Any]:
         if stage in (Stage.COMPILE, Stage.CRASH):
             # Only now is a reproducer worth its time.
-            again = workload.check(self.session, explain=[CANDIDATE])
+            again = workload.check(self.runners, explain=[CANDIDATE])
             comparison = again if again.stage(CANDIDATE) is stage else comparison
         filed = comparison.excusing(comparison.failed.keys() & {BASELINE}).file(
             f"gate.{workload.name}", self.files
@@ -119,29 +119,29 @@ class Gate:
 
     def _time(self, suspects: Sequence[Benchmark]) -> None:
         """Measures them all, and then again those that have no verdict yet, in new workers."""
-        sides = [for_timing(self.session.backends[side]) for side in (BASELINE, CANDIDATE)]
+        sides = [for_timing(self.runners.backends[side]) for side in (BASELINE, CANDIDATE)]
         for attempt in range(self.retries + 1):
             if not suspects:
                 break
-            session = Session(None, sides, settings=self.session.settings)
+            runners = Runners(self.runners.settings, sides)
             try:
                 for done, benchmark in enumerate(suspects):
                     again = f" again ({attempt} of {self.retries})" if attempt else ""
                     self.progress(f"Timing {benchmark.op.name}{again}", done, len(suspects))
-                    self._attempt(benchmark, session, attempt)
+                    self._attempt(benchmark, runners, attempt)
             finally:
                 for side in (side for side in sides if not side.is_source):
-                    session.client(side.name).stop()
+                    runners.backend(side.name).client.stop()
             suspects = [benchmark for benchmark in suspects if not benchmark.verdict]
 
-    def _attempt(self, benchmark: Benchmark, session: Session, attempt: int) -> None:
+    def _attempt(self, benchmark: Benchmark, runners: Runners, attempt: int) -> None:
         assert benchmark.timed
         case, workload = benchmark.timed
         try:
             # Whichever is set up last starts with the warmer caches, so they take turns at that.
             order = -1 if attempt % 2 else 1
             timers = [
-                Timer(session, workload.call, side) for side in (BASELINE, CANDIDATE)[::order]
+                Timer(runners, workload.call, side) for side in (BASELINE, CANDIDATE)[::order]
             ]
             benchmark.attempts.append(self._pairs(timers[::order], self.seconds * (1 + attempt)))
         except CannotTime as error:
@@ -152,7 +152,7 @@ class Gate:
             self._set(case, error.backend, status, stage=str(error.stage), message=benchmark.note)
             return
         # What was timed is checked too: a program may go wrong only once it has run before.
-        benchmark.note = "" if attempt else self._check(case, workload, session)
+        benchmark.note = "" if attempt else self._check(case, workload, runners)
         verdict = statistics.judge_attempts(
             benchmark.ratios, self.threshold, attempt == self.retries
         )

@@ -1,6 +1,5 @@
 """Checks a call on a backend, and times it."""
 
-import dataclasses
 import math
 import statistics
 import time
@@ -10,10 +9,10 @@ from typing import Any
 
 from lockstep.bench.statistics import MIN_SAMPLES, estimate
 from lockstep.compare.tolerance import Rules
+from lockstep.comparison import Comparison
 from lockstep.corpus.calls import FUNCTION, inputs_of, model_of
 from lockstep.corpus.ops import Case
-from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine.runners import Runners
 from lockstep.errors import UsageError
 from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
@@ -36,25 +35,21 @@ class Workload:
     name: str
     call: Call
     rules: Rules | None = None
-    """Its test's tolerances, in place of the session's."""
+    """Its test's tolerances, in place of the runners'."""
     excused: dict[str, str] = field(default_factory=dict)
     """The backends that it is not for, and why."""
 
     @classmethod
     def of_case(cls, case: Case, name: str = "") -> "Workload":
-        model = model_of(case.op)
-        binding = model.bind(FUNCTION, inputs_of(case), {})
         return cls(
-            name or case.name, Call(binding.program, binding.args, model.initial, model.initial)
+            name or case.name, Call.of(model_of(case.op).bind(FUNCTION, inputs_of(case), {}))
         )
 
     def check(
-        self, session: Session, backends: Iterable[str] | None = None, explain: Collection[str] = ()
+        self, runners: Runners, backends: Iterable[str] | None = None, explain: Collection[str] = ()
     ) -> Comparison:
-        comparison = session.run(self.call, backends, explain)
-        return (
-            comparison if self.rules is None else dataclasses.replace(comparison, rules=self.rules)
-        )
+        run = runners.run(self.call, backends, explain)
+        return Comparison.of(run, rules=run.rules if self.rules is None else self.rules)
 
 
 def problem(comparison: Comparison, backend: str) -> tuple[Stage | None, str]:
@@ -68,9 +63,9 @@ def problem(comparison: Comparison, backend: str) -> tuple[Stage | None, str]:
     return (stage, comparison.message()) if (stage := comparison.stage(backend)) else (None, "")
 
 
-def refuse_emulators(session: Session) -> None:
-    for name in (name for name, spec in session.backends.items() if not spec.is_source):
-        ready = not session.problem_starting(name, peek=True) and session.client(name).ready
+def refuse_emulators(runners: Runners) -> None:
+    for name in (name for name, spec in runners.backends.items() if not spec.is_source):
+        ready = not runners[name].problem_starting(peek=True) and runners[name].ready
         if ready and ready.info.is_emulated:
             raise UsageError(
                 f"{name} runs on an emulator ({ready.info.device}), whose times say nothing about "
@@ -87,8 +82,8 @@ class CannotTime(Exception):
 class Timer:
     """Making one compiles the program, puts its inputs on the device, and warms it up."""
 
-    def __init__(self, session: Session, call: Call, backend: str) -> None:
-        self._session, self._call, self._backend = session, call, backend
+    def __init__(self, runners: Runners, call: Call, backend: str) -> None:
+        self._runners, self._call, self._backend = runners, call, backend
         self.calls = 1
         spent = self.sample()
         while True:
@@ -100,7 +95,7 @@ class Timer:
 
     def sample(self, with_transfers: bool = False) -> float:
         """Seconds for one call."""
-        answer = self._session.time(self._call, self._backend, self.calls, with_transfers)
+        answer = self._runners[self._backend].time(self._call, self.calls, with_transfers)
         if isinstance(answer, Failure):
             raise CannotTime(self._backend, answer)
         self.cached = answer.get("cached", False)
@@ -109,12 +104,12 @@ class Timer:
 
 
 def measure_all(
-    workloads: Sequence[Workload], session: Session, seconds: float, progress: Callable[..., None]
+    workloads: Sequence[Workload], runners: Runners, seconds: float, progress: Callable[..., None]
 ) -> list[dict[str, Any]]:
     """A row for each workload on each backend. They take turns, so no compile slows another."""
 
     def fault(workload: Workload, backend: str) -> dict[str, Any]:
-        comparison = workload.check(session, [session.reference, backend])
+        comparison = workload.check(runners, [runners.reference, backend])
         if backend in comparison.undecided:
             return {"status": str(Status.UNDECIDED), "message": comparison.message()}
         stage, message = problem(comparison, backend)
@@ -122,23 +117,23 @@ def measure_all(
 
     rows: list[dict[str, Any]] = []
     for workload in workloads:
-        for name in session.backends:
+        for name in runners.backends:
             progress(
-                f"{workload.name} on {name}", len(rows), len(workloads) * len(session.backends)
+                f"{workload.name} on {name}", len(rows), len(workloads) * len(runners.backends)
             )
             if name in workload.excused:
                 facts = {"status": "skipped", "message": workload.excused[name]}
             elif not (facts := fault(workload, name)):
-                facts = _measure(session, workload.call, name, seconds)
+                facts = _measure(runners, workload.call, name, seconds)
                 # A program may go wrong only once it has run before.
                 facts = fault(workload, name) or facts
             rows.append({"name": workload.name, "backend": name, **facts})
     return rows
 
 
-def _measure(session: Session, call: Call, backend: str, seconds: float) -> dict[str, Any]:
+def _measure(runners: Runners, call: Call, backend: str, seconds: float) -> dict[str, Any]:
     try:
-        timer = Timer(session, call, backend)
+        timer = Timer(runners, call, backend)
         samples: list[float] = []
         deadline = time.monotonic() + seconds
         while len(samples) < MIN_SAMPLES or (

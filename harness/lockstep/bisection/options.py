@@ -114,10 +114,10 @@ class _Search:
 
 
 def search(failure: RecordedFailure, progress: Callable[..., None]) -> dict[str, Any]:
-    spec, session = failure.spec, failure.recorded.session
-    if problem := session.problem_starting(spec.name):
+    spec, runners = failure.spec, failure.recorded.runners
+    if problem := runners[spec.name].problem_starting():
         raise UsageError(f"{spec.name} cannot start: {problem.summary}")
-    ready, found = session.client(spec.name).ready, _Search(failure, progress)
+    ready, found = runners[spec.name].ready, _Search(failure, progress)
     assert ready
     if (start := found.trial([])).is_undecided:
         raise UndecidedError(f"With its own options, {spec.name} is {start.why}")

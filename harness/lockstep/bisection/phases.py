@@ -39,16 +39,16 @@ class IreeCompile:
 
     @classmethod
     def of(cls, failure: RecordedFailure, spec: BackendSpec) -> "IreeCompile | None":
-        session = failure.session_with(spec)
-        plan = None if spec.is_source else session.plan(failure.recorded.call, spec.name)
+        runners = failure.runners_with(spec)
+        plan = None if spec.is_source else runners.backend(spec.name).plan(failure.recorded.call)
         if not (isinstance(plan, ProgramPlan) and plan.program.template):
             return None
-        if "iree_flags" not in (facts := session.describe(spec.name, plan)):
+        if "iree_flags" not in (facts := runners.backend(spec.name).describe(plan)):
             return None
         with (source := scratch_folder("bisect") / "input.mlir").open("w") as file:
             parameters.split(plan.program)[0].write_stablehlo(file)
         return cls(
-            facts["iree_compiler"], facts["iree_flags"], source, session.settings.backend_timeout
+            facts["iree_compiler"], facts["iree_flags"], source, runners.settings.backend_timeout
         )
 
     def run(self, *more: str) -> tuple[bool, str]:

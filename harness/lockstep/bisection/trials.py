@@ -15,8 +15,8 @@ from lockstep.bench.statistics import Speed
 from lockstep.bench.timing import Workload
 from lockstep.corpus.ops import CorpusOp, all_ops
 from lockstep.engine import messages
-from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Run, Runners
 from lockstep.errors import UsageError, first_line
 from lockstep.outcome import Failure, Signature, Stage
 from lockstep.record.results import Results
@@ -52,29 +52,29 @@ Test = Callable[[BackendSpec], Trial]
 class RecordedFailure:
     """A bundle's call, and how one backend failed it."""
 
-    recorded: Comparison
+    recorded: Run
     backend: str
     stage: Stage
 
     @property
     def spec(self) -> BackendSpec:
-        return self.recorded.session.backends[self.backend]
+        return self.recorded.runners.backends[self.backend]
 
-    def session_with(self, spec: BackendSpec) -> Session:
-        own = self.recorded.session
-        session = Session(None, [own.backends[own.reference], spec], settings=own.settings)
-        session.rules, session.quality = own.rules, own.quality
-        return session
+    def runners_with(self, spec: BackendSpec) -> Runners:
+        own = self.recorded.runners
+        runners = Runners(own.settings, [own.backends[own.reference], spec])
+        runners.rules, runners.quality = own.rules, own.quality
+        return runners
 
     def test(self, spec: BackendSpec, checks_itself: bool = False) -> Trial:
         """Runs it in a new worker. With `checks_itself`, a build must first add two tensors right,
         so that one which Lockstep cannot drive is not taken for one that has the fault."""
-        session = self.session_with(spec)
+        runners = self.runners_with(spec)
         try:
-            if checks_itself and (problem := _fails_to_add(session, spec.name)):
+            if checks_itself and (problem := _fails_to_add(runners, spec.name)):
                 return Trial(Answer.SKIPPED, problem)
             for _ in range(REPEATS):
-                comparison = session.run(self.recorded.call)
+                comparison = Judged.of(runners.run(self.recorded.call))
                 if failure := comparison.failures.get(comparison.reference):
                     raise UsageError(
                         f"The reference, {comparison.reference}, gives no result for this call, so "
@@ -88,7 +88,7 @@ class RecordedFailure:
                     return Trial(Answer.SKIPPED, f"undecided: {why}", is_undecided=True)
             return Trial(Answer.GOOD)
         finally:
-            session.client(spec.name).stop()
+            runners.backend(spec.name).client.stop()
 
     def _is_same(self, signature: Signature, now: Failure | None) -> bool:
         """Frames and passes get new names between releases, and damaged memory can raise any
@@ -104,14 +104,12 @@ class RecordedFailure:
         )
 
 
-def _fails_to_add(session: Session, backend: str) -> str:
-    if problem := session.problem_starting(backend):
+def _fails_to_add(runners: Runners, backend: str) -> str:
+    if problem := runners[backend].problem_starting():
         return f"it cannot start: {problem.summary}"
-    if session.backends[backend].is_shipped_file:
+    if runners.backends[backend].is_shipped_file:
         return ""
-    comparison = dataclasses.replace(
-        Workload.of_case(all_ops()["add"].cases[0]).check(session), rules=()
-    )
+    comparison = Judged.of(runners.run(Workload.of_case(all_ops()["add"].cases[0]).call), rules=())
     if stage := comparison.stage(backend):
         return f"it cannot even add two tensors ({stage}: {messages.one_line(comparison, backend)})"
     return ""
@@ -129,16 +127,16 @@ class Slowdown:
     def test(self, spec: BackendSpec) -> Trial:
         sides = {BASELINE: self.baseline, CANDIDATE: spec}
         specs = [dataclasses.replace(own, name=side) for side, own in sides.items()]
-        session = Session(None, specs, settings=self.settings)
+        runners = Runners(self.settings, specs)
         try:
             for side in sides:
-                if problem := session.problem_starting(side):
+                if problem := runners[side].problem_starting():
                     return Trial(Answer.SKIPPED, f"the {side} cannot start: {problem.summary}")
-            gate = Gate(session, self.threshold, 3, 2.0, lambda *_: None, Results(""), files=False)
+            gate = Gate(runners, self.threshold, 3, 2.0, lambda *_: None, Results(""), files=False)
             gate.run({self.op: []})
         finally:
             for side in sides:
-                session.client(side).stop()
+                runners.backend(side).client.stop()
         (benchmark,) = gate.benchmarks
         row = benchmark.to_json()
         why = f"{change(row['ratio'])} against the baseline" if "ratio" in row else benchmark.note

@@ -21,15 +21,17 @@ from lockstep.check.result import CheckResult, Tally
 from lockstep.check.samples import Sample, Samples
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
+from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
 from lockstep.engine import quantised
-from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine.runners import Run
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.tracing import settings_for
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
+from lockstep.session import Session
 from lockstep.settings import Settings
+from lockstep.sources import opening
+from lockstep.sources.opening import settings_for
 
 FOR_BARS, FOR_CALIBRATION, FOR_REMEDY = 16, 500, 400
 KEPT_BYTES = 512 << 20
@@ -69,7 +71,7 @@ def check(
         result.seed, inputs = request.pack.manifest["seed"], request.pack.manifest["inputs_from"]
     elif result.seed is not None:
         progress(f"generating inputs with --seed={seed}")
-    source = model.source_of(functions[0])
+    source = model.functions[functions[0]].source
     if source and source.kind == "frozen_graph" and not request.output_names:
         result.guesses.append(f"Outputs: {', '.join(source.outputs)} (see --output_names).")
     if request.remedy and len(samples) > 1:
@@ -130,9 +132,9 @@ class _FunctionCheck:
 
     def _calibrate(self, samples: Iterator[Sample]) -> Iterator[Sample]:
         """Gives the first samples to the backends that calibrate, and returns all of them."""
-        session, first, size = self._session, list[Sample](), 0
+        runners, first, size = self._session.runners, list[Sample](), 0
         if not any(
-            not session.problem_starting(n, peek=True) and session.calibrates(n) for n in self._row
+            not runners[n].problem_starting(peek=True) and runners.calibrates(n) for n in self._row
         ):
             return samples
         for sample in itertools.islice(samples, FOR_CALIBRATION):
@@ -141,7 +143,7 @@ class _FunctionCheck:
                 break
         for graph in {sample.binding.program for sample in first}:
             own = [sample.binding.args for sample in first if sample.binding.program is graph]
-            session.calibration[graph] = quantised.for_calibration(own)
+            self._session.calibration[graph] = quantised.for_calibration(own)
         return itertools.chain(first, samples)
 
     def run(self, samples: Samples) -> None:
@@ -176,7 +178,7 @@ class _FunctionCheck:
                 tally.unknown = tally.unknown or next(
                     iter(flips), self._result.untested.get(function, "")
                 )
-            if session.calibrates(name) and self._result.seed is not None:
+            if session.runners.calibrates(name) and self._result.seed is not None:
                 tally.warnings[_GENERATED] = None
             if self._request.layers and session.backends[name].has_layers:
                 self._look_inside(name, tally)
@@ -190,11 +192,11 @@ class _FunctionCheck:
                 raise UsageError(why)
             del self._result.table[function]
 
-    def _add(self, comparison: Comparison, sample: Sample) -> None:
+    def _add(self, run: Run, sample: Sample) -> None:
         request, rules = self._request, []
-        for name in (name for name in comparison.targets if name not in comparison.failures):
+        for name in (name for name in run.targets if name not in run.failures):
             # A quantised file is judged by its quality, unless the user states a tolerance.
-            is_quantised, tally = bool(comparison.outcomes[name].scheme), self._row[name]
+            is_quantised, tally = bool(run.outcomes[name].scheme), self._row[name]
             if request.rtol is None and request.atol is None:
                 tally.by_quality = is_quantised or (name == CANDIDATE and request.states_quality)
             rules += [dataclasses.replace(ANY_FINITE, backend=name)] * tally.by_quality
@@ -202,7 +204,7 @@ class _FunctionCheck:
                 labels = copy.copy(self._labels)
                 self._pools[name] = PooledQuality(name, Thresholds(**request.thresholds), labels)
                 tally.quality = self._pools[name].quality
-        comparison = comparison.with_tolerances(rules)
+        comparison = Comparison.of(run, rules=run.rules_with(rules))
         run_state.count_plain_call(comparison, comparison.verdicts)
         taken = {}
         for name, verdict in comparison.verdicts.items():
@@ -234,7 +236,7 @@ class _FunctionCheck:
             self._progress(f"{self._function}: working out a fair bar for {name}")
             calls = pool.for_bars([comparison for comparison, _ in self._first[:FOR_BARS]])
             generated = self._result.seed is not None
-            quantised.set_fair_bars(quality, session, name, calls, generated)
+            quantised.set_fair_bars(quality, session.runners, name, calls, generated)
             wrong_layers = self._wrong_layers(pool)
             tally.notes[quantised.summary(quality, tally.scheme)] = None
         tally.sharpness = {p: quantised.sharpness(quality, p) for p in quality.paths}
@@ -252,8 +254,8 @@ class _FunctionCheck:
                 lines.append(
                     "  The inputs were generated. Confirm this on real ones, with --inputs."
                 )
-            label, worst = pool.worst_samples()[0]
-            if worst.failed:
+            label, run = pool.worst_samples()[0]
+            if (worst := Comparison.of(run)).failed:
                 self._progress(f"{self._function}: writing a bundle")
                 filed = worst.file(f"check.{self._function}")
                 lines += [f"  The worst sample, which the bundle holds: {label}", "", filed.ending]
@@ -285,7 +287,7 @@ class _FunctionCheck:
             quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
         wrong = report.wrong or report.at_fault[: report.proves_fault]
         return [
-            f"the layer {own.name} is wrong: {own.causes[0]}"
+            f"the layer {own.name} is wrong: {own.causes[0].text}"
             for own in wrong[: layers.FAULTS_SHOWN]
         ]
 
@@ -293,7 +295,9 @@ class _FunctionCheck:
         if tally.stage not in (None, Stage.MISMATCH) or not tally.compared:
             return
         self._progress(f"{self._function}: comparing the layers of {name}")
-        samples = [comparison for comparison, _ in self._first if name in comparison.verdicts]
+        samples: list[Run] = [
+            comparison for comparison, _ in self._first if name in comparison.verdicts
+        ]
         if name in self._failing:
             samples = [self._failing[name]]
         elif name in self._pools and self._pools[name].quality.paths:
@@ -331,7 +335,7 @@ class _FunctionCheck:
         else:
             tally.remedy = found
 
-    def _refuse_bad_input(self, comparison: Comparison, sample: Sample) -> None:
+    def _refuse_bad_input(self, comparison: Run, sample: Sample) -> None:
         for name, failure in comparison.failures.items():
             if failure.stage is Stage.UNAVAILABLE:
                 raise UsageError(f"{name} is unavailable: {failure.summary}")
@@ -344,7 +348,8 @@ class _FunctionCheck:
                 raise UsageError(f"The reference rejects {sample.label}. {failure.summary}\n{fix}")
             if name == comparison.reference and failure.error:
                 where = f"{sample.label} in {comparison.call.title}"
-                raise UsageError(f"TensorFlow rejects {where}. {failure.summary}")
+                title = opening.formats()[comparison.call.program.format].title
+                raise UsageError(f"{title} rejects {where}. {failure.summary}")
 
     def _file(self, comparison: Comparison, label: str) -> None:
         self._progress(f"{self._function}: writing a bundle")
@@ -354,12 +359,7 @@ class _FunctionCheck:
         self._failing.update(dict.fromkeys(failed, comparison))
         for name, tally in self._row.items():
             # Without the reference's result, no backend can be said to agree.
-            if (
-                not tally.stage
-                and (blamed := name if name in failed else comparison.reference) in failed
-            ):
-                tally.stage, tally.message, tally.fields = (
-                    Stage(failed[blamed]),
-                    message,
-                    filed.cells[blamed],
-                )
+            blamed = name if name in failed else comparison.reference
+            if blamed in failed and not tally.stage:
+                tally.stage, tally.message = Stage(failed[blamed]), message
+                tally.fields = filed.cells[blamed]

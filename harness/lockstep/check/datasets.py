@@ -13,9 +13,9 @@ from lockstep.check.input_files import Given
 from lockstep.check.request import CheckRequest
 from lockstep.console import plural
 from lockstep.errors import UsageError, first_line
-from lockstep.sources.tensorflow.files import import_named
 from lockstep.ir.sites import raised_at
 from lockstep.settings.options import words
+from lockstep.sources.opening import import_named
 
 _KINDS = (
     "a .npy, .npz, .json or .csv file, an image, a .wav file, a folder of one of these, or "
@@ -41,10 +41,8 @@ class Dataset:
         if isinstance(inputs, str | os.PathLike):
             file, _, name = str(inputs).rpartition(":")
             if file.endswith(".py"):
-                self._label, inputs = (
-                    str(inputs),
-                    self._guarded(lambda: import_named(Path(file), name)),
-                )
+                self._label = str(inputs)
+                inputs = self._guarded(lambda: import_named(Path(file), name))
             else:
                 self._files = _files_in(Path(inputs))
         suffix = self._files[0].suffix.lower() if self._files else ""

@@ -7,14 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lockstep.arrays import Array
-from lockstep.ir.trace import Inside, Step, Trace, Value, trace_call
 from lockstep.ir import rules
 from lockstep.ir.ops import Tensor, Trait
 from lockstep.ir.program import Program, Values
-
-
-
+from lockstep.ir.trace import Inside, Step, Trace, Value, trace_call
 
 _MOST_COLUMNS = 127
 
@@ -63,7 +59,10 @@ def find_roles(program: Program, values: Values) -> Roles:
 
 def find_dependence(program: Program, values: Values) -> list[list[int]]:
     """For each output: the arguments whose values it is computed from, in one run on these."""
-    trace, numbers = trace_call(program, values), {s.name: n for n, s in enumerate(program.arguments)}
+    trace, numbers = (
+        trace_call(program, values),
+        {s.name: n for n, s in enumerate(program.arguments)},
+    )
     sources: dict[Value, set[int]] = {}
 
     def of(value: Value) -> set[int]:
@@ -125,8 +124,6 @@ class _Search:
             for index, value in step.outputs.items():
                 columns = np.unique(results[index].array.astype(int)).tolist()
                 self.known[value.tensor] = {(name, n): (0, 0) for n in columns}
-
-
 
 
 def _used_as_mask(step: Step, held: Sequence[_Offsets]) -> _Offsets:

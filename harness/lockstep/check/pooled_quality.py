@@ -1,6 +1,5 @@
 """Pools one backend's quality over a function's samples, and remembers the worst of them."""
 
-import dataclasses
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from lockstep.arrays import Array, is_inexact
 from lockstep.check.labels import Labels
 from lockstep.compare.quality import ACCURACY, COSINE, KL, SNR, TOP_K, Quality, Thresholds, decibels
 from lockstep.comparison import Comparison
+from lockstep.engine.runners import Run
 from lockstep.errors import UsageError, unknown
 from lockstep.record.call import Call
 
@@ -76,15 +76,13 @@ class PooledQuality:
         metric, path = (missed[0].metric, missed[0].path) if missed else (SNR, self.quality.weakest)
         return metric, path, sorted(self._worst[metric, path], reverse=True)
 
-    def worst_samples(self) -> list[tuple[str, Comparison]]:
+    def worst_samples(self) -> list[tuple[str, Run]]:
         """Each is to be judged alone by the thresholds of all."""
         limits = {self.backend: self.quality.for_one_sample()}
         found = []
         for _, _, label, own in self._ranked()[2]:
             outcomes = {name: own.outcomes[name] for name in (own.reference, self.backend)}
-            found.append(
-                (label, dataclasses.replace(own, outcomes=outcomes, quality=limits, rules=()))
-            )
+            found.append((label, Run.of(own, outcomes=outcomes, quality=limits, rules=())))
         return found
 
     def listing(self) -> list[dict[str, object]]:

@@ -18,12 +18,14 @@ from lockstep.backends.tflite import INT16_OPS
 from lockstep.check.request import CANDIDATE
 from lockstep.compare.quality import USUAL_SNR, Quality, Thresholds
 from lockstep.compare.tolerance import ANY_FINITE
+from lockstep.comparison import Comparison
 from lockstep.console import plural
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import Layer
-from lockstep.comparison import Comparison
+from lockstep.engine import messages
+from lockstep.engine.judged import Judged
 from lockstep.engine.quantised import for_calibration
-from lockstep.session import Session
+from lockstep.engine.runners import Runners
 from lockstep.errors import UsageError
 from lockstep.model_source import Source
 from lockstep.outcome import Failure
@@ -172,16 +174,16 @@ class _Search:
     def has_time(self, share: float = 1.0) -> bool:
         return time.monotonic() - self._start < share * self._seconds
 
-    def measure(self, attempt: Attempt, session: Session, backend: str) -> list[Comparison]:
+    def measure(self, attempt: Attempt, runners: Runners, backend: str) -> list[Judged]:
         """Fills in the attempt. Returns its comparisons, the worst first."""
         quality, scored = Quality(self._thresholds), []
         for number, (first, labels) in enumerate(self.judged):
             call = dataclasses.replace(first.call, calibration=self.calibration)
-            outcome = first.outcomes.get(backend) or session.run(call, [backend]).outcomes[backend]
+            outcome = first.outcomes.get(backend) or runners.run(call, [backend]).outcomes[backend]
             outcomes = {first.reference: first.outcomes[first.reference], backend: outcome}
-            comparison = Comparison(session, call, outcomes, [[ANY_FINITE]])
+            comparison = Judged(runners, call, outcomes, [[ANY_FINITE]])
             if stage := comparison.stage(backend):
-                attempt.problem = f"it fails at {stage}. {comparison.cell_fields(backend)['error']}"
+                attempt.problem = f"it fails at {stage}. {messages.one_line(comparison, backend)}"
                 return []
             expected, actual = map(comparison.results, outcomes)
             noise = 0.0
@@ -189,15 +191,12 @@ class _Search:
                 own = labels if quality.has_metrics(path) else None
                 noise += quality.add(path, expected[path], actual[path], own)["snr"]
             scored.append((-noise, number, comparison))
-        answer = session.inspect([call], backend, {"question": "contents"})
+        answer = runners.backend(backend).inspect([call], {"question": "contents"})
         if isinstance(answer, Failure):
             attempt.problem = answer.summary
             return []
-        attempt.quality, attempt.file, attempt.notes = (
-            quality,
-            answer[1][0].tobytes(),
-            outcome.notes,
-        )
+        attempt.quality, attempt.notes = quality, outcome.notes
+        attempt.file = answer[1][0].tobytes()
         attempt.int8_share, attempt.denylist = answer[0]["int8_share"], answer[0]["denylist"]
         return [comparison for *_, comparison in sorted(scored)]
 
@@ -207,13 +206,13 @@ class _Search:
         attempt, first = Attempt(scheme, kept), self.judged[0][0]
         self._progress(f"remedy: converting to {attempt}")
         names = list(dict.fromkeys(name for layer in kept for name in layer.keep_float))
-        settings = first.session.settings
+        settings = first.runners.settings
         spec = registry.spec_of("tflite", settings).with_options(quantize=scheme, keep_float=names)
         spec = spec.with_options(**_edge_options(self.edge_types))
-        specs = [first.session.backends[first.reference], dataclasses.replace(spec, name=NAME)]
-        session = Session(None, specs, settings=dataclasses.replace(settings, audit=False))
+        specs = [first.runners.backends[first.reference], dataclasses.replace(spec, name=NAME)]
+        runners = Runners(dataclasses.replace(settings, audit=False), specs)
         try:
-            worst = self.measure(attempt, session, NAME)
+            worst = self.measure(attempt, runners, NAME)
             if worst and attempt.edge_types != self.edge_types:
                 worst, attempt.quality = [], None
                 attempt.problem = "the converter would change the types of its inputs or outputs"
@@ -221,7 +220,7 @@ class _Search:
             if worst and look_inside and not attempt.passes:
                 attempt.report = layers.analyse(worst, NAME, True, self._bar(attempt))
         finally:
-            session.client(NAME).stop()
+            runners.backend(NAME).client.stop()
         self.attempts.append(attempt)
         return attempt
 
@@ -272,9 +271,9 @@ def find_remedy(
     """`samples` are the candidate's comparisons, with their labels. Returns why not, as text."""
     first = samples[0][0]
     graph, scheme = first.call.program, first.outcomes[CANDIDATE].scheme
-    if first.session.backends[CANDIDATE].factory.endswith("OnnxFile"):
+    if first.runners.backends[CANDIDATE].factory.endswith("OnnxFile"):
         return "No remedy was looked for: the candidate is not a .tflite file."
-    if not graph.source or graph.has_no_ops or graph.written:
+    if not graph.source or not graph.has_ops or graph.written:
         return (
             "No remedy was looked for. That needs a SavedModel's signature, a Keras file or a "
             "frozen graph to convert, which updates no variable."
@@ -285,7 +284,7 @@ def find_remedy(
         )
     bars = {name: max(bar, USUAL_SNR) for name, bar in thresholds.bars.items()}
     search = _Search(samples, dataclasses.replace(thresholds, bars=bars), seconds, progress)
-    search.measure(before := Attempt(_LADDERS[scheme][0]), first.session, CANDIDATE)
+    search.measure(before := Attempt(_LADDERS[scheme][0]), first.runners, CANDIDATE)
     chosen, search.edge_types = None, before.edge_types
     # The schemes that round less have only float inputs and outputs.
     for name in _LADDERS[scheme][: 1 if any(search.edge_types) else None]:

@@ -19,6 +19,7 @@ from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS
 from lockstep.settings.options import words
+from lockstep.sources import opening
 
 CANDIDATE, REFERENCE = "candidate", "reference"
 
@@ -143,6 +144,13 @@ class CheckRequest:
     @property
     def is_on_disk(self) -> bool:
         return isinstance(self.model, str | os.PathLike)
+
+    @property
+    def likely_sources(self) -> list[str]:
+        found = (
+            opening.likely_formats(self.model) if self.is_on_disk else opening.imported_formats()
+        )
+        return [own.name for own in found]
 
     def __post_init__(self) -> None:
         for name in ("model", "inputs", "labels", "candidate", "write_test", "remedy", "recorded"):

@@ -10,15 +10,15 @@ from lockstep.check.generation import Choice
 from lockstep.check.remedy import Remedy
 from lockstep.compare.quality import Quality
 from lockstep.compare.verdict import WITHIN_QUANTISATION
+from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
 from lockstep.engine import messages, quantised
-from lockstep.comparison import Comparison
 from lockstep.engine.judging import NO_REFEREE
-from lockstep.session import Session
-from lockstep.errors import BackendError, MismatchError, UndecidedError, VerdictError
+from lockstep.errors import BackendError, LockstepError, MismatchError, UndecidedError, VerdictError
 from lockstep.outcome import Stage
 from lockstep.record.results import ERROR, Cell, Status
 from lockstep.run_state import run_state
+from lockstep.session import Session
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Tally:
         self.misplaced |= any(finding.misplaced for finding in verdict.findings)
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
-        self.notes.update({NO_REFEREE: None} if comparison.call.program.has_no_ops else {})
+        self.notes.update({} if comparison.call.program.has_ops else {NO_REFEREE: None})
         self.notes.update(dict.fromkeys(quantised.tie_notes(verdict.findings)))
         self.warnings.update(dict.fromkeys(verdict.warnings))
         verdict.add_sharpness(self.sharpness)
@@ -188,15 +188,9 @@ class CheckResult:
         __tracebackhide__ = True
         if not self.agrees:
             stages = set(self.failed.values())
-            kind = (
-                BackendError
-                if stages - {Stage.MISMATCH}
-                else MismatchError
-                if stages
-                else UndecidedError
-                if self.undecided
-                else VerdictError
-            )
+            kind: type[LockstepError] = UndecidedError if self.undecided else VerdictError
+            if stages:
+                kind = MismatchError if stages == {Stage.MISMATCH} else BackendError
             raise run_state.raising(kind(str(self).strip()))
         for function, text in {(f, w): 0 for f, _, tally in self._tallies for w in tally.warnings}:
             warnings.warn(f"{function} proves little: {text}.", stacklevel=2)

@@ -1,39 +1,36 @@
 """Decides which functions are checked, and on which inputs."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec, frozen
+from lockstep.backends import interface
 from lockstep.backends.client import client_for
-from lockstep.backends.interface import Program
 from lockstep.backends.recorded import Pack
 from lockstep.backends.registry import BackendSpec
-from lockstep.check import generation, input_files
+from lockstep.check import generation, input_files, input_roles
+from lockstep.check.coverage import Variety
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
+from lockstep.check.input_roles import Indices, Roles
 from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
 from lockstep.check.searching import Search
-from lockstep.check.variety import Variety
 from lockstep.compare.quality import FEW_VALUES
-from lockstep.session import Session
 from lockstep.errors import UsageError, unknown
-from lockstep.model import converted_files, files, input_roles
-from lockstep.sources.tensorflow.graph import Graph
-from lockstep.check.input_roles import Indices, Roles
-from lockstep.sources.tensorflow.seeding import seeded
-from lockstep.sources.tensorflow.stablehlo_ops import kinds_of
-from lockstep.sources.tensorflow.tracing import Binding, Model
+from lockstep.ir.models import Binding, Model
+from lockstep.ir.ops import Trait
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
+from lockstep.session import Session
 from lockstep.settings import Settings
 from lockstep.settings.options import words
+from lockstep.sources import converted, opening
 
 
 @dataclass(frozen=True)
@@ -68,19 +65,19 @@ def open_model(
 
     def load(served_only: bool) -> Model:
         if request.is_converted:
-            return Model.build("model", lambda: _types_of(specs[REFERENCE], settings), ())
+            return opening.build("model", lambda: _types_of(specs[REFERENCE], settings))
         tensors = {key: words(getattr(request, key)) for key in ("input_names", "output_names")}
-        with seeded(0):
-            root = files.load_model(
+        with opening.building(0):
+            root = opening.load_model(
                 request.model,
                 request.allow_code,
                 words(request.tags) or None,
                 served_only=served_only,
                 **tensors,
             )
-        return Model.build("model", lambda: root, ())
+        return opening.build("model", lambda: root)
 
-    model = load(served_only=True) if request.is_on_disk else Model.of(request.model)
+    model = load(served_only=True) if request.is_on_disk else opening.model_of(request.model)
     if request.is_on_disk and not model.functions.keys() >= set(named):
         model = load(served_only=False)
     for name in named:
@@ -89,105 +86,116 @@ def open_model(
 
 
 def _types_of(spec: BackendSpec, settings: Settings) -> Any:
-    """A module with the functions of the converted file that this backend runs."""
+    """The functions of the converted file that this backend runs."""
     client, path = client_for(spec), Path(spec.options["file"])
     if isinstance(failure := client.status(settings.backend_timeout), Failure):
         raise UsageError(failure.summary)
-    facts = client.describe(Program("", (), ()), settings.backend_timeout)
+    facts = client.describe(interface.Program("", (), ()), settings.backend_timeout)
     if not facts:
         raise UsageError(f"Cannot read the inputs and outputs of {path}. Convert it again.")
     functions = facts["functions"].items()
     types = {name: [[*map(Spec.from_json, side)] for side in sides] for name, sides in functions}
-    return converted_files.module_with_types(path, types)
+    return converted.functions_with_types(path, types)
 
 
-def _first_call(session: Session, graph: Graph, args: Sequence[Array]) -> Call:
-    return Call(graph, tuple(args), session.model.initial, session.model.initial)
-
-
-def _find_roles(session: Session, graph: Graph, args: Sequence[Array]) -> Roles | None:
-    """`None` if TensorFlow cannot run the function op by op on these arguments."""
-    if graph.has_no_ops:
-        ranges = _facts(session, graph, REFERENCE).get("index_ranges", ())
-        tables = ((s.name, own) for s, own in zip(graph.arguments, ranges, strict=False) if own)
+def _find_roles(session: Session, binding: Binding, args: Sequence[Array]) -> Roles | None:
+    """`None` if the reference cannot run the function op by op on these arguments."""
+    program = binding.program
+    if not program.has_ops:
+        ranges = _facts(session, binding, REFERENCE).get("index_ranges", ())
+        tables = ((s.name, own) for s, own in zip(program.arguments, ranges, strict=False) if own)
         return Roles(
             {(name, None): Indices(own[0], own[1], "a table in the file") for name, own in tables}
         )
-    has_integers = any(value.dtype.kind in "iu" for value in args)
-    if not has_integers and kinds_of(graph).isdisjoint(input_roles.INDEXING):
+    if not any(value.dtype.kind in "iu" for value in args) and Trait.INDEXES not in program.traits:
         return Roles()
-    if any(hasattr(owner, "insert") for owner in graph.resources.values()):
+    if any(hasattr(owner, "insert") for owner in program.resources.values()):
         return Roles()  # The run could change the table.
-    call, reference = _first_call(session, graph, args), session.reference
-    found = session.in_tensorflow(input_roles.find_roles, call, reference, call.values(reference))
+    source = session.runners.source(session.reference)
+    found = source.on_values(input_roles.find_roles, _call(binding, args))
     return None if isinstance(found, Failure) else found
+
+
+def _call(binding: Binding, args: Sequence[Array]) -> Call:
+    return Call.of(replace(binding, args=tuple(args)))
 
 
 def _dependence(
-    session: Session, graph: Graph, args: Sequence[Array]
+    session: Session, binding: Binding, args: Sequence[Array]
 ) -> Sequence[Sequence[int]] | None:
     """For each output, the arguments that it is computed from. `None` if that cannot be found."""
-    call, reference = _first_call(session, graph, args), session.reference
+    call, runners = _call(binding, args), session.runners
     if not args:
-        return [[] for _ in graph.outputs]
-    if graph.has_no_ops:
-        answer = session.inspect([call], reference, {"question": "dependence"})
+        return [[] for _ in call.program.outputs]
+    if not call.program.has_ops:
+        answer = runners.backend(runners.reference).inspect([call], {"question": "dependence"})
         return None if isinstance(answer, Failure) else answer[0]["inputs"]
-    values = call.values(reference)
-    found = session.in_tensorflow(input_roles.find_dependence, call, reference, values)
+    found = runners.source(runners.reference).on_values(input_roles.find_dependence, call)
     return None if isinstance(found, Failure) else found
 
 
-def _facts(session: Session, graph: Graph, backend: str) -> Mapping[str, Any]:
-    unused = (np.zeros(()),) * len(graph.arguments)
-    plan = session.plan(_first_call(session, graph, unused), backend)
-    return {} if isinstance(plan, Failure) else session.describe(backend, plan)
+def _facts(session: Session, binding: Binding, backend: str) -> Mapping[str, Any]:
+    unused, runner = (
+        (np.zeros(()),) * len(binding.program.arguments),
+        session.runners.backend(backend),
+    )
+    plan = runner.plan(_call(binding, unused))
+    return {} if isinstance(plan, Failure) else runner.describe(plan)
 
 
-def _stated_ranges(session: Session, graph: Graph) -> Ranges:
+def _stated_ranges(session: Session, binding: Binding) -> Ranges:
     """The real values that a quantised candidate can take, for each input."""
     if CANDIDATE not in session.backends:
         return {}
-    facts = _facts(session, graph, CANDIDATE)
-    pairs = zip(graph.arguments, facts.get("input_ranges", ()), strict=False)
+    facts = _facts(session, binding, CANDIDATE)
+    pairs = zip(binding.program.arguments, facts.get("input_ranges", ()), strict=False)
     return {spec.name: (found[0], found[1]) for spec, found in pairs if found}
 
 
 def _given(session: Session, function: str, dataset: Dataset, limit: int | None) -> Samples:
     model = session.model
-    if model.fixed_signature(function) is None:
-        names = inspect.signature(model.functions[function].python_function).parameters
+    if (binding := model.signature(function)) is None:
+        names = model.functions[function].parameters
         stream = dataset.stream([Spec(name, "float32", None) for name in names], {})
         items = (
-            Sample(g.origin, model.bind_arrays(function, g.positional, g.named))
-            for g in stream.calls
+            Sample(g.origin, _bound(model, function, g.positional, g.named)) for g in stream.calls
         )
     else:
-        graph = model.signature_binding(function).graph
-        stream = dataset.stream(graph.arguments, _stated_ranges(session, graph))
+        specs = binding.program.arguments
+        stream = dataset.stream(specs, _stated_ranges(session, binding))
         items = (
-            _sample(model, function, g.origin, input_files.fit(g, graph.arguments, function))
+            _sample(model, function, g.origin, input_files.fit(g, specs, function))
             for g in stream.calls
         )
     first = next(items)
-    roles = _find_roles(session, first.binding.program, first.binding.args) or Roles()
+    roles = _find_roles(session, first.binding, first.binding.args) or Roles()
     count = stream.count and min(stream.count, limit or stream.count)
     return Samples(
         itertools.islice(itertools.chain([first], items), limit), count, roles, stream.describe
     )
 
 
+def _bound(model: Model, function: str, args: Sequence[Any], named: Mapping[str, Any]) -> Binding:
+    """For values from a file, and a function with no signature. Floats become float32."""
+
+    def convert(value: Any) -> Array:
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+
+    return model.bind(function, [*map(convert, args)], {k: convert(v) for k, v in named.items()})
+
+
 def _recorded(session: Session, function: str, pack: Pack) -> Samples:
     model, entries = session.model, pack.samples(function)
     items = (_sample(model, function, entry["label"], pack.inputs(entry)) for entry in entries)
     first = next(items)
-    roles = _find_roles(session, first.binding.program, first.binding.args) or Roles()
-    graph, is_generated = first.binding.program, pack.manifest["seed"] is not None
-    variety = Variety(list(graph.outputs))
+    roles = _find_roles(session, first.binding, first.binding.args) or Roles()
+    binding, is_generated = first.binding, pack.manifest["seed"] is not None
+    variety = Variety(list(binding.program.outputs))
 
     def untested() -> str:
         if is_generated and variety.unchanged and variety.count > 1:
-            sources = _dependence(session, graph, first.binding.args) or ()
+            sources = _dependence(session, binding, first.binding.args) or ()
             variety.leave_out([number for number, own in enumerate(sources) if not own])
             if unchanged := variety.describe():
                 return f"the pack's generated inputs leave {unchanged}. Pack it with --inputs."
@@ -206,32 +214,35 @@ def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> S
 def _generated(
     session: Session, function: str, recipe: Recipe, searches: bool, is_count_stated: bool
 ) -> Samples:
-    model, graph = session.model, session.model.signature_binding(function).graph
+    model, binding = session.model, session.model.signature_binding(function)
 
     def rejection(args: Sequence[Array]) -> str | None:
         """A crash or a hang is no rejection: the check itself will report it."""
-        call = _first_call(session, graph, args)
-        failure = session.run_on_tf(call, session.reference).failure
+        source = session.runners.source(session.reference)
+        failure = source.run(_call(binding, args)).failure if binding.program.has_ops else None
         return f"In {function}: {failure.summary}" if failure and failure.error else None
 
     generator = generation.Generator(
         recipe,
-        graph.arguments,
+        binding.program.arguments,
         rejection,
-        lambda args: _find_roles(session, graph, args),
-        _stated_ranges(session, graph),
+        lambda args: _find_roles(session, binding, args),
+        _stated_ranges(session, binding),
     )
     if searches and not is_count_stated:
         generator.reach_all_of_each_table()
 
     def run(args: Sequence[Array]) -> Sequence[Array] | None:
         reference = session.reference
-        outcome = session.run(_first_call(session, graph, args), [reference]).outcomes[reference]
+        outcome = session.runners.run(_call(binding, args), [reference]).outcomes[reference]
         return None if outcome.failure else outcome.outputs
 
-    variety, has_padding = Variety(list(graph.outputs)), "NotEqual" in kinds_of(graph)
-    dependence = functools.partial(_dependence, session, graph)
-    search = Search(generator, graph.arguments, variety, run, dependence, has_padding)
+    variety, has_padding = (
+        Variety(list(binding.program.outputs)),
+        Trait.NOT_EQUAL in binding.program.traits,
+    )
+    dependence = functools.partial(_dependence, session, binding)
+    search = Search(generator, binding.program.arguments, variety, run, dependence, has_padding)
     items = (_sample(model, function, *own) for own in (search if searches else generator))
     return Samples(
         itertools.chain([next(items)], items),
@@ -256,15 +267,17 @@ def plan_samples(
         return {name: _recorded(session, name, request.pack) for name in functions}, {}
     model = session.model
     shapes, ranges = generation.parse_shapes(request.shape), generation.parse_ranges(request.range)
-    signed = [name for name in functions if model.fixed_signature(name) is not None]
+    signed = [name for name in functions if model.signature(name) is not None]
     if least > 1 and request.inputs is None and CANDIDATE in session.backends:
-        graphs = (model.signature_binding(name).graph for name in signed)
-        is_quantised = any(_facts(session, graph, CANDIDATE).get("scheme") for graph in graphs)
+        bindings = (model.signature_binding(name) for name in signed)
+        is_quantised = any(
+            _facts(session, binding, CANDIDATE).get("scheme") for binding in bindings
+        )
         least = FEW_VALUES if is_quantised else least
     count = request.samples or max([least, *map(len, shapes.values())])
     recipe = Recipe(seed, count, shapes, ranges, request.edge_values)
     dataset = None if request.inputs is None else Dataset(request, len(functions) > 1)
-    known = [[s.name for s in model.signature_binding(name).graph.arguments] for name in signed]
+    known = [[s.name for s in model.signature_binding(name).program.arguments] for name in signed]
     for flag, table in (("--shape", shapes), ("--range", ranges)):
         for key in table:
             if key and not any(input_files.find_name(key, names) for names in known):

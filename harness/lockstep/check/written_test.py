@@ -12,8 +12,8 @@ from lockstep.arrays import Array
 from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.check.samples import Sample
 from lockstep.compare.tolerance import Tolerance
-from lockstep.session import Session
 from lockstep.errors import UsageError
+from lockstep.session import Session
 from lockstep.settings.options import words
 
 _TEMPLATE = '''"""Compares a model on every backend, with the inputs of one `lockstep check`."""

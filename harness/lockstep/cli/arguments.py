@@ -1,13 +1,10 @@
-"""What several commands share: flags, and loading TensorFlow quietly."""
+"""What several commands share: flags, and loading a framework quietly."""
 
 import argparse
 import contextlib
 import gc
 import json
-import os
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lockstep import console
@@ -46,20 +43,30 @@ def add_results_files(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", metavar="FILE", help=meaning)
 
 
-def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec]) -> None:
-    """Imports TensorFlow, which takes seconds, so a command first checks what it was given.
+def load_engine(
+    arguments: argparse.Namespace,
+    specs: Mapping[str, BackendSpec],
+    sources: Iterable[str] = ("tensorflow",),
+) -> None:
+    """Imports these sources' frameworks, which takes seconds, so a command first checks its input.
 
-    The workers start meanwhile. TensorFlow's start-up noise is shown only with `--verbose`.
+    The workers start meanwhile. A framework's start-up noise is shown only with `--verbose`.
     """
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
-    with contextlib.nullcontext() if arguments.verbose else console.without_native_output():
-        console.progress("loading TensorFlow")
-        is_first = "tensorflow" not in sys.modules
-        from lockstep.engine import tensorflow_worker
-    if is_first:
-        gc.freeze()  # Otherwise each collection, and the exit, goes through TensorFlow's modules.
+    from lockstep.engine import source_worker
+    from lockstep.sources import opening
+
+    known = (opening.formats().get(name) for name in sources)
+    formats = [own for own in known if own and own.preload and own.is_installed]
+    for own in formats:
+        is_first = not own.is_imported
+        with contextlib.nullcontext() if arguments.verbose else console.without_native_output():
+            console.progress(f"loading {own.title}")
+            own.import_framework()
+        if is_first:
+            gc.freeze()  # Otherwise each collection, and the exit, goes through all its modules.
     console.progress.clear()  # Its thread would keep this process from being forked.
-    tensorflow_worker.start_server()
+    source_worker.start_servers(formats)
     if not arguments.verbose:
         console.hide_repeated_warnings()
 
@@ -67,8 +74,3 @@ def load_engine(arguments: argparse.Namespace, specs: Mapping[str, BackendSpec])
 def print_json(**fields: Any) -> None:
     console.progress.clear()
     print(json.dumps({"format_version": 1, **fields}, indent=2))
-
-
-def typed_path(text: str) -> Path:
-    """A shell leaves the `~` of `--out=~/x` as it is."""
-    return Path(os.path.expanduser(text))

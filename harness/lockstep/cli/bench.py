@@ -24,7 +24,7 @@ from lockstep.settings import Settings, resolve
 
 if TYPE_CHECKING:
     from lockstep.bench.timing import Workload
-    from lockstep.session import Session
+    from lockstep.engine.runners import Runners
 
 OPTIONS = BACKEND_OPTIONS
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--candidate_on", metavar="BACKEND", help="Run the candidate where this backend runs.")
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
     add("--seconds", type=number(float, 0, 3600), default=0.5, help="Time for each (default 0.5).")
-    add("--results", "--output", "-o", type=Path, metavar="FILE", help="Save the timings as JSON.")
+    add("--results", type=Path, metavar="FILE", help="Save the timings as JSON.")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -72,12 +72,12 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         specs = request.backends(settings, named=bool(arguments.target_backends))
     if arguments.results:
         check_writable(arguments.results.absolute().parent)
-    load_engine(arguments, specs)
+    load_engine(arguments, specs, request.likely_sources if request else ["tensorflow"])
     from lockstep.bench import timing
-    from lockstep.session import Session
+    from lockstep.engine.runners import Runners
 
-    session = Session(None, specs.values(), settings=settings)
-    timing.refuse_emulators(session)
+    runners = Runners(settings, specs.values())
+    timing.refuse_emulators(runners)
     problems: list[str] = []
     has_failed = False
     if is_test:
@@ -88,14 +88,14 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         file = Path(arguments.target).absolute()
         found, problems, has_failed = workloads_of(file, given, list(specs))
     else:
-        found = list(_of_model(request, session) if request else _of_ops(picked))
-    rows = timing.measure_all(found, session, arguments.seconds, console.progress)
+        found = list(_of_model(request, runners) if request else _of_ops(picked))
+    rows = timing.measure_all(found, runners, arguments.seconds, console.progress)
     console.progress.clear()
     result = {
         "format_version": timing.FORMAT_VERSION,
         "command": arguments.typed,
         "versions": versions(),
-        "backends": session.versions,
+        "backends": runners.versions,
         "benchmarks": rows,
     }
     saved = not arguments.results or write_or_warn(arguments.results, json.dumps(result, indent=1))
@@ -124,11 +124,11 @@ def _of_ops(picked: Iterable[ops.CorpusOp]) -> Iterable[Workload]:
         yield dataclasses.replace(Workload.of_case(op.benchmark, op.name), excused=excused)
 
 
-def _of_model(request: CheckRequest, backends: Session) -> Iterable[Workload]:
+def _of_model(request: CheckRequest, backends: Runners) -> Iterable[Workload]:
     from lockstep.bench.timing import Workload
     from lockstep.check import samples
-    from lockstep.session import Session
     from lockstep.record.call import Call
+    from lockstep.session import Session
 
     model, functions = samples.open_model(request, backends.backends, backends.settings)
     session = Session(model, backends.backends.values(), settings=backends.settings)
@@ -137,5 +137,5 @@ def _of_model(request: CheckRequest, backends: Session) -> Iterable[Workload]:
         print(f"Not timed: {name}. {why}", file=sys.stderr)
     for function, stream in planned.items():
         for sample in (own := list(stream)):
-            call = Call(sample.binding.program, sample.binding.args, model.initial, model.initial)
+            call = Call.of(sample.binding)
             yield Workload(function if len(own) == 1 else f"{function}, {sample.label}", call)

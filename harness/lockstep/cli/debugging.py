@@ -17,7 +17,7 @@ from lockstep.record import manifest
 from lockstep.settings import Settings, options
 
 if TYPE_CHECKING:
-    from lockstep.comparison import Comparison
+    from lockstep.engine.runners import Run
 
 
 def add_bundle(parser: argparse.ArgumentParser) -> None:
@@ -37,32 +37,32 @@ def add_reduce_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_bundle(
     arguments: argparse.Namespace, settings: Settings, every_backend: bool
-) -> tuple[Comparison, list[str]]:
-    """The bundle's comparison on a new session, and the backends that had failed.
+) -> tuple[Run, list[str]]:
+    """The bundle's run on new runners, and the backends that had failed.
 
-    The session has the backends of the flag, or else those that failed, or else all.
+    They are the backends of the flag, or else those that failed, or else all.
     """
     data = manifest.read(arguments.bundle)
-    load_engine(arguments, {})
-    from lockstep.diagnose.replay import session_for
-    from lockstep.comparison import Comparison
+    load_engine(arguments, {}, [data["function"]["format"]])
+    from lockstep.diagnose.replay import runners_for
+    from lockstep.engine.runners import Run
     from lockstep.record import bundle as bundles
 
     bundle = bundles.read(arguments.bundle, data)
     named = arguments.target_backends and settings.target_backends
     names = [*(named or (not every_backend and bundle.failed) or bundle.outcomes)]
-    session = session_for(bundle, names, settings, getattr(arguments, "candidate", None))
-    problem = session.problem_starting(session.reference)
+    runners = runners_for(bundle, names, settings, getattr(arguments, "candidate", None))
+    problem = runners[runners.reference].problem_starting()
     if problem and problem.stage is Stage.UNAVAILABLE:
-        raise UsageError(f"The reference, {session.reference}, is unavailable: {problem.summary}")
-    recorded = Comparison(
-        session, bundle.call, dict(bundle.outcomes), bundle.rules, quality=bundle.quality
+        raise UsageError(f"The reference, {runners.reference}, is unavailable: {problem.summary}")
+    recorded = Run(
+        runners, bundle.call, dict(bundle.outcomes), bundle.rules, quality=bundle.quality
     )
     return recorded, list(bundle.failed)
 
 
-def _suspects(recorded: Comparison, failed: list[str]) -> list[str]:
-    reference, *others = recorded.session.backends
+def _suspects(recorded: Run, failed: list[str]) -> list[str]:
+    reference, *others = recorded.runners.backends
     if not others and reference not in failed:
         raise UsageError(f"{reference} is the reference. Name another backend to look at.")
     return others or [reference]
@@ -71,8 +71,10 @@ def _suspects(recorded: Comparison, failed: list[str]) -> list[str]:
 def replay(arguments: argparse.Namespace, settings: Settings) -> int:
     """Run a bundle's call again, on the same or other backends, or with another compiler."""
     recorded, failed = open_bundle(arguments, settings, every_backend=True)
+    from lockstep.comparison import Comparison
+
     progress(f"running {recorded.call.title}")
-    again = recorded.session.run(recorded.call)
+    again = Comparison.of(recorded.runners.run(recorded.call))
     stages, text = {name: again.stage(name) for name in again.outcomes}, again.message()
     undecided = dict(again.undecided)
     for name in (name for name in failed if name in again.verdicts and not stages[name]):
@@ -96,7 +98,7 @@ def replay(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 def locate(arguments: argparse.Namespace, settings: Settings) -> int:
-    """Name the TensorFlow op, and the source line, at fault in a bundle."""
+    """Name the op, and the source line, at fault in a bundle."""
     recorded, failed = open_bundle(arguments, settings, every_backend=False)
     from lockstep.diagnose.explanation import explain_failures
 

@@ -144,21 +144,21 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         outputs = Outputs(arguments.typed, vars(arguments))
         load_engine(arguments, {spec.name: spec for spec in specs})
         from lockstep.bench.gate import Gate
-        from lockstep.session import Session
+        from lockstep.engine.runners import Runners
 
-        session = Session(None, specs, settings=settings)
+        runners = Runners(settings, specs)
         for side in (spec.name for spec in specs if not spec.is_source):
-            stack.callback(session.client(side).stop)
-            if problem := session.problem_starting(side):
+            stack.callback(runners.backend(side).client.stop)
+            if problem := runners[side].problem_starting():
                 raise UsageError(f"--{side}={typed[side]} is unavailable: {problem.summary}")
         builds = {spec.name: sides.build_of(spec, settings) for spec in specs}
-        for side, version in session.versions.items():
+        for side, version in runners.versions.items():
             compiler = builds[side][0] if side in builds else ""
             outputs.results.backends[side] = "; ".join(filter(None, [version, compiler]))
         if builds[BASELINE][1] == builds[CANDIDATE][1]:
             picks.warnings.append("The two sides have the same compiler, runtime and options.")
         limits = arguments.threshold, arguments.retries, arguments.seconds
-        gate = Gate(session, *limits, console.progress, outputs.results)
+        gate = Gate(runners, *limits, console.progress, outputs.results)
         gate.run(picks.cases)
     console.progress.clear()
     for benchmark in gate.benchmarks:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import lockstep
 from lockstep.cli import (
     backends,
     bench,
@@ -32,6 +31,7 @@ from lockstep.errors import UsageError
 from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings, resolve
 from lockstep.settings.options import OPTIONS
+from lockstep.version import __version__
 
 
 def _of(module: Any) -> tuple[Any, ...]:
@@ -89,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lockstep",
         description="Tests whether a TensorFlow model computes the same thing on every backend.",
     )
-    parser.add_argument("--version", action="version", version=lockstep.__version__)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (text, add_arguments, options, run) in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text)

@@ -12,7 +12,7 @@ from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.cli import check
-from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json, typed_path
+from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json
 from lockstep.console import plural, progress
 from lockstep.errors import BackendError, UsageError
 from lockstep.record import folders
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "With an IREE backend in --target_backends, the pack has its module and a script."
     )
     check.add_model_and_inputs(parser)
-    parser.add_argument("--out", type=typed_path, default=Path("pack"), help="A new folder.")
+    parser.add_argument("--out", type=Path, default=Path("pack"), help="A new folder.")
 
 
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     settings = request.adjust(settings, {"--out": folder})
     folders.check_writable(folder.parent, "Give --out")
     specs = _backends(request, settings, bool(arguments.target_backends))
-    load_engine(arguments, specs)
+    load_engine(arguments, specs, request.likely_sources)
     from lockstep.device import pack
 
     seed = secrets.randbelow(10**6) if request.seed is None else request.seed

@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, dtype_named, frozen
 from lockstep.corpus.ops import FIXED_TYPES, Case, CorpusOp
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.ir.models import Model
+from lockstep.sources import opening
 
 RANGE = (-4, 4)
 
@@ -91,4 +92,4 @@ def model_of(op: CorpusOp) -> Model:
         setattr(module, FUNCTION, tf.function(function, autograph=False))
         return module
 
-    return Model.build(op.name, build, ())
+    return opening.build(op.name, build)

@@ -1,4 +1,4 @@
-"""Writes a pack: a model's inputs for a device that has no Python. See docs/devices.md."""
+"""Writes a pack: a model's inputs for a device that has no Python. See docs/guides/devices.md."""
 
 import hashlib
 import json
@@ -17,13 +17,13 @@ from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import samples as sampling
 from lockstep.check.request import CANDIDATE, CheckRequest
-from lockstep.comparison import Comparison
 from lockstep.engine.plans import ProgramPlan
-from lockstep.session import Session
+from lockstep.engine.runners import Run, Runners
 from lockstep.errors import BackendError, UsageError
 from lockstep.outcome import Failure
 from lockstep.record import folders
 from lockstep.record.call import Call
+from lockstep.session import Session
 from lockstep.settings import Settings
 from lockstep.settings.options import words
 
@@ -62,14 +62,14 @@ def write_pack(
     model, functions = sampling.open_model(request, specs, settings)
     session = Session(model, specs.values(), settings=settings)
     for name in session.backends:
-        if problem := session.problem_starting(name):
+        if problem := session.runners[name].problem_starting():
             raise UsageError(f"{name} is unavailable: {problem.summary}")
     samples, left_out = sampling.plan_samples(session, functions, request, seed)
     samples = sampling.for_candidate(samples, request)
-    for name in (name for name in samples if model.fixed_signature(name) is None):
+    for name in (name for name in samples if model.signature(name) is None):
         raise UsageError(f"{name} has no input_signature, which a device needs. Give it one.")
     with folders.writing(folder) as partial:
-        writer = _Writer(partial, session, request)
+        writer = _Writer(partial, session.runners, request)
         for function, own in samples.items():
             session.reset()
             writer.variables.clear()
@@ -84,9 +84,9 @@ def write_pack(
 
 
 class _Writer:
-    def __init__(self, folder: Path, session: Session, request: CheckRequest) -> None:
-        self._folder, self._session, self._request = folder, session, request
-        self._target = next(iter([*session.backends][1:]), "")
+    def __init__(self, folder: Path, runners: Runners, request: CheckRequest) -> None:
+        self._folder, self._runners, self._request = folder, runners, request
+        self._target = next(iter([*runners.backends][1:]), "")
         self._samples: list[dict[str, Any]] = []
         self._commands: list[list[str]] = []
         self._modules: dict[ProgramPlan, list[str]] = {}
@@ -104,17 +104,17 @@ class _Writer:
             self._candidate = {"file": name, "function": request.candidate_function}
 
     def _plan(self, call: Call) -> ProgramPlan:
-        if isinstance(plan := self._session.plan(call, self._target), Failure):
+        if isinstance(plan := self._runners.backend(self._target).plan(call), Failure):
             raise BackendError(f"{self._target} fails at {plan.stage}: {plan.summary}")
         return plan
 
-    def add(self, function: str, label: str, comparison: Comparison) -> None:
+    def add(self, function: str, label: str, comparison: Run) -> None:
         call, stem = comparison.call, f"{len(self._samples):04}"
         results = comparison.outcomes[comparison.reference].outputs
         in_file: Mapping[str, Any] = {}
         if self._target == CANDIDATE:
-            if not (in_file := self._session.describe(CANDIDATE, self._plan(call))):
-                failure = self._session.run(call, [CANDIDATE]).failures.get(CANDIDATE)
+            if not (in_file := self._runners.backend(CANDIDATE).describe(self._plan(call))):
+                failure = self._runners.run(call, [CANDIDATE]).failures.get(CANDIDATE)
                 raise UsageError(f"{self._request.candidate}: {failure and failure.summary}")
         inputs = [
             self._input(f"inputs/{stem}-{n}", spec.name, value, _nth(in_file, "inputs", n))
@@ -163,7 +163,7 @@ class _Writer:
 
     def _add_compiled(self, call: Call, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         plan, slots = self._plan(call), call.program.slots
-        values = call.values(self._session.reference)
+        values = call.values(self._runners.reference)
         if plan.program.arguments not in (None, len(plan.slots)):
             raise UsageError(
                 "With dynamic shapes, iree-run-module cannot set this model's variables. "
@@ -192,18 +192,18 @@ class _Writer:
     def _module(self, plan: ProgramPlan) -> list[str]:
         """Writes a program once, and returns the flags that load it."""
         if plan not in self._modules:
-            session, name = self._session, f"module{len(self._modules) or ''}.vmfb"
-            built = session.client(self._target).export(
-                plan.program, session.settings.backend_timeout
+            runners, name = self._runners, f"module{len(self._modules) or ''}.vmfb"
+            built = runners.backend(self._target).client.export(
+                plan.program, runners.settings.backend_timeout
             )
             if isinstance(built, Failure):
                 raise BackendError(f"{self._target} fails at {built.stage}: {built.summary}")
             built.tofile(self._folder / name)
             self._digest.update(built.data)
-            facts = session.describe(self._target, plan)
+            facts = runners.backend(self._target).describe(plan)
             # A Vulkan device's address is this machine's own.
             device = facts["iree_device"].partition("://")[0]
-            version = session.versions[self._target].partition(",")[0]
+            version = runners.versions[self._target].partition(",")[0]
             self._iree = {"version": version, "flags": facts["iree_flags"], "device": device}
             flags = [f"--module={name}", "--function=main", f"--device={device}"]
             if weights := parameters.split(plan.program)[1]:

@@ -25,17 +25,12 @@ from lockstep.diagnose.locate import Location
 from lockstep.diagnose.probes import Probe
 from lockstep.engine.plans import ProgramPlan
 from lockstep.errors import UsageError, first_line
+from lockstep.ir.program import SAVED_MODEL, ExportError, Reproducer
 from lockstep.outcome import Failure, Stage
 from lockstep.record import folders, manifest
 from lockstep.record.folders import versions
-from lockstep.textfile import read_text
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.engine.judged import Judged
-from lockstep.ir.program import SAVED_MODEL, ExportError, Reproducer
 from lockstep.sources import opening
+from lockstep.textfile import read_text
 
 FOLDER = "reduced"
 _PROGRAM, _PYTHON_SCRIPT = "reduced.mlir", "reproduce.py"
@@ -72,7 +67,10 @@ def write(folder: Path, location: Location, prove: bool) -> str:
     known, summary = {**versions(), **runners.versions}, explanation.summarise(location)
     with folders.writing(folder) as partial:
         call, embeds = probe.comparison.call, bool(ready and ready.info.embeds_weights)
-        code, named = call.program.reproducer(partial, call.values(name), embeds), _write_config(partial, spec)
+        code, named = (
+            call.program.reproducer(partial, call.values(name), embeds),
+            _write_config(partial, spec),
+        )
         if code:
             code.write_test(named)
         else:
@@ -216,7 +214,9 @@ def _write_own_script(
         return _Script(_SCRIPT_NAME, "IREE", "sh", paths, bool(facts["iree_run_module"]))
     if plan and not is_sources and spec.family == registry.JAX:
         script = folder / _PYTHON_SCRIPT
-        jax_script.write(script, probe, plan, runners.backend(name).describe(plan), _threshold(probe))
+        jax_script.write(
+            script, probe, plan, runners.backend(name).describe(plan), _threshold(probe)
+        )
         return _Script(script.name, "JAX", spec.python or sys.executable)
     built_in, ready = ("tf", None) if is_sources else (spec.family, runners[name].ready)
     if spec.options.get("delegate") and not is_sources:

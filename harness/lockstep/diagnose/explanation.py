@@ -18,21 +18,17 @@ from lockstep.compare.verdict import verdict_lines
 from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
+from lockstep.engine import messages, plans
+from lockstep.engine.judged import Judged
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
-from lockstep.judge.residuals import special_values_differ
-from lockstep.ir.trace import trace_call
-from lockstep.outcome import Failure, Stage
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.engine.judged import Judged
-from lockstep.engine import messages, plans
+from lockstep.engine.runners import Run
 from lockstep.ir.ops import Site, Trait
-from lockstep.ir.program import STABLEHLO, Export, Exported
+from lockstep.ir.program import STABLEHLO, Export, Exported, Program
+from lockstep.ir.trace import trace_call
+from lockstep.judge.residuals import special_values_differ
+from lockstep.outcome import Failure, Stage
 from lockstep.sources import opening
-from typing import Literal
 
 VALUES_SHOWN = 8
 
@@ -169,7 +165,11 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.REFERENCE, f"The reference's: {reference} runs the same ops one at a time."
     if probe.signature.stage is Stage.IMPORT:
         return Owner.EXPORT, f"{title}'s export refuses it, before the backend sees anything."
-    if own.failure and not runners.backends[backend].is_source and not runners[backend].made_plan(call):
+    if (
+        own.failure
+        and not runners.backends[backend].is_source
+        and not runners[backend].made_plan(call)
+    ):
         return Owner.EXPORT, f"{title}'s: its export fails, before the backend sees anything."
     if call.program.why_closed:
         why = "this op holds a whole program, which the reference too runs on XLA"
@@ -259,7 +259,9 @@ def summarise(location: Location) -> dict[str, Any]:
         "inside": location.trace.where,
         "inputs": {value.name: show(array) for value, array in probe.piece.leaves.items()},
         "outputs": {
-            name: {p: show(v) for p, v in zip(probe.piece.program.outputs, out.outputs, strict=False)}
+            name: {
+                p: show(v) for p, v in zip(probe.piece.program.outputs, out.outputs, strict=False)
+            }
             for name, out in outcomes.items()
         },
         "details": [f"  {failure.stage}: {failure.summary}"]

@@ -1,14 +1,13 @@
 """Lists every value of a call, for a comparison with the tensors inside a converted file."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, is_real_float
-from lockstep.ir.trace import Step, Value, trace_call
 from lockstep.ir import rules
 from lockstep.ir.program import Program, Values
+from lockstep.ir.trace import Step, Value, trace_call
 
 MAX_BYTES = 4 << 30
 

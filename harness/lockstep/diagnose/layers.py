@@ -14,12 +14,9 @@ from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, po
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import USUAL_SNR
 from lockstep.diagnose.layer_values import layer_values
-from lockstep.outcome import Failure
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
 from lockstep.engine.judged import Run
+from lockstep.engine.runners import Run
+from lockstep.outcome import Failure
 
 MAX_SAMPLES, VALUES = 8, 4_000_000
 """It takes samples until their layers hold this many values."""
@@ -206,7 +203,9 @@ def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:
     for layer in list(at_fault):
         if (source := by_key.get(layer.range_from)) and source not in at_fault:
             shares = f"the converter gives the same one to {layer.name}"
-            source.causes = [Cause(Kind.OUTLIERS, f"its own values need a wide range, and {shares}")]
+            source.causes = [
+                Cause(Kind.OUTLIERS, f"its own values need a wide range, and {shares}")
+            ]
             at_fault.insert(at_fault.index(layer) + 1, source)
 
 

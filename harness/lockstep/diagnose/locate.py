@@ -17,16 +17,14 @@ from lockstep.backends.registry import RECORDED
 from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError
+from lockstep.ir import slicing
 from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.ops import Site
 from lockstep.ir.trace import Inside, Step, Trace, trace_call
 from lockstep.outcome import Stage
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.engine.judged import Judged
-from lockstep.ir.ops import Site
 
 REPEATS = 3
 """Tries before a call counts as passing, and reruns of the answer to notice flakiness."""

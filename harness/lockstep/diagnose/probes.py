@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.console import plural
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Runners
 from lockstep.errors import UnavailableError
-from lockstep.ir.trace import Trace, Value
-from lockstep.ir.slicing import Slice
-from lockstep.outcome import Signature, Stage
-from lockstep.record.call import Call
-from lockstep.engine.runners import Run, Runners
 from lockstep.ir import slicing
 from lockstep.ir.ops import ProgramError
 from lockstep.ir.program import Program
-from lockstep.engine.judged import Judged
+from lockstep.ir.slicing import Slice
+from lockstep.ir.trace import Trace, Value
+from lockstep.outcome import Signature, Stage
+from lockstep.record.call import Call
 
 Progress = Callable[[str], None]
 

@@ -9,14 +9,11 @@ from typing import Any
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec, Options
+from lockstep.engine.runners import Runners
 from lockstep.errors import UsageError
 from lockstep.record.bundle import Bundle
 from lockstep.settings import Settings
 from lockstep.settings.config_file import LAUNCHER_KEYS, SHARED_KEYS, ConfigFile
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
 
 
 def runners_for(

@@ -9,10 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,16 +18,13 @@ from lockstep.compare.precision import precision
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer
 from lockstep.engine.evaluation import Budget, Evaluation, cannot_judge, plain_runner
+from lockstep.engine.runners import Runners
 from lockstep.engine.sum_probe import SumProbe
-from lockstep.ir import rules
-from lockstep.judge import choices, limits, quirks
-from lockstep.judge.case import Audited
-from lockstep.judge.evidence import STATE_A_TOLERANCE, CannotAudit, CannotJudge, Cause, Evidence
-from lockstep.judge.op_checks import OpCase, OpReport, typical_size
-from lockstep.judge.outputs import without_referee
-from lockstep.judge.quirks import Quirk
-from lockstep.ir.rules import Kind, Use
+from lockstep.ir import rules, slicing
 from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.ops import ProgramError, Role, Tensor, Trait
+from lockstep.ir.program import Program
+from lockstep.ir.rules import Kind, Use
 from lockstep.ir.trace import (
     Inside,
     Step,
@@ -39,21 +33,16 @@ from lockstep.ir.trace import (
     Value,
     trace_call,
 )
+from lockstep.judge import audits, limits, quirks
+from lockstep.judge.audits import Audit
+from lockstep.judge.evidence import STATE_A_TOLERANCE, CannotAudit, CannotJudge, Cause, Evidence
+from lockstep.judge.op_checks import OpCase, OpReport
+from lockstep.judge.outputs import without_referee
+from lockstep.judge.quirks import Quirk
 from lockstep.judge.simulation import Rounded
 from lockstep.record.call import Call
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.ir.ops import Role, Tensor, Trait
-from lockstep.judge import audits
-from lockstep.judge.audits import Audit
 
 _NOT_OP_BY_OP = "the reference cannot run it op by op"
-
-
-
-
 
 
 class Auditor:
@@ -102,7 +91,9 @@ class Auditor:
     ) -> Audit:
         steps = [step for step in trace.steps if step.cuttable]
         hidden = {step for before in joined.values() for step in before}
-        values = [v for step in steps if step not in hidden for v in audits.judged_results(trace, step)]
+        values = [
+            v for step in steps if step not in hidden for v in audits.judged_results(trace, step)
+        ]
         # The call's own results come first, where the plain program has them.
         values = list(
             dict.fromkeys([*(value for value in trace.results if value in values), *values])
@@ -245,11 +236,7 @@ class Auditor:
         cases, actual = self._cases(piece, step, name, slots, is_fused), [own[v] for v in results]
         if any(part.op.is_control_flow for part in unit):
             return self._judge_loop(piece, unit, trace, cases, actual)
-        if (
-            slots
-            and step.op.decides
-            and not same_bits(cases[-1].evidence.expected, actual[-1])
-        ):
+        if slots and step.op.decides and not same_bits(cases[-1].evidence.expected, actual[-1]):
             where = {index: self._did_round(audit, sources[index]) for index in slots}
             cases = self._cases(piece, step, name, where, is_fused)
         if rule in rules.DECOMPOSITIONS:
@@ -380,15 +367,3 @@ class Auditor:
             followed = final.get(value, value.tensor).array
             reports.append(case.against_turns(result, followed, is_imprecise))
         return reports
-
-
-
-
-
-
-
-
-
-
-
-

@@ -13,21 +13,19 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
 
 from lockstep.arrays import Array
+from lockstep.engine.runners import Run, Runners
 from lockstep.errors import UnavailableError
+from lockstep.ir import slicing
 from lockstep.ir.interpreter import OutOfSteps
+from lockstep.ir.ops import ProgramError
+from lockstep.ir.program import Program
 from lockstep.ir.trace import Trace, Value, trace_call
 from lockstep.outcome import Outcome
 from lockstep.record.call import Call
 from lockstep.record.dump_files import DumpWriter, Tensor
 from lockstep.settings.dump_config import DumpConfig
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
 
 MAX_PROGRAMS = 32
 
@@ -64,11 +62,7 @@ class Dumper:
             writer.add_order(name, number, iteration, self._ops.get(number, []))
             if not wanted:
                 continue
-            tensors = (
-                self._tensors(trace, run.runners, name)
-                if isinstance(trace, Trace)
-                else trace
-            )
+            tensors = self._tensors(trace, run.runners, name) if isinstance(trace, Trace) else trace
             if isinstance(tensors, str):
                 problems.append(f"{graph.name} was not dumped on {name}: {tensors}")
             else:

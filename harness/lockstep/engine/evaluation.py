@@ -7,21 +7,17 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lockstep import console
 from lockstep.arrays import Array
+from lockstep.engine.runners import Runners
 from lockstep.ir import rules
-from lockstep.judge import limits, ties
+from lockstep.judge import float64, limits, repeats, simulation, ties
 from lockstep.judge.evidence import CannotJudge, Exact
 from lockstep.judge.noise import Kernels
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.judge import float64, repeats, simulation
 
 SILENT_SECONDS = 3.0
 

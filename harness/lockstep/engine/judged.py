@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.verdict import Verdict
@@ -36,11 +36,6 @@ class Judged(Run):
         self.status.unverified.difference_update(verdicts)
         self.status.unverified.update(n for n, verdict in verdicts.items() if not verdict.agrees)
 
-    @classmethod
-    def of(cls, run: Run, **changes: Any) -> Self:
-        own = {field.name: getattr(run, field.name) for field in dataclasses.fields(Run)}
-        return cls(**own | changes)
-
     def with_tolerances(self, tolerances: Sequence[Tolerance], inherit: bool = True) -> Self:
         """The same outcomes, judged by these tolerances on top of its own, or in their place."""
         rules = self.rules_with(tolerances, inherit)
@@ -59,7 +54,6 @@ class Judged(Run):
             return failure.stage
         return Stage.MISMATCH if (own := self.verdicts.get(backend)) and own.fails else None
 
-
     @property
     def failed(self) -> dict[str, str]:
         """For each backend that failed, the stage at which it did."""
@@ -67,21 +61,18 @@ class Judged(Run):
         stages = ((name, self.stage(name)) for name in self.outcomes if name not in left_out)
         return {name: str(stage) for name, stage in stages if stage}
 
-
     @property
     def undecided(self) -> dict[str, str]:
         """For each backend that could not be judged: why, and what would settle it."""
         verdicts = ((n, v) for n, v in self.verdicts.items() if n not in self.uncounted)
         return {name: verdict.unknown for name, verdict in verdicts if verdict.unknown}
 
-
     def signature(self, backend: str) -> Signature | None:
         if not (stage := self.stage(backend)):
             return None
-        if failure := self.outcomes[backend].failure:
-            return dataclasses.replace(failure.signature or Signature(stage), backend=backend)
+        if stage is not Stage.MISMATCH:
+            return self.failure_signature(backend)
         return Signature(stage, backend, judging.mismatch_kind(self.verdicts[backend]))
-
 
     @property
     def warnings(self) -> list[str]:
@@ -89,13 +80,11 @@ class Judged(Run):
         agreeing = (verdict for verdict in self.verdicts.values() if verdict.agrees)
         return list(dict.fromkeys(text for verdict in agreeing for text in verdict.warnings))
 
-
     @property
     def agrees(self) -> bool:
         """Whether every backend was judged and passed. With `strict`, a warning fails too."""
         vacuous = self.runners.settings.strict and self.warnings
         return bool(self.verdicts) and not (self.failed or self.undecided or vacuous)
-
 
     def __bool__(self) -> bool:
         """`assert result` would otherwise always pass."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,15 +16,12 @@ from lockstep.compare.verdict import Answer, Finding, Verdict
 from lockstep.console import plural
 from lockstep.engine import quantised
 from lockstep.engine.referee import Referee
+from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError
+from lockstep.ir.ops import Trait
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.outputs import compare_output
 from lockstep.outcome import Outcome
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.ir.ops import Trait
 
 AUDIT = "--audit:"
 """Stands for the path in the finding that lists the ops at fault."""
@@ -91,9 +87,7 @@ def _may_be_flushing(referee: Referee, backend: str, verdict: Verdict) -> bool:
     return has_float16 or Trait.CONVERTS in run.call.program.traits
 
 
-def _allow_for_flushing(
-    run: Run, referee: Referee, backend: str, first: Verdict
-) -> Verdict:
+def _allow_for_flushing(run: Run, referee: Referee, backend: str, first: Verdict) -> Verdict:
     """Judges again, with float16's subnormals as underflow. So a result that needs no such
     allowance gets none, and one that flushing has ruined still fails."""
     again = Referee(run)
@@ -202,9 +196,7 @@ def _reference_notes(reference: str, findings: Sequence[Finding]) -> list[str]:
     ][:1]
 
 
-def _ranked_only(
-    run: Run, findings: Sequence[Finding]
-) -> tuple[list[str], list[str]]:
+def _ranked_only(run: Run, findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
     """A note for each output whose values `top_k` leaves unchecked.
 
     It is a warning instead where a rule that names no output does that to several.
@@ -229,9 +221,7 @@ def _warnings(run: Run, backend: str, findings: Sequence[Finding]) -> list[str]:
     if run.outcomes[backend].precomputed:
         warnings.append(NOTHING_TO_COMPUTE)
     if why := run.call.program.why_closed:
-        closed = (
-            "it holds a StableHLO module that cannot be opened, where the reference is XLA too"
-        )
+        closed = "it holds a StableHLO module that cannot be opened, where the reference is XLA too"
         warnings.append(f"{closed}. {why.rstrip('.')}")
     on_xla = run.outcomes[reference].ops_on_xla
     if on_xla and specs[backend].family in ("tf_xla", JAX):

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import html
 import os
 import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from lockstep.compare.verdict import headline, verdict_lines
-from lockstep.errors import first_line
-from lockstep.outcome import Stage
-import dataclasses
 from typing import Any
+
 from lockstep.compare.picture import picture
+from lockstep.compare.verdict import headline, verdict_lines
 from lockstep.engine import judging
 from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Run
+from lockstep.errors import first_line
+from lockstep.outcome import Stage
 
 LOG_LINES = 6
 
@@ -51,9 +51,7 @@ def describe(comparison: Judged, bundle: Path | None) -> str:
     return "\n".join(lines)
 
 
-def _no_result_lines(
-    comparison: Judged, names: Collection[str], bundle: Path | None
-) -> list[str]:
+def _no_result_lines(comparison: Judged, names: Collection[str], bundle: Path | None) -> list[str]:
     reference, title = comparison.reference, comparison.call.title
     lines = [f"No result from {', '.join(names)} for {title}", ""]
     if reference in names:
@@ -134,19 +132,20 @@ def _log_excerpt(log: str, sharing: int) -> list[str]:
     return [first_line(line, 160) for line in lines[-max(1, LOG_LINES // sharing) :]]
 
 
-def cell_fields(comparison: Judged, backend: str) -> dict[str, Any]:
-    """What a results file keeps of a backend's failure."""
-    signature = comparison.signature(backend)
+def cell_fields(run: Run, backend: str) -> dict[str, Any]:
+    """What a results file keeps of a backend's failure. For a mismatch, the run is `Judged`."""
+    if failure := run.outcomes[backend].failure:
+        signature, error = run.failure_signature(backend), failure.summary
+    else:
+        assert isinstance(run, Judged)
+        signature, error = run.signature(backend), one_line(run, backend)
     assert signature
     parts = {key: part for key, part in dataclasses.asdict(signature).items() if part}
-    fields = {
-        "stage": str(signature.stage),
-        "error": one_line(comparison, backend),
-        "signature": {**parts, "stage": str(signature.stage)},
-    }
-    verdict = comparison.verdicts.get(backend)
+    stage = str(signature.stage)
+    fields = {"stage": stage, "error": error, "signature": {**parts, "stage": stage}}
+    verdict = run.verdicts.get(backend) if isinstance(run, Judged) else None
     finding = verdict and next(finding for finding in verdict.findings if finding.fails)
     if finding and finding.path != judging.AUDIT:
-        sides = (comparison.results(name)[finding.path] for name in (comparison.reference, backend))
+        sides = (run.results(name)[finding.path] for name in (run.reference, backend))
         fields["picture"] = picture(finding.path, next(sides), next(sides), finding)
     return fields

@@ -7,21 +7,21 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, Spec, same_bits
+from lockstep.backends import interface
 from lockstep.backends.client import Ready
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
-from lockstep.outcome import Failure, Stage, State
-from lockstep.record.call import Call
-from lockstep.backends import interface
 from lockstep.engine.source_worker import worker_for
 from lockstep.ir.program import OPEN_STABLEHLO, STABLEHLO, Export, Exported, Program
+from lockstep.outcome import Failure, Stage, State
+from lockstep.record.call import Call
 from lockstep.sources import opening
-from pathlib import Path
 
 MAX_PLANS = 64
 """How many shapes, and values of compile-time constants, are remembered for one program."""
@@ -149,7 +149,9 @@ def _form_for(source: Program, ready: Ready) -> str:
 def _of_file(source: Program, form: str, converts: bool) -> ProgramPlan:
     """For a file that has its weights and its variables inside."""
     facts: dict[str, Any] = {"source": source.source, "keeps_state": bool(source.written)}
-    program = interface.Program(source.name, source.arguments, source.output_specs, form=form, **facts)
+    program = interface.Program(
+        source.name, source.arguments, source.output_specs, form=form, **facts
+    )
     route = _AS_SHIPPED if converts else "the file as it is"
     route += ". Its variables stay inside, so only outputs are compared" * bool(source.written)
     slots = tuple(index for index, slot in enumerate(source.slots) if slot.kind == "argument")
@@ -164,7 +166,9 @@ def export(source: Program, request: Export) -> Exported:
 
 def _fed(source: Program, values: Sequence[Any], form: str, embedded: Sequence[int]) -> list[int]:
     """The slots that a backend gets with each call."""
-    fed = [i for i, slot in enumerate(source.slots) if slot.kind != "resource" and i not in embedded]
+    fed = [
+        i for i, slot in enumerate(source.slots) if slot.kind != "resource" and i not in embedded
+    ]
     if form != OPEN_STABLEHLO:
         return fed
     if sum(values[index].nbytes for index in embedded) >= LARGE_WEIGHTS_BYTES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,10 @@ from lockstep.compare.quality import LEAST_SNR, STATE_A_METRIC, USUAL_SNR, Quali
 from lockstep.compare.tolerance import ANY_FINITE
 from lockstep.compare.verdict import Finding
 from lockstep.console import plural
+from lockstep.engine.runners import Run, Runners
 from lockstep.errors import UnavailableError
 from lockstep.outcome import Failure, Stage
 from lockstep.record.call import Call
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
 
 CALIBRATION_SAMPLES = 100
 """The fewest that TensorFlow's guide recommends."""
@@ -223,9 +220,7 @@ def _judge_ties(run: Run, backend: str, findings: Sequence[Finding]) -> list[Fin
     call, sides = run.call, [*map(run.results, (run.reference, backend))]
     numbers = [list(call.program.outputs).index(finding.path) for finding in findings]
     arrays = [side[finding.path] for finding in findings for side in sides]
-    answer = _ask(
-        run.runners, [call], backend, {"question": "ties", "outputs": numbers}, arrays
-    )
+    answer = _ask(run.runners, [call], backend, {"question": "ties", "outputs": numbers}, arrays)
     if call.program.written and not isinstance(answer, str) and any(answer["unexplained"]):
         is_first = all(
             call.state_on(run.reference)[n] is call.initial[n] for n in call.program.written

@@ -5,26 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from lockstep.arrays import same_bits
 from lockstep.backends.registry import TF, family_of
 from lockstep.compare.verdict import Answer, Ruling
 from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
+from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError, first_line
-from lockstep.judge import checks, quirks
+from lockstep.judge import checks, quirks, suspects
+from lockstep.judge.audits import Audit
 from lockstep.judge.case import Case
 from lockstep.judge.evidence import CannotJudge, Evidence
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
 from lockstep.outcome import Failure
-from lockstep.engine.runners import Run, Runners
-from lockstep.ir import slicing
-from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import Program
-from lockstep.judge import suspects
-from lockstep.judge.audits import Audit
 
 _KERNELS_OF_FILES = {
     "TfLiteFile": "tflite",

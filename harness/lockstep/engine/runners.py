@@ -6,8 +6,8 @@ import abc
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from lockstep.arrays import Array
 from lockstep.backends import registry
@@ -21,7 +21,7 @@ from lockstep.engine import source_worker
 from lockstep.engine.plans import ProgramPlan, plan_for
 from lockstep.errors import UnavailableError, UsageError, unknown
 from lockstep.ir.program import Program
-from lockstep.outcome import Failure, Outcome, Stage, State
+from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 from lockstep.record.call import Call, CallStatus, results_by_path
 from lockstep.settings import Settings
 
@@ -331,7 +331,9 @@ class Runners:
         def named(rule: Tolerance) -> Tolerance:
             if not rule.backend or rule.backend in self.backends:
                 return rule
-            return replace(rule, backend=registry.canonical(rule.backend, self.settings, "Tolerance"))
+            return replace(
+                rule, backend=registry.canonical(rule.backend, self.settings, "Tolerance")
+            )
 
         return [[*map(named, level)] for level in rules if any(r != Tolerance() for r in level)]
 
@@ -391,6 +393,11 @@ class Run:
     """Puts flat outputs into the structure that the function returns."""
     status: CallStatus = field(default_factory=CallStatus)
 
+    @classmethod
+    def of(cls, run: Run, **changes: Any) -> Self:
+        same = {own.name: getattr(run, own.name) for own in fields(Run)}
+        return cls(**same | changes)
+
     @property
     def reference(self) -> str:
         return self.runners.reference
@@ -408,6 +415,10 @@ class Run:
     def routes(self) -> dict[str, str]:
         """How the function reached each backend, and where that differs from a deployment."""
         return {name: out.route_text for name, out in self.outcomes.items() if out.route_text}
+
+    def failure_signature(self, backend: str) -> Signature | None:
+        failure = self.outcomes[backend].failure
+        return failure and replace(failure.signature or Signature(failure.stage), backend=backend)
 
     def results(self, backend: str) -> dict[str, Array]:
         return results_by_path(self.call.program, self.outcomes[backend])

@@ -23,16 +23,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.backends import process
+from lockstep.backends import process, worker
 from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
 from lockstep.errors import first_line
-from lockstep.outcome import Failure, Outcome, Signature, Stage, State
-from lockstep.backends import worker
 from lockstep.ir.interpreter import runner_for
 from lockstep.ir.models import Format
 from lockstep.ir.ops import ProgramError
 from lockstep.ir.program import ExportError, Program, Runner
+from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 from lockstep.sources import opening
 
 Result = TypeVar("Result")
@@ -69,7 +68,9 @@ class SourceWorker(Connection):
 
     def __init__(self, source: Format) -> None:
         # A framework that imports quickly gets no server of its own, and may share another's.
-        super().__init__(None, [*source.preload, __name__] if source.preload else process.running_server())
+        super().__init__(
+            None, [*source.preload, __name__] if source.preload else process.running_server()
+        )
         self._source, self.subject, self.name = source, source.title, source.title
         self._kept: dict[int, int] = {}
         """For the id of each object that the worker has, its key there."""
@@ -143,7 +144,9 @@ os.register_at_fork(after_in_child=_workers.clear)
 
 
 def worker_for(source: str) -> SourceWorker:
-    return _workers.get(source) or _workers.setdefault(source, SourceWorker(opening.formats()[source]))
+    return _workers.get(source) or _workers.setdefault(
+        source, SourceWorker(opening.formats()[source])
+    )
 
 
 def _current_folder() -> str:
@@ -240,7 +243,10 @@ class _Host(worker.Host):
 
     def _start(self, request: Message, arrays: list[Array]) -> worker.Reply:
         opening.formats.cache_clear()  # A source may be on the path that has just arrived.
-        self._source, self._configuration = opening.formats()[request["format"]], request["configuration"]
+        self._source, self._configuration = (
+            opening.formats()[request["format"]],
+            request["configuration"],
+        )
         self._source.configure(self._configuration)
         return {"started": True}, ()
 

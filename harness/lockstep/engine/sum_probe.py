@@ -13,9 +13,9 @@ from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.precision import precision
 from lockstep.engine.evaluation import Evaluation
 from lockstep.ir import rules
+from lockstep.ir.rules import Rule
 from lockstep.judge import limits
 from lockstep.judge.evidence import CannotAudit
-from lockstep.ir.rules import Rule
 from lockstep.record.call import Call
 
 

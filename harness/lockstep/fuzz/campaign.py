@@ -1,4 +1,6 @@
-"""A campaign's folder: its counts, what it has learned, and its findings. See docs/fuzzing.md.
+"""A campaign's folder: its counts, what it has learned, and its findings.
+
+See docs/guides/fuzzing.md.
 
 `campaign.json` is the state at some moment, and `journal.jsonl` has a line for each program since.
 Both are safe against a kill at any time, so no finished program is lost or counted twice.
@@ -19,14 +21,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.archives import unpack
 from lockstep.backends.wire import Message
 from lockstep.errors import UsageError
-from lockstep.fuzz.findings import KINDS, Finding
-from lockstep.fuzz.jobs import LOST, UNDECIDED
+from lockstep.fuzz.findings import KINDS, LOST, UNDECIDED, Finding
 from lockstep.fuzz.steering import Experience
 from lockstep.record import folders
 from lockstep.record.results import read_versioned
-from lockstep.suite.dask_cluster import unpack
 
 FORMAT_VERSION = 2
 """Version 1 had no undecided programs."""

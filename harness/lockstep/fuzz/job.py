@@ -1,6 +1,6 @@
 """A job's process: it generates programs, runs them, and triages their failures.
 
-TensorFlow runs here, so the process may die at any time. `jobs.JobPool` starts another.
+TensorFlow runs here, so the process may die at any time. `loop.JobPool` starts another.
 """
 
 import contextlib
@@ -20,26 +20,27 @@ from typing import Any
 import numpy as np
 
 from lockstep import settings as settings_module
+from lockstep.archives import pack
 from lockstep.arrays import Array
 from lockstep.backends import process, registry
 from lockstep.backends.registry import Options
 from lockstep.backends.wire import Channel, Message
 from lockstep.engine import messages
-from lockstep.session import Session
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Runners
 from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.fuzz import generator, mutation
-from lockstep.fuzz.findings import Finding
+from lockstep.fuzz.findings import AGREED, FAILED, INVALID, REFUSED, UNDECIDED, Finding
 from lockstep.fuzz.generator import Builder
-from lockstep.fuzz.jobs import AGREED, FAILED, INVALID, REFUSED, TRIAL, UNDECIDED
+from lockstep.fuzz.loop import TRIAL, TRIAL_FILE
 from lockstep.fuzz.programs import Program
 from lockstep.fuzz.steering import Experience, pair_feature
 from lockstep.fuzz.triage import Triage
 from lockstep.ir.trace import Step
-from lockstep.sources.tensorflow.runtime import keep_off_gpus, register_kernels
 from lockstep.outcome import Stage
 from lockstep.record import bundle as bundles
 from lockstep.record import manifest
-from lockstep.suite.dask_cluster import pack
+from lockstep.sources.tensorflow.runtime import keep_off_gpus, register_kernels
 
 register_kernels()  # The fork server imports this module, and so does that once for all jobs.
 
@@ -47,11 +48,12 @@ RETRY_SECONDS = 0, 10, 30, 60
 """The waits between tries of a program whose device has gone, as it may be rebooting."""
 
 
-def serve(setup: dict[str, Any], channel_number: int, trial_file: int, *servers: int) -> None:
+def serve(own: str, setup: Message, folder: str, channel_number: int, *servers: int) -> None:
     process.use_servers(*(socket.socket(fileno=server) for server in servers))
-    os.chdir(setup["folder"])
+    os.chdir(folder)
     settings_module.start_here()
     keep_off_gpus()
+    trial_file = os.open(Path(own, TRIAL_FILE), os.O_WRONLY | os.O_CREAT, 0o600)
     job, channel = _Job(setup, trial_file), Channel(socket.socket(fileno=channel_number))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
@@ -68,7 +70,7 @@ def serve(setup: dict[str, Any], channel_number: int, trial_file: int, *servers:
 class _Job:
     def __init__(self, setup: dict[str, Any], trial_file: int) -> None:
         self._setup, self._trial_file = setup, trial_file
-        self._sessions: dict[tuple[str, Options], Session] = {}
+        self._runners: dict[tuple[str, Options], Runners] = {}
 
     @functools.cached_property
     def _settings(self) -> settings_module.Settings:
@@ -87,11 +89,11 @@ class _Job:
             steps.append(mutation.steps_of(bundle.call, bundle.reference))
         return steps
 
-    def _session(self, backend: str, options: Options) -> Session:
-        if (backend, options) not in self._sessions:
+    def _runners_with(self, backend: str, options: Options) -> Runners:
+        if (backend, options) not in self._runners:
             spec = registry.spec_of(backend, self._settings).with_options(**options)
-            self._sessions[backend, options] = Session(None, [spec], settings=self._settings)
-        return self._sessions[backend, options]
+            self._runners[backend, options] = Runners(self._settings, [spec])
+        return self._runners[backend, options]
 
     def perform(self, task: Message) -> tuple[Message, list[Array]]:
         """The answer, and an archive of the bundles that it names."""
@@ -104,11 +106,11 @@ class _Job:
 
     def _perform(self, task: Message) -> tuple[Message, list[Array]]:
         backend, index, started = task["backend"], task["index"], time.monotonic()
-        plain = self._session(backend, Options())
+        plain = self._runners_with(backend, Options())
         for name in plain.backends:
-            if problem := plain.problem_starting(name):
+            if problem := plain[name].problem_starting():
                 raise UnavailableError(f"{name} cannot start: {problem.summary}")
-        ready = plain.client(backend).ready
+        ready = plain[backend].ready
         assert ready
         if "experience" not in task:
             return {"built_in": ready.built_in, "version": plain.versions[backend]}, []
@@ -127,7 +129,7 @@ class _Job:
         try:
             for fatal in builder.fatal_programs:
                 run.triage_crash_of_tensorflow(fatal)
-            run.judge(program, self._session(backend, Options(options)), experience)
+            run.judge(program, self._runners_with(backend, Options(options)), experience)
             files = [path for path in run.folder.rglob("*") if path.is_file()]
             for file in (
                 f for f in files if f.suffix in (".json", ".toml") and self._setup["root"]
@@ -144,7 +146,7 @@ class _Job:
 class _Run:
     """One program on one backend."""
 
-    def __init__(self, task: Message, plain: Session, folder: Path) -> None:
+    def __init__(self, task: Message, plain: Runners, folder: Path) -> None:
         self._task, self._plain, self.folder = task, plain, folder
         self.answer: Message = {"result": INVALID, "agreed": [], "blamed": [], "findings": []}
 
@@ -165,7 +167,7 @@ class _Run:
         self.answer["blamed"] += program.statements[0].features
         with contextlib.suppress(UsageError):
             reference = self._plain.reference
-            comparison = self._plain.run(program.trace(), [reference])
+            comparison = Judged.of(self._plain.run(program.trace(), [reference]))
             if comparison.stage(reference) in (Stage.CRASH, Stage.TIMEOUT):
                 self._keep(self._triage(program).of_crash_in_tensorflow(comparison), [])
 
@@ -175,7 +177,7 @@ class _Run:
         yield
         self.answer["seconds"][step] = time.monotonic() - started
 
-    def judge(self, program: Program, session: Session, experience: Experience) -> None:
+    def judge(self, program: Program, runners: Runners, experience: Experience) -> None:
         backend, answer = self._task["backend"], self.answer
         ops = [op for statement in program.statements for op in statement.ops]
         answer["ops"] = len(ops)
@@ -189,10 +191,10 @@ class _Run:
             answer["why"] = first_line(error)
             return
         with self._timing("running"):
-            comparison = session.run(call)
+            run = runners.run(call)
         with self._timing("judging"):
-            failed = comparison.failed
-        if not failed and comparison.undecided:
+            comparison = Judged.of(run)
+        if not (failed := comparison.failed) and comparison.undecided:
             answer.update(result=UNDECIDED, why=comparison.undecided[backend])
             return
         if not failed and comparison.verdicts:
@@ -202,7 +204,7 @@ class _Run:
             ]
             answer.update(result=AGREED, agreed=own + sorted(together & experience.counts.keys()))
             return
-        at_fault = session.reference if session.reference in failed else backend
+        at_fault = runners.reference if runners.reference in failed else backend
         if (failure := comparison.failures.get(at_fault)) and failure.stage is Stage.UNAVAILABLE:
             raise UnavailableError.of(at_fault, failure)
         answer["why"] = messages.one_line(comparison, at_fault)

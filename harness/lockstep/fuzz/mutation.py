@@ -8,21 +8,22 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, frozen, is_inexact
 from lockstep.check import samples
 from lockstep.check.request import CheckRequest
-from lockstep.sources.tensorflow.reduced_code import raw_op_call
-from lockstep.session import Session
+from lockstep.comparison import Comparison
 from lockstep.errors import UsageError
 from lockstep.fuzz.catalogue import DTYPES
 from lockstep.fuzz.draft import Value
 from lockstep.fuzz.generator import MAX_OPS, MIN_OPS, Builder
 from lockstep.fuzz.programs import ARGUMENT, CONSTANT, VARIABLE, Program
 from lockstep.fuzz.steering import features_of, feeding_features
-from lockstep.model import op_recording
-from lockstep.ir.trace import CONTROL_FLOW, Inside, Step, trace_call
-from lockstep.sources.tensorflow.op_rules import is_random
-from lockstep.sources.tensorflow.stablehlo_ops import StableHloOp
+from lockstep.ir import trace as tracing
+from lockstep.ir.rules import Kind
+from lockstep.ir.trace import Inside, Step, trace_call
 from lockstep.record import folders
 from lockstep.record.call import Call
+from lockstep.session import Session
 from lockstep.settings import Settings
+from lockstep.sources.tensorflow.ops import TfOp
+from lockstep.sources.tensorflow.reduced_code import raw_op_call
 
 MAX_VALUES = 1 << 22
 """An op with a larger input or result is left out."""
@@ -46,10 +47,7 @@ def save_calls(request: CheckRequest, settings: Settings, folder: Path) -> None:
         )
     with folders.writing(folder) as partial:
         for number, (function, stream) in enumerate(planned.items()):
-            binding = next(iter(stream)).binding
-            comparison = session.run(
-                Call(binding.program, binding.args, model.initial, model.initial)
-            )
+            comparison = Comparison.of(session.runners.run(Call.of(next(iter(stream)).binding)))
             comparison.save(partial / f"{number}-{folders.safe_name(function)}")
 
 
@@ -59,13 +57,13 @@ def steps_of(call: Call, reference: str) -> list[Step]:
     for trace in traces:
         for step in trace.steps:
             values = [*step.inputs, *step.results]
-            if step.op.kind in CONTROL_FLOW:
+            if step.op.is_control_flow:
                 traces += (
                     turn for _, turn in zip(range(_INSIDES), Inside(trace, step), strict=False)
                 )
-            elif isinstance(step.op, StableHloOp):
+            elif not isinstance(step.op, TfOp):
                 continue  # The fuzzer writes its programs in TensorFlow's ops.
-            elif not (step.variables or is_random(step.op.type)) and all(
+            elif not (step.variables or step.op.rule.kind is Kind.RANDOM) and all(
                 not v.opaque and v.array.size <= MAX_VALUES and dtype_name(v.array.dtype) in DTYPES
                 for v in values
             ):
@@ -84,7 +82,7 @@ def mutate(builder: Builder, steps: Sequence[Step]) -> Program:
     start = random.randint(0, len(steps) - count)
     builder.most_values, builder.largest = MAX_VALUES, np.inf
     rate = random.choice((0.5, 1, 3)) / max(count, 3)
-    known: dict[op_recording.Value, Value] = {}
+    known: dict[tracing.Value, Value] = {}
     for step in steps[start : start + count]:
         if builder.size > MAX_OPS - 3:
             break
@@ -102,6 +100,7 @@ def mutate(builder: Builder, steps: Sequence[Step]) -> Program:
         name = step.op.type
         features = features_of(name, [v.dtype for v in inputs], [v.shape for v in inputs])
         features += [f for value in inputs if value.op for f in feeding_features(value.op, name)]
+        assert isinstance(step.op, TfOp)
         text = raw_op_call(step.op, [value.text for value in inputs], named=False)
         if trial := builder.attempt(text, [name], features, is_users=True):
             results = builder.add(trial)
@@ -114,7 +113,7 @@ def _type(array: Array) -> object:
     return array.dtype, array.shape
 
 
-def _input_for(builder: Builder, value: op_recording.Value) -> Value:
+def _input_for(builder: Builder, value: tracing.Value) -> Value:
     """Floats may be shuffled or scaled down. Integers are often shapes or indices, and stay."""
     array, random = value.array, builder.random
     if not is_inexact(array.dtype):

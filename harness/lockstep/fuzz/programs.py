@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, type_of
 from lockstep.corpus.calls import FUNCTION, grad
-from lockstep.sources.tensorflow.runtime import to_tensor
-from lockstep.sources.tensorflow.tracing import Model
 from lockstep.record.call import Call
+from lockstep.sources import opening
+from lockstep.sources.tensorflow.runtime import to_tensor
 
 FILE_NAME = "program.py"
 
@@ -83,9 +83,7 @@ class Program:
             setattr(module, FUNCTION, function)
             return module
 
-        model = Model.build("program", build, ())
-        binding = model.bind(FUNCTION, (), arguments)
-        return Call(binding.program, binding.args, model.initial, model.initial)
+        return Call.of(opening.build("program", build).bind(FUNCTION, (), arguments))
 
     def _run(self, given: Mapping[str, Any]) -> list[Any]:
         constants = (name for name in self.inputs if name[0] == CONSTANT)

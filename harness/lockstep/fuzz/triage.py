@@ -9,13 +9,13 @@ from pathlib import Path
 
 from lockstep.arrays import dtype_name, same_bits
 from lockstep.backends.registry import BUILT_IN
-from lockstep.diagnose import bug_report, explanation
+from lockstep.diagnose import bug_report, explanation, saving
 from lockstep.diagnose.explanation import Owner
 from lockstep.diagnose.locate import REPEATS, Location, ancestors, search
 from lockstep.diagnose.probes import Probe, Prober, smaller_probes
 from lockstep.engine import messages
-from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Runners
 from lockstep.fuzz import findings
 from lockstep.fuzz.catalogue import kind_of
 from lockstep.fuzz.findings import UNSUPPORTED, Finding
@@ -39,7 +39,7 @@ SLOW_FACTOR = 3
 class Triage:
     program: Program
     index: int
-    plain: Session
+    plain: Runners
     """Has the backend with its own options, where the failure may have come from a variation."""
     is_wanted: Callable[[Finding], bool]
     """Whether a finding is new, or smaller than the one that the campaign has."""
@@ -47,7 +47,7 @@ class Triage:
     """Where its bundle goes."""
 
     def of(
-        self, failed: Comparison, backend: str, experience: Experience
+        self, failed: Judged, backend: str, experience: Experience
     ) -> tuple[Finding | None, list[str]]:
         """The finding, unless nobody is at fault, and the features to blame."""
         stage, failure = failed.stage(backend), failed.failures.get(backend)
@@ -84,9 +84,9 @@ class Triage:
             self._write(finding, failed, located())
         return finding, blamed
 
-    def of_crash_in_tensorflow(self, failed: Comparison) -> Finding:
+    def of_crash_in_tensorflow(self, failed: Judged) -> Finding:
         """For one statement that ends the process. It cannot be traced, so it stays whole."""
-        ops = sorted(failed.call.program.op_types - {"Const", "Identity", "NoOp"})
+        ops = sorted({op.type for op in failed.call.program.ops()} - {"Const", "Identity", "NoOp"})
         finding = self._finding(failed, failed.reference, ops, Owner.REFERENCE, "")
         if self.is_wanted(finding):
             self._write(
@@ -95,7 +95,7 @@ class Triage:
         return finding
 
     def _of_whole(
-        self, failed: Comparison, backend: str, located: Callable[[], Location], trait: str = ""
+        self, failed: Judged, backend: str, located: Callable[[], Location], trait: str = ""
     ) -> Finding:
         """For a failure whose group does not depend on its ops."""
         finding = self._finding(failed, backend, [], Owner.BACKEND, trait)
@@ -105,7 +105,7 @@ class Triage:
 
     def _suspects(
         self,
-        failed: Comparison,
+        failed: Judged,
         backend: str,
         named: Statement | None,
         experience: Experience,
@@ -139,11 +139,11 @@ class Triage:
             ]
 
     def _finding(
-        self, failed: Comparison, backend: str, ops: list[str], owner: Owner, trait: str
+        self, failed: Judged, backend: str, ops: list[str], owner: Owner, trait: str
     ) -> Finding:
-        session, signature = failed.session, failed.signature(backend)
+        runners, signature = failed.runners, failed.signature(backend)
         assert signature
-        spec = session.backends[backend]
+        spec = runners.backends[backend]
         compiler = spec.family if backend in BUILT_IN and spec.family else backend
         if owner is Owner.REFERENCE:
             compiler = failed.reference
@@ -156,7 +156,7 @@ class Triage:
         cell = {"error": messages.one_line(failed, backend), "message": self.program.source}
         return Finding(key, backend, str(signature.stage), self.index, ops, cell=cell)
 
-    def _write(self, finding: Finding, failed: Comparison, location: Location) -> None:
+    def _write(self, finding: Finding, failed: Judged, location: Location) -> None:
         """Fills in the finding's details, and writes its bundle."""
         backend = finding.backend
         location = _shrunk(self._with_plain_options(location))
@@ -165,12 +165,20 @@ class Triage:
         finding.ops = [op["type"] for op in facts["ops"]] or finding.ops
         # The lines are those of the whole program, and the page shows the reduced one.
         facts["ops"] = [{**op, "source": None, "code": None} for op in facts["ops"]]
-        own, plain = (s.backends[backend].options for s in (reduced.session, self.plain))
+        own, plain = (s.backends[backend].options for s in (reduced.runners, self.plain))
         finding.options = {key: value for key, value in own.items() if plain.get(key) != value}
         finding.error = messages.one_line(reduced, backend)
-        message = "\n".join(explanation.lines(facts)) if location.probe else reduced.message()
-        finding.cell = {**reduced.cell_fields(backend), "message": message, "location": facts}
-        reduced.save(self.folder, f"fuzz.{finding.name}", message)
+        message = (
+            "\n".join(explanation.lines(facts))
+            if location.probe
+            else messages.describe(reduced, None)
+        )
+        finding.cell = {
+            **messages.cell_fields(reduced, backend),
+            "message": message,
+            "location": facts,
+        }
+        saving.save(reduced, self.folder, f"fuzz.{finding.name}", message)
         (self.folder / FILE_NAME).write_text(self.program.source, "utf-8")
         manifest.write_location(self.folder, facts)
         if location.probe:
@@ -181,21 +189,21 @@ class Triage:
     def _with_plain_options(self, location: Location) -> Location:
         """The same slice on the backend's own options, if it fails there too."""
         probe = location.probe
-        if probe and probe.comparison.session is not self.plain:
+        if probe and probe.comparison.runners is not self.plain:
             prober = Prober(self.plain, probe.signature, lambda _: None)
             if again := prober.failing(probe.piece, exactly=probe.signature):
                 return dataclasses.replace(location, probe=again, prober=prober)
         return location
 
 
-def _fails_again(failed: Comparison, backend: str) -> bool:
+def _fails_again(failed: Judged, backend: str) -> bool:
     """The same bits need no second verdict, which may have taken an audit."""
-    again = failed.session.run(failed.call)
+    again = failed.runners.run(failed.call)
     if not (failed.failures or again.failures):
         results = [(failed.results(name), again.results(name)) for name in failed.outcomes]
         if all(same_bits(value, new[path]) for old, new in results for path, value in old.items()):
             return True
-    return again.stage(backend) is failed.stage(backend)
+    return Judged.of(again).stage(backend) is failed.stage(backend)
 
 
 def _joined(trace: Trace, op_types: set[str]) -> list[Step]:
@@ -208,7 +216,7 @@ def _joined(trace: Trace, op_types: set[str]) -> list[Step]:
     return steps if {step.op.type for step in steps} == op_types else []
 
 
-def _crashed_running(failed: Comparison, backend: str) -> bool:
+def _crashed_running(failed: Judged, backend: str) -> bool:
     signature = failed.signature(backend)
     return bool(signature and signature.stage is Stage.CRASH and not signature.compiler_pass)
 
@@ -225,10 +233,10 @@ def _shrunk(location: Location) -> Location:
 def _is_only_slow(location: Location) -> bool:
     assert location.probe
     comparison = location.probe.comparison
-    settings = comparison.session.settings
+    settings = comparison.runners.settings
     patient = dataclasses.replace(settings, backend_timeout=SLOW_FACTOR * settings.backend_timeout)
-    session = Session(None, comparison.session.backends.values(), settings=patient)
-    return session.run(comparison.call).stage(location.backend) is not Stage.TIMEOUT
+    runners = Runners(patient, comparison.runners.backends.values())
+    return Judged.of(runners.run(comparison.call)).stage(location.backend) is not Stage.TIMEOUT
 
 
 def _trait(probe: Probe) -> str:
@@ -244,8 +252,8 @@ def _trait(probe: Probe) -> str:
         v.array for step in steps for v in step.inputs if v.producer in steps and not v.opaque
     )
     is_narrow = any(array.dtype.kind in "iu" and array.itemsize < 4 for array in passed)
-    session, backend = probe.comparison.session, probe.signature.backend
-    is_vmvx = session.backends[backend].factory == BUILT_IN["iree_interpreter"]
+    runners, backend = probe.comparison.runners, probe.signature.backend
+    is_vmvx = runners.backends[backend].factory == BUILT_IN["iree_interpreter"]
     if is_vmvx and is_narrow and probe.signature.kind == "value":
         return findings.NARROW
     if len(steps) > 1 or not data:

@@ -8,6 +8,8 @@ import importlib.util
 import inspect
 import random
 import sys
+import threading
+import types
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,13 +18,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named, frozen, is_inexact, type_of
-from lockstep.errors import UnknownNameError, UsageError, first_line, unknown
+from lockstep.errors import UnknownNameError, UsageError, first_line
 from lockstep.ir.program import Program, Values
 from lockstep.model_source import Source
 from lockstep.outcome import State
-import threading
-import types
-
 
 building_lock = threading.RLock()
 """Building and tracing a model seed the process's random generators, so one thread does at a time."""

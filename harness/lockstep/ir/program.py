@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import hashlib
+import json
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,7 +17,6 @@ from lockstep.ir import rules
 from lockstep.ir.ops import Block, Op, Site, Trait
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
-import json
 
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
@@ -183,7 +183,11 @@ class Program(abc.ABC):
         return self.resources[slot.name]
 
     def run_stablehlo(
-        self, runner: Literal["xla", "interpreter"], text: str, inputs: Sequence[Array], outputs: Any
+        self,
+        runner: Literal["xla", "interpreter"],
+        text: str,
+        inputs: Sequence[Array],
+        outputs: Any,
     ) -> Sequence[Array] | None:
         """A second opinion on its export, from XLA or StableHLO's reference interpreter."""
         return None

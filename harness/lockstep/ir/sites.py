@@ -7,12 +7,10 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
 from lockstep.ir.ops import Site
-
-
 
 _FRAMEWORKS = tuple(
     f"{os.sep}{name}{os.sep}"
@@ -34,8 +32,6 @@ def _is_users(file: str) -> bool:
     if installed:
         return not rest.startswith(_FRAMEWORKS)
     return not file.startswith(_STDLIB)
-
-
 
 
 def site_among(frames: Iterable[tuple[str, int]]) -> Site | None:

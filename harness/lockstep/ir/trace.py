@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from lockstep.arrays import Array, is_uniform
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable, truth
 from lockstep.ir.program import Program, Values, variable_path
-from typing import Literal
 
 MAX_STEPS = 2_000_000
 
@@ -38,6 +38,7 @@ class Value:
     `weight` for state that is only read."""
     is_broadcast: bool = False
     """A literal that is one number, spread to the shape of the op that takes it."""
+
     @property
     def opaque(self) -> bool:
         """A tensor list or a table: it has no array, so it cannot cross a cut."""

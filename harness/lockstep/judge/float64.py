@@ -202,7 +202,9 @@ class Evaluator:
             is_opaque = op.rule.kind in (Kind.OPAQUE, Kind.RANDOM) or op.rule is rules.LOOKUP
             self._wide_ops[op] = op if is_opaque else op.widened()
         first = inputs[0].value if inputs else None
-        is_weight = isinstance(first, Variable) and wide_type(first.array.dtype) != first.array.dtype
+        is_weight = (
+            isinstance(first, Variable) and wide_type(first.array.dtype) != first.array.dtype
+        )
         wide = op if is_weight else self._wide_ops[op]
         try:
             outputs = wide.execute([*map(self._cast, inputs, wide.input_types)])

@@ -8,10 +8,10 @@ import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
 from lockstep.compare.verdict import Answer
+from lockstep.ir.rules import Decision
 from lockstep.judge import limits, quirks, residuals
 from lockstep.judge.evidence import Evidence, Fit
 from lockstep.judge.quirks import Quirk
-from lockstep.ir.rules import Decision
 
 TOO_MANY_TIES = "it hangs on ties, and no choice of them that was tried gives it"
 RESHAPED = "one rounding can change its shape"
@@ -77,7 +77,10 @@ class Fusion:
         fit = evidence.against_good_kernel(nearer, slack=limits.OP_SLACK)
         if not fit.passes:
             return None
-        sharpness, note = max(fit.sharpness, float(share)), f"an op of it {', or '.join(dict.fromkeys(q.habit for q in found))}"
+        sharpness, note = (
+            max(fit.sharpness, float(share)),
+            f"an op of it {', or '.join(dict.fromkeys(q.habit for q in found))}",
+        )
         return self._unless_blunt(evidence, actual, self.audited, sharpness, note)
 
     def _variants(self, evidence: Evidence) -> list[tuple[Evidence, str]]:

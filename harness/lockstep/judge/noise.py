@@ -1,7 +1,6 @@
 """Adds simulated rounding errors to float64 values."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +10,6 @@ from lockstep.compare.precision import chunks
 from lockstep.judge import limits
 from lockstep.judge.quirks import Quirk
 from lockstep.judge.residuals import components, rounding_deviation
-
 
 
 @dataclass(frozen=True)

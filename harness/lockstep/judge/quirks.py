@@ -15,8 +15,8 @@ import numpy as np
 from lockstep.arrays import Array
 from lockstep.compare.precision import FLOAT16_LEAST_NORMAL
 from lockstep.ir import rules
-from lockstep.judge import limits
 from lockstep.ir.rules import Loss, Rule, Use
+from lockstep.judge import limits
 
 
 @dataclass(frozen=True)

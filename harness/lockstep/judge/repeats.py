@@ -4,16 +4,16 @@ In a large model a few rows of a result are often a hundred times more sensitive
 runs find those rows in a twentieth of the time that simulated ones take.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
-from lockstep.judge.limits import REPEATS
-from lockstep.judge.residuals import errors, own_size
 from lockstep.ir.interpreter import runner_for
 from lockstep.ir.program import Program, Values, variable_path
+from lockstep.judge.limits import REPEATS
+from lockstep.judge.residuals import errors, own_size
 
 
 def rounding_shares(

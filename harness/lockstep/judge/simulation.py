@@ -104,8 +104,6 @@ def follow_ties(
     return dataclasses.replace(found, reach=reach)
 
 
-
-
 class _Simulator(Evaluator):
     def __init__(self, program: Program, values: Values, run: Exact, rounded: Rounded) -> None:
         super().__init__(program, values)
@@ -175,6 +173,7 @@ class _Simulator(Evaluator):
         """`watch` is told how far rounding moved the value that each decision is made on."""
         numbers, _ = itertools.count(), self._decisions
         self._summed.clear()
+
         def apply(op: Op, inputs: list[Tensor]) -> list[Tensor]:
             self._noisy_input = None
             if not self._can_tip(op):
@@ -279,7 +278,11 @@ class _Simulator(Evaluator):
             self._execute_near(op, inputs, noise) if is_nudged else self.execute(op, inputs)
         )
         floats = [tensor.array for tensor in inputs if tensor.is_inexact]
-        widens = rule is rules.CAST and floats and op.input_types[0].itemsize < op.output_types[0].itemsize
+        widens = (
+            rule is rules.CAST
+            and floats
+            and op.input_types[0].itemsize < op.output_types[0].itemsize
+        )
         if widens or rules.scales_exactly(rule, floats):
             return outputs
         if rule is rules.RESIZE and not floats:  # It takes an image of integers too.
@@ -353,9 +356,7 @@ class _Simulator(Evaluator):
             return outputs
         # The nudge may have left the op's domain, as with acos(1).
         return [
-            Tensor(np.where(np.isfinite(t.array), t.array, clean.array))
-            if t.is_inexact
-            else t
+            Tensor(np.where(np.isfinite(t.array), t.array, clean.array)) if t.is_inexact else t
             for t, clean in zip(outputs, self.execute(op, inputs), strict=True)
         ]
 
@@ -373,7 +374,9 @@ class _Simulator(Evaluator):
             variable.array = np.where(new == old, new, noise.add(new, error, dtype))
         return outputs
 
-    def _sum_error(self, op: Op, inputs: list[Tensor], use: Use, dtype: DType, noise: Noise) -> Array:
+    def _sum_error(
+        self, op: Op, inputs: list[Tensor], use: Use, dtype: DType, noise: Noise
+    ) -> Array:
         if dtype.itemsize == 2 and not noise.worst:
             return np.zeros(())  # A good kernel adds in float32, and rounds once.
 

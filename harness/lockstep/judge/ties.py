@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.arrays import Array, widen
-from lockstep.judge import limits
 from lockstep.ir.rules import BETWEEN_TWO, Decision, Rule
+from lockstep.judge import limits
 
 HAVE_MARGINS = (*BETWEEN_TWO, Decision.STEP, Decision.LARGEST, Decision.SMALLEST, Decision.RANKING)
 

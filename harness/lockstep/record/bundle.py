@@ -1,4 +1,4 @@
-"""A failed call as one folder, complete in itself. See docs/debugging.md for the layout."""
+"""A failed call as one folder, complete in itself. See docs/reference/formats.md for the layout."""
 
 import dataclasses
 import shutil
@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name, from_bytes, frozen, is_native, to_bytes
+from lockstep.backends import interface
 from lockstep.backends.iree import parameters
 from lockstep.backends.registry import BackendSpec, Options
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
+from lockstep.errors import UsageError
+from lockstep.ir.ops import Site
+from lockstep.ir.program import SAVED_MODEL, ExportError, Program, Slot
 from lockstep.model_source import Source
 from lockstep.outcome import Failure, Outcome, Stage, State
 from lockstep.record import folders, manifest, shipped_files
 from lockstep.record.call import Call
 from lockstep.record.folders import versions
 from lockstep.record.overwriting import check_outputs
-from lockstep.backends import interface
-from lockstep.errors import UsageError
-from lockstep.ir.ops import Site
-from lockstep.ir.program import SAVED_MODEL, ExportError, Program, Slot
 from lockstep.sources import opening
 
 
@@ -129,7 +129,9 @@ def write(
         manifest.write(partial, contents, own.name)
 
 
-def _write_evidence(folder: Path, failure: Failure | None, program: interface.Program | None) -> None:
+def _write_evidence(
+    folder: Path, failure: Failure | None, program: interface.Program | None
+) -> None:
     folder.mkdir()
     if failure:
         if failure.evidence:
@@ -195,7 +197,9 @@ def _parse(folder: Path, data: Mapping[str, Any]) -> Bundle:
     if not (source := opening.formats()[call.program.format]).is_installed:
         if not (adopter := opening.adopter_of(call.program, SAVED_MODEL)):
             raise UsageError(f"The bundle {folder} needs {source.install}")
-        call = dataclasses.replace(call, program=adopter.adopt(call.program, call.values(reference)))
+        call = dataclasses.replace(
+            call, program=adopter.adopt(call.program, call.values(reference))
+        )
     failed = {name: Stage(stage) for name, stage in data["failed"].items()}
     rules = [[Tolerance.from_json(r, str(folder)) for r in level] for level in data["tolerances"]]
     quality = {name: Thresholds(**limits) for name, limits in data.get("quality", {}).items()}

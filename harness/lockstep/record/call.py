@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lockstep.arrays import Array, same_bits, type_of
-from lockstep.outcome import Outcome, State
 from lockstep.ir.models import Binding
 from lockstep.ir.program import Program, variable_path
 from lockstep.ir.slicing import Slice
+from lockstep.outcome import Outcome, State
 
 _ARGUMENTS_SHOWN = 6
 

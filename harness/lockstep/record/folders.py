@@ -13,9 +13,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import lockstep
 from lockstep import console
 from lockstep.errors import UsageError
+from lockstep.version import __version__
 
 _ARTIFACTS_FIX = "Set --artifacts_dir or LOCKSTEP_ARTIFACTS_DIR to"
 
@@ -115,7 +115,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    found = {"lockstep": lockstep.__version__, "python": platform.python_version()}
+    found = {"lockstep": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)

@@ -159,8 +159,9 @@ def read(folder: Path) -> dict[str, Any]:
                 raise damaged(folder, f"{name} does not match its checksum")
         for entry in data["backends"].values() if version == 1 else ():
             entry["shipped"] = {}
-        if version < 3:
-            data["function"]["format"] = "tensorflow"
+        data["function"]["format"] = (
+            "tensorflow" if version < 3 else str(data["function"]["format"])
+        )
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError) as error:

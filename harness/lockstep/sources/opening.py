@@ -13,7 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError, unknown
-from lockstep.ir.models import Format, Function, Model, OpenOptions, building_lock, seeded_python
+from lockstep.ir.models import (
+    Format,
+    Function,
+    Functions,
+    Model,
+    OpenOptions,
+    building_lock,
+    seeded_python,
+)
 from lockstep.ir.program import STABLEHLO, Program
 from lockstep.ir.sites import raised_at
 from lockstep.model_source import files_of, start_of
@@ -21,7 +29,6 @@ from lockstep.settings import Settings
 from lockstep.sources.converted import Converted
 from lockstep.sources.stablehlo.format import StableHlo
 from lockstep.sources.tensorflow.format import TensorFlow
-from lockstep.ir.models import Functions
 
 ENTRY_POINTS = "lockstep.sources"
 
@@ -223,7 +230,9 @@ def model_of_function(function: Any) -> Model:
             )
         traced = (own.trace(function) for own in formats().values() if own.is_installed)
         if not (found := next(filter(None, traced), None)):
-            raise UsageError("A plain function needs TensorFlow. If it is JAX code, wrap it in jax.jit.")
+            raise UsageError(
+                "A plain function needs TensorFlow. If it is JAX code, wrap it in jax.jit."
+            )
     return Model("", {found.name: found}, [found.name], str)
 
 
@@ -251,7 +260,9 @@ def _model_of(name: str, root: Any, exported: Sequence[str], seeds: bool) -> Mod
     kept = {key: functions[key] for key in exported or functions}
     # Where sources mix, the last one's functions convert the others, as jax2tf does.
     last = next(own for own in reversed(by_format) if own.keys() & kept.keys())
-    return Model(name, kept, [key for key in kept if key in last and kept[key].is_served], why_missing)
+    return Model(
+        name, kept, [key for key in kept if key in last and kept[key].is_served], why_missing
+    )
 
 
 def settings_for(

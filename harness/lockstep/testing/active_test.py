@@ -8,17 +8,19 @@ import sys
 import threading
 import types
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep import thread_errors
 from lockstep.compare.tolerance import Tolerance
 from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine import messages
+from lockstep.engine.runners import Run, Runners
 from lockstep.errors import BackendError, UndecidedError, UsageError, VerdictError
-from lockstep.sources.tensorflow.tracing import Binding, Model
+from lockstep.ir.models import Binding, Model
 from lockstep.outcome import Stage
 from lockstep.record.call import CallStatus
 from lockstep.run_state import Record, run_state
+from lockstep.session import Session
 from lockstep.testing.selection import Expectations, Selection
 
 MAX_WARNINGS = 20
@@ -44,7 +46,7 @@ class ExpectedStop(BaseException):
 
 @dataclass(frozen=True)
 class _Waiting:
-    comparison: Comparison
+    comparison: Run
     line: types.TracebackType | None
     size: int
 
@@ -67,7 +69,7 @@ class TestRun:
         self._expectations = Expectations(selection)
         # With a marker, a test is about one known result, which may well be zero or infinite.
         self.allows_constant_outputs = any(marker.stage for marker in selection.markers)
-        self._backends = self._new_session(None)
+        self._backends = Runners(selection.settings, selection.specs.values(), tolerances)
         self._lock = threading.RLock()
         self._waiting: dict[CallStatus, _Waiting] = {}
         self._early: dict[CallStatus, _Judged] = {}
@@ -81,20 +83,17 @@ class TestRun:
         run_state.thread_errors.take_others()  # They are from before this test.
         self._count_compiles(-1)
 
-    def _new_session(self, model: Model | None) -> Session:
-        specs, settings = self.selection.specs.values(), self.selection.settings
-        return Session(model, specs, tolerances=self._tolerances, settings=settings)
-
     def add_model(self, name: str, model: Model) -> Session:
-        self.sessions[name] = session = self._new_session(model)
-        return session
+        specs, settings = self.selection.specs.values(), self.selection.settings
+        self.sessions[name] = Session(model, specs, tolerances=self._tolerances, settings=settings)
+        return self.sessions[name]
 
     def _count_compiles(self, sign: int) -> None:
         for name in (name for name, spec in self.selection.specs.items() if not spec.is_source):
-            self.record.count(name, "compiled", sign * self._backends.client(name).compiled)
-            self.record.count(name, "cached", sign * self._backends.client(name).cached)
+            self.record.count(name, "compiled", sign * self._backends.backend(name).client.compiled)
+            self.record.count(name, "cached", sign * self._backends.backend(name).client.cached)
 
-    def advance(self, session: Session, binding: Binding, backends: Collection[str]) -> Comparison:
+    def advance(self, session: Session, binding: Binding, backends: Collection[str]) -> Run:
         if self._ended:
             text = f"{self.record.test} had ended when a thread called {binding.program.name}."
             run_state.problems.append(f"{text} Join the thread before the test ends.")
@@ -107,7 +106,7 @@ class TestRun:
         return session.advance(binding, backends, explain)
 
     def admit(
-        self, comparison: Comparison, module: str, tolerances: Sequence[Tolerance] | None = None
+        self, comparison: Run, module: str, tolerances: Sequence[Tolerance] | None = None
     ) -> None:
         """Takes in a call that has just run, and raises if a backend gave no result.
 
@@ -115,7 +114,7 @@ class TestRun:
         """
         if run_state.listener:
             run_state.listener(self, comparison)
-        for problem in comparison.session.dump(comparison, module):
+        for problem in self.sessions[module].dump(comparison, module):
             self._note(problem)
         failed = {name: failure.stage for name, failure in comparison.failures.items()}
         expected = self._note_expected(comparison, failed)
@@ -142,22 +141,25 @@ class TestRun:
             with self._lock:
                 self._waiting[comparison.status] = _Waiting(comparison, line, size)
 
-    def _note_expected(self, comparison: Comparison, failed: Mapping[str, Stage]) -> list[str]:
+    def _note_expected(self, comparison: Run, failed: Mapping[str, Stage]) -> list[str]:
         expected = self._expectations.note_call(comparison.outcomes, failed)
         for name in expected:
             self.record.count_call(comparison.status.counted, name, "expected")
             if name not in self.record.expected:
                 reason = self._expectations.markers[name, failed[name]].reason
-                self.record.expected[name] = {**comparison.cell_fields(name), "message": reason}
+                self.record.expected[name] = {
+                    **messages.cell_fields(comparison, name),
+                    "message": reason,
+                }
         return expected
 
-    def release(self, comparison: Comparison) -> None:
+    def release(self, comparison: Run) -> None:
         """Takes a result off the list of those to judge when the test ends."""
         with self._lock:
             self._waiting.pop(comparison.status, None)
             self._early.pop(comparison.status, None)
 
-    def ignore(self, comparison: Comparison) -> None:
+    def ignore(self, comparison: Run) -> None:
         self.release(comparison)
         comparison.status.unverified.update(comparison.targets)
         for name in comparison.targets:
@@ -165,13 +167,13 @@ class TestRun:
 
     def check(
         self,
-        comparison: Comparison,
+        comparison: Run,
         tolerances: Sequence[Tolerance],
         inherit: bool = True,
         final: bool = True,
     ) -> None:
         """Judges a call, and raises if a backend has failed. See `_judge` for `final`."""
-        comparison = comparison.with_tolerances(tolerances, inherit)
+        comparison = replace(comparison, rules=comparison.rules_with(tolerances, inherit))
         if run_state.listener:
             run_state.listener(self, comparison)
         self.release(comparison)
@@ -183,11 +185,15 @@ class TestRun:
             run_state.thread_errors.watch(judged.error, None if self._ended else self)
             raise judged.error
 
-    def _judge(self, comparison: Comparison, final: bool = True) -> _Judged:
+    def _judge(self, run: Run, final: bool = True) -> _Judged:
         """Unless `final`, a looser tolerance may have been coming, so differing values are shown
         and not counted."""
+        comparison = Comparison.of(run)
         stages = {name: stage for name in comparison.outcomes if (stage := comparison.stage(name))}
-        expected, name_of_call = self._note_expected(comparison, stages), comparison.call.program.name
+        expected, name_of_call = (
+            self._note_expected(comparison, stages),
+            comparison.call.program.name,
+        )
         signatures = (comparison.signature(name) for name in stages if name not in expected)
         unsure = list(comparison.undecided)
         uncounted = [s.backend for s in signatures if s and s.kind == "value" and not final]
@@ -294,7 +300,7 @@ class TestRun:
         """The checks that end a test that has not failed."""
         self.settle()
         for name in self.selection.specs:
-            stage = (problem := self._backends.problem_starting(name)) and problem.stage
+            stage = (problem := self._backends[name].problem_starting()) and problem.stage
             if problem and stage and not self._expectations.note_call((), {name: stage}):
                 self.record.count(name, "failed")
                 self.record.failures[name] = {"stage": str(stage), "error": problem.summary}
@@ -347,7 +353,9 @@ def _next_step(frame: types.FrameType | None) -> str:
 
     A backend that gives no result raises at the call, before `.assert_all_close(rtol=...)` can say
     how to judge the others. If that assertion is the very next step, it can raise in the call's
-    place, and the test cannot tell the difference.
+    place, and the test cannot tell the difference. To put off every such error would let it escape
+    from an `assertRaises` around the call. The instructions are read because the source text may
+    be missing, or may have been edited since.
     """
     steps = dis.get_instructions(frame.f_code) if frame else ()
     for step in (step for step in steps if frame and step.offset > frame.f_lasti):

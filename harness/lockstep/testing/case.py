@@ -14,10 +14,11 @@ from typing import Any
 import tensorflow as tf
 
 from lockstep.errors import LockstepError, UndecidedError, UsageError, VerdictError
-from lockstep.sources.tensorflow.runtime import keep_off_gpus
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.ir.models import Model
 from lockstep.record.folders import check_writable
 from lockstep.run_state import Record, run_state
+from lockstep.sources import opening
+from lockstep.sources.tensorflow.runtime import keep_off_gpus
 from lockstep.suite.survey import why_tests_were_missed
 from lockstep.testing.active_test import ExpectedStop, TestRun, trim_traceback
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration, declarations_of
@@ -143,7 +144,7 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         if "_lockstep_models" not in vars(cls):
             cls._lockstep_models = {}
         if module not in cls._lockstep_models:
-            cls._lockstep_models[module] = Model.build(
+            cls._lockstep_models[module] = opening.build(
                 module.name, module.constructor, module.exported
             )
             cls.addClassCleanup(cls._lockstep_models.clear)
@@ -159,9 +160,8 @@ class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
         check_writable(settings.artifacts_dir)
         method = getattr(self, self._testMethodName)
         modules = {module.name: module for item in declarations for module in item.modules}
-        traced: Any = getattr(
-            self, "_modules", None
-        )  # A `TracedModuleTestCase` names its module so.
+        # A `TracedModuleTestCase` names its module so.
+        traced: Any = getattr(self, "_modules", None)
         every = [*modules.values(), *[traced] * isinstance(traced, ModuleDeclaration)]
         selection = select(
             settings,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.bench.timing import Workload
-from lockstep.comparison import Comparison
+from lockstep.engine.runners import Run
 from lockstep.errors import UsageError, first_line
 from lockstep.record.call import Call, CallStatus
 from lockstep.run_state import run_state
@@ -27,7 +27,7 @@ def workloads_of(
     """
     found: dict[tuple[object, str], tuple[Workload, CallStatus]] = {}
 
-    def listen(run: TestRun, comparison: Comparison) -> None:
+    def listen(run: TestRun, comparison: Run) -> None:
         call, selection = comparison.call, run.selection
         key = call.program.fingerprint, call.title
         if key not in found or found[key][1] is comparison.status:

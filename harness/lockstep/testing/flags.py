@@ -7,10 +7,12 @@ from typing import Any
 
 from lockstep.backends import registry
 from lockstep.backends.client import start_workers
+from lockstep.engine import source_worker
 from lockstep.errors import UsageError
 from lockstep.run_state import run_state
 from lockstep.settings import Settings, dump_config, resolve
 from lockstep.settings.options import OPTIONS, peek
+from lockstep.sources import opening
 
 
 def define_absl_flags() -> None:
@@ -48,9 +50,7 @@ def start_workers_early() -> None:
             selected = run_state.in_this_job(registry.selected_names(settings))
             specs = registry.specs_of(settings, selected)
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
-    from lockstep.engine import tensorflow_worker
-
-    tensorflow_worker.start_server()
+    source_worker.start_servers([opening.formats()["tensorflow"]])
     if specs:
-        tensorflow_worker.worker.start()
+        source_worker.worker_for("tensorflow").start()
         start_workers(specs)

@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from lockstep.backends import registry
 from lockstep.compare.tolerance import EXACT, Tolerance
-from lockstep.comparison import Comparison, stated_tolerances
+from lockstep.comparison import stated_tolerances
 from lockstep.engine.judging import NOTHING_TO_COMPUTE
+from lockstep.engine.runners import Run
 from lockstep.errors import UnknownNameError, UsageError, unknown
 from lockstep.testing.active_test import TestRun
 
@@ -127,7 +128,7 @@ class _ResultMethods:
 
     _fields: tuple[str, ...]
     _run: TestRun
-    _comparison: Comparison
+    _comparison: Run
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_"):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
-from lockstep.session import Session
-from lockstep.sources.tensorflow.tracing import Model, settings_for
+from lockstep.engine.runners import Runners
+from lockstep.ir.models import Model
 from lockstep.outcome import Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
+from lockstep.sources.opening import settings_for
 from lockstep.testing.declarations import Marker
 
 
@@ -92,9 +93,9 @@ def _select(
     # A device that does not answer is a failure, unlike a backend that is not installed.
     required = {reference, *added, *(n for n, spec in specs.items() if "launcher" in spec.options)}
     if optional := [name for name in specs if from_class and name not in required]:
-        session = Session(None, specs.values(), settings=settings)
+        runners = Runners(settings, specs.values())
         for name in optional:
-            problem = session.problem_starting(name, peek=True)
+            problem = runners[name].problem_starting(peek=True)
             if problem and problem.stage is Stage.UNAVAILABLE:
                 left_out[name] = problem.summary
                 del specs[name]

@@ -13,10 +13,11 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, is_inexact
 from lockstep.compare.tolerance import Tolerance
-from lockstep.comparison import Comparison
-from lockstep.session import Session
+from lockstep.engine.runners import Run
 from lockstep.errors import MismatchError, UsageError
-from lockstep.model import files
+from lockstep.session import Session
+from lockstep.sources.opening import load_model
+from lockstep.sources.tensorflow import files
 from lockstep.sources.tensorflow.seeding import set_random_seed
 from lockstep.testing.active_test import TestRun
 from lockstep.testing.case import SavedModelTestCase
@@ -60,14 +61,18 @@ def compile_tf_signature_def_saved_model(
         tuple(input_names),
         tuple(output_names),
     )
-    return _declare(module_name, files.signature_module, (exported_name,), *source)
+    return _declare(module_name, _signature_module, (exported_name,), *source)
+
+
+def _signature_module(folder: str, tags: Collection[str], *signature: Any) -> Any:
+    return files.signature_module(load_model(folder, tags=tags), *signature)
 
 
 class _Stop(BaseException):
     """Ends one backend's trace at a call that gave no result."""
 
 
-_Trace = list[tuple[Comparison, Tolerance]]
+_Trace = list[tuple[Run, Tolerance]]
 """The calls that the trace function made on one backend, each with the tolerance that it stated."""
 
 
@@ -85,10 +90,8 @@ class _Tracer:
         def call(
             *args: Any, rtol: float | None = None, atol: float | None = None, **kwargs: Any
         ) -> Any:
-            tolerance, binding = (
-                Tolerance(rtol=rtol, atol=atol),
-                session.model.bind(name, args, kwargs),
-            )
+            tolerance = Tolerance(rtol=rtol, atol=atol)
+            binding = session.model.bind(name, args, kwargs)
             alone = self.__run.advance(session, binding, [backend])
             self.__trace.append((alone, tolerance))
             if alone.failures:
@@ -193,8 +196,8 @@ def _compare(run: TestRun, module: str, traces: Mapping[str, _Trace], complete: 
             )
 
 
-def _log(comparison: Comparison) -> None:
-    settings, call = comparison.session.settings, comparison.call
+def _log(comparison: Run) -> None:
+    settings, call = comparison.runners.settings, comparison.call
     if settings.log_all_traces:
         with np.printoptions(threshold=50 if settings.summarize else 2**62):
             print(call.title, f"  inputs: {call.args}", sep="\n")

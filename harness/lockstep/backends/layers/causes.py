@@ -1,15 +1,16 @@
 """Says why a layer is wrong, where a measurement shows that."""
 
+import enum
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lockstep.arrays import Array, dot
 from lockstep.backends.layers.file_graph import FileTensor, Weight
 from lockstep.backends.layers.matching import ReferenceValue, layouts
-import enum
-from typing import Any, NamedTuple
+
 
 class Kind(enum.StrEnum):
     """No honest quantisation has the first two."""
@@ -35,7 +36,9 @@ class Cause(NamedTuple):
     @property
     def text(self) -> str:
         far = ", which is far more than rounding" * self.is_far_off
-        return self.details if self.kind is Kind.ACCELERATOR else f"{self.kind}: {self.details}{far}"
+        return (
+            self.details if self.kind is Kind.ACCELERATOR else f"{self.kind}: {self.details}{far}"
+        )
 
 
 _FAR = 4.0

@@ -9,9 +9,9 @@ import numpy as np
 from lockstep.arrays import Array
 from lockstep.backends.interface import StageError
 from lockstep.backends.layers import causes
+from lockstep.backends.layers.causes import Cause, Kind
 from lockstep.backends.layers.file_graph import FileGraph, Key
 from lockstep.backends.layers.matching import Match, Matcher, ReferenceValue, plain_name, powers
-from lockstep.backends.layers.causes import Cause, Kind
 
 EFFECT_SECONDS = 30.0
 """Each layer's effect takes a run of the rest of the file. The likeliest layers go first."""

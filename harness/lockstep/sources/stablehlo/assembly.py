@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import io
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func
+from jaxlib.mlir.dialects import func, stablehlo
 
-from lockstep.arrays import Spec
-from lockstep.sources.stablehlo import Unreadable, modules
-from lockstep.sources.stablehlo.modules import Module, Operation, body_of, children
-from lockstep.sources.stablehlo.instructions import CONTROL_FLOW, IOTA, Instruction
-import io
-from jaxlib.mlir.dialects import stablehlo
-from lockstep.arrays import Array, is_uniform, write_mlir_literal
+from lockstep.arrays import Array, Spec, is_uniform, write_mlir_literal
 from lockstep.ir.ops import Site
-from lockstep.sources.stablehlo.instructions import SLICE
+from lockstep.sources.stablehlo import Unreadable, modules
+from lockstep.sources.stablehlo.instructions import CONTROL_FLOW, IOTA, SLICE, Instruction
+from lockstep.sources.stablehlo.modules import Module, Operation, body_of, children
 
 
 class Assembly:

@@ -11,8 +11,8 @@ import scipy.special
 
 from lockstep.arrays import Array, dtype_named, is_inexact, widen
 from lockstep.sources.stablehlo import reducing
-from lockstep.sources.stablehlo.modules import sizes_of
 from lockstep.sources.stablehlo.instructions import Instruction
+from lockstep.sources.stablehlo.modules import sizes_of
 
 Kernel = Callable[..., Any]
 """Takes the instruction and then its operands. Returns an array, or a list of them."""

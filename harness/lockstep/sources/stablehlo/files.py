@@ -10,7 +10,7 @@ from lockstep.errors import UsageError
 from lockstep.ir.models import FixedFunction, Functions
 from lockstep.ir.program import Slot
 from lockstep.model_source import start_of
-from lockstep.sources.stablehlo import BYTECODE, INSTALL, Unreadable, is_installed
+from lockstep.sources.stablehlo import BYTECODE, Unreadable
 from lockstep.sources.stablehlo.program import StableHloProgram
 from lockstep.textfile import read_text
 

@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,10 @@ import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named, frozen
 from lockstep.errors import UsageError, first_line
-from lockstep.ir.sites import raised_at
-from lockstep.sources.stablehlo import Unreadable
 from lockstep.ir.models import Binding, Function
-from lockstep.ir.program import Program, Slot
-from lockstep.sources.stablehlo import files
-import threading
-from lockstep.ir.program import key_path
+from lockstep.ir.program import Program, Slot, key_path
+from lockstep.ir.sites import raised_at
+from lockstep.sources.stablehlo import Unreadable, files
 
 
 def _unwrap(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -36,12 +34,6 @@ def _unwrap(value: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 def is_jitted(value: Any) -> bool:
     value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
     return type(_unwrap(value)[0]).__name__ == "PjitFunction"
-
-
-
-
-
-
 
 
 @dataclass(frozen=True)
@@ -153,10 +145,6 @@ def _why(error: Exception) -> str:
             "it calls back into Python, as jax.debug.print does. No backend can. Remove the call."
         )
     return first_line(error)
-
-
-
-
 
 
 def _path(keys: Sequence[Any]) -> str:

@@ -15,11 +15,16 @@ import ml_dtypes
 import numpy as np
 import scipy.linalg
 
-from lockstep.arrays import Array, dtype_named, is_inexact, widen
+from lockstep.arrays import Array, dtype_named, is_inexact, wide_type, widen
 from lockstep.sources.stablehlo import gathering, reducing
 from lockstep.sources.stablehlo.elementwise import ELEMENTWISE, Kernel, total_order
-from lockstep.sources.stablehlo.instructions import CONSTANT, CONTROL_FLOW, IOTA, Region, Instruction
-from lockstep.arrays import wide_type
+from lockstep.sources.stablehlo.instructions import (
+    CONSTANT,
+    CONTROL_FLOW,
+    IOTA,
+    Instruction,
+    Region,
+)
 
 
 def has_kernel(own: Instruction) -> bool:
@@ -27,8 +32,6 @@ def has_kernel(own: Instruction) -> bool:
     is_known = own.type in _KERNELS or own.type in CONTROL_FLOW
     inside = (inner for region in own.regions for inner in region.instructions)
     return is_known and "algorithm" not in own.attrs and all(map(has_kernel, inside))
-
-
 
 
 def run(own: Instruction, inputs: Sequence[Array], wide: bool = False) -> list[Array]:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxlib import _jax
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir._mlir_libs import _jax_mlir_ext
-from jaxlib.mlir.dialects import chlo, func, mhlo, sdy, stablehlo
+from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
 from packaging.version import Version
 
 from lockstep.arrays import Spec
@@ -359,5 +359,3 @@ def _remove_sharding_attributes(attributes: Any) -> bool:
             attributes[name] = ir.ArrayAttr.get([*map(ir.DictAttr.get, kept)])
             found = True
     return found
-
-

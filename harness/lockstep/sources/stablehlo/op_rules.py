@@ -127,7 +127,9 @@ def rule_of(own: Instruction) -> tuple[Rule | None, dict[str, Any]]:
     if name in _BY_COMBINER:
         return _combining(own, name)
     if name == "select_and_scatter":
-        return _RULES[name], {"axes": [a for a, n in enumerate(attrs["window_dimensions"]) if n > 1]}
+        return _RULES[name], {
+            "axes": [a for a, n in enumerate(attrs["window_dimensions"]) if n > 1]
+        }
     if name == "batch_norm_inference":
         return _RULES[name], {key: attrs[key] for key in ("epsilon", "feature_index")}
     return _RULES.get(name), {"is_training": name == "batch_norm_training"}

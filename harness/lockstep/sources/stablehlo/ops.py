@@ -213,7 +213,9 @@ class Contents:
             own = [Spec("", w.dtype, g.shape) for w, g in zip(wanted, given, strict=True)]
             for spec, value, typed in zip(wanted, values, own, strict=True):
                 if not spec.admits(value.shape):
-                    raise ProgramError(f"The program takes {spec.type}, and was given {typed.type}.")
+                    raise ProgramError(
+                        f"The program takes {spec.type}, and was given {typed.type}."
+                    )
             if not self.is_dynamic:
                 assert isinstance(self.block, Block)
                 return self._fixed.setdefault(given, (self.module, self.block))

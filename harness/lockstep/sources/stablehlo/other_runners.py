@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, write_mlir_literal
 from lockstep.errors import first_line
-from lockstep.sources.stablehlo import Unreadable, assembly, modules
-from lockstep.sources.stablehlo.instructions import Instruction
+from lockstep.sources.stablehlo import Unreadable, modules
 from lockstep.sources.stablehlo.values import evaluate
-import functools
-from collections.abc import Callable
 
 
 def on_reference_interpreter(text: str, inputs: Sequence[Array]) -> list[Array]:

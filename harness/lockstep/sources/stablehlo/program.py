@@ -140,7 +140,11 @@ class StableHloProgram(Program):
         return flushed(flushed(array).astype(dtype))
 
     def run_stablehlo(
-        self, runner: Literal["xla", "interpreter"], text: str, inputs: Sequence[Array], outputs: Any
+        self,
+        runner: Literal["xla", "interpreter"],
+        text: str,
+        inputs: Sequence[Array],
+        outputs: Any,
     ) -> Sequence[Array]:
         from lockstep.sources.stablehlo import other_runners
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +11,8 @@ import tensorflow as tf
 
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.runtime import error_text, to_array
 from lockstep.ir.program import Program, key_path
+from lockstep.sources.tensorflow.runtime import error_text, to_array
 
 
 def by_value(value: Any) -> Any:

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, frozen
-from lockstep.sources.tensorflow.functions import MAIN, PREFIX, FunctionDef, NodeDef, references, type_enum
+from lockstep.sources.tensorflow.functions import (
+    MAIN,
+    PREFIX,
+    FunctionDef,
+    NodeDef,
+    references,
+    type_enum,
+)
 
 _LEAST_VALUES = 4097
 """A smaller constant may be a shape or a list of axes, which XLA needs to see."""

@@ -12,8 +12,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep.arrays import Array, Spec
-from lockstep.sources.tensorflow.runtime import running, to_array, to_tensor
 from lockstep.sources.tensorflow.modules import CALLING_CONVENTION
+from lockstep.sources.tensorflow.runtime import running, to_array, to_tensor
 
 _DTYPES = {
     "i1": "bool",
@@ -115,9 +115,7 @@ def read_type(type_: str) -> tuple[str, tuple[int | None, ...]]:
     return _DTYPES.get(match[2]) or _PREFIXES[kind] + match[2][len(kind) :], shape
 
 
-def run_on_xla(
-    text: str, inputs: Sequence[Array], outputs: Sequence[Spec]
-) -> list[Array]:
+def run_on_xla(text: str, inputs: Sequence[Array], outputs: Sequence[Spec]) -> list[Array]:
     """A second opinion on an exported program."""
 
     def call(*args: object) -> object:

@@ -1,25 +1,21 @@
 """Opens a model that is on disk, as a `tf.Module` of functions with fixed signatures."""
 
-import contextlib
-import importlib.util
 import re
-import sys
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from lockstep.errors import UsageError, unknown
+from lockstep.ir.models import OpenOptions
+from lockstep.model_source import start_of
+from lockstep.sources.tensorflow import keras_models
 from lockstep.sources.tensorflow.frozen_graphs import read_frozen_graph
-from lockstep.sources.tensorflow.keras_models import is_keras_model, keras_module
+from lockstep.sources.tensorflow.keras_models import keras_module
 from lockstep.sources.tensorflow.runtime import error_text, keep_off_gpus
 from lockstep.sources.tensorflow.saved_models import Opened, read_saved_model
-from lockstep.ir.sites import raised_at
-from lockstep.model_source import files_of, start_of
-from lockstep.ir.models import OpenOptions
-from lockstep.sources.tensorflow import keras_models
 
 _OPENED = "_lockstep_opened"
 
@@ -63,10 +59,6 @@ def module_of(opened: Opened) -> Any:
     return module
 
 
-
-
-
-
 def _advice(path: Path, error: Exception) -> str:
     text = f"{error} {error.__context__}"
     if op := re.search(r"(?:Op type not registered|No op named) '?(\w+)", text):
@@ -81,12 +73,6 @@ def _advice(path: Path, error: Exception) -> str:
     if isinstance(error, damage) or re.search(signs, text):
         return "The file is damaged or was cut short. Copy it again."
     return "Load it with the TensorFlow that saved it, and save it again as a SavedModel."
-
-
-
-
-
-
 
 
 def signature_module(module: Any, name: str, inputs: Sequence[str], outputs: Sequence[str]) -> Any:

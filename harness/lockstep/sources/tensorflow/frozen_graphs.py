@@ -9,11 +9,11 @@ from google.protobuf import message, text_format
 from tensorflow.python.framework import op_def_registry
 
 from lockstep.errors import UsageError, unknown
+from lockstep.model_source import Source, stamp_of
 from lockstep.sources.tensorflow import session_graphs
 from lockstep.sources.tensorflow.functions import NodeDef
 from lockstep.sources.tensorflow.ops import TfOp
 from lockstep.sources.tensorflow.session_graphs import GraphDef, full_name, node_of
-from lockstep.model_source import Source, stamp_of
 from lockstep.textfile import read_text
 
 MAX_BYTES = (2 << 30) - 1

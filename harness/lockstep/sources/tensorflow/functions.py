@@ -1,14 +1,13 @@
 """Copies and edits `FunctionDef`s."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-
-from lockstep.arrays import Array, is_uniform
-from collections.abc import Callable, Iterator
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.framework import op_def_registry
+
+from lockstep.arrays import Array, is_uniform
 
 MAIN = "f0"
 

@@ -17,8 +17,8 @@ import tensorflow as tf
 
 from lockstep.arrays import Spec
 from lockstep.errors import UsageError
-from lockstep.sources.tensorflow.runtime import error_text
 from lockstep.model_source import Source, stamp_of, start_of
+from lockstep.sources.tensorflow.runtime import error_text
 
 HDF5, ZIP = b"\x89HDF", b"PK\x03\x04"
 """What the two kinds of Keras file start with. Some releases wrote HDF5 under the name .keras."""

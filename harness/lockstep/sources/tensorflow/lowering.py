@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import tensorflow as tf
@@ -15,7 +15,14 @@ from lockstep.ir.program import Exported, ExportError, Values
 from lockstep.sources.tensorflow import exported_module, functions, module_lowering, saving
 from lockstep.sources.tensorflow.functions import MAIN, PREFIX, FunctionDef, copy_of
 from lockstep.sources.tensorflow.graph import Graph
-from lockstep.sources.tensorflow.runtime import Installed, cpu, error_text, export_error, new_variable, to_tensor
+from lockstep.sources.tensorflow.runtime import (
+    Installed,
+    cpu,
+    error_text,
+    export_error,
+    new_variable,
+    to_tensor,
+)
 
 MAX_BAKED_VALUES = 4096
 """A shape, an axis or a count is small. Larger tensors are never made compile-time constants."""
@@ -26,8 +33,6 @@ _AROUND_MODULES = (
 )
 _SAVED = "from a SavedModel that Lockstep writes, for each call's shapes"
 _IMPORTED = "imported from a SavedModel that Lockstep writes, with open dimensions"
-
-
 
 
 def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] = frozenset()) -> Exported:
@@ -46,8 +51,6 @@ def lower(graph: Graph, values: Sequence[Array], baked: frozenset[int] = frozens
     lowered = _export(replace(graph, functions=held.functions), values, baked)
     text = exported_module.with_plain_header(held.fill_in(lowered.text))
     return replace(lowered, text=text, route=_AROUND_MODULES)
-
-
 
 
 def _export(graph: Graph, values: Sequence[Array], baked: frozenset[int]) -> Exported:
@@ -156,7 +159,9 @@ def _bake(graph: Graph, values: Mapping[int, Array]) -> FunctionDef:
 
 def save_for_shapes(graph: Graph, values: Values, fed: Sequence[int], folder: Path) -> Exported:
     """For a backend that takes a SavedModel, and no StableHLO."""
-    saving.save(module_lowering.with_fixed_shapes(graph, values), values, fed, graph.written, folder)
+    saving.save(
+        module_lowering.with_fixed_shapes(graph, values), values, fed, graph.written, folder
+    )
     outputs, updates = graph.output_specs, graph.written_specs
     return Exported(fed, outputs, _SAVED, updates=updates, uses_inputs=bool(graph.slots))
 

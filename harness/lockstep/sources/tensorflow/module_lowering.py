@@ -5,12 +5,12 @@ TensorFlow's export would send it through XLA, which rewrites ops and drops thei
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
+
 from lockstep.arrays import Array, Spec
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Op, ProgramError, Tensor
@@ -18,11 +18,6 @@ from lockstep.ir.program import Values
 from lockstep.sources.tensorflow.functions import PREFIX, FunctionDef, copy_of
 from lockstep.sources.tensorflow.graph import Graph
 from lockstep.sources.tensorflow.modules import ModuleOp, make_module_node
-
-
-
-
-
 
 
 @dataclass(frozen=True)
@@ -122,5 +117,3 @@ def _rename_outputs(function: FunctionDef, nodes: set[str]) -> None:
         node.input[:] = [*map(renamed, node.input)]
     for key, tensor in function.ret.items():
         function.ret[key] = renamed(tensor)
-
-

@@ -2,11 +2,10 @@
 
 import functools
 import re
-from typing import Any
 
 from lockstep.ir import rules as r
-from lockstep.ir.rules import Kind, Rule
 from lockstep.ir.ops import Role, Trait
+from lockstep.ir.rules import Rule
 
 _OPS = {
     r.MOVE: """Abs AssignVariableOp BatchToSpace BatchToSpaceND BroadcastTo CheckNumerics Complex
@@ -160,8 +159,6 @@ def traits_named(op_type: str) -> Trait:
     return Trait(sum(trait.value for trait, ops in _TRAITS.items() if op_type in ops.split()))
 
 
-
-
 @functools.cache
 def rule_named(op_type: str) -> Rule | None:
     if _DRAWS.search(op_type):
@@ -170,11 +167,3 @@ def rule_named(op_type: str) -> Rule | None:
         return r.MOVE
     is_update = op_type.startswith(("ResourceApply", "ResourceScatter", "ResourceSparseApply"))
     return _RULES.get(_plain(op_type), r.FUNCTION if is_update else None)
-
-
-
-
-
-
-
-

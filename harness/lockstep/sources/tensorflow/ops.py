@@ -12,7 +12,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
 from lockstep.arrays import DType
-from lockstep.ir.ops import Block, Indexing, Op, Role, Trait, Variable, rule_for
+from lockstep.ir.ops import Indexing, Op, Role, Trait, Variable, rule_for
 from lockstep.ir.rules import Rule
 from lockstep.sources.tensorflow import op_rules
 from lockstep.sources.tensorflow.functions import NodeDef

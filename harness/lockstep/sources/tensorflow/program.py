@@ -57,7 +57,11 @@ class TensorFlowProgram(Graph):
         return {"weights_as_inputs": saving.save_complete(self, values, folder)}
 
     def run_stablehlo(
-        self, runner: Literal["xla", "interpreter"], text: str, inputs: Sequence[Array], outputs: Any
+        self,
+        runner: Literal["xla", "interpreter"],
+        text: str,
+        inputs: Sequence[Array],
+        outputs: Any,
     ) -> Sequence[Array]:
         if runner == "xla":
             return exported_module.run_on_xla(text, inputs, outputs)
@@ -84,7 +88,9 @@ def _function_of(block: Block, slots: Sequence[Slot]) -> FunctionDef:
     names, last_user = {name: name for name in block.arguments}, dict[str, str]()
     specs = {name: slot.spec for name, slot in zip(block.arguments, slots, strict=True)}
     types = {argument.name: argument.type for argument in function.signature.input_arg}
-    variables = {name for name, s in zip(block.arguments, slots, strict=True) if s.kind == "variable"}
+    variables = {
+        name for name, s in zip(block.arguments, slots, strict=True) if s.kind == "variable"
+    }
     for op, inputs, outputs in block.nodes:
         given = [names[name] for name in inputs]
         given += [f"^{last_user[name]}" for name in inputs if name in last_user]
@@ -123,7 +129,9 @@ def around_stablehlo(program: Program, values: Values) -> TensorFlowProgram:
     slots = tuple(Slot("constant", s.spec) if s.kind == "variable" else s for s in program.slots)
     arguments = [f"{PREFIX}in{index}" for index in range(len(slots))]
     main = _new_function(arguments, slots)
-    node = main.node_def.add(name=modules.CALL_MODULE, input=[arguments[i] for i in exported.inputs])
+    node = main.node_def.add(
+        name=modules.CALL_MODULE, input=[arguments[i] for i in exported.inputs]
+    )
     given = [slots[index].spec for index in exported.inputs]
     modules.make_module_node(node, exported.text.encode(), given, exported.outputs)
     for index, spec in enumerate(exported.outputs):

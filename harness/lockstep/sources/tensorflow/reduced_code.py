@@ -1,7 +1,7 @@
 """Writes a slice as Python: a Lockstep test, and a script that needs only the backend's tools."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 

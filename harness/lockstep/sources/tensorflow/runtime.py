@@ -6,21 +6,17 @@ import functools
 import itertools
 import os
 import re
-import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, kernels, op_def_registry, ops
+from tensorflow.python.framework import config, kernels, ops
 
-from lockstep.arrays import Array, frozen
-from collections.abc import Iterator
-from lockstep.arrays import DType, dtype_named
+from lockstep.arrays import Array, DType, dtype_named, frozen
 from lockstep.ir.ops import HANDLE, NoKernel, ProgramError
 from lockstep.ir.program import ExportError, Program
 from lockstep.outcome import Outcome, State
@@ -88,8 +84,6 @@ def configure(wanted: Mapping[str, Any]) -> None:
 def last_seeding() -> object:
     """An object that `tf.random.set_seed` replaces each time that it is called."""
     return getattr(context.context(), "_rng", None)
-
-
 
 
 def keep_off_gpus() -> None:
@@ -160,7 +154,11 @@ def running() -> Iterator[None]:
         with on_cpu():
             yield
     except tf.errors.OpError as error:
-        kinds = tf.errors.NotFoundError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
+        kinds = (
+            tf.errors.NotFoundError,
+            tf.errors.InvalidArgumentError,
+            tf.errors.UnimplementedError,
+        )
         kind = NoKernel if isinstance(error, kinds) else ProgramError
         summary = f"{type(error).__name__}: {error_text(error)}"
         raise kind(summary, failing_op(error), error) from None

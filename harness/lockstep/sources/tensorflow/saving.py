@@ -16,7 +16,13 @@ from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array
 from lockstep.ir.program import ExportError, Slot
 from lockstep.sources.tensorflow.functions import IMPLEMENTS, MAIN
 from lockstep.sources.tensorflow.graph import Graph
-from lockstep.sources.tensorflow.runtime import cpu, error_text, export_error, keep_off_gpus, to_tensor
+from lockstep.sources.tensorflow.runtime import (
+    cpu,
+    error_text,
+    export_error,
+    keep_off_gpus,
+    to_tensor,
+)
 
 SIGNATURE = "serving_default"
 
@@ -128,8 +134,6 @@ def load_complete(folder: Path, slots: Sequence[Slot]) -> tuple[dict[str, Any], 
     owners = tf.saved_model.load(str(folder)).resources if names else ()
     functions = {function.signature.name: function for function in library.function}
     return functions, dict(zip(names, owners, strict=True))
-
-
 
 
 def _build(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
+
 from lockstep.ir.models import seeded_python
 
 

@@ -145,7 +145,10 @@ class TfFunction(Function):
             except Unreadable as error:
                 raise UsageError(f"Cannot run the StableHLO of {label}. {error}") from None
             pack = functools.partial(arguments.pack, concrete.structured_outputs)
-            self._bindings[id(concrete)] = concrete, Binding(graph, (), self._captures.initial, pack)
+            self._bindings[id(concrete)] = (
+                concrete,
+                Binding(graph, (), self._captures.initial, pack),
+            )
         return self._bindings[id(concrete)][1]
 
     def _new_graph(self, name: str, concrete: Any) -> TensorFlowProgram:
