@@ -63,7 +63,7 @@ def server(folder):
 
 
 def main(arguments):
-    from lockstep.backends.remote import arm64
+    from lockstep.backends import arm64
     from lockstep.settings import resolve
 
     pythons = dict.fromkeys(

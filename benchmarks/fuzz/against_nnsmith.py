@@ -32,13 +32,13 @@ class NnsmithSide:
         from nnsmith.materialize import Model, TestCase
         from nnsmith.narrow_spec import auto_opset
 
-        from lockstep.session import Session
+        from lockstep.engine.runners import Runners
         from lockstep.settings import resolve
 
         limits = {"backend_timeout": 30, "referee_timeout": 30}
         self.backend, self.out, self.findings = backend, out, {}
         self.counts, self.seconds = Counter(), 0.0
-        self.session = Session(None, [backend], settings=resolve(limits))
+        self.runners = Runners(resolve(limits), [backend])
         self.models = Model.init("tensorflow", backend_target="cpu")
         self.models.add_seed_setter()
 
@@ -57,16 +57,17 @@ class NnsmithSide:
             op.in_dtypes, op.out_dtypes = dtypes
 
     def compare(self, model):
+        from lockstep.comparison import Comparison
         from lockstep.record.call import Call
-        from lockstep.sources.tensorflow.tracing import Model
+        from lockstep.sources import opening
 
         try:
             inputs = {name: value.numpy() for name, value in model.random_inputs().items()}
-            traced = Model.of(model.net)
+            traced = opening.model_of(model.net)
             binding = traced.bind("call_by_dict", [inputs], {})
         except Exception:
             return None
-        return self.session.run(Call(binding.program, binding.args, traced.initial, traced.initial))
+        return Comparison.of(self.runners.run(Call.of(binding)))
 
     def run(self, seconds, seed):
         from nnsmith.graph_gen import model_gen
@@ -99,7 +100,7 @@ class NnsmithSide:
             if stage and not is_refusal:
                 folder = self.out / f"{self.backend}-{index}"
                 wanted = lambda finding: finding.key not in self.findings  # noqa: E731
-                triage = Triage(Program({}, [], []), index, self.session, wanted, folder)
+                triage = Triage(Program({}, [], []), index, self.runners, wanted, folder)
                 if finding := triage.of(comparison, self.backend, Experience())[0]:
                     facts = {
                         name: getattr(finding, name) for name in ("backend", "kind", "ops", "error")
@@ -130,9 +131,9 @@ def main():
     first, second = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {first})
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
-    from lockstep.engine import tensorflow_worker
+    from lockstep.engine import source_worker
 
-    tensorflow_worker.start_server()
+    source_worker.start_servers()
     logging.disable(logging.WARNING)
     sides = [NnsmithSide(name, arguments.out / "nnsmith") for name in BACKENDS]
     flags = [f"--{name}={getattr(arguments, name)}" for name in ("seed", "seconds")]

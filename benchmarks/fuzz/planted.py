@@ -29,7 +29,7 @@ def single_ops():
     """For each TensorFlow op that takes float32, whether it also gives float32."""
     found = {}
     for op in (op for op in all_ops().values() if op.dtypes[0] == "float32" and "x" in op.inputs):
-        graph = model_of(op).bind(FUNCTION, inputs_of(op.cases[0]), {}).graph
+        graph = model_of(op).bind(FUNCTION, inputs_of(op.cases[0]), {}).program
         if len(types := graph.op_types - {"Const", "Identity"}) == 1 and "Cast" not in types:
             found[min(types)] = graph.main.signature.output_arg[0].type == 1
     return found

@@ -25,16 +25,17 @@ import sabotage  # isort: skip - it puts the verdict benchmark's modules on the 
 import faults
 import programs
 import tensorflow as tf
-from parts import every_step, places_for_faults
+from parts import every_step, kind_of, places_for_faults
 
 from lockstep.backends.registry import BackendSpec
 from lockstep.cli.main import main as lockstep
-from lockstep.engine import tensorflow_worker
+from lockstep.comparison import Comparison
+from lockstep.engine import source_worker
+from lockstep.engine.runners import Runners
 from lockstep.ir.trace import trace_call
 from lockstep.record.call import Call
-from lockstep.session import Session
 from lockstep.settings import resolve
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.sources import opening
 
 layers = tf.keras.layers
 ARITHMETIC = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "DepthwiseConv2dNative", "Einsum"}
@@ -76,7 +77,7 @@ def bound(name):
         import in_jax
 
         (program,) = (p for p in in_jax.PROGRAMS if p.name == f"{name}, float32")
-        model = Model.build("model", program.module, ())
+        model = opening.build("model", program.module, ())
         return model, model.bind("f", program.inputs(draw), {}), 0.5
     build, shape, share = MODELS[name]
 
@@ -85,20 +86,20 @@ def bound(name):
         module.f = tf.function(lambda x: function(x), autograph=False)
         return module
 
-    model = Model.build("model", constructor, ())
+    model = opening.build("model", constructor, ())
     return model, model.bind("f", [draw.uniform(-1, 1, shape).astype("f4")], {}), share
 
 
 def measure(name):
-    (model, binding, share), from_jax = bound(name), name.endswith("in JAX")
+    (_, binding, share), from_jax = bound(name), name.endswith("in JAX")
     # Keras starts biases at zero, where subtracting one in place of adding it is no fault.
     noise = np.random.default_rng(0)
     state = {
         name: value if value.any() else noise.uniform(-0.1, 0.1, value.shape).astype(value.dtype)
-        for name, value in model.initial.items()
+        for name, value in binding.initial.items()
     }
     call = Call(binding.program, binding.args, state, state)
-    text = Session(None, ["iree_interpreter"], settings=resolve()).plan(call, "iree_interpreter")
+    text = Runners(resolve(), ["iree_interpreter"]).backend("iree_interpreter").plan(call)
     program, draw = text.program, random.Random(0)
 
     @functools.cache
@@ -112,7 +113,7 @@ def measure(name):
     found = every_step(trace_call(call.program, call.values("tf")), turns=1)
     once = {op for op, _ in places_for_faults(call.program)}
     found = (s for _, s in found if s.name in once or not from_jax)
-    steps = [s for s in found if s.op.kind in (JAX_ARITHMETIC if from_jax else ARITHMETIC)]
+    steps = [s for s in found if kind_of(s.op) in (JAX_ARITHMETIC if from_jax else ARITHMETIC)]
     steps = [s for s in steps if takes(s, "NaN")]
     pairs = [(s.name, p.name) for s in steps if (p := s.inputs[0].producer) in steps]
     rows = []
@@ -145,14 +146,14 @@ def plant(call, backend, kind, op, partner, from_jax):
     spec = BackendSpec("sabotaged", f"{Path(sabotage.__file__).absolute()}:{BACKENDS[backend]}")
     spec = spec.with_options(op=op, fused_with=partner, **{"kind": kind} if not partner else {})
     spec = spec.with_options(from_jax=from_jax)
-    session = Session(None, [spec.with_settings(settings)], settings=settings)
+    runners = Runners(settings, [spec.with_settings(settings)])
     row = {"backend": backend, "kind": kind, "planted": sorted({op, partner} - {""})}
     with tempfile.TemporaryDirectory() as folder:
-        if (comparison := session.run(call)).agrees:
+        if (comparison := Comparison.of(runners.run(call))).agrees:
             return {**row, "located": "the verdict is green", "reduced": None}
         bundle = comparison.save(Path(folder, "bundle"))
         (found, seconds), (reduced, _) = command("locate", bundle), command("reduce", bundle)
-    session.client("sabotaged").stop()
+    runners.backend("sabotaged").client.stop()
     (found,) = found["locations"]
     return {
         **row,
@@ -187,6 +188,6 @@ def report(rows):
 
 
 if __name__ == "__main__":
-    tensorflow_worker.start_server()
+    source_worker.start_servers()
     names = [f"{name} in JAX" for name in IN_JAX] if sys.argv[1:] == ["--jax"] else sys.argv[1:]
     report([row for name in names or MODELS for row in measure(name)])

@@ -55,23 +55,17 @@ def mark(op):
 
 
 def with_ops_marked(program, ops):
-    """For a program from JAX: the same program, with the `mark` of each of these as its location.
-
-    The ops of a slice have their names as locations. Any other op has JAX's own location.
-    """
+    """For a program from JAX: the same, with the `mark` of each of these ops as its location."""
     from jaxlib.mlir import ir
 
     from lockstep.sources.stablehlo import modules
     from lockstep.sources.stablehlo.instructions import main_of
 
     module = modules.read(program.stablehlo.encode())
-    main = main_of(module)
-    in_slice = set(main.instructions) if "module @module" in program.template else ()
     with modules.editing(module):
-        for own in main.every_instruction():
-            place = own.operation.location
-            if (op := getattr(place, "name_str", "?") if own in in_slice else own.name) in ops:
-                own.operation.location = ir.Location.name(mark(op))
+        for own in main_of(module).every_instruction():
+            if own.name in ops:
+                own.operation.location = ir.Location.name(mark(own.name))
     return dataclasses.replace(program, template=modules.text_of(module), weights={})
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import tensorflow as tf
-from lockstep.sources.tensorflow.stablehlo_ops import ops_inside
 
+from lockstep.ir.ops import Role, Trait
 from lockstep.ir.trace import Inside
 
 F16, BF16, F32, F64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
@@ -45,19 +45,36 @@ def every_step(trace, turns):
     """Each op with the trace that holds it, also those in the first turns of a loop."""
     for step in trace.steps:
         yield trace, step
-        if step.op.kind == "While":
+        if step.op.role is Role.LOOP:
             for body in itertools.islice(Inside(trace, step), 1, 2 * turns, 2):
                 yield from every_step(body, turns)
 
 
-def places_for_faults(graph):
+_IN_STABLEHLO = dict(
+    pair.split(":")
+    for pair in """add:AddV2 convolution:Conv2D divide:RealDiv dot:Einsum dot_general:Einsum
+    exponential:Exp maximum:Maximum multiply:Mul rsqrt:Rsqrt select:SelectV2 subtract:Sub
+    tanh:Tanh""".split()
+)
+
+
+def kind_of(op):
+    """The faults go by the names of TensorFlow's ops."""
+    if op.type == "stablehlo.reduce" and op.rule.is_sum:
+        return "Sum"
+    return _IN_STABLEHLO.get(op.type.removeprefix("stablehlo."), op.type)
+
+
+def places_for_faults(program):
     """The name and the kind of each op. It leaves out StableHLO's that are called twice."""
-    inside = list(ops_inside(graph))
-    uses = Counter(op.instruction.operation for op in inside)
-    names = Counter(op.node.name for op in inside)
-    once = (op for op in inside if uses[op.instruction.operation] == names[op.node.name] == 1)
-    nodes = (node for function in graph.functions.values() for node in function.node_def)
-    return [*((node.name, node.op) for node in nodes), *((op.node.name, op.kind) for op in once)]
+    ops = list(program.ops())
+    inside = [op for op in ops if Trait.IS_STABLEHLO in op.traits]
+    uses, names = (
+        Counter(op.instruction.operation for op in inside),
+        Counter(op.name for op in inside),
+    )
+    twice = {op for op in inside if uses[op.instruction.operation] > 1 or names[op.name] > 1}
+    return [(op.name, kind_of(op)) for op in ops if op not in twice]
 
 
 def normal(*shapes, scale=1.0, mean=0.0):

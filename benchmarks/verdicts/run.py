@@ -31,19 +31,21 @@ import numpy as np
 import programs
 import tensorflow as tf
 from faults import FAULTS, IN_AN_OP, IN_THE_RESULTS, STALE, WRONG_INDEX
-from lockstep.model import float64, slicing
 from parts import every_step, places_for_faults
 
 from lockstep.backends import client
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare.precision import precision
 from lockstep.compare.verdict import verdict_lines
-from lockstep.engine import tensorflow_worker
+from lockstep.comparison import Comparison
+from lockstep.engine import source_worker
+from lockstep.ir import slicing
 from lockstep.ir.trace import trace_call
+from lockstep.judge import float64
 from lockstep.record.call import Call
 from lockstep.session import Session
 from lockstep.settings import resolve
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.sources import opening
 
 HONEST = ["iree_interpreter", "iree_llvmcpu", "iree_vulkan", "tf_xla", "tflite"]
 UNFAULTED = "iree_llvmcpu"
@@ -110,8 +112,7 @@ def fault_size(comparison, fault, honest, exact):
 
 
 def in_float64(comparison):
-    call = comparison.call
-    return comparison.session.in_tensorflow(float64.exact, call, "tf", call.values("tf")).results
+    return comparison.runners.source("tf").on_values(float64.exact, comparison.call).results
 
 
 def size_in_op(comparison, fault, op):
@@ -122,11 +123,11 @@ def size_in_op(comparison, fault, op):
     """
     call, sizes = comparison.call, [0.0]
     for trace, step in every_step(trace_call(call.program, call.values("tf")), turns=2):
-        if step.op.node.name != op or not (outputs := slicing.intermediates(trace, [step])):
+        if step.op.name != op or not (outputs := slicing.intermediates(trace, [step])):
             continue
         piece = slicing.cut(trace, slicing.closure([step]), outputs)
-        alone = Call(piece.program, piece.args, piece.state, piece.state)
-        alone = comparison.session.run(alone, ["tf", UNFAULTED, fault])
+        alone = Call.of(piece)
+        alone = comparison.runners.run(alone, ["tf", UNFAULTED, fault])
         for path, exact in in_float64(alone).items() if not alone.failures else ():
             right, unfaulted, own = (alone.results(n)[path] for n in ("tf", UNFAULTED, fault))
             if effect := distance(own, unfaulted):
@@ -154,7 +155,7 @@ def plant(graph, draw):
     for fault, (types, _) in IN_AN_OP.items():
         if names := [name for name, kind in ops if kind in types]:
             places[fault] = names[-1] if fault == "a dropped mask" else draw.choice(names)
-    has_integers = any(a.type not in (1, 2, 14, 19) for a in graph.main.signature.output_arg)
+    has_integers = any("float" not in dtype for dtype in graph.output_types)
     needs = {STALE: graph.written, WRONG_INDEX: has_integers}
     special = [fault for fault, fits in needs.items() if fits]
     usual = [*places, *(fault for fault in IN_THE_RESULTS if fault not in needs)]
@@ -175,7 +176,7 @@ def measure(job):
     index, options = job
     program = programs_of(options)[index]
     client.MAX_WORKERS = 2 * len(FAULTS)
-    tensorflow_worker.start_server()
+    source_worker.start_servers()
     settings = resolve()
     factory = f"{Path(__file__).absolute().with_name('faults.py')}:Faulty"
     faulty = {
@@ -190,8 +191,8 @@ def measure(job):
             tf.keras.utils.set_random_seed(options.draw)
         return program.module()
 
-    model = Model.build("program", module, ())
-    graph = model.bind("f", program.inputs(np.random.default_rng(0)), {}).graph
+    model = opening.build("program", module, ())
+    graph = model.bind("f", program.inputs(np.random.default_rng(0)), {}).program
     faults, places = plant(graph, random.Random(zlib.crc32(program.name.encode()) + options.draw))
     graph = dataclasses.replace(graph, name=f"f@{json.dumps(places)}")
     rows = []
@@ -212,9 +213,9 @@ def measure_seed(program, graph, session, seed, fresh, places):
     rows = {}
     for number in range(program.calls):
         binding = dataclasses.replace(
-            session.model.bind("f", program.inputs(draw), {}), graph=graph
+            session.model.bind("f", program.inputs(draw), {}), program=graph
         )
-        comparison = session.advance(binding, running, explain=())
+        comparison = Comparison.of(session.advance(binding, running, explain=()))
         exact = in_float64(comparison)
         running = [name for name in running if name not in comparison.failures]
         honest = [n for n in running if n not in FAULTS and (program.name, n) not in REAL_BUGS]

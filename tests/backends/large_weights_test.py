@@ -32,7 +32,7 @@ def call(module, x=X, backend=CPU, **settings):
 def test_they_are_parameters(dtype, holder):
     result = call(model(0, dtype, holder)).assert_all_close()
     assert parameters.NOTE in result.verdicts[CPU].notes
-    program = parameters.split(result.session.made_plan(result.call, CPU).program)[0]
+    program = parameters.split(result.runners[CPU].made_plan(result.call).program)[0]
     assert len(program.stablehlo) < 10_000
 
 
@@ -41,7 +41,7 @@ def test_vulkan_loads_them_too(vulkan):
 
 
 def test_other_values_compile_nothing_and_are_really_used():
-    client = call(model(0)).session.client(CPU)
+    client = call(model(0)).runners.backend(CPU).client
     before = client.compiled
     assert call(model(1)).agrees and client.compiled == before
 
@@ -49,7 +49,7 @@ def test_other_values_compile_nothing_and_are_really_used():
 @pytest.mark.parametrize("holder", [tf.Variable, np.asarray])
 def test_the_dynamic_route_sets_them_after_loading(holder):
     result = call(model(holder=holder), iree_shapes="dynamic").assert_all_close()
-    assert len(result.session.made_plan(result.call, CPU).program.stablehlo) < 10_000
+    assert len(result.runners[CPU].made_plan(result.call).program.stablehlo) < 10_000
 
 
 def test_bundles_of_separate_runs_share_them(tmp_path, cli):

@@ -43,7 +43,7 @@ def test_an_idle_worker_is_paused_because_lavapipe_waits_in_a_busy_loop(vulkan):
     for _ in range(2):
         result = lockstep.compare_backends(tf.exp, np.float32([1, 2]), backends=["iree_vulkan"])
         assert result.agrees
-    worker = psutil.Process(result.session.client("iree_vulkan")._process._process.pid)
+    worker = psutil.Process(result.runners.backend("iree_vulkan").client._process._process.pid)
     deadline = time.monotonic() + 30
     while worker.status() != psutil.STATUS_STOPPED and time.monotonic() < deadline:
         time.sleep(0.01)

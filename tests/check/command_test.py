@@ -10,8 +10,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from lockstep import console
 from lockstep.backends import Program
+from lockstep.sources import opening
 from lockstep.sources.tensorflow.lowering import lower
-from lockstep.sources.tensorflow.tracing import Model
 
 layers = tf.keras.layers
 
@@ -151,16 +151,16 @@ def test_a_tflite_file_from_other_weights_is_caught(check, tmp_path, int8):
 
 
 def test_a_vmfb_file(check, cli, saved, tmp_path):
-    model = Model.build("m", Embed, ())
+    model = opening.build("m", Embed, ())
     call = model.bind("lookup", [{"ids": [0, 1], "gain": 1.0}], {})
 
-    text = lower(call.program, [*call.args, model.initial["table"]]).text
+    text = lower(call.program, [*call.args, call.initial["table"]]).text
     path = tmp_path / "model.vmfb"
     compiler = Path(sys.executable).with_name("iree-compile")
     flags = "--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=vmvx"
     arguments = saved, f"--candidate={path}", "--shape=ids=2"
     for error, code in ((0, 0), (1, 1)):
-        source = Program("", (), (), text, {2: model.initial["table"] + error}).stablehlo
+        source = Program("", (), (), text, {2: call.initial["table"] + error}).stablehlo
         subprocess.run([compiler, "-", *flags, "-o", path], input=source, text=True, check=True)
         assert check(*arguments)[0] == code
     assert "Did you mean 'main'" in cli("check", *arguments, "--candidate_function=mian")[2]

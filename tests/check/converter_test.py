@@ -62,11 +62,9 @@ def ops_in(file):
 
 
 def our_ops(result):
-    session, first = (
-        result.session,
-        dataclasses.replace(result.call, state=result.call.initial, own_states={}),
-    )
-    return session.describe("tflite", session.plan(first, "tflite"))["tflite_ops"]
+    tflite = result.runners.backend("tflite")
+    first = dataclasses.replace(result.call, state=result.call.initial, own_states={})
+    return tflite.describe(tflite.plan(first))["tflite_ops"]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import lockstep
 def assert_state_is_updated(path):
     result = lockstep.check_model(path, backends=["tf_xla"], seed=0)
     assert result.agrees, str(result)
-    assert result.session.model.signature_binding("serving_default").graph.written
+    assert result.session.model.signature_binding("serving_default").program.written
 
 
 @pytest.mark.slow

@@ -179,8 +179,10 @@ def test_aarch64_code_runs_and_is_never_timed(arm64, cli, tmp_path, monkeypatch)
     # The float64 tanh needs the device's own maths library, and so a linker for aarch64.
     result = lockstep.compare_backends(tf.tanh, np.float64([0.5]), backends=["iree_llvmcpu_arm64"])
     assert result.agrees
-    plan = result.session.made_plan(result.call, "iree_llvmcpu_arm64")
-    assert "+fullfp16,+rdm,+dotprod" in str(result.session.describe("iree_llvmcpu_arm64", plan))
+    plan = result.runners["iree_llvmcpu_arm64"].made_plan(result.call)
+    assert "+fullfp16,+rdm,+dotprod" in str(
+        result.runners.backend("iree_llvmcpu_arm64").describe(plan)
+    )
     code, _, errors = cli("bench", "--ops=add", "--target_backends=iree_llvmcpu_arm64")
     assert code == 2 and "on aarch64 Cortex-A76, under QEMU" in errors
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lockstep.backends import arm64 as arm64_backends
 from lockstep.backends import client
-from lockstep.backends.remote import arm64 as arm64_backends
 from lockstep.settings import resolve
 
 HERE = Path(__file__).parent

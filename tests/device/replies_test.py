@@ -101,7 +101,7 @@ def test_a_failure_from_a_device_names_no_file_here_and_controls_no_terminal(boa
 
 def test_another_cpu_is_compiled_for_by_its_features(board):
     result = run_with(board, "reply['answer']['cpuinfo'] = 'another'", "'cpuinfo' in str(reply)")
-    plan = result.session.made_plan(result.call, "board")
-    flags = result.session.describe("board", plan)["iree_flags"]
+    plan = result.runners["board"].made_plan(result.call)
+    flags = result.runners.backend("board").describe(plan)["iree_flags"]
     assert result.agrees and "--iree-llvmcpu-target-cpu=generic" in flags
     assert any(flag.startswith("--iree-llvmcpu-target-cpu-features=+") for flag in flags)

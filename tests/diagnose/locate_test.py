@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from lockstep.backends.iree.compiler import installed
-from lockstep.sources.tensorflow.ops import Op
+from lockstep.sources.tensorflow.ops import TfOp
 from lockstep.sources.tensorflow.reduced_code import raw_op_call
 
 f32, NAN = np.float32, np.nan
@@ -344,5 +344,5 @@ def test_the_script_for_tflite_needs_no_lockstep(fail, cli):
 
 def test_the_code_for_a_squeeze_keeps_its_axis():
     graph = tf.function(lambda: tf.squeeze(tf.ones([1, 1]), [1])).get_concrete_function().graph
-    op = Op.of("main", graph.get_operation_by_name("Squeeze").node_def)
+    op = TfOp("main", graph.get_operation_by_name("Squeeze").node_def)
     assert raw_op_call(op, ["x"], named=False) == "tf.raw_ops.Squeeze(input=x, axis=[1])"

@@ -4,9 +4,9 @@ import threading
 
 import numpy as np
 import tensorflow as tf
-from lockstep.engine.tensorflow_worker import run_graph, worker
 
 import lockstep
+from lockstep.engine.source_worker import run_program, worker_for
 from lockstep.outcome import Stage
 
 
@@ -18,15 +18,20 @@ def test_no_call_uses_a_table_that_an_abandoned_task_may_still_change():
         binding, release = session.model.bind("get", [np.int64([1])], {}), threading.Event()
 
         def get(timeout):
-            inputs = binding.args, session.model.initial
-            return worker.perform(run_graph, binding.program, *inputs, timeout=timeout)
+            inputs = binding.args, binding.initial
+            return worker_for("tensorflow").perform(
+                run_program, binding.program, *inputs, timeout=timeout
+            )
 
         def slow(_):
             release.wait()
             module.table.insert(np.int64([1]), np.int64([7]))
 
         try:
-            assert worker.perform(slow, binding.program, timeout=0.01).stage is Stage.TIMEOUT
+            assert (
+                worker_for("tensorflow").perform(slow, binding.program, timeout=0.01).stage
+                is Stage.TIMEOUT
+            )
             assert "still using this function's tables" in get(0.01).summary
         finally:
             release.set()

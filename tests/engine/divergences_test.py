@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from lockstep.judge.suspects import undefined_behaviour
 from lockstep.record.call import Call
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.sources import opening
 from lockstep.tf_test_utils import expect_failure
 
 f32, i32, NAN, INF = np.float32, np.int32, np.nan, np.inf
@@ -144,7 +144,7 @@ def fake_quant(x):
 def test_undefined_behaviour_is_told_from_defined(function, undefined, defined):
     def deeds(value):
         module = module_of(function)()
-        binding = Model.of(module).bind("f", [np.asarray(value)], {})
+        binding = opening.model_of(module).bind("f", [np.asarray(value)], {})
         return undefined_behaviour(
             binding.program, Call(binding.program, binding.args, {}, {}).values("tf")
         )

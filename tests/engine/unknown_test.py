@@ -10,15 +10,15 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lockstep.model import suspects
 
 import lockstep
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine import audit
-from lockstep.judge import limits
+from lockstep.engine.runners import Runners, SourceRunner
+from lockstep.judge import limits, suspects
 from lockstep.outcome import Failure, Outcome, Stage
-from lockstep.session import Session
 from lockstep.settings import resolve
+from lockstep.sources import opening
 
 CPU, F16, BF16, F32 = "iree_llvmcpu", np.float16, ml_dtypes.bfloat16, np.float32
 
@@ -396,9 +396,12 @@ def test_a_backend_that_breaks_during_its_audit_does_not_agree(stage):
         return tf.exp(x) + 1
 
     faulty = spoiled(f"{BREAKAGES[stage]} if rest else y * 1.002")
-    result = lockstep.compare_backends(function, normal(F16, 64), backends=[faulty])
+    session = lockstep.Session(opening.model_of_function(function), [faulty])
+    run = session.advance(session.model.bind("function", [normal(F16, 64)], {}))
     if stage == "timeout":
-        result.session.settings = dataclasses.replace(result.session.settings, backend_timeout=1)
+        impatient = dataclasses.replace(session.settings, backend_timeout=1)
+        run = dataclasses.replace(run, runners=Runners(impatient, [faulty]))
+    result = lockstep.Comparison.of(run)
     assert f"the audit needs fails ({stage}" in result.undecided["faulty"]
 
 
@@ -411,9 +414,9 @@ class Saboteur:
 
     def __init__(self, patch, step=-1, kind="", goes_on=False):
         self.steps = 0
-        in_tensorflow, run_again, trace_call = (
-            Session.in_tensorflow,
-            Session.run_again,
+        on_values, run_again, trace_call = (
+            SourceRunner.on_values,
+            Runners.run_again,
             audit.trace_call,
         )
 
@@ -423,7 +426,7 @@ class Saboteur:
 
         def in_worker(session, task, *args, **options):
             if task is suspects.undefined_behaviour or not is_spoiled():
-                return in_tensorflow(session, task, *args, **options)
+                return on_values(session, task, *args, **options)
             return Failure(kind, "planted") if kind != "raise" else bug()
 
         def on_backend(session, call, backends):
@@ -434,8 +437,8 @@ class Saboteur:
                 )
             return comparison
 
-        patch.setattr(Session, "in_tensorflow", in_worker)
-        patch.setattr(Session, "run_again", on_backend)
+        patch.setattr(SourceRunner, "on_values", in_worker)
+        patch.setattr(Runners, "run_again", on_backend)
         patch.setattr(audit, "trace_call", lambda *a: bug() if is_spoiled() else trace_call(*a))
 
 

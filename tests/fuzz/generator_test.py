@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.corpus.ops import all_ops
+from lockstep.engine.runners import Runners
 from lockstep.fuzz import catalogue, generator, mutation
 from lockstep.fuzz.generator import Builder
 from lockstep.fuzz.steering import (
@@ -18,7 +19,6 @@ from lockstep.fuzz.steering import (
     feeding_features,
     pair_feature,
 )
-from lockstep.session import Session
 from lockstep.settings import resolve
 
 
@@ -40,9 +40,9 @@ def programs():
 
 def test_programs_are_valid_and_their_results_are_finite(programs):
     assert all(2 <= sum(len(s.ops) for s in p.statements) <= 50 for p in programs)
-    session = Session(None, ["tf"], settings=resolve())
+    runners = Runners(resolve(), ["tf"])
     for program in programs[:8]:
-        outcome = session.run(program.trace()).outcomes["tf"]
+        outcome = runners.run(program.trace()).outcomes["tf"]
         assert not outcome.failure, program.source
         assert all(np.isfinite(value).all() for value in outcome.outputs), program.source
 
@@ -150,7 +150,7 @@ def test_a_model_is_changed_and_keeps_its_own_ops():
     assert all(ops & own for ops in used)
     assert any(ops - own for ops in used)
     assert len({program.source for program in changed}) == 6
-    assert not result.session.run(changed[0].trace()).failed
+    assert not lockstep.Comparison.of(result.runners.run(changed[0].trace())).failed
 
 
 def test_a_changed_model_keeps_its_own_ops_though_they_are_new_and_others_failed():

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from lockstep.engine.runners import Runners
 from lockstep.fuzz.job import _Run
 from lockstep.fuzz.programs import Program, Statement
 from lockstep.fuzz.steering import Experience
-from lockstep.session import Session
 from lockstep.settings import resolve
 
 
@@ -18,10 +18,10 @@ def test_only_a_judged_program_agrees(root, tmp_path, first, outputs, result):
     statement = Statement("a0 * 2", {"v0": (2,)}, ("multiply",), ("op:multiply",))
     program = Program({"a0": np.float32([first, 2])}, [statement], outputs)
     settings = resolve({"referee_timeout": 1e-9}, root / "tests")
-    session = Session(None, ["scales"], settings=settings)
-    run = _Run({"backend": "scales"}, session, tmp_path)
+    runners = Runners(settings, ["scales"])
+    run = _Run({"backend": "scales"}, runners, tmp_path)
     run.answer["seconds"] = {}
-    run.judge(program, session, Experience())
+    run.judge(program, runners, Experience())
     assert (run.answer["result"], run.answer["findings"]) == (result, [])
     assert bool(run.answer["agreed"]) == (result == "agreed")
     assert ("--referee_timeout" in run.answer.get("why", "")) == (result == "undecided")

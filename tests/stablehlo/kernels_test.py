@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from lockstep.model import float64, lowering, slicing, stablehlo_ops
 
+from lockstep.ir import rules, slicing
 from lockstep.ir.interpreter import runner_for
+from lockstep.ir.program import STABLEHLO, Export
 from lockstep.ir.trace import trace_call
-from lockstep.sources.stablehlo import kernels, modules, program
+from lockstep.judge import float64
+from lockstep.sources import opening
+from lockstep.sources.stablehlo import instructions, kernels, modules
 from lockstep.sources.stablehlo.other_runners import OnXla, on_reference_interpreter
-from lockstep.sources.tensorflow.tracing import Model
 
 random = np.random.default_rng(0)
 
@@ -161,7 +163,7 @@ def assert_alike(actual, expected):
 
 
 def bind(function, *args):
-    model = Model.of(jax.jit(function))
+    model = opening.model_of(jax.jit(function))
     return model.bind("__call__", args, {})
 
 
@@ -169,12 +171,12 @@ def bind(function, *args):
 def test_the_reference_gives_what_xla_and_the_reference_interpreter_give(name):
     function, *args = CASES[name]
     binding = bind(function, *args)
-    runner = runner_for(binding.program)
-    outputs, _ = runner.run(binding.args, {})
-    assert not runner.on_xla
+    outcome = runner_for(binding.program).run(binding.args, {})
+    outputs = outcome.outputs
+    assert not outcome.ops_on_xla
     assert_alike(outputs, jax.tree.leaves(jax.jit(function)(*args)))
     if name not in NOT_ON_THE_INTERPRETER:
-        text = lowering.lower(binding.program, binding.args).text
+        text = binding.program.export(Export(STABLEHLO, binding.args)).text
         assert_alike(outputs, on_reference_interpreter(text, binding.args))
 
 
@@ -184,12 +186,12 @@ def test_a_slice_of_all_the_ops_is_the_same_program(name):
     trace = trace_call(binding.program, binding.args)
     values = slicing.intermediates(trace, trace.steps)
     piece = slicing.cut(trace, trace.steps, values)
-    outputs, _ = runner_for(piece.program).run(piece.args, piece.state)
+    outputs = runner_for(piece.program).run(piece.args, piece.state).outputs
     assert_alike(outputs, [value.array for value in values])
     state, args = piece.state, iter(piece.args)
     given = [next(args) if s.kind == "argument" else state[s.name] for s in piece.program.slots]
-    assert "custom_call" not in (text := lowering.lower(piece.program, given).text)
-    assert all(step.op.type in text for step in trace.steps if step.op.kind != "Cast")
+    assert "custom_call" not in (text := piece.program.export(Export(STABLEHLO, given)).text)
+    assert all(step.op.type in text for step in trace.steps)
     assert not isinstance(float64.exact(piece.program, given), str)
 
 
@@ -227,7 +229,7 @@ NO_MANTISSA = "{exponent_bits = 8 : i32, mantissa_bits = 0 : i32}"
 def test_edge_values_are_the_reference_interpreters(op, dtype, inputs, expected, attributes):
     text = one_op(op, dtype, expected.dtype.name, len(inputs), attributes)
     module = modules.read(text.encode())
-    (own,) = program.main_of(module).instructions
+    (own,) = instructions.main_of(module).instructions
     inputs = [np.array(value, dtype) for value in inputs]
     for (found,) in kernels.run(own, inputs), on_reference_interpreter(text, inputs):
         np.testing.assert_allclose(found, expected, 1e-6)
@@ -253,7 +255,7 @@ func.func @main(%x: tensor<3xf32>, %n: tensor<3xi32>, %at: tensor<4x1xi32>, %new
 
 def test_a_scatter_of_two_arrays_whose_body_uses_a_value_from_outside():
     module = modules.read(SCATTER_OF_TWO.encode())
-    (own,) = program.main_of(module).instructions
+    (own,) = instructions.main_of(module).instructions
     at, new = np.int32([[2], [0], [2], [7]]), np.float32([1, 2, 3, 4])
     inputs = np.ones(3, "f"), np.zeros(3, "i"), at, new, np.ones(4, "i"), np.array(10, "f")
     assert kernels.has_kernel(own)
@@ -272,15 +274,14 @@ def test_a_scatter_of_two_arrays_whose_body_uses_a_value_from_outside():
 def test_a_body_may_hold_more_than_arithmetic(body, expected):
     """XLA ends the process on some of these, so it is no judge."""
     binding = bind(lambda x, at: x.at[at].apply(body), np.float32([-4, 1, 81]), np.int32([2, 0, 2]))
-    runner = runner_for(binding.program)
-    assert runner.run(binding.args, {})[0][0].tolist() == expected and not runner.on_xla
+    outcome = runner_for(binding.program).run(binding.args, {})
+    assert outcome.outputs[0].tolist() == expected and not outcome.ops_on_xla
 
 
 def test_an_op_that_falls_back_on_xla_keeps_nan():
-    module = modules.read(one_op("stablehlo.maximum", F, F, 2).encode())
-    (own,) = program.main_of(module).instructions
+    text = one_op("stablehlo.maximum", F, F, 2)
     for pair in ([-4, np.nan], [np.nan, -4]):
-        assert np.isnan(OnXla(own).run([np.array(x, F) for x in pair])[0])
+        assert np.isnan(OnXla(lambda: text).run([np.array(x, F) for x in pair])[0])
 
 
 def test_plus_zero_is_the_larger_zero():
@@ -291,21 +292,21 @@ def test_plus_zero_is_the_larger_zero():
 
 def test_float64_is_float64():
     binding = bind(lambda x: lax.fori_loop(0, 2, lambda _, y: (y + 1) - 1, x), np.float32(1e-10))
-    assert runner_for(binding.program).run(binding.args, {})[0][0] == 0
+    assert runner_for(binding.program).run(binding.args, {}).outputs[0] == 0
     assert float64.exact(binding.program, binding.args).results["out"] == pytest.approx(1e-10, 1e-5)
 
 
 @pytest.mark.parametrize(
-    ("function", "kind"),
+    ("function", "rule"),
     [
-        (lambda x: x.argmax(0), "ArgMax"),
-        (lambda x: x.argmin(1), "ArgMin"),
-        (jnp.argsort, "TopKV2"),
-        (lambda x: jnp.argsort(x, 0), "Choose"),
-        (jnp.sort, "XlaSort"),
-        (lambda x: x.sum(0), "Sum"),
-        (lambda x: x.cumsum(0), "Cumsum"),
+        (lambda x: x.argmax(0), rules.ARGMAX),
+        (lambda x: x.argmin(1), rules.ARGMIN),
+        (jnp.argsort, rules.TOP_K),
+        (lambda x: jnp.argsort(x, 0), rules.CHOOSE),
+        (jnp.sort, rules.PICK),
+        (lambda x: x.sum(0), rules.SUM_IN_OWN_TYPE),
+        (lambda x: x.cumsum(0), rules.SUM_IN_OWN_TYPE),
     ],
 )
-def test_an_op_with_a_body_is_judged_as_what_the_body_makes_it(function, kind):
-    assert kind in stablehlo_ops.kinds_of(bind(function, X).graph)
+def test_an_op_with_a_body_is_judged_as_what_the_body_makes_it(function, rule):
+    assert rule in {op.rule for op in bind(function, X).program.ops()}

@@ -13,8 +13,8 @@ from jax.experimental import jax2tf
 from tensorflow.compiler.tf2xla.python import xla
 
 import lockstep
-from lockstep import stablehlo
 from lockstep.errors import UsageError
+from lockstep.sources import stablehlo
 from lockstep.sources.stablehlo import modules
 
 X = np.random.default_rng(0).standard_normal([4, 6]).astype(np.float32)
@@ -335,7 +335,7 @@ before = set(sys.modules)  # TensorFlow itself imports JAX where that is install
 x = np.float32([-2, 3])
 result = lockstep.compare_backends(tf.pow, x, x, backends=["iree_llvmcpu"], audit=True)
 assert result.locate().ops
-parts = "jax", "scipy", "lockstep.sources.stablehlo."
+parts = "jax", "scipy"
 print("imported:", [name for name in set(sys.modules) - before if name.startswith(parts)])
 """
 

@@ -167,9 +167,6 @@ class Executable(abc.ABC):
     untested = ""
     """Why its result says nothing about the backend, and what would change that."""
 
-    file_format = ""
-    """`tflite` or `onnx`, for Lockstep's own executables that run such a file."""
-
     def current_file(self, inputs: Sequence[Array]) -> Executable:
         """The executable that would run these inputs, for one that has several."""
         return self

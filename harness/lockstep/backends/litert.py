@@ -233,7 +233,6 @@ class LiteRtExecutable(Executable):
     Set `input_names` and `output_names` from the keys of `inputs` and `outputs` before a run.
     """
 
-    file_format = "tflite"
     denylist: Sequence[str] = ()
     """The tensors that the converter was told to keep in float."""
 

@@ -86,8 +86,6 @@ def _refusal(stage: Stage, error: Exception) -> StageError:
 class OnnxExecutable(Executable):
     """Set `input_names` and `output_names` before a run."""
 
-    file_format = "onnx"
-
     def __init__(self, model: bytes | str, optimise: bool = True) -> None:
         self.model, self.optimise, self.session = model, optimise, open_session(model, optimise)
         self.inputs = [value.name for value in self.session.get_inputs()]

@@ -55,7 +55,7 @@ class _Helpers:
         self.lock = threading.RLock()
         self.janitor: _Janitor | None = None
         self.servers: dict[str, socket.socket] = {}
-        """By the package that each has imported. Only a job of `lockstep test` has one for `iree`."""
+        """By the package that each imports. Only a job of `lockstep test` has one for `iree`."""
         self.pipes: list[IO[bytes]] = []
         """Closing these ends the janitor and the fork servers."""
 

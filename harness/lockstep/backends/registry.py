@@ -31,8 +31,8 @@ BUILT_IN = {
     JAX: "lockstep.backends.jax_jit:JaxJit",
     "tflite": "lockstep.backends.tflite:TfLite",
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
-    "iree_llvmcpu_arm64": "lockstep.backends.remote.arm64:LlvmCpuArm64",
-    "tflite_arm64": "lockstep.backends.remote.arm64:TfLiteArm64",
+    "iree_llvmcpu_arm64": "lockstep.backends.arm64:LlvmCpuArm64",
+    "tflite_arm64": "lockstep.backends.arm64:TfLiteArm64",
 }
 
 RECORDED = "lockstep.backends.recorded:Recorded"

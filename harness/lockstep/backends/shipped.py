@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Spec, dtype_name
-from lockstep.backends import litert, onnx_runtime
+from lockstep.backends import arm64, litert, onnx_runtime
 from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
     Backend,
@@ -25,7 +25,7 @@ from lockstep.backends.interface import (
 )
 from lockstep.backends.iree import runtime, vulkan
 from lockstep.backends.layers import questions
-from lockstep.backends.remote import arm64, replies, runner
+from lockstep.backends.remote import replies, runner
 from lockstep.errors import first_line, unknown
 from lockstep.model_source import Source
 from lockstep.outcome import Stage

@@ -129,13 +129,15 @@ class _Search:
 def _used_as_mask(step: Step, held: Sequence[_Offsets]) -> _Offsets:
     if step.op.rule is rules.SUBTRACT and np.all(step.inputs[0].array == 1):
         return held[1]
-    return held[0] if Trait.CONVERTS in step.op.traits and step.op.output_types[0] == bool else {}
+    return (
+        held[0] if Trait.CONVERTS in step.op.traits and step.op.output_types[0].kind == "b" else {}
+    )
 
 
 def _passed_on(step: Step, held: Sequence[_Offsets]) -> _Offsets:
     op = step.op
     if Trait.PASSES_FIRST in op.traits:
-        return {} if op.output_types[0] == bool else held[0]
+        return {} if op.output_types[0].kind == "b" else held[0]
     if Trait.PASSES_ALL in op.traits:
         # `where(i < 0, i + n, i)` is how negative indices are allowed, so the least shift counts.
         pairs = (pair for offsets in held for pair in offsets.items())

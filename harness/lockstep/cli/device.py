@@ -3,7 +3,7 @@
 import argparse
 import shutil
 
-from lockstep.backends.remote import arm64
+from lockstep.backends import arm64
 from lockstep.cli.arguments import print_json
 from lockstep.console import progress
 from lockstep.device import arm64_setup, debian

@@ -142,7 +142,7 @@ def _by_reference_interpreter(probe: Probe) -> tuple[Owner, str] | None:
 
 
 def _run_stablehlo(program: Program, *args: Any) -> Sequence[Array] | None:
-    """A task for the worker, as the reference interpreter ends its process at an op that it lacks."""
+    """A task for the worker, as the reference interpreter aborts at an op that it lacks."""
     return program.run_stablehlo(*args)
 
 

@@ -14,7 +14,6 @@ from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, po
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import USUAL_SNR
 from lockstep.diagnose.layer_values import layer_values
-from lockstep.engine.judged import Run
 from lockstep.engine.runners import Run
 from lockstep.outcome import Failure
 

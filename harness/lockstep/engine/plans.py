@@ -1,4 +1,4 @@
-"""Prepares a program for a backend: in a form that it takes, and with how to feed it from a call."""
+"""Prepares a program for a backend: in a form that it takes, with the slots that feed it."""
 
 import dataclasses
 import shutil
@@ -139,7 +139,7 @@ def plan_for(
 
 
 def _form_for(source: Program, ready: Ready) -> str:
-    """The first that the backend takes and the program has, or else that another source can give."""
+    """The first that the backend takes and the program has, or that another source can give."""
     is_open = ready.info.shapes == "dynamic"
     forms = [OPEN_STABLEHLO if is_open and form == STABLEHLO else form for form in ready.forms]
     own = (form for form in forms if form in (*source.forms, interface.SIGNATURE))

@@ -417,8 +417,9 @@ class Run:
         return {name: out.route_text for name, out in self.outcomes.items() if out.route_text}
 
     def failure_signature(self, backend: str) -> Signature | None:
-        failure = self.outcomes[backend].failure
-        return failure and replace(failure.signature or Signature(failure.stage), backend=backend)
+        if not (failure := self.outcomes[backend].failure):
+            return None
+        return replace(failure.signature or Signature(failure.stage), backend=backend)
 
     def results(self, backend: str) -> dict[str, Array]:
         return results_by_path(self.call.program, self.outcomes[backend])

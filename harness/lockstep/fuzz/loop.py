@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.backends import arm64
 from lockstep.backends.process import describe_exit, scratch_folder
-from lockstep.backends.remote import arm64
 from lockstep.backends.wire import Channel, Message
 from lockstep.errors import UsageError, first_line
 from lockstep.forkserver import ServerLost

@@ -24,7 +24,7 @@ from lockstep.model_source import Source
 from lockstep.outcome import State
 
 building_lock = threading.RLock()
-"""Building and tracing a model seed the process's random generators, so one thread does at a time."""
+"""Building and tracing a model seed the process's random generators, so threads take turns."""
 
 
 def _one_or_list(flat: Sequence[Any]) -> Any:
@@ -189,7 +189,7 @@ class Format(abc.ABC):
         return {name: f for name, value in values.items() if (f := self.as_function(value))}
 
     def is_model(self, value: Any) -> bool:
-        """Whether it is a model that has been built, and not a class or a function that builds one."""
+        """Whether it is a built model, and not a class or a function that builds one."""
         return not isinstance(value, type) and bool(self.functions_of(value, False))
 
     def trace(self, function: Callable[..., Any]) -> Function | None:

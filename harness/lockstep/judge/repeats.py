@@ -19,7 +19,7 @@ from lockstep.judge.residuals import errors, own_size
 def rounding_shares(
     program: Program, values: Values, first: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """The standard deviation of each value of the reference's `first` results, as a share of its size.
+    """The standard deviation of each value of the `first` results, as a share of its size.
 
     Each run changes the last bit of some inputs, so that every op rounds differently. The runs are
     compared with each other, never with float64, so the reference's faults add nothing. Flat.

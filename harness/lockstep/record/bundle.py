@@ -211,8 +211,8 @@ def _program(folder: Path, data: Mapping[str, Any]) -> Program:
     function = data["function"]
     if not (source := opening.formats().get(function["format"])):
         raise UsageError(
-            f"The bundle {folder} holds a program of the source {function['format']!r}. Install the "
-            "package that provides that source."
+            f"The bundle {folder} holds a program of the source {function['format']!r}. Install "
+            "the package that provides that source."
         )
     sites = {(entry[0], entry[1]): Site(*entry[2:]) for entry in data["sources"]}
     try:

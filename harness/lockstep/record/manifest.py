@@ -157,8 +157,9 @@ def read(folder: Path) -> dict[str, Any]:
                 raise damaged(folder, f"{name} is missing")
             if _digest(folder / name) != digest:
                 raise damaged(folder, f"{name} does not match its checksum")
-        for entry in data["backends"].values() if version == 1 else ():
-            entry["shipped"] = {}
+        for entry in data["backends"].values() if version < 3 else ():
+            entry.setdefault("shipped", {})
+            entry["class"] = entry["class"].replace("backends.remote.arm64:", "backends.arm64:")
         data["function"]["format"] = (
             "tensorflow" if version < 3 else str(data["function"]["format"])
         )

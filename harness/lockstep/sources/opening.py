@@ -215,7 +215,7 @@ def model_of(module: Any) -> Model:
     if not callable(module):
         raise UsageError(
             f"Session takes a tf.Module or a Keras model, not a {type(module).__name__}. For a "
-            "model on disk, pass lockstep.load_model(path). JAX functions must be wrapped in jax.jit."
+            "model on disk, pass lockstep.load_model(path). Wrap a JAX function in jax.jit."
         )
     return build(getattr(module, "__name__", "module"), module)
 

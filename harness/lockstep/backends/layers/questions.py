@@ -1,6 +1,5 @@
 """The questions that a session can ask about a file, and the worker's answers."""
 
-import importlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from lockstep.backends.layers.file_graph import FileGraph, FileOp, Key
 from lockstep.backends.layers.matching import ReferenceValue
 from lockstep.backends.layers.onnx_scales import MOVES_VALUES
 from lockstep.backends.litert import LiteRtExecutable
+from lockstep.backends.onnx_runtime import OnnxExecutable
 from lockstep.backends.wire import Message
 from lockstep.outcome import Stage
 
@@ -22,15 +22,17 @@ _NORMALISE = "Add", "Sub", "Mul", "Div"
 
 _IGNORE_VALUES = "SHAPE", "SIZE", "RANK", "ZEROS_LIKE"
 
-_READERS = {"tflite": ("litert_ops", "LiteRtGraph"), "onnx": ("onnx_ops", "OnnxGraph")}
-
 
 def graph_of(executable: Executable) -> FileGraph:
-    if executable.file_format not in _READERS:
-        raise StageError(Stage.RUN, "Only a .tflite or an .onnx file can be opened layer by layer.")
-    module, name = _READERS[executable.file_format]
-    reader = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return reader(executable)  # type: ignore[no-any-return]
+    if isinstance(executable, LiteRtExecutable):
+        from lockstep.backends.layers.litert_ops import LiteRtGraph
+
+        return LiteRtGraph(executable)
+    if isinstance(executable, OnnxExecutable):
+        from lockstep.backends.layers.onnx_ops import OnnxGraph
+
+        return OnnxGraph(executable)
+    raise StageError(Stage.RUN, "Only a .tflite or an .onnx file can be opened layer by layer.")
 
 
 def answer(

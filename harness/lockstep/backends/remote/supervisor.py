@@ -61,7 +61,7 @@ def _become_runner(sources: Mapping[str, str], replies: int, printed: int, pause
         with contextlib.suppress(ImportError, OSError, AttributeError):
             importlib.import_module("ctypes").CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # By name, since this module must load on the device before any other of Lockstep's can.
-        importlib.import_module("lockstep.backends.remote.host").serve(requests, replies, pause)
+        importlib.import_module("lockstep.backends.device_worker").serve(requests, replies, pause)
     except BaseException:
         traceback.print_exc()
     os._exit(1)

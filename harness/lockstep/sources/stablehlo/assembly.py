@@ -44,7 +44,7 @@ class Assembly:
     ) -> list[Any]:
         """The `inputs` and `results` may have other shapes than the op's own.
 
-        With a `name`, that and the `site` replace its location, which may hold a whole Python stack.
+        With a `name`, that and the `site` replace its location, which may hold a whole stack.
         """
 
         def part(other: Instruction) -> Any:

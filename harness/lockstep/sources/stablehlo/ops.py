@@ -54,8 +54,8 @@ class StableHloOp(Op):
         if self.is_control_flow:
             self.regions = [*map(block_of, own.regions)]
         elif not kernels.has_kernel(own):
-            specs = ([value.spec for value in side] for side in (own.operands, own.results))
-            self._alone = OnXla(functools.partial(assembly.alone, own, *specs))
+            taken, made = ([x.spec for x in side] for side in (own.operands, own.results))
+            self._alone = OnXla(functools.partial(assembly.alone, own, taken, made))
             self.on_xla = f"{own.type} {own.attrs.get('call_target_name', '')}".strip()
 
     @functools.cached_property
@@ -259,7 +259,7 @@ class Contents:
 
 
 class WholeModule(Op):
-    """A call of a module with open dimensions, or a module that cannot be opened, which XLA runs."""
+    """A call of a module with open dimensions. One that cannot be opened runs on XLA."""
 
     type = name = "module"
     scope, rule = "", rules.OPAQUE

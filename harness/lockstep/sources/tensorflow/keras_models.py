@@ -76,7 +76,7 @@ def read_keras(path: Path, allow_code: bool) -> tuple[Any, Source | None]:
     return model, Source(library, *place, inputs, outputs, allow_code=allow_code)
 
 
-def load_with(library: Library, path: Path, allow_code: bool) -> Any:
+def load_with(library: str, path: Path, allow_code: bool) -> Any:
     if path.is_dir() or start_of(path).startswith(ZIP):
         # Both versions choose their reader by the file's suffix, so it is named here.
         reader = importlib.import_module(f"{library}.src.saving.saving_lib")

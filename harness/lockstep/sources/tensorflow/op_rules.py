@@ -129,10 +129,10 @@ _TRAITS = {
     Trait.FOLDS_INDICES: """AddV2 Cast ConcatV2 ExpandDims Fill FloorDiv FloorMod GatherV2 Maximum
         Minimum Mul Neg Pack Prod Range Reshape Slice Squeeze StridedSlice Sub Unpack""",
     Trait.ONLY_READS: "ResourceGather ResourceGatherNd VariableShape",
-    Trait.PASSES_FIRST: """BroadcastTo Cast CheckNumerics ClipByValue EnsureShape ExpandDims FloorMod
-        Gather GatherNd GatherV2 Mod Pad PadV2 Reshape ReverseSequence ReverseV2 Roll Slice Snapshot
-        SplitV Squeeze StopGradient StridedSlice TensorListFromTensor TensorListGetItem Tile
-        Transpose Unique Unpack XlaDynamicSlice XlaGather""",
+    Trait.PASSES_FIRST: """BroadcastTo Cast CheckNumerics ClipByValue EnsureShape ExpandDims
+        FloorMod Gather GatherNd GatherV2 Mod Pad PadV2 Reshape ReverseSequence ReverseV2 Roll Slice
+        Snapshot SplitV Squeeze StopGradient StridedSlice TensorListFromTensor TensorListGetItem
+        Tile Transpose Unique Unpack XlaDynamicSlice XlaGather""",
     Trait.PASSES_ALL: "ConcatV2 Maximum Minimum Pack Select SelectV2 Split",
     Trait.PICKS: "GatherV2 Slice Split SplitV StridedSlice Unpack",
     Trait.INDEXES: """Gather GatherNd GatherV2 OneHot ResourceGather ResourceGatherNd

@@ -6,9 +6,9 @@ import signal
 import numpy as np
 import pytest
 import tensorflow as tf
-from lockstep.engine.tensorflow_worker import worker
 
 import lockstep
+from lockstep.engine.source_worker import worker_for
 from lockstep.tf_test_utils import expect_failure
 
 X = np.float32([1, 2])
@@ -63,6 +63,7 @@ def test_a_hang_of_the_reference_is_one_failed_call():
 @pytest.mark.parametrize("how, stage", [(signal.SIGKILL, "crash"), (signal.SIGSTOP, "timeout")])
 @pytest.mark.parametrize("backend", ["iree_interpreter", "tf_xla"])
 def test_a_crash_or_a_hang_while_lowering_fails_that_backend(how, stage, backend, monkeypatch):
+    worker = worker_for("tensorflow")
     exchange, signals = worker._exchange, [how]
 
     def strike_first_lowering(request, arrays, timeout, doing):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from lockstep.model import float64
 
-from lockstep.sources.tensorflow.lowering import ExportError, lower
-from lockstep.sources.tensorflow.runtime import Runner
-from lockstep.sources.tensorflow.tracing import Model
+from lockstep.ir.program import ExportError
+from lockstep.judge import float64
+from lockstep.sources import opening
+from lockstep.sources.tensorflow.lowering import lower
 
 
 def bound(function, *args):
@@ -14,7 +14,11 @@ def bound(function, *args):
         module.f = tf.function(function, autograph=False)
         return module
 
-    return Model.build("m", build, ()).bind("f", args, {})
+    return opening.build("m", build, ()).bind("f", args, {})
+
+
+def run(binding):
+    return binding.program.runner().run(binding.args, binding.initial).outputs
 
 
 class Lazy(tf.Module):
@@ -34,11 +38,9 @@ class Lazy(tf.Module):
 
 def test_weights_do_not_depend_on_the_order_of_calls_or_disturb_the_tests_numbers():
     def results(order):
-        model, x = Model.build("m", Lazy, ()), np.ones([1, 2], np.float32)
+        model, x = opening.build("m", Lazy, ()), np.ones([1, 2], np.float32)
         calls = {name: model.bind(name, [x], {}) for name in order}
-        return [
-            Runner(calls[n].graph).run(calls[n].args, model.initial)[0][0].tolist() for n in "fg"
-        ]
+        return [run(calls[n])[0].tolist() for n in "fg"]
 
     np.random.seed(5)
     forward = results("fg")
@@ -48,7 +50,7 @@ def test_weights_do_not_depend_on_the_order_of_calls_or_disturb_the_tests_number
 
 
 def test_a_variable_reached_only_through_a_closure_is_state():
-    binding = Model.build("m", Lazy, ()).bind("drop", [np.ones(4, np.float32)], {})
+    binding = opening.build("m", Lazy, ()).bind("drop", [np.ones(4, np.float32)], {})
     assert len(binding.program.written) == 1
 
 
@@ -57,7 +59,7 @@ def test_the_reference_does_not_use_xla():
     x = np.float32([1, 6, np.nan])
     binding = bound(lambda x: inner(x), x)
     assert inner(x) == 2
-    assert Runner(binding.program).run(binding.args, {})[0] == (1,)
+    assert run(binding) == (1,)
 
 
 def test_only_what_xla_needs_is_baked_in():
@@ -111,9 +113,9 @@ def test_defaults_and_keywords_beside_star_args():
         def f(self, x, k=2.0, *rest):
             return x * k
 
-    model = Model.build("m", Star, ())
+    model = opening.build("m", Star, ())
     for call in (model.bind("f", [np.float32(3)], {}), model.bind("f", [], {"x": np.float32(3)})):
-        assert Runner(call.program).run(call.args, {})[0] == (6,)
+        assert run(call) == (6,)
 
 
 def test_a_mutable_table_is_restored():
@@ -126,11 +128,11 @@ def test_a_mutable_table_is_restored():
             self.table.insert(key, self.table.lookup(key) + 1)
             return self.table.lookup(key)
 
-    model = Model.build("m", Counts, ())
+    model = opening.build("m", Counts, ())
     call = model.bind("f", [np.int64(7)], {})
     for _ in range(2):
-        assert [Runner(call.program).run(call.args, model.initial)[0] for _ in range(2)] == [
+        assert [run(call) for _ in range(2)] == [
             (1,),
             (2,),
         ]
-        model.restore_tables()
+        model.restore()
