@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 from lockstep.settings.options import OPTIONS
+from lockstep.fuzz.campaign import Campaign
+from lockstep.record import bundle as bundles
+from lockstep.record import manifest
 
 HERE = Path(__file__).parent
 PUBLIC = json.loads((HERE / "public_names.json").read_text())
@@ -25,6 +28,40 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr("lockstep.settings._START", folder)
     monkeypatch.setenv("LOCKSTEP_ARTIFACTS_DIR", str(folder / "artifacts"))
     return folder
+
+
+@pytest.fixture
+def later(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(HERE / "072d3af", tmp_path / "project"))
+    return folder
+
+
+def test_a_bundle_of_a_jax_function_opens_as_stablehlo(later, cli):
+    bundle = bundles.read(path := later / "jax_bundle", manifest.read(path))
+    assert bundle.call.program.format == "stablehlo"
+    code, output, _ = cli("replay", path, "--target_backends=iree_llvmcpu,jax")
+    assert code == 1 and 'out["y"]' in output and "jax            agrees" in output
+    (found,) = json.loads(cli("locate", path, "--json")[1])["locations"]
+    assert [(op["type"], op["source"][-9:]) for op in found["ops"]] == [
+        ("stablehlo.power", "make.py:5")
+    ]
+
+
+def test_a_bundle_of_one_converted_file_against_another(later, cli):
+    (bundle,) = later.glob("artifacts/failures/*")
+    code, output, _ = cli("replay", bundle)
+    assert code == 1 and 'candidate   out["y"]  f32[2]   2 of 2 values differ' in output
+
+
+def test_a_campaign_with_its_finding(later, cli):
+    (finding,) = Campaign.read(later / "campaign").listed()
+    code, output, _ = cli("replay", later / "campaign" / finding.bundle)
+    assert code == 1 and "Could not translate MLIR to FlatBuffer" in output
+    assert cli("report", "campaign/results.json", "-o", "page.html")[0] == 0
+
+
+def test_a_pack_with_a_devices_outputs(later, cli):
+    assert cli("check", "model", "--recorded=pack")[0] == 0
 
 
 def test_a_bundle(project, cli):

@@ -1,0 +1,5 @@
+
+0
+
+f0*(
+_construction_contextkEagerRuntime
