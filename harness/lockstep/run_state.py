@@ -270,7 +270,7 @@ class RunState:
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
             # Python ignores `sys.exit` in an exit handler. This skips the handlers that were
-            # registered before Lockstep was imported, but only in a run that must not pass.
+            # registered before this module was loaded, but only in a run that must not pass.
             os._exit(status)
 
 
