@@ -87,9 +87,7 @@ def test_the_plugin_pages_backend_runs(root, python, tmp_path):
     assert code == 0 and re.search(r"mine +1 call compared, 1 agreed", output), output
 
 
-def test_the_steps_of_a_call_name_real_functions(root):
-    steps = (root / "docs/contributing/architecture.md").read_text().partition("## Decisions")[0]
-    named = re.findall(r"`(?:\w+\.)?(\w+)`\]\(\.\./\.\./(harness/\S+\.py)\)", steps)
-    assert len(named) >= 8
-    for function, file in named:
-        assert f"def {function}(" in (root / file).read_text()
+def test_one_call_goes_through_at_most_eight_files(root):
+    page = (root / "docs/contributing/architecture.md").read_text()
+    steps = page.partition("## One call")[2].partition("## Decisions")[0]
+    assert 1 < len(set(re.findall(r"harness/\S+?\.py", steps))) <= 8

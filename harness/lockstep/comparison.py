@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import Any, Self
 
 from lockstep.backends.registry import ByBackend
 from lockstep.compare.tolerance import EXACT, LIMITS, Tolerance, as_tolerances
+from lockstep.compare.verdict import Verdict
 from lockstep.diagnose import saving
 from lockstep.diagnose.explanation import Locations, explain_failures
 from lockstep.engine import messages
@@ -35,10 +37,12 @@ class Comparison(Judged):
     is_counted: bool = False
     """Whether it is a call of the plain API, which a test run's summary counts."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    @functools.cached_property
+    def verdicts(self) -> Mapping[str, Verdict]:
+        """A result that nothing reads has tested nothing, so it is counted only now."""
         if self.is_counted:
-            run_state.count_plain_call(self, self.verdicts)
+            run_state.count_plain_call(self, self._verdicts)
+        return self._verdicts
 
     @property
     def outputs(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import lockstep
 from lockstep.backends.client import client_for
+from lockstep.comparison import Comparison
 from lockstep.outcome import Failure
 
 X = np.arange(4, dtype=np.float32)
@@ -76,7 +77,10 @@ def test_a_damaged_link_fails_one_call(board, ssh, fault, words):
 
 def run_for_ever(board, session, meanwhile=None, timeout=600):
     """`meanwhile` is called once the runner is busy with the call. `timeout` is for that alone."""
-    call, client = session.call("count_to", np.int32(2)).call, session.client("board")
+    call, client = (
+        session.call("count_to", np.int32(2)).call,
+        session.runners.backend("board").client,
+    )
     exchange, runner = client._exchange, board.processes()[1]
 
     def once_busy(idle):
@@ -92,7 +96,7 @@ def run_for_ever(board, session, meanwhile=None, timeout=600):
     endless = type(call)(call.program, (np.array(2**31 - 1, np.int32),), {}, {})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(client, "_exchange", watched)
-        return session.run(endless, ["board"])
+        return Comparison.of(session.runners.run(endless, ["board"]))
 
 
 @pytest.mark.slow
@@ -264,10 +268,12 @@ def test_an_idle_vulkan_runner_is_paused(board, vulkan):
 @pytest.mark.parametrize("comes_back", [True, False])
 def test_a_link_that_drops_while_a_result_is_judged_never_lets_it_pass_unjudged(board, comes_back):
     board.configure(via=["sh", "-c", 'test ! -e down && exec "$@"', "-"])
-    result = session_on(board, audit=True).call("triple", X)
+    session = session_on(board, audit=True)
+    run = session.advance(session.model.bind("triple", [X], {}))
     board.plant("cut", "down")
     if not comes_back:
         (board.folder / "down").touch()
+    result = Comparison.of(run)
     assert result.failed == ({} if comes_back else {"board": "unavailable"})
     assert result.agrees is comes_back and not result.warnings
     assert not (board.folder / "fault").exists()

@@ -19,6 +19,7 @@ from lockstep.judge import limits, suspects
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.settings import resolve
 from lockstep.sources import opening
+from lockstep.sources.tensorflow.ops import TfOp
 
 CPU, F16, BF16, F32 = "iree_llvmcpu", np.float16, ml_dtypes.bfloat16, np.float32
 
@@ -131,9 +132,8 @@ def test_a_bug_in_the_referee_is_undecided(monkeypatch):
 def test_an_audit_stops_before_it_holds_too_much(monkeypatch):
     ran = []
     monkeypatch.setattr(limits, "MAX_AUDIT_BYTES", 1000)
-    monkeypatch.setattr(
-        "lockstep.ir.trace.run_plainly", lambda op, x: ran.append(op) or op.execute(x)
-    )
+    run = TfOp.run
+    monkeypatch.setattr(TfOp, "run", lambda op, x: ran.append(op) or run(op, x))
 
     def function(x):
         for _ in range(20):

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.settings.options import OPTIONS
 from lockstep.fuzz.campaign import Campaign
 from lockstep.record import bundle as bundles
 from lockstep.record import manifest
+from lockstep.settings.options import OPTIONS
 
 HERE = Path(__file__).parent
 PUBLIC = json.loads((HERE / "public_names.json").read_text())

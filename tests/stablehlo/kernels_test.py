@@ -286,7 +286,7 @@ def test_an_op_that_falls_back_on_xla_keeps_nan():
 
 def test_plus_zero_is_the_larger_zero():
     binding = bind(lambda x, y: (lax.max(x, y), lax.min(x, y)), *pairs(EDGES[:2]))
-    signs = np.signbit(runner_for(binding.program).run(binding.args, {})[0])
+    signs = np.signbit(runner_for(binding.program).run(binding.args, {}).outputs)
     assert signs.tolist() == [[False, False, False, True], [False, True, True, True]]
 
 

@@ -366,6 +366,7 @@ def _fields(program: Program, explain: bool) -> Message:
         "inputs": [asdict(spec) for spec in program.inputs],
         "outputs": [asdict(spec) for spec in program.outputs],
         "template": program.template,
+        "saved_model": program.saved_model and str(program.saved_model),
         "folder": program.folder and str(program.folder),
         "form": program.form,
         "arguments": program.arguments,

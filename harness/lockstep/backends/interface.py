@@ -92,8 +92,8 @@ class Program:
     """The StableHLO module, with the embedded weights still as parameters of `main`."""
     weights: Mapping[int, Array] = field(default_factory=dict)
     """The value to embed for each such parameter."""
-    folder: Path | None = None
-    """For a form that is not text."""
+    saved_model: Path | None = None
+    """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
     arguments: int | None = None
     """With dynamic shapes, how many of the inputs `main` takes. `set_state` takes the others."""
     results: int | None = None
@@ -110,11 +110,8 @@ class Program:
     """The `compiler_options` that the user gave `jax.jit`, as JSON."""
     form: str = "stablehlo"
     """Which of the backend's `forms` it is in."""
-
-    @property
-    def saved_model(self) -> Path | None:
-        """Its `serving_default` signature maps `input_0`, ... to `output_0`, ..."""
-        return self.folder if self.form == "saved_model" else None
+    folder: Path | None = None
+    """The files of a form that is not text."""
 
     @property
     def stablehlo(self) -> str:

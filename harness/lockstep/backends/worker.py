@@ -190,7 +190,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         tuple(map(Spec.from_json, request["outputs"])),
         request["template"],
         weights,
-        request["folder"] and Path(request["folder"]),
+        request["saved_model"] and Path(request["saved_model"]),
         request["arguments"],
         request["results"],
         request["explain"],
@@ -199,6 +199,7 @@ def _program(request: Message, weights: dict[int, Array]) -> Program:
         request["calibration"] and Path(request["calibration"]),
         request["compiler_options"],
         request["form"],
+        request["folder"] and Path(request["folder"]),
     )
 
 

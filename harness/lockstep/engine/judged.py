@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -27,14 +28,18 @@ class Judged(Run):
     """The backends whose failure a test's marker expects."""
     uncounted: Collection[str] = ()
     """Those that disagree so far, in a test that ended before it could state a tolerance."""
-    verdicts: Mapping[str, Verdict] = field(init=False)
-    """One for each backend that gave a result, if the reference gave one too."""
+    _verdicts: Mapping[str, Verdict] = field(init=False)
 
     def __post_init__(self) -> None:
         vars(self)["outcomes"] = dict(self.outcomes)
-        vars(self)["verdicts"] = verdicts = judging.judge(self)
+        vars(self)["_verdicts"] = verdicts = judging.judge(self)
         self.status.unverified.difference_update(verdicts)
         self.status.unverified.update(n for n, verdict in verdicts.items() if not verdict.agrees)
+
+    @functools.cached_property
+    def verdicts(self) -> Mapping[str, Verdict]:
+        """One for each backend that gave a result, if the reference gave one too."""
+        return self._verdicts
 
     def with_tolerances(self, tolerances: Sequence[Tolerance], inherit: bool = True) -> Self:
         """The same outcomes, judged by these tolerances on top of its own, or in their place."""

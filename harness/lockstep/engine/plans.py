@@ -18,7 +18,7 @@ from lockstep.backends.client import Ready
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.source_worker import worker_for
-from lockstep.ir.program import OPEN_STABLEHLO, STABLEHLO, Export, Exported, Program
+from lockstep.ir.program import OPEN_STABLEHLO, SAVED_MODEL, STABLEHLO, Export, Exported, Program
 from lockstep.outcome import Failure, Stage, State
 from lockstep.record.call import Call
 from lockstep.sources import opening
@@ -212,11 +212,12 @@ def _exported(
         (*made.outputs, *made.updates),
         made.text,
         weights,
-        None if made.text else folder,
+        folder if form == SAVED_MODEL else None,
         len(slots) - made.state if is_open else None,
         len(made.outputs) if is_open else None,
         compiler_options=made.compiler_options,
         form=STABLEHLO if is_open else form,
+        folder=None if made.text else folder,
     )
     if folder:
         weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func, stablehlo
+from jaxlib.mlir.dialects import func
 
 from lockstep.arrays import Array, Spec, is_uniform, write_mlir_literal
 from lockstep.ir.ops import Site
@@ -31,8 +31,10 @@ class Assembly:
     def constant(self, value: Array) -> Any:
         shown = value.reshape(-1)[:1].reshape(()) if is_uniform(value) else value
         write_mlir_literal(literal := io.StringIO(), shown)
-        text = f"dense<{literal.getvalue()}> : {modules.type_text(Spec.of('', value))}"
-        return stablehlo.ConstantOp(ir.Attribute.parse(text), ip=self._end).result
+        typed = f"dense<{literal.getvalue()}> : {modules.type_text(Spec.of('', value))}"
+        # The bindings cannot hold a complex attribute, so the whole op is parsed.
+        constant = ir.Operation.parse(f"%0 = stablehlo.constant {typed} loc(unknown)").operation
+        return constant.clone(self._end).operation.result
 
     def add(
         self,
