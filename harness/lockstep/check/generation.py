@@ -293,7 +293,7 @@ class Generator:
         ranges = [f"--range={s.name}=LOW,HIGH" for s in specs if dtype_named(s.dtype).kind in "iu"]
         shapes = [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape]
         fix = " or ".join([*ranges[:1], *shapes[:1], "--inputs"])
-        raise UsageError(f"TensorFlow rejects the generated inputs. {why}\nSet {fix}.")
+        raise UsageError(f"The reference rejects the generated inputs. {why}\nSet {fix}.")
 
     def __iter__(self) -> Iterator[tuple[str, tuple[Array, ...]]]:
         yield "sample 1", (first := self._accepted(0))

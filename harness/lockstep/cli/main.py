@@ -87,7 +87,7 @@ _TAKE_DASHES = (
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lockstep",
-        description="Tests whether a TensorFlow model computes the same thing on every backend.",
+        description="Tests whether a model computes the same thing on every backend.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
