@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["saved_model", "keras", "tf_keras", "frozen_graph", "converted"]
+    kind: Literal["saved_model", "keras", "tf_keras", "frozen_graph", "onnx", "converted"]
     path: str
     stamp: str
     """What `stamp_of` gave when the model was loaded."""
@@ -48,6 +49,26 @@ def start_of(file: Path) -> bytes:
     """Enough of a file to tell what kind it is."""
     with file.open("rb") as opened:
         return opened.read(200)
+
+
+_OTHER_FILES = {
+    rb"$": "empty. Write it again",
+    rb"....TFL3": "a TFLite model. Name it .tflite",
+    rb"\x08.\x12": "an ONNX model. Name it .onnx",
+    rb"\x89HDF|PK\x03\x04": "a Keras file or an archive. Convert or unpack it first",
+    rb"version https://git-lfs": "only a Git LFS pointer. Run: git lfs pull",
+    rb"\s*<(?:!doctype )?html": "a web page. Download the file that the page links to",
+}
+
+
+def why_unreadable(file: Path | str, kind: str, error: str, start: bytes | None = None) -> str:
+    """The message for a file that cannot be parsed as this kind of model."""
+    start = start_of(Path(file)) if start is None else start
+    cause = f"{error.rstrip('.')}. It may be damaged or cut short: copy it again."
+    for pattern, other in _OTHER_FILES.items():
+        if re.match(pattern, start, re.DOTALL | re.IGNORECASE) and kind not in other:
+            cause = f"it is {other}."
+    return f"{file} is no whole {kind} model: {cause}"
 
 
 def stamp_of(path: Path) -> str:

@@ -59,10 +59,11 @@ class Session:
         settings = settings or run_state.settings_for(calling_file(), options, keywords)
         source_worker.start_servers()
         self.model = module if isinstance(module, Model) else opening.model_of(module)
-        for source in {function.format for function in self.model.functions.values()}:
+        for source in (sources := {own.format for own in self.model.functions.values()}):
             source_worker.worker_for(source).start()
         if self._is_users_own:
             settings = opening.settings_for(settings, [self.model])
+            settings = opening.with_own_backends(settings, sources)
             run_state.has_strict_session |= settings.strict
         if backends is None:
             backends = run_state.in_this_job(registry.selected_names(settings))

@@ -17,7 +17,12 @@ from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Info, Program
 from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
-from lockstep.backends.registry import CONVERTERS, BackendSpec, built_in_among, family_of
+from lockstep.backends.registry import (
+    BackendSpec,
+    built_in_among,
+    family_of,
+    uses_tensorflow,
+)
 from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line, unknown
 from lockstep.judge import quirks
@@ -241,7 +246,7 @@ class Client(Connection):
                         text = unknown("quirk", wrong[0], quirks.NAMES)
                         raise WorkerFailed(Failure(Stage.UNAVAILABLE, f"In Info.quirks: {text}"))
                     self.ready = Ready(tuple(greeting["forms"]), info, greeting["variations"], base)
-                    if family_of(base) in CONVERTERS:
+                    if uses_tensorflow(family_of(base)):
                         # A subclass then restarts as fast as its base.
                         self._imports = ["tensorflow"]
                     return self.ready
@@ -297,13 +302,13 @@ class Client(Connection):
         compile_facts = {"compile_seconds": loaded.compile_seconds, "cached": loaded.cached}
         return {**reply, **compile_facts}, results
 
-    def describe(self, program: Program, timeout: float) -> Message:
+    def describe(self, program: Program, timeout: float, question: str = "describe") -> Message:
         """The backend's account of how it builds a program. Empty if it can give none."""
         with self.lock:
             if isinstance(self.status(timeout), Failure):
                 return {}
             try:
-                request = {"do": "describe", **_fields(program, False)}
+                request = {"do": question, **_fields(program, False)}
                 return dict(self._exchange(request, (), timeout, "describing")[0]["facts"])
             except WorkerFailed:
                 return {}

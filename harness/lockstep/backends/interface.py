@@ -54,6 +54,8 @@ class Info:
     """For IREE, the route: `static` or `dynamic`."""
     converts_files: bool = False
     """Whether it takes a model on disk as it is, through `Program.source`."""
+    opens: Sequence[str] = ()
+    """The kinds of `Source` that it runs from their own files, as users would, with no export."""
     calibrates: bool = False
     """Whether it needs samples of a program's inputs to compile it, in `Program.calibration`."""
     is_remote: bool = False
@@ -101,7 +103,7 @@ class Program:
     explain: bool = True
     """Whether a failure will be shown to the user, and so is worth extra work to explain."""
     source: Source | None = None
-    """The model on disk, for a backend that `converts_files`. The inputs are then the arguments."""
+    """The model on disk, for a backend that converts or opens it. The inputs are the arguments."""
     keeps_state: bool = False
     """Whether it is a file whose function writes variables. Such a file holds them itself."""
     calibration: Path | None = None
@@ -112,6 +114,11 @@ class Program:
     """Which of the backend's `forms` it is in."""
     folder: Path | None = None
     """The files of a form that is not text."""
+
+    @property
+    def onnx_file(self) -> str:
+        """For the form `onnx`. Its graph takes `inputs` and returns `outputs`, in order."""
+        return self.source.path if self.source else f"{self.folder}/model.onnx"
 
     @property
     def stablehlo(self) -> str:
@@ -144,6 +151,17 @@ class Program:
             digest.update(f"\n{index} {value.nbytes}\n".encode())
             digest.update(to_bytes(value).data)
         return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Something that a backend does to a program, and that can be turned off."""
+
+    name: str
+    options: Mapping[str, Any]
+    """The backend's options that turn it off."""
+    setting: str
+    """How users turn it off in their own code."""
 
 
 class Executable(abc.ABC):
@@ -221,6 +239,13 @@ class Backend(abc.ABC):
         """Other values of its options that should give the same results. Called after `probe`.
 
         `lockstep fuzz` takes turns with them, and `lockstep bisect --flags` tries each.
+        """
+        return ()
+
+    def switches(self, program: Program) -> Sequence[Switch]:
+        """The optimisations that change this program, with the smallest first.
+
+        After a wrong result, Lockstep turns each off in turn, and names the first that cures it.
         """
         return ()
 

@@ -1,17 +1,19 @@
-"""ONNX Runtime on the CPU, running what tf2onnx makes of a function, or any `.onnx` file."""
+"""ONNX Runtime on the CPU, running an `.onnx` file or what tf2onnx makes of a function."""
 
+import contextlib
 import importlib
 import importlib.metadata
 import logging
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec
-from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import first_line
@@ -19,7 +21,17 @@ from lockstep.outcome import Stage
 
 _INSTALL = "It needs Lockstep's onnxruntime extra. Run: pip install onnxruntime tf2onnx"
 
-_NO_NUMPY_TYPE = "bfloat16", "complex64", "complex128"
+_NO_NUMPY_TYPE = (
+    "bfloat16",
+    "complex",
+    "float8",
+    "float6",
+    "float4",
+    "int4",
+    "uint4",
+    "int2",
+    "uint2",
+)
 """ONNX Runtime's Python API cannot pass these."""
 
 
@@ -38,17 +50,29 @@ def version() -> str:
     return f"ONNX Runtime {import_extra('onnxruntime').__version__}"
 
 
-def open_session(model: bytes | str, optimise: bool = True, threads: int = 0) -> Any:
+def open_session(
+    model: bytes | str,
+    optimise: bool = True,
+    threads: int = 0,
+    disabled: Sequence[str] = (),
+    severity: int = 4,
+) -> Any:
     """`model` is a file's contents, or its path if it keeps weights in other files."""
     runtime = import_extra("onnxruntime")
     options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    options.log_severity_level, options.intra_op_num_threads = severity, threads
     # By default its idle threads wait in a busy loop.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not optimise:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return runtime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=0)
+        return runtime.InferenceSession(
+            model,
+            options,
+            ["CPUExecutionProvider"],
+            enable_fallback=0,
+            disabled_optimizers=set(disabled),
+        )
     except Exception as error:  # Its errors have no common base of their own.
         raise _refusal(Stage.COMPILE, error) from None
 
@@ -75,19 +99,22 @@ def _refusal(stage: Stage, error: Exception) -> StageError:
     text = re.sub(r"/onnxruntime_src/\S+ .*?\) (?:const )?(?:\[with .*?\] )?", "", text)
     op = re.search(r"(?:with name '|Name:'|In Node, \(\"|[Nn]ode \()([^'\")]+)", text)
     if lacking := re.search(r"No Op registered for (\w+)", text):
-        text = f"tf2onnx has no conversion for {lacking[1]}."
+        text = f"ONNX Runtime has no op {lacking[1]} in this opset."
     elif lacking := re.search(r"Could not find an implementation for (\w+)", text):
         text = f"ONNX Runtime has no CPU kernel for {lacking[1]} in this type."
     elif lacking := re.search(r"Type '?tensor\((\w+)\)'? .*of operator \((\w+)\)", text):
-        text = f"ONNX does not define {lacking[2]} for {lacking[1]}, yet tf2onnx wrote it."
+        text = f"ONNX does not define {lacking[2]} for {lacking[1]}."
     return StageError(stage, first_line(text, 400), str(error), op=op and op[1])
 
 
 class OnnxExecutable(Executable):
     """Set `input_names` and `output_names` before a run."""
 
-    def __init__(self, model: bytes | str, optimise: bool = True) -> None:
-        self.model, self.optimise, self.session = model, optimise, open_session(model, optimise)
+    def __init__(
+        self, model: bytes | str, optimise: bool = True, disabled: Sequence[str] = ()
+    ) -> None:
+        self.model, self.optimise = model, optimise
+        self.session = open_session(model, optimise, disabled=disabled)
         self.inputs = [value.name for value in self.session.get_inputs()]
         self.outputs = [value.name for value in self.session.get_outputs()]
         self.input_names: Sequence[str] = ()
@@ -100,15 +127,41 @@ class OnnxExecutable(Executable):
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            return [np.asarray(value) for value in self.prepare(inputs)()]
+            return [*map(_from_runtime, self.prepare(inputs)())]
         except Exception as error:
             raise _refusal(Stage.RUN, error) from None
 
 
-def _load(model: bytes, optimise: bool, inputs: list[str], outputs: list[str]) -> OnnxExecutable:
-    executable = OnnxExecutable(model, optimise)
-    executable.input_names, executable.output_names = inputs, outputs
+def _load(
+    model: bytes | str, optimise: bool, disabled: Sequence[str], names: Any
+) -> OnnxExecutable:
+    """Without `names`, the inputs and outputs are in the file's own order."""
+    executable = OnnxExecutable(model, optimise, disabled)
+    own = names or (executable.inputs, executable.outputs)
+    executable.input_names, executable.output_names = own
     return executable
+
+
+def _from_runtime(value: Any) -> Array:
+    """`ZipMap` gives a map from labels to scores for each row. They become rows of scores."""
+    if isinstance(value, list) and all(isinstance(row, dict) for row in value):
+        return np.array([[row[label] for label in sorted(row)] for row in value], np.float32)
+    return np.asarray(value)
+
+
+def _passes_that_change(model: str) -> list[str]:
+    """ONNX Runtime names its passes only in its log, which it writes to this process's stderr."""
+    with tempfile.TemporaryFile() as log:
+        own = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            open_session(model, severity=1)
+        finally:
+            os.dup2(own, 2)
+            os.close(own)
+        log.seek(0)
+        found = re.findall(rb"GraphTransformer (\w+) modified: 1", log.read())
+    return [name.decode() for name in dict.fromkeys(found)]
 
 
 def _for_runtime(value: Array) -> Array:
@@ -117,10 +170,11 @@ def _for_runtime(value: Array) -> Array:
 
 
 class OnnxRuntime(Backend):
-    form = "saved_model"
+    form = "onnx", "saved_model"
     defaults: ClassVar[Mapping[str, Any]] = {
         "opset": 18,
         "graph_optimizations": True,
+        "disabled_optimizers": [],
         **runner.OPTIONS,
     }
 
@@ -128,24 +182,43 @@ class OnnxRuntime(Backend):
         here, self.runner = version(), runner.runner_for(self.options)
         runtime = self.runner.ask(version, reply=str)
         self.runner.check_version("onnxruntime", *(v.rpartition(" ")[2] for v in (runtime, here)))
-        self._tf, self._tf2onnx = import_tensorflow(), import_extra("tf2onnx")
-        info = Info(f"{runtime}, tf2onnx {self._tf2onnx.__version__}", "CPU", embeds_weights=True)
-        return self.runner.placed(info)
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            runtime += f", tf2onnx {importlib.metadata.version('tf2onnx')}"
+        return self.runner.placed(Info(runtime, "CPU", embeds_weights=True, opens=["onnx"]))
+
+    def switches(self, program: Program) -> Sequence[Switch]:
+        if program.form != "onnx" or not self.options["graph_optimizations"]:
+            return ()
+        own = list(self.options["disabled_optimizers"])
+        found = [
+            Switch(
+                f"the optimiser's pass {name}",
+                {"disabled_optimizers": [*own, name]},
+                f'give InferenceSession disabled_optimizers=["{name}"]',
+            )
+            for name in _passes_that_change(program.onnx_file)
+        ]
+        setting = "set graph_optimization_level to ORT_DISABLE_ALL in the SessionOptions"
+        return [*found, Switch("the optimiser", {"graph_optimizations": False}, setting)]
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"graph_optimizations": not self.options["graph_optimizations"]}]
 
     def compile(self, program: Program) -> Executable:
         for spec in (*program.inputs, *program.outputs):
-            if spec.dtype in _NO_NUMPY_TYPE:
+            if spec.dtype.startswith(_NO_NUMPY_TYPE):
                 summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
                 raise StageError(Stage.COMPILE, summary)
+        how = self.options["graph_optimizations"], self.options["disabled_optimizers"]
+        if program.form == "onnx":
+            path = program.onnx_file  # A device gets it with its external data inside.
+            model = parse(path).SerializeToString() if self.runner.machine else path
+            return self.runner.load(_load, model, *how, None)
         names = _numbered("input", program.inputs), _numbered("output", program.outputs)
-        optimise = self.options["graph_optimizations"]
-        return self.runner.load(_load, self._convert(program), optimise, *names)
+        return self.runner.load(_load, self._convert(program), *how, names)
 
     def _convert(self, program: Program) -> bytes:
-        tf = self._tf
+        tf, tf2onnx = import_tensorflow(), import_extra("tf2onnx")
         loaded = tf.saved_model.load(str(program.saved_model))
         graph = loaded.call.concrete_functions[0].graph.as_graph_def()
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
@@ -162,9 +235,7 @@ class OnnxRuntime(Backend):
         errors = _Errors()
         logging.getLogger("tf2onnx").addHandler(errors)
         try:
-            model, _ = self._tf2onnx.convert.from_function(
-                function, signature, self.options["opset"]
-            )
+            model, _ = tf2onnx.convert.from_function(function, signature, self.options["opset"])
             data = bytes(model.SerializeToString())
         except Exception as error:
             errors.first = errors.first or f"{type(error).__name__}: {first_line(error)}"

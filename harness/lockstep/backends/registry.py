@@ -31,6 +31,7 @@ BUILT_IN = {
     JAX: "lockstep.backends.jax_jit:JaxJit",
     "tflite": "lockstep.backends.tflite:TfLite",
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
+    "openvino": "lockstep.backends.openvino_cpu:OpenVino",
     "iree_llvmcpu_arm64": "lockstep.backends.arm64:LlvmCpuArm64",
     "tflite_arm64": "lockstep.backends.arm64:TfLiteArm64",
 }
@@ -38,7 +39,7 @@ BUILT_IN = {
 RECORDED = "lockstep.backends.recorded:Recorded"
 
 CONVERTERS = "tf_xla", "tflite", "onnxruntime"
-"""The built-in backends whose workers use TensorFlow."""
+"""The built-in backends whose workers use TensorFlow, for a model that is TensorFlow's."""
 
 _JAX_CONFIG = (
     "jax_compiler_enable_remat_pass",
@@ -116,7 +117,7 @@ class BackendSpec:
     @property
     def needs_tensorflow(self) -> bool:
         """Whether its worker is forked from a process that has imported TensorFlow."""
-        return not self.python and self.family in CONVERTERS
+        return not self.python and uses_tensorflow(self.family)
 
     @property
     def is_shipped_file(self) -> bool:
@@ -160,6 +161,11 @@ def built_in_among(classes: Iterable[str]) -> str:
     names = {factory: name for name, factory in BUILT_IN.items()}
     public = (cls.replace(".iree.targets:", ".iree:") for cls in classes)
     return next((names[cls] for cls in public if cls in names), "")
+
+
+def uses_tensorflow(family: str) -> bool:
+    """ONNX Runtime runs an ONNX model without it."""
+    return family in CONVERTERS and (family != "onnxruntime" or bool(sys.modules.get("tensorflow")))
 
 
 def family_of(built_in: str) -> str:

@@ -27,7 +27,7 @@ from lockstep.backends.iree import runtime, vulkan
 from lockstep.backends.layers import questions
 from lockstep.backends.remote import replies, runner
 from lockstep.errors import first_line, unknown
-from lockstep.model_source import Source
+from lockstep.model_source import Source, why_unreadable
 from lockstep.outcome import Stage
 
 # The executable formats that a .vmfb names, and the driver for each.
@@ -41,16 +41,6 @@ _DRIVERS = {
 
 # What IREE calls each kind of CPU in an executable format, and what Linux calls it.
 _MACHINES = {"x86_64": "x86_64", "arm_64": "aarch64", "arm_32": "armv7l", "riscv_64": "riscv64"}
-
-
-_OTHER_FILES = {
-    rb"$": "empty. Write it again",
-    rb"....TFL3": "a TFLite model. Name it .tflite",
-    rb"\x08.\x12": "an ONNX model. Name it .onnx",
-    rb"\x89HDF|PK\x03\x04": "a Keras file or an archive. Convert or unpack it first",
-    rb"version https://git-lfs": "only a Git LFS pointer. Run: git lfs pull",
-    rb"\s*<(?:!doctype )?html": "a web page. Download the file that the page links to",
-}
 
 
 def _refuse(summary: str) -> StageError:
@@ -122,12 +112,8 @@ class _Shipped(Backend):
         return dict(self._runner.ask(_facts, program, *self._copy, reply=reply))
 
     def unreadable(self, kind: str, error: Exception) -> StageError:
-        start, file = self.contents[:200], self.options["file"]
-        cause = f"{first_line(error).rstrip('.')}. It may be damaged or cut short: copy it again."
-        for pattern, other in _OTHER_FILES.items():
-            if re.match(pattern, start, re.DOTALL | re.IGNORECASE) and kind not in other:
-                cause = f"it is {other}."
-        return _refuse(f"{file} is no whole {kind} model: {cause}")
+        file, start = self.options["file"], self.contents[:200]
+        return _refuse(why_unreadable(file, kind, first_line(error), start))
 
     def entry_point(self, program: Program, known: Sequence[str]) -> str:
         """The one that was asked for, else the one named like the function, else the only one."""

@@ -58,6 +58,7 @@ class Host:
             "start": (self._start, Stage.UNAVAILABLE),
             "compile": (self._compile, Stage.COMPILE),
             "describe": (self._describe, Stage.COMPILE),
+            "switches": (self._switches, Stage.COMPILE),
             "export": (self._export, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
             "inspect": (self._inspect, Stage.RUN),
@@ -121,6 +122,9 @@ class Host:
 
     def _describe(self, request: Message, arrays: list[Array]) -> Reply:
         return {"facts": dict(self.backend.describe(_program(request, {})))}, ()
+
+    def _switches(self, request: Message, arrays: list[Array]) -> Reply:
+        return {"facts": {"all": [*map(asdict, self.backend.switches(_program(request, {})))]}}, ()
 
     def _export(self, request: Message, arrays: list[Array]) -> Reply:
         from lockstep.backends.iree import IreeBackend

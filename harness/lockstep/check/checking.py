@@ -22,7 +22,7 @@ from lockstep.check.samples import Sample, Samples
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.comparison import Comparison
-from lockstep.diagnose import layers
+from lockstep.diagnose import layers, switches
 from lockstep.engine import quantised
 from lockstep.engine.runners import Run
 from lockstep.errors import UsageError
@@ -354,7 +354,9 @@ class _FunctionCheck:
     def _file(self, comparison: Comparison, label: str) -> None:
         self._progress(f"{self._function}: writing a bundle")
         filed, failed = comparison.file(f"check.{self._function}"), comparison.failed
-        message = f"{filed.message}\n  Inputs: {label}\n\n{filed.ending}"
+        causes = ((name, switches.cause_of(comparison, name)) for name in failed)
+        found = "".join(f"\n  {name}: {cause}" for name, cause in causes if cause)
+        message = f"{filed.message}{found}\n  Inputs: {label}\n\n{filed.ending}"
         self._result.messages.append(message)
         self._failing.update(dict.fromkeys(failed, comparison))
         for name, tally in self._row.items():

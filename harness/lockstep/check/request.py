@@ -14,6 +14,7 @@ from lockstep.backends.recorded import Pack, model_digest
 from lockstep.backends.registry import BackendSpec
 from lockstep.check.media import ImageOptions
 from lockstep.errors import UsageError, unknown
+from lockstep.ir.models import NoReference
 from lockstep.record import folders
 from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings
@@ -132,10 +133,16 @@ class CheckRequest:
     def states_quality(self) -> bool:
         return bool(self.given(*_THRESHOLDS))
 
-    @property
+    @functools.cached_property
     def is_converted(self) -> bool:
-        """Whether the model is itself a `.tflite` or an `.onnx` file."""
-        return self.is_on_disk and Path(self.model).suffix.lower() in (".tflite", ".onnx")
+        """Whether the model is a file that only its runtime can run, and so has no referee."""
+        suffix = Path(self.model).suffix.lower() if self.is_on_disk else ""
+        if suffix == ".onnx" and self.has_candidate:
+            try:
+                opening.load_model(self.model)
+            except NoReference:
+                return True
+        return suffix == ".tflite"
 
     @property
     def image_options(self) -> ImageOptions:
@@ -212,7 +219,13 @@ class CheckRequest:
         `outputs` are those of the command that are not part of the request, by flag.
         """
         if self.is_converted:
+            if settings.origins.get("reference_backend") == "--reference_backend":
+                raise UsageError(
+                    f"Only its runtime can run {self.model}. Leave out --reference_backend."
+                )
             settings = dataclasses.replace(settings, reference_backend=REFERENCE)
+        elif self.is_on_disk:
+            settings = opening.with_own_backends(settings, self.likely_sources)
         if "iree_weights" not in settings.origins:
             settings = dataclasses.replace(settings, iree_weights="constant")
         if self.is_on_disk and "artifacts_dir" not in settings.origins:

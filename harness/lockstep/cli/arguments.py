@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep import console
 from lockstep.backends.client import start_workers
-from lockstep.backends.registry import BackendSpec
+from lockstep.backends.registry import CONVERTERS, BackendSpec
 from lockstep.report.outputs import FILES
 
 
@@ -52,7 +52,9 @@ def load_engine(
 
     The workers start meanwhile. A framework's start-up noise is shown only with `--verbose`.
     """
-    start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
+    sources = list(sources)
+    later = CONVERTERS if "tensorflow" in sources else ()
+    start_workers({name: spec for name, spec in specs.items() if spec.family not in later})
     from lockstep.engine import source_worker
     from lockstep.sources import opening
 

@@ -120,8 +120,8 @@ def propose(results: Results) -> str:
     return "\n".join(filter(None, ["".join(comments), *map(to_toml, proposed)]))
 
 
-BACKENDS = [name for name in BUILT_IN if name not in (TF, "jax")]
-"""The corpus is of TensorFlow's ops, which `jax` cannot run."""
+BACKENDS = [name for name in BUILT_IN if name not in (TF, "jax", "openvino")]
+"""The corpus is of TensorFlow's ops, which `jax` and `openvino` cannot run."""
 
 _HEADER = """\
 # Op scoreboard

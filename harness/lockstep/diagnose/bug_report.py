@@ -17,6 +17,7 @@ from lockstep.arrays import Array, to_bytes
 from lockstep.backends import registry
 from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.onnx_runtime import OnnxRuntime
+from lockstep.backends.openvino_cpu import OpenVino
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.tflite import TfLite
 from lockstep.diagnose import explanation, jax_script, saving
@@ -71,9 +72,7 @@ def write(folder: Path, location: Location, prove: bool) -> str:
             call.program.reproducer(partial, call.values(name), embeds),
             _write_config(partial, spec),
         )
-        if code:
-            code.write_test(named)
-        else:
+        if not (code and code.write_test(named)):
             saving.save(probe.comparison, partial / "bundle")
             (partial / "reduced_test.py").write_text(_TEST, "utf-8")
         title = opening.formats()[call.program.format].title
@@ -171,7 +170,11 @@ def _toml(value: Any) -> str:
 
 _THRESHOLDS = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 
-_DEFAULTS = {"tflite": TfLite.defaults, "onnxruntime": OnnxRuntime.defaults}
+_DEFAULTS = {
+    "tflite": TfLite.defaults,
+    "onnxruntime": OnnxRuntime.defaults,
+    "openvino": OpenVino.defaults,
+}
 
 _START_SECONDS = 60
 """A script has this long on top of the backend's timeout, as it may import TensorFlow."""

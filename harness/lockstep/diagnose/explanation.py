@@ -15,6 +15,7 @@ from lockstep.backends.registry import JAX
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.values import check_type, compare_values, stated_bound
 from lockstep.compare.verdict import verdict_lines
+from lockstep.diagnose import switches
 from lockstep.diagnose.layers import summary_lines
 from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
@@ -196,7 +197,9 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
             return Owner.UNCLEAR, "Unclear: XLA is compared with itself here."
     if is_xla:
         return Owner.BACKEND, f"XLA's, and so {backend}'s: {why}."
-    if not (plan := stablehlo_plan(probe)):
+    if cause := switches.cause_of(comparison, backend):
+        return Owner.BACKEND, f"{backend}'s. {cause}"
+    if not (plan := stablehlo_plan(probe)) or plan.program.form != STABLEHLO:
         return Owner.BACKEND, f"{backend}'s: {why}."
     program, inputs = plan.program, plan.inputs(call.values(backend))
     task = _run_stablehlo, call, "xla", program.stablehlo, inputs, program.outputs

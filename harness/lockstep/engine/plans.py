@@ -18,7 +18,15 @@ from lockstep.backends.client import Ready
 from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.source_worker import worker_for
-from lockstep.ir.program import OPEN_STABLEHLO, SAVED_MODEL, STABLEHLO, Export, Exported, Program
+from lockstep.ir.program import (
+    ONNX_MLIR,
+    OPEN_STABLEHLO,
+    SAVED_MODEL,
+    STABLEHLO,
+    Export,
+    Exported,
+    Program,
+)
 from lockstep.outcome import Failure, Stage, State
 from lockstep.record.call import Call
 from lockstep.sources import opening
@@ -99,6 +107,8 @@ def plan_for(
     if not (form := _form_for(source, ready)):
         title = opening.formats()[source.format].title
         summary = f"It takes {' or '.join(ready.forms)}, which a model of {title} cannot become."
+        if ONNX_MLIR in ready.forms and ONNX_MLIR in source.forms:
+            return Failure(Stage.IMPORT, f"A model of {title} needs --iree_shapes=static.")
         return Failure(Stage.IMPORT, f"{summary} Select another backend.")
     embedded = tuple(
         index
@@ -110,10 +120,12 @@ def plan_for(
     )
     weights: list[Any] = [values[index] for index in embedded]
     known = _known.setdefault(source, _Known())
+    file, is_whole = source.source, len(embedded) == len(source.state_names)
+    is_opened = bool(file and file.kind in ready.info.opens and is_whole and file.is_unchanged)
 
     def key() -> Hashable:
-        if from_file:
-            return "file"
+        if from_file or is_opened:
+            return "file", form
         if form in (OPEN_STABLEHLO, interface.SIGNATURE):
             return form, embedded
         baked = sorted(known.baked) if form == STABLEHLO else ()
@@ -127,7 +139,7 @@ def plan_for(
             return found[0]
         if timeout is None:
             return Failure(Stage.IMPORT, "It has not been lowered.")
-        if from_file or form == interface.SIGNATURE:
+        if from_file or is_opened or form == interface.SIGNATURE:
             plan: ProgramPlan | Failure = _of_file(source, form, from_file)
         else:
             plan = _exported(source, values, form, embedded, known, timeout)
@@ -142,6 +154,7 @@ def _form_for(source: Program, ready: Ready) -> str:
     """The first that the backend takes and the program has, or that another source can give."""
     is_open = ready.info.shapes == "dynamic"
     forms = [OPEN_STABLEHLO if is_open and form == STABLEHLO else form for form in ready.forms]
+    forms = [form for form in forms if not (is_open and form == ONNX_MLIR)]
     own = (form for form in forms if form in (*source.forms, interface.SIGNATURE))
     return next(own, "") or next((form for form in forms if opening.adopter_of(source, form)), "")
 
@@ -185,7 +198,7 @@ def _exported(
     timeout: float,
 ) -> ProgramPlan | Failure:
     adopter = None if form in source.forms else opening.adopter_of(source, form)
-    folder = None if form == STABLEHLO else scratch_folder("model")
+    folder = None if form in (STABLEHLO, ONNX_MLIR) else scratch_folder("model")
     fed, is_open = _fed(source, values, form, embedded), form == OPEN_STABLEHLO
     made = worker_for(adopter.name if adopter else source.format).perform(
         export,

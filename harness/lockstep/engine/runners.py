@@ -13,6 +13,7 @@ from lockstep.arrays import Array
 from lockstep.backends import registry
 from lockstep.backends.cache import Cache
 from lockstep.backends.client import Client, Ready, client_for, start_workers
+from lockstep.backends.interface import Switch
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import Thresholds
@@ -181,6 +182,13 @@ class BackendRunner(Runner):
     def describe(self, plan: ProgramPlan) -> Mapping[str, Any]:
         """Its account of how it builds a program, such as its compiler's flags."""
         return self.client.describe(plan.program, self._settings.backend_timeout)
+
+    def switches(self, call: Call) -> list[Switch]:
+        """The optimisations that it applies to a call, and that can be turned off."""
+        if isinstance(plan := self.plan(call), Failure):
+            return []
+        found = self.client.describe(plan.program, self._settings.backend_timeout, "switches")
+        return [Switch(**own) for own in found.get("all", ())]
 
     def _request(
         self,

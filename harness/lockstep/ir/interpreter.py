@@ -43,12 +43,15 @@ class Interpreter:
         results = dict(zip(program.outputs, self.call(program.main, inputs), strict=True))
         return results | {path: Tensor(own.value.array) for path, own in self.written.items()}
 
+    def _count_step(self) -> None:
+        self.steps += 1
+        if self.steps > self._budget:
+            raise OutOfSteps
+
     def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
         values = dict(zip(block.arguments, inputs, strict=True))
         for node, finished in zip(block.nodes, block.last_uses, strict=True):
-            self.steps += 1
-            if self.steps > self._budget:
-                raise OutOfSteps
+            self._count_step()
             outputs = self.step(node.op, [values[name] for name in node.inputs])
             values.update(zip(node.outputs, outputs, strict=True))
             for name in finished:
@@ -56,7 +59,7 @@ class Interpreter:
         return [values[name] for name in block.results]
 
     def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        if op.role is Role.CALL:
+        if op.role in (Role.CALL, Role.COMPOSITE):
             return self.call(op.callee([tensor.value for tensor in inputs]), inputs)
         if op.role in (Role.IF, Role.CASE):
             self.selectors.append(inputs[0])
@@ -67,6 +70,16 @@ class Interpreter:
                 if not truth(proceed.array):
                     return inputs
                 inputs = self.call(op.regions[1], inputs)
+        if op.role is Role.REPEAT:
+            turns, results = op.turns(inputs), None
+            while True:
+                try:
+                    turn = turns.send(results)  # type: ignore[arg-type]
+                except StopIteration as end:
+                    return list(end.value)
+                self.selectors += filter(None, turn.selectors)
+                self._count_step()
+                results = self.call(turn.block, turn.inputs) if turn.block else []
         if op.role is Role.FORWARD:
             return inputs[: len(op.output_types)]
         return self._apply(op, inputs)

@@ -27,6 +27,10 @@ building_lock = threading.RLock()
 """Building and tracing a model seed the process's random generators, so threads take turns."""
 
 
+class NoReference(UsageError):
+    """A file that may be valid holds something that its source's reference cannot run."""
+
+
 def _one_or_list(flat: Sequence[Any]) -> Any:
     return flat[0] if len(flat) == 1 else list(flat)
 
@@ -154,6 +158,8 @@ class Format(abc.ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()
     folder: ClassVar[str] = "program"
     """Its folder in a bundle."""
+    backends: ClassVar[tuple[str, ...]] = ()
+    """Those that its models are compared on when the user names none, if not the usual ones."""
     adopts: ClassVar[tuple[str, ...]] = ()
     """The forms in which it can export other sources' programs, once `adopt` has taken them."""
     preload: ClassVar[tuple[str, ...]] = ()

@@ -6,7 +6,7 @@ import abc
 import copy
 import enum
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +59,8 @@ class Role(enum.Enum):
     IF = "runs the first of its regions if its first input is true, and else the second"
     CASE = "runs the region that its first input numbers, or else the last"
     LOOP = "runs its second region for as long as its first returns true"
+    REPEAT = "runs the blocks that its `turns` gives, for a loop that is built in another way"
+    COMPOSITE = "runs the block that `callee` gives, which defines it. A backend gets it whole"
 
 
 class Trait(enum.Flag):
@@ -141,6 +143,21 @@ class Indexing(NamedTuple):
     """Which input they index, if any."""
 
 
+class Turn(NamedTuple):
+    """One run of a block inside a loop."""
+
+    block: Block | None
+    """`None` if there is nothing to run, and only `selectors` to tell of."""
+    inputs: list[Tensor]
+    name: str
+    selectors: Sequence[Tensor | None] = ()
+    """The values that decided whether the loop went on."""
+
+
+Turns = Generator[Turn, list[Tensor], list[Tensor]]
+"""It is sent the results of each turn, and returns those of the loop."""
+
+
 class Op(abc.ABC):
     """One op of a program. A source sets the first five attributes, and implements `run`."""
 
@@ -193,6 +210,9 @@ class Op(abc.ABC):
     def callee(self, inputs: Sequence[Any]) -> Block:
         return self.regions[0]
 
+    def turns(self, inputs: list[Tensor]) -> Turns:
+        raise NotImplementedError(f"{self.type} has the role REPEAT, and no turns().")
+
     @property
     def scope(self) -> str:
         """For a call: what the names of the ops inside it start with."""
@@ -200,7 +220,7 @@ class Op(abc.ABC):
 
     @property
     def is_control_flow(self) -> bool:
-        return self.role in (Role.IF, Role.CASE, Role.LOOP)
+        return self.role in (Role.IF, Role.CASE, Role.LOOP, Role.REPEAT)
 
     @property
     def decides(self) -> bool:

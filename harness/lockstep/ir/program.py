@@ -20,6 +20,7 @@ from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
+ONNX, ONNX_MLIR = "onnx", "onnx in mlir"
 """The forms that the built-in backends take. A source and a backend may agree on any other."""
 
 Values = Sequence[Array | None]
@@ -102,8 +103,8 @@ class Runner(Protocol):
 class Reproducer(Protocol):
     """Writes a slice as code, into the folder of a bug report."""
 
-    def write_test(self, backend: str) -> None:
-        """Writes `reduced_test.py`."""
+    def write_test(self, backend: str) -> bool:
+        """Writes `reduced_test.py`, or returns false to get one that replays a bundle."""
 
     def write_script(self, script: Path, backend: str, options: Any, threshold: float) -> str:
         """Writes a script that needs no Lockstep, and returns what it does need. Empty if it has

@@ -151,11 +151,24 @@ def _power(use: Use) -> Array:
     return np.asarray((_FUNCTION + np.abs(np.log(np.where(size > 0, size, 1)))) * size)
 
 
+def _along(use: Use) -> tuple[int, ...]:
+    """The axes whose values a softmax shares 1 among."""
+    return tuple(range(use.result.ndim)[use.attrs.get("along", slice(-1, None))])
+
+
+def _shares(use: Use) -> int:
+    return math.prod(use.inputs[0].shape[axis] for axis in _along(use))
+
+
 def _softmax(use: Use) -> Array:
-    return _power(use) + math.sqrt(use.inputs[0].shape[-1]) / 2 * use.size
+    return _power(use) + math.sqrt(_shares(use)) / 2 * use.size
 
 
 def _log_softmax(use: Use) -> Array:
+    return np.asarray((_FUNCTION + math.sqrt(_shares(use)) / 2) * (use.size + 1))
+
+
+def _cross_entropy(use: Use) -> Array:
     return np.asarray((_FUNCTION + math.sqrt(use.inputs[0].shape[-1]) / 2) * (use.size + 1))
 
 
@@ -210,13 +223,19 @@ def _resize(use: Use) -> Array:
     return np.asarray(_relative(use) + max(use.inputs[0].shape[1:3]) * np.std(use.inputs[0]))
 
 
+def _resample(use: Use) -> Array:
+    """The same, for an image whose channels come before its rows."""
+    image = use.inputs[0]
+    return np.asarray(_relative(use) + max(image.shape[2:] or image.shape) * np.std(image))
+
+
 def _absorbed_shares(use: Use, roundoff: float) -> Array:
     """Added in order, each small term rounds by up to its own size, and all the same way."""
-    return np.asarray(np.minimum(use.result, roundoff).sum(-1, keepdims=True) * use.result)
+    return np.asarray(np.minimum(use.result, roundoff).sum(_along(use), keepdims=True) * use.result)
 
 
 def _absorbed_logs(use: Use, roundoff: float) -> Array:
-    lost = np.minimum(np.exp(use.result), roundoff).sum(-1, keepdims=True)
+    lost = np.minimum(np.exp(use.result), roundoff).sum(_along(use), keepdims=True)
     return np.broadcast_to(lost, use.result.shape)
 
 
@@ -339,13 +358,15 @@ SPECIAL = _function("special function", _special)
 LOG_GAMMA = _function("log gamma", _log_gamma)
 SOFTMAX = _function("softmax", _softmax, backward_error=False, absorbs=_absorbed_shares)
 LOG_SOFTMAX = _function("log softmax", _log_softmax, backward_error=False, absorbs=_absorbed_logs)
-CROSS_ENTROPY = _function("cross entropy", _log_softmax)
+CROSS_ENTROPY = _function("cross entropy", _cross_entropy)
 REDUCTION = _function("reduction", _reduction)
 RUNNING_PRODUCT = _function("running product", _running_product)
 BATCH_NORM = _function("batch norm", _batch_norm, shares_error=True)
 BATCH_NORM_GRADIENT = _function("batch norm's gradient", shares_error=True)
 LOCAL_NORM = _function("local response norm")
 RESIZE = _function("resize", _resize)
+RESAMPLE = _function("resample", _resample, backward_error=False)
+"""Its other inputs are scales and positions, and the least change to a scale can change a shape."""
 ELIMINATION = _function("elimination", _elimination, conditioned=True)
 SVD = _function("svd", _spectrum, decision=Decision.OPEN)
 EIGH = replace(SVD, name="eigh")
@@ -359,6 +380,7 @@ MEAN = _sum("mean", averages=_mean_terms)
 AVERAGE_POOL = _sum("average pool", averages=_window_terms)
 MATMUL = _sum("matmul", Kind.MATRIX_PRODUCT)
 CONTRACTION = _sum("convolution or einsum", Kind.MATRIX_PRODUCT)
+CONTRACTION_WITH_BIAS = replace(CONTRACTION, name="convolution with a bias", linear=False)
 
 COMPARE = Rule("compare", Kind.MOVEMENT, decision=Decision.COMPARISON, deciding=(0, 1))
 EQUAL = replace(COMPARE, name="equal", decision=Decision.EQUALITY)
@@ -387,6 +409,8 @@ TEST = Rule("test", Kind.MOVEMENT, decision=Decision.GATE)
 
 SEEDED_DRAW = Rule("seeded draw", Kind.RANDOM)
 FRESH_DRAW = Rule("fresh draw", Kind.RANDOM, fresh=True)
+COMPOSITE = _function("composite")
+"""It rounds as the ops that define it do."""
 OPAQUE = Rule("opaque", Kind.OPAQUE)
 UNLISTED = _function("unlisted")
 """It passes where it rounds as little as any function. Beyond that, nothing is known about it."""

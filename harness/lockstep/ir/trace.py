@@ -220,23 +220,50 @@ class Inside:
         self.returned: list[Value] = []
         """The values that the latest trace returns."""
 
-    def _run(self, block: Block, where: str) -> Generator[Trace, None, list[Tensor]]:
-        outer, step = self._outer, self._step
-        trace = Trace(outer.program, f"{where}, in {outer.where}" if outer.where else where)
-        recorder, given = _Recorder(trace), []
+    def _given(self) -> Iterator[tuple[Value, bool, bool]]:
+        """Each input of a region, whether it is a variable, and whether that may be written."""
+        step = self._step
         for index, before in list(enumerate(step.inputs))[step.op.role is not Role.LOOP :]:
             # A literal is fed, not baked in, so that every turn shares one program.
             fixed = before.origin == "weight" and self.current[index] is before.tensor
             value = Value(self.current[index], before.name, None, "weight" if fixed else "computed")
-            writable = step.variables.get(index) is not None
-            given.append(recorder.give(value, index in step.variables, writable))
+            yield value, index in step.variables, step.variables.get(index) is not None
+
+    def _run(
+        self, block: Block, where: str, inputs: Sequence[Value] | None = None
+    ) -> Generator[Trace, None, list[Tensor]]:
+        outer = self._outer
+        trace = Trace(outer.program, f"{where}, in {outer.where}" if outer.where else where)
+        recorder = _Recorder(trace)
+        if inputs is None:
+            given = [recorder.give(*own) for own in self._given()]
+        else:
+            given = [*map(recorder.give, inputs)]
         values = [recorder.value_of(tensor) for tensor in recorder.record(block, given)]
         self.own, self.returned = {}, values
         yield trace
         return [Tensor(self.own[v]) if v in self.own else v.tensor for v in values]
 
+    def _repeat(self) -> Generator[Trace, None, list[Tensor]]:
+        step = self._step
+        turns, results = step.op.turns(self.current), None
+        weights = {value.tensor for value in step.inputs if value.origin == "weight"}
+        while True:
+            try:
+                block, inputs, name, _ = turns.send(results)  # type: ignore[arg-type]
+            except StopIteration as end:
+                return list(end.value)
+            values = [
+                Value(tensor, own, None, "weight" if tensor in weights else "computed")
+                for tensor, own in zip(inputs, block.arguments if block else (), strict=True)
+            ]
+            results = (yield from self._run(block, f"{name} of {step}", values)) if block else []
+
     def __iter__(self) -> Iterator[Trace]:
         step, op = self._step, self._step.op
+        if op.role is Role.REPEAT:
+            self.current = yield from self._repeat()
+            return
         if op.role is not Role.LOOP:
             branch = op.branch(self.current[0].array)
             self.current = yield from self._run(branch, f"the branch taken by {step}")

@@ -99,7 +99,8 @@ class OpCase:
             return self.fault(actual, residuals.special_values_differ(actual, right))
         if right.dtype.kind in "OSU" or evidence.exact.shape != right.shape:
             return self.fault(actual)
-        if margins := evidence.margins(actual):
+        is_composite = self.rule is rules.COMPOSITE
+        if not is_composite and (margins := evidence.margins(actual)):
             untied = (actual != right).reshape(-1) & ~margins.tied
             return self.fault(actual, untied) if untied.any() else OpReport()
         if self.rule is rules.POOL_GRADIENT:
@@ -109,9 +110,14 @@ class OpCase:
         if evidence.is_unchecked(actual, right):
             return self.without_float64(actual, "float64 gives NaN or an infinity there")
         report = self._by_rounding(actual) if inexact else self.fault(actual)
-        if report.fault and self.rule.decision and Cause.DECISION in evidence.causes:
+        if (
+            report.fault
+            and (self.rule.decision or is_composite)
+            and Cause.DECISION in evidence.causes
+        ):
             return self._after_ties(actual) or report
-        if report.fault and self.rule in rules.WITHOUT_BOUND:
+        hides_op = is_composite and Cause.NO_BOUND in evidence.causes
+        if report.fault and (self.rule in rules.WITHOUT_BOUND or hides_op):
             return self.without_float64(actual, "Lockstep has no rule for how it rounds")
         return (report.fault and inexact and self._by_quirk(actual)) or report
 

@@ -82,7 +82,7 @@ def _old_value_repeated(use: Use, roundoff: float) -> Array:
 _IREE = "iree_interpreter", "iree_llvmcpu", "iree_vulkan"
 _XLA = "tf_xla", "jax"
 NARROW, _WIDE = ("float16", "bfloat16"), ("float32", "float64")
-_PRODUCTS = rules.MATMUL, rules.CONTRACTION
+_PRODUCTS = rules.MATMUL, rules.CONTRACTION, rules.CONTRACTION_WITH_BIAS
 _SUMS = rules.SUM, rules.SUM_IN_OWN_TYPE, rules.MEAN, rules.AVERAGE_POOL
 _ADDITIONS = rules.ADD, rules.SUBTRACT
 

@@ -53,7 +53,8 @@ def margins(
         else:
             x, room = (np.moveaxis(v, int(inputs[1]), -1) for v in (x, room))
             x = x if rule.decision is Decision.LARGEST else -x
-            needed, allowed = (v[..., 0] for v in _ranking_margins(answers[..., None], x, room))
+            named = answers.reshape(*x.shape[:-1], 1)
+            needed, allowed = (v[..., 0] for v in _ranking_margins(named, x, room))
     needed, allowed = np.broadcast_arrays(np.nan_to_num(needed, nan=np.inf, posinf=np.inf), allowed)
     return needed.reshape(-1), allowed.reshape(-1)
 

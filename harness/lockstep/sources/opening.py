@@ -27,17 +27,18 @@ from lockstep.ir.sites import raised_at
 from lockstep.model_source import files_of, start_of
 from lockstep.settings import Settings
 from lockstep.sources.converted import Converted
+from lockstep.sources.onnx.format import Onnx
 from lockstep.sources.stablehlo.format import StableHlo
 from lockstep.sources.tensorflow.format import TensorFlow
 
 ENTRY_POINTS = "lockstep.sources"
 
-_KINDS = "a SavedModel folder, a .keras, .h5, .mlir or frozen .pb file, or file.py:Class"
+_KINDS = "a SavedModel folder, a .keras, .h5, .onnx, .mlir or frozen .pb file, or file.py:Class"
 _SAVED_MODEL_FILES = "saved_model.pb", "saved_model.pbtxt"
 _CHECKPOINT = "A checkpoint holds only weights. Save the whole model, or build it in file.py:Class."
 _ADVICE = {
     ".py": "Name the class: {}:MyModule",
-    **dict.fromkeys([".tflite", ".onnx", ".vmfb"], "Pass it as --candidate."),
+    **dict.fromkeys([".tflite", ".vmfb"], "Pass it as --candidate."),
     **dict.fromkeys([".ckpt", ".index", ".meta", ".safetensors"], _CHECKPOINT),
     **dict.fromkeys([".gz", ".tar", ".tgz", ".zip"], "Unpack it first."),
 }
@@ -47,7 +48,7 @@ _ADVICE = {
 def formats() -> Mapping[str, Format]:
     """In the order in which they are asked. TensorFlow comes last, as it traces any function."""
     plugins = [entry.load()() for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
-    return {own.name: own for own in (StableHlo(), *plugins, Converted(), TensorFlow())}
+    return {own.name: own for own in (StableHlo(), Onnx(), *plugins, Converted(), TensorFlow())}
 
 
 def imported_formats() -> list[Format]:
@@ -91,7 +92,7 @@ def load_model(
     output_names: Sequence[str] = (),
     served_only: bool = False,
 ) -> Any:
-    """Opens a SavedModel folder, a Keras file, a frozen graph, StableHLO, or `file.py:Class`.
+    """Opens a SavedModel folder, a Keras file, a frozen graph, ONNX, StableHLO or `file.py:Class`.
 
     Args:
         allow_code: Loads a Keras file that holds Python code (a Lambda layer).
@@ -263,6 +264,14 @@ def _model_of(name: str, root: Any, exported: Sequence[str], seeds: bool) -> Mod
     return Model(
         name, kept, [key for key in kept if key in last and kept[key].is_served], why_missing
     )
+
+
+def with_own_backends(settings: Settings, sources: Iterable[str]) -> Settings:
+    """Selects the usual backends of a model's source, if it has its own and the user chose none."""
+    usual = {formats()[name].backends for name in sources}
+    if settings.target_backends or len(usual) != 1:
+        return settings
+    return dataclasses.replace(settings, target_backends=usual.pop() or None)
 
 
 def settings_for(

@@ -43,6 +43,7 @@ def _expand(words: Sequence[str], open_files: tuple[str, ...] = ()) -> list[str]
 
 
 class IreeBackend(Backend):
+    form = "stablehlo", "onnx in mlir"
     defaults: ClassVar[Mapping[str, Any]] = {
         "iree_compile": None,
         "iree_compile_flags": [],
@@ -97,6 +98,7 @@ class IreeBackend(Backend):
             named.add("iree-llvmcpu-target-cpu")
         target = () if named & _TARGET_FLAGS else self.target_flags(program)
         kind = "stablehlo" if program.arguments is None else "stablehlo_xla"
+        kind = kind if program.form == "stablehlo" else "onnx"
         ours = f"--iree-input-type={kind}", _KEEP_FLOAT64, *target
         return [flag for flag in ours if _flag_name(flag) not in named] + theirs
 
@@ -119,7 +121,7 @@ class IreeBackend(Backend):
 
     def compile(self, program: Program) -> Executable:
         types = dataclasses.replace(program, template="", weights={})
-        scatters = "stablehlo.scatter" in program.template
+        scatters = "stablehlo.scatter" in program.template or "onnx.Scatter" in program.template
         return self.runner.load(runtime.load, self.uri, self.build(program), types, scatters)
 
 
@@ -141,6 +143,7 @@ class LlvmCpu(IreeBackend):
     _NEEDS_LIBM = re.compile(
         r"\.(tanh?|exponential\w*|log\w*|sine|cosine|power|atan2|erf\w*|cbrt|remainder"
         r"|a?sinh?|a?cosh?|atanh?|round\w*)\b.*f64"
+        r"|!torch\.vtensor<\[[^\]]*\],f64>"
     )
 
     def find_device(self) -> tuple[str, str]:

@@ -158,8 +158,9 @@ class ReducedCode:
         )
         (self._folder / name).write_text(text, "utf-8")
 
-    def write_test(self, backend: str) -> None:
+    def write_test(self, backend: str) -> bool:
         self._write("reduced_test.py", _TEST, 8, backends=[backend])
+        return True
 
     def write_script(self, script: Path, backend: str, options: Any, threshold: float) -> str:
         if backend not in TOOLS:

@@ -1,0 +1,22 @@
+"""Finds the optimisation of a backend that makes a result wrong."""
+
+from dataclasses import replace
+
+from lockstep.engine.judged import Judged
+from lockstep.engine.runners import Runners
+from lockstep.outcome import Stage
+
+
+def cause_of(failed: Judged, backend: str) -> str:
+    """Sentences that name the first `Switch` without which the call agrees, or nothing."""
+    runners, call = failed.runners, failed.call
+    spec = runners.backends[backend]
+    if spec.is_source or backend == failed.reference or failed.stage(backend) is not Stage.MISMATCH:
+        return ""
+    for switch in runners.backend(backend).switches(call):
+        specs = [runners.backends[failed.reference], spec.with_options(**switch.options)]
+        run = Runners(runners.settings, specs).run(call)
+        again = Judged.of(replace(run, rules=failed.rules, audits=False))
+        if not (again.failed or again.undecided):
+            return f"The result is right without {switch.name}. To turn that off, {switch.setting}."
+    return ""

@@ -1,0 +1,1 @@
+"""ONNX files as models. Only `format` can be imported without the `onnx` package."""

@@ -1,0 +1,271 @@
+"""Runs one ONNX op in NumPy.
+
+The `onnx` package's evaluator runs most. The kernels here take its place where it is slow, keeps
+only float32's digits, or reads an older version of an op as the newest. The commonest ops are here
+too, as importing the evaluator takes longer than checking a small model.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import NodeProto, helper
+
+from lockstep.arrays import Array, DType, is_real_float
+from lockstep.sources.onnx import windows
+from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, decoded, encoded, to_array
+
+Kernel = Callable[..., Any]
+"""Takes the node's `Facts` and then its inputs. Returns a value, or a tuple of them."""
+
+
+def _plain(function: Callable[..., Any]) -> Kernel:
+    return lambda _, *inputs: function(*inputs)
+
+
+def _folding(function: Callable[[Array, Array], Any]) -> Kernel:
+    return lambda _, *inputs: functools.reduce(function, inputs)
+
+
+def _erf(x: Array) -> Any:
+    import scipy.special
+
+    return scipy.special.erf(x)
+
+
+def _sigmoid(x: Array) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _divide(x: Array, y: Array) -> Any:
+    return x / y if is_real_float(x.dtype) else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    if not is_real_float(x.dtype):
+        return np.power(x, y) if y.dtype.kind in "iu" and (y >= 0).all() else np.float_power(x, y)
+    return x * x if y.ndim <= x.ndim and y.size == 1 and y == 2 else np.float_power(x, y)
+
+
+def _matmul(x: Array, y: Array) -> Any:
+    """With a matrix on the right, one product of all the rows is several times faster."""
+    if x.ndim > 2 and y.ndim == 2 and x.size:
+        return (x.reshape(-1, x.shape[-1]) @ y).reshape(*x.shape[:-1], y.shape[1])
+    return x @ y
+
+
+def _gemm(facts: Facts, x: Array, y: Array, bias: Array | None = None) -> Any:
+    own = facts.attrs
+    product = (x.T if own["transA"] else x) @ (y.T if own["transB"] else y) * own["alpha"]
+    return product if bias is None or not own["beta"] else product + bias * own["beta"]
+
+
+def _matmul_integer(_: Facts, x: Array, y: Array, *zeros: Array | None) -> Any:
+    """Float64 holds these sums exactly, and NumPy has no fast product of integers."""
+    x_zero, y_zero = (np.zeros(()) if zero is None else zero for zero in (*zeros, None, None)[:2])
+    x_zero = x_zero[:, None] if x_zero.ndim == 1 and x_zero.size > 1 else x_zero
+    return _matmul(x.astype(float) - x_zero, y.astype(float) - y_zero).astype(np.int64)
+
+
+def softmax_axes(facts: Facts) -> slice:
+    """Before version 13 it works on all the axes from `axis` on, as if they were one."""
+    axis = facts.attrs["axis"]
+    return slice(axis, None if facts.version < 13 else axis + 1 or None)
+
+
+def _softmax(facts: Facts, x: Array) -> Any:
+    if not (axes := tuple(range(x.ndim)[softmax_axes(facts)])):
+        raise ValueError(f"It has no axis {facts.attrs['axis']}.")
+    shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
+    total = (powers := np.exp(shifted)).sum(axes, keepdims=True)
+    return powers / total if facts.type == "Softmax" else shifted - np.log(total)
+
+
+def _hardmax(facts: Facts, x: Array) -> Any:
+    axes = range(x.ndim)[softmax_axes(facts)]
+    flat = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[a] for a in axes), -1)
+    return (np.arange(flat.shape[1])[:, None] == flat.argmax(1, keepdims=True)).reshape(x.shape)
+
+
+def _reducing(function: Callable[..., Any]) -> Kernel:
+    def kernel(facts: Facts, x: Array, axes: Array | None = None) -> Any:
+        named = tuple(map(int, facts.attrs.get("axes", ()) if axes is None else axes.flat))
+        along = named if named or facts.attrs.get("noop_with_empty_axes") else None
+        return function(x, along, keepdims=bool(facts.attrs["keepdims"]))
+
+    return kernel
+
+
+def _mean(x: Array, axes: tuple[int, ...] | None, keepdims: bool) -> Any:
+    """NumPy adds pairwise only along the last axis. Float64 is as good along any."""
+    total = np.sum(x, axes, float, keepdims=keepdims)
+    return total / math.prod(x.shape if axes is None else (x.shape[axis] for axis in axes))
+
+
+def _sum(x: Array, axes: tuple[int, ...] | None, keepdims: bool) -> Any:
+    return np.sum(x, axes, float if is_real_float(x.dtype) else x.dtype, keepdims=keepdims)
+
+
+def _reshape(facts: Facts, x: Array, shape: Array) -> Any:
+    keeps = not facts.attrs.get("allowzero")
+    return x.reshape([x.shape[at] if keeps and not n else n for at, n in enumerate(shape.flat)])
+
+
+def _flatten(facts: Facts, x: Array) -> Any:
+    axis = facts.attrs["axis"]
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _batch_norm(facts: Facts, x: Array, *others: Array) -> Any:
+    scale, offset, mean, variance = (
+        v.reshape(v.shape + (1,) * (x.ndim - 1 - v.ndim)) for v in others
+    )
+    return (x - mean) / np.sqrt(variance + facts.attrs["epsilon"]) * scale + offset
+
+
+def _local_norm(facts: Facts, x: Array) -> Any:
+    size, own = facts.attrs["size"], facts.attrs
+    squares = np.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)])
+    total = sum(squares[:, start : start + x.shape[1]] for start in range(size))
+    return x / (own["bias"] + own["alpha"] / size * total) ** own["beta"]
+
+
+def _spread(facts: Facts, x: Array, value: Array) -> Any:
+    """Gives each value of `x` its own scale or zero point, from one for an axis or a block."""
+    axis, block = facts.attrs.get("axis", 1), facts.attrs.get("block_size")
+    if block:
+        return value.take(np.arange(x.shape[axis]) // block, axis)
+    return value.reshape(() if value.size == 1 else (-1, *[1] * (~axis % x.ndim)))
+
+
+def _dequantise(facts: Facts, x: Array, scale: Array, zero: Array | None = None) -> Any:
+    wide = np.float64 if x.dtype == np.int32 else scale.dtype
+    shift = 0 if zero is None else _spread(facts, x, zero.astype(wide))
+    return (x.astype(wide) - shift) * _spread(facts, x, scale)
+
+
+def _saturate(facts: Facts, x: Array) -> Any:
+    """Whole numbers as an integer type. Those that it cannot hold become its nearest end."""
+    limits = ml_dtypes.iinfo(helper.tensor_dtype_to_np_dtype(facts.attrs["to"]))
+    return np.clip(np.nan_to_num(x), limits.min, limits.max).astype(np.int64)
+
+
+def _unpack(facts: Facts, x: Array) -> Any:
+    """The numbers of `bits` bits in each byte of the last axis, lowest first."""
+    bits = facts.attrs["bits"]
+    parts = x[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return parts.reshape(*x.shape[:-1], -1)
+
+
+def _zip_map(facts: Facts, x: Array) -> Any:
+    """Its maps from labels to scores are compared as rows of scores, in the order of the labels."""
+    labels = facts.attrs.get("classlabels_int64s") or facts.attrs["classlabels_strings"]
+    return np.atleast_2d(x)[:, np.argsort(labels)]
+
+
+def _old_resize(facts: Facts, x: Array, scales: Array | None = None) -> Any:
+    """`Upsample`, and the first `Resize`."""
+    scales = np.array(facts.attrs["scales"], np.float32) if scales is None else scales
+    own = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    node = helper.make_node("Resize", ["x", "", "s"], ["y"], mode=facts.attrs["mode"], **own)
+    return _by_evaluator(Facts(node, {"": 13}))(facts, x, None, scales)
+
+
+def constant_of(facts: Facts) -> Array:
+    ((name, value),) = facts.attrs.items()
+    if name == "value":
+        return to_array(value)
+    kinds = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    return encoded(np.array(value, kinds[name.removesuffix("s")]))
+
+
+KERNELS: dict[str, Kernel] = {
+    "Abs": _plain(np.abs),
+    "Add": _plain(np.add),
+    "AveragePool": windows.average_pool,
+    "Concat": lambda facts, *inputs: np.concatenate(inputs, facts.attrs["axis"]),
+    "Conv": windows.convolve,
+    "ConvInteger": windows.convolve_integers,
+    "ConvTranspose": windows.convolve_transposed,
+    "DequantizeLinear": _dequantise,
+    "Div": _plain(_divide),
+    "Erf": _plain(_erf),
+    "Exp": _plain(np.exp),
+    "Flatten": _flatten,
+    "Gather": lambda facts, x, indices: np.take(x, indices, facts.attrs["axis"]),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda _, x: _mean(x, tuple(range(2, x.ndim)), True),
+    "GlobalMaxPool": lambda _, x: x.max(tuple(range(2, x.ndim)), keepdims=True),
+    "Hardmax": _hardmax,
+    "Identity": lambda _, x: x,
+    "LRN": _local_norm,
+    "LogSoftmax": _softmax,
+    "MatMul": _plain(_matmul),
+    "MatMulInteger": _matmul_integer,
+    "Max": _folding(np.maximum),
+    "Min": _folding(np.minimum),
+    "Mul": _plain(np.multiply),
+    "Neg": _plain(np.negative),
+    "Pow": _plain(_power),
+    "ReduceMean": _reducing(_mean),
+    "ReduceSum": _reducing(_sum),
+    "Relu": lambda _, x: np.maximum(x, 0),
+    "Reshape": _reshape,
+    "Round": _plain(np.rint),
+    "Sigmoid": _plain(_sigmoid),
+    "Softmax": _softmax,
+    "Softplus": lambda _, x: np.logaddexp(x, 0),
+    "Sqrt": _plain(np.sqrt),
+    "Sub": _plain(np.subtract),
+    "Tanh": _plain(np.tanh),
+    "Transpose": lambda facts, x: x.transpose(facts.attrs.get("perm")),
+    "Upsample": _old_resize,
+    "Where": _plain(np.where),
+    "ai.onnx.ml.ZipMap": _zip_map,
+    "com.microsoft.DequantizeLinear": _dequantise,
+    f"{OWN_DOMAIN}.Saturate": _saturate,
+    f"{OWN_DOMAIN}.Spread": _spread,
+    f"{OWN_DOMAIN}.Unpack": _unpack,
+}
+
+
+def is_tiny(dtype: DType) -> bool:
+    """A float of 8 bits or fewer."""
+    return is_real_float(dtype) and dtype.itemsize == 1
+
+
+def kernel_for(facts: Facts, types: Sequence[DType]) -> Kernel:
+    """`types` are those of its inputs and results."""
+    if facts.type in ("Cast", "CastLike") and not any(is_tiny(t) or t == object for t in types):
+        return lambda _, x, *like: x  # The caller gives each result its type.
+    if facts.type == "MaxPool" and not facts.has_output(1):
+        return windows.max_pool
+    if facts.type == "BatchNormalization" and not facts.attrs.get("training_mode"):
+        return _batch_norm
+    if facts.type == "Resize" and facts.version < 11:
+        return _old_resize
+    return KERNELS.get(facts.type) or _by_evaluator(facts)
+
+
+def _by_evaluator(facts: Facts) -> Kernel:
+    from onnx.reference import ReferenceEvaluator
+
+    node = NodeProto()
+    node.CopyFrom(facts.node)
+    node.domain = facts.type.rpartition(".")[0]
+    node.input[:] = [name and f"input{at}" for at, name in enumerate(node.input)]
+    node.output[:] = [name and f"output{at}" for at, name in enumerate(node.output)]
+    evaluator = ReferenceEvaluator(node, opsets=dict(facts.opsets))
+
+    def kernel(_: Facts, *inputs: Any) -> Any:
+        given = (decoded(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        feeds = {name: x for name, x in zip(node.input, given, strict=False) if name}
+        return tuple(evaluator.run([*filter(None, node.output)], feeds))
+
+    return kernel

@@ -1,0 +1,82 @@
+"""Writes the script that shows a reduced failure with only the runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import dtype_name, is_native
+from lockstep.ir.interpreter import Interpreter
+from lockstep.ir.program import Program
+
+FILE = "reduced.onnx"
+
+_SCRIPT = '''"""Fails for as long as the fault is there. It needs only {tools} and NumPy."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+{runner}
+inputs, expected = (list(np.load(HERE / f"{{name}}.npz").values()) for name in ("inputs", "expected"))
+for number, (own, right) in enumerate(zip(run(inputs), expected)):
+    if own.shape != right.shape or not np.allclose(own, right, 0, {threshold:.3g}, equal_nan=True):
+        sys.exit(f"[FAILED] Output {{number}} is\\n{{own}}\\nand should be\\n{{right}}")
+'''
+
+_ONNX_RUNTIME = """
+def run(inputs):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    if not {graph_optimizations}:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        HERE / "reduced.onnx", options, ["CPUExecutionProvider"], disabled_optimizers={disabled_optimizers}
+    )
+    return session.run(None, {{own.name: x for own, x in zip(session.get_inputs(), inputs)}})
+
+"""
+
+_OPENVINO = """
+def run(inputs):
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    config = {{"INFERENCE_PRECISION_HINT": {precision!r}}}
+    return openvino.Core().compile_model(HERE / "reduced.onnx", "CPU", config)(inputs).to_tuple()
+
+"""
+
+_RUNNERS = {"onnxruntime": ("ONNX Runtime", _ONNX_RUNTIME), "openvino": ("OpenVINO", _OPENVINO)}
+
+
+@dataclass(frozen=True)
+class Script:
+    program: Program
+    values: Sequence[Any]
+    fed: Sequence[int]
+    """The slots that `FILE` takes as inputs."""
+
+    def write_test(self, backend: str) -> bool:
+        return False
+
+    def write_script(self, script: Path, backend: str, options: Any, threshold: float) -> str:
+        if backend not in _RUNNERS:
+            return ""
+        inputs = [self.values[at] for at in self.fed]
+        expected = [own.array for own in Interpreter().run(self.program, self.values).values()]
+        if not all(is_native(dtype_name(x.dtype)) for x in (*inputs, *expected)):
+            return ""
+        np.savez(script.with_name("inputs.npz"), *inputs)
+        np.savez(script.with_name("expected.npz"), *expected)
+        tools, runner = _RUNNERS[backend]
+        text = _SCRIPT.format(tools=tools, runner=runner.format(**options), threshold=threshold)
+        script.write_text(text, "utf-8")
+        return tools

@@ -1,0 +1,142 @@
+"""The kernels that slide a window over an image: convolutions and pools.
+
+Each takes one place of the window at a time, so it needs no more memory than its result.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lockstep.arrays import Array, is_real_float
+from lockstep.sources.onnx.nodes import Facts
+
+Pads = list[tuple[int, int]]
+
+
+class _Window:
+    def __init__(self, facts: Facts, shape: Sequence[int], sizes: Sequence[int]) -> None:
+        """`shape` is the window's, and `sizes` are the image's."""
+        if len(shape) != len(sizes):
+            raise ValueError(f"Its window has {len(shape)} axes, and its image has {len(sizes)}.")
+        self._attrs, self._shape, self._sizes, ones = facts.attrs, shape, sizes, [1] * len(shape)
+        self.strides = self._attrs.get("strides", ones)
+        self._dilations = self._attrs.get("dilations", ones)
+        self.spans = [(n - 1) * d + 1 for n, d in zip(shape, self._dilations, strict=True)]
+        self.is_same = self._attrs.get("auto_pad", "").startswith("SAME")
+
+    def stated_pads(self) -> Pads:
+        rank = len(self._shape)
+        pads = self._attrs.get("pads", [0] * 2 * rank)
+        return list(zip(pads[:rank], pads[rank:], strict=True))
+
+    def split(self, total: int) -> tuple[int, int]:
+        before = total // 2 if self._attrs["auto_pad"] == "SAME_UPPER" else total - total // 2
+        return before, total - before
+
+    @functools.cached_property
+    def pads(self) -> Pads:
+        if not self.is_same:
+            return self.stated_pads()
+        axes = zip(self._sizes, self.strides, self.spans, strict=True)
+        return [self.split(max((-(-n // s) - 1) * s + span - n, 0)) for n, s, span in axes]
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """How many windows there are along each axis. None starts in the padding at the end."""
+        found = []
+        for n, pads, s, span in zip(self._sizes, self.pads, self.strides, self.spans, strict=True):
+            room = n + sum(pads) - span
+            if self._attrs.get("ceil_mode") and self._attrs["auto_pad"] == "NOTSET":
+                found.append(min(-(-room // s), (n + pads[0] - 1) // s) + 1)
+            else:
+                found.append(room // s + 1)
+        if min(found) < 1:
+            raise ValueError(f"Its window {self.spans} is larger than its image {self._sizes}.")
+        return found
+
+    def places(self, counts: Sequence[int]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
+        """Each place in the window, and the part of the padded image that it meets."""
+        for place in itertools.product(*map(range, self._shape)):
+            axes = zip(place, self._dilations, self.strides, counts, strict=True)
+            parts = (slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, s, n in axes)
+            yield (..., *place), (..., *parts)
+
+    def padded(self, x: Array, fill: Any, beyond: Any) -> Array:
+        """With `ceil_mode` a window may reach past the padding, where it finds `beyond`."""
+        outer = [(0, 0)] * (x.ndim - len(self._shape))
+        if any(map(any, self.pads)):
+            x = np.pad(x, [*outer, *self.pads], constant_values=fill)
+        if self._attrs.get("ceil_mode"):
+            x = np.pad(x, [*outer, *((0, s) for s in self.strides)], constant_values=beyond)
+        return x
+
+    def views(self, x: Array, fill: Any, beyond: Any) -> Iterator[Array]:
+        padded = self.padded(x, fill, beyond)
+        return (padded[part] for _, part in self.places(self.counts))
+
+
+def _with_bias(result: Array, bias: Array | None) -> Array:
+    return result if bias is None else result + bias.reshape(-1, *[1] * (result.ndim - 2))
+
+
+def _product(weights: Array, x: Array) -> Any:
+    """A depthwise convolution has one term, for which a matrix product is slow."""
+    if weights.shape[-1] != x.shape[-2]:
+        raise ValueError(f"Its weights take {weights.shape[-1]} channels, not {x.shape[-2]}.")
+    return weights * x if x.shape[-2] == 1 else np.ascontiguousarray(weights) @ x
+
+
+def convolve(facts: Facts, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    window, groups = _Window(facts, weights.shape[2:], x.shape[2:]), facts.attrs["group"]
+    padded, grouped = window.padded(x, 0, 0), weights.reshape(groups, -1, *weights.shape[1:])
+    flat = len(x), groups, x.shape[1] // groups, math.prod(window.counts)
+    total = np.zeros((*flat[:2], grouped.shape[1], flat[3]), x.dtype)
+    for place, part in window.places(window.counts):
+        total += _product(grouped[place], padded[part].reshape(flat))
+    return _with_bias(total.reshape(len(x), len(weights), *window.counts), bias)
+
+
+def convolve_integers(facts: Facts, x: Array, weights: Array, *zeros: Array | None) -> Array:
+    """Float64 holds these sums exactly."""
+    x_zero, own_zero = (np.zeros(()) if zero is None else zero for zero in (*zeros, None, None)[:2])
+    centred = weights.astype(float) - own_zero.reshape(-1, *[1] * (weights.ndim - 1))
+    return convolve(facts, x.astype(float) - x_zero, centred).astype(np.int64)
+
+
+def convolve_transposed(facts: Facts, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    sizes, attrs = x.shape[2:], facts.attrs
+    window, groups = _Window(facts, weights.shape[2:], sizes), attrs["group"]
+    more = attrs.get("output_padding", [0] * len(sizes))
+    axes = zip(sizes, window.strides, window.spans, more, strict=True)
+    full = [(n - 1) * stride + span + extra for n, stride, span, extra in axes]
+    total = np.zeros((len(x), groups * weights.shape[1], *full), x.dtype)
+    grouped = weights.reshape(groups, -1, *weights.shape[1:]).swapaxes(1, 2)
+    flat = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(sizes))
+    for place, part in window.places(sizes):
+        total[part] += _product(grouped[place], flat).reshape(*total.shape[:2], *sizes)
+    pads = window.stated_pads()
+    if "output_shape" in attrs or window.is_same:
+        wanted = attrs.get("output_shape", np.multiply(sizes, window.strides))[-len(sizes) :]
+        gaps = np.subtract(full, wanted)
+        pads = [window.split(gap) if gap >= 0 else (0, gap) for gap in gaps]
+    total = np.pad(total, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in pads)])
+    kept = (slice(before, n - after) for n, (before, after) in zip(full, pads, strict=True))
+    return _with_bias(total[..., *kept], bias)
+
+
+def max_pool(facts: Facts, x: Array) -> Array:
+    least = -np.inf if is_real_float(x.dtype) else np.iinfo(x.dtype).min
+    window = _Window(facts, facts.attrs["kernel_shape"], x.shape[2:])
+    return functools.reduce(np.maximum, window.views(x, least, least))
+
+
+def average_pool(facts: Facts, x: Array) -> Any:
+    window = _Window(facts, facts.attrs["kernel_shape"], x.shape[2:])
+    counts = sum(window.views(np.ones(x.shape[2:]), facts.attrs["count_include_pad"], 0))
+    return sum(window.views(x.astype(float), 0, 0)) / counts
