@@ -21,6 +21,7 @@ import lockstep
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Block, ProgramError, Tensor
 from lockstep.sources.onnx import nodes
+from lockstep.sources.onnx.kernels import Present
 from lockstep.sources.onnx.ops import Builder
 
 
@@ -39,6 +40,7 @@ def as_value(value):
 
 
 def is_right(case, actual, expected):
+    actual = actual.value if isinstance(actual, Present) else actual
     if isinstance(expected, list) or expected is None:
         is_list = isinstance(actual, list) and len(actual) == len(expected or ())
         return actual is expected or (

@@ -29,6 +29,8 @@ from lockstep.sources.onnx.nodes import (
     to_tensor,
 )
 
+_OPSET = 25
+
 FLOAT, INTEGER = np.dtype(np.float32), np.dtype(np.int64)
 
 
@@ -135,7 +137,7 @@ def write(
     pairs = zip(found, facts.node.output, strict=False)
     wanted = [own for own, name in pairs if name]
     results = [writer.cast(own, dtype) for own, dtype in zip(wanted, made, strict=True)]
-    return Definition(inputs, writer.nodes, results, {"": 21})
+    return Definition(inputs, writer.nodes, results, {"": _OPSET})
 
 
 def is_defined_by_onnx(facts: Facts) -> bool:
@@ -208,9 +210,10 @@ def _norm(w: Writer, x: Input) -> Any:
 def _log_sum_exp(w: Writer, x: Input, axes: Input | None) -> Any:
     """ONNX's own definition overflows, as it does not take the largest value away first."""
     along, own = axes or w.attrs.get("axes"), w.picked("noop_with_empty_axes")
-    largest = w.ReduceMax(x, along, **own)
-    largest = w.Where(w.IsInf(largest), w.number(0), largest)
-    total = w.ReduceSum(w.Exp(w.Sub(x, largest)), along, **own)
+    wide = w.cast(x, FLOAT) if x.dtype.itemsize == 2 else x
+    largest = w.ReduceMax(wide, along, **own)
+    largest = w.Where(w.IsInf(largest), w.CastLike(np.float32(0), largest), largest)
+    total = w.ReduceSum(w.Exp(w.Sub(wide, largest)), along, **own)
     return w.ReduceMax(w.Add(w.Log(total), largest), along, **own, **w.picked("keepdims"))
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -62,7 +63,7 @@ def _matmul(x: Array, y: Array) -> Any:
 
 def _gemm(facts: Facts, x: Array, y: Array, bias: Array | None = None) -> Any:
     own = facts.attrs
-    product = (x.T if own["transA"] else x) @ (y.T if own["transB"] else y) * own["alpha"]
+    product = (x.mT if own["transA"] else x) @ (y.T if own["transB"] else y) * own["alpha"]
     return product if bias is None or not own["beta"] else product + bias * own["beta"]
 
 
@@ -83,8 +84,12 @@ def _softmax(facts: Facts, x: Array) -> Any:
     if not (axes := tuple(range(x.ndim)[softmax_axes(facts)])):
         raise ValueError(f"It has no axis {facts.attrs['axis']}.")
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
-    total = (powers := np.exp(shifted)).sum(axes, keepdims=True)
-    return powers / total if facts.type == "Softmax" else shifted - np.log(total)
+    powers = np.exp(shifted)
+    if facts.type == "Softmax":
+        return powers / _sum(powers, axes, True).astype(x.dtype)
+    # The largest term is 1, beside which the others would lose their digits.
+    others = _sum(np.where(shifted == 0, 0, powers), axes, True)
+    return shifted - np.log1p(others + (np.sum(shifted == 0, axes, keepdims=True) - 1))
 
 
 def _hardmax(facts: Facts, x: Array) -> Any:
@@ -93,9 +98,14 @@ def _hardmax(facts: Facts, x: Array) -> Any:
     return (np.arange(flat.shape[1])[:, None] == flat.argmax(1, keepdims=True)).reshape(x.shape)
 
 
+def _axes(facts: Facts, given: Array | None) -> tuple[int, ...]:
+    """Older versions have them as an attribute."""
+    return tuple(map(int, facts.attrs.get("axes", ()) if given is None else given.flat))
+
+
 def _reducing(function: Callable[..., Any]) -> Kernel:
     def kernel(facts: Facts, x: Array, axes: Array | None = None) -> Any:
-        named = tuple(map(int, facts.attrs.get("axes", ()) if axes is None else axes.flat))
+        named = _axes(facts, axes)
         along = named if named or facts.attrs.get("noop_with_empty_axes") else None
         return function(x, along, keepdims=bool(facts.attrs["keepdims"]))
 
@@ -169,6 +179,18 @@ def _zip_map(facts: Facts, x: Array) -> Any:
     return np.atleast_2d(x)[:, np.argsort(labels)]
 
 
+@dataclass(frozen=True)
+class Present:
+    """An optional value that is there. One that is not is `None`."""
+
+    value: Any
+
+
+def _old_scatter(facts: Facts, *inputs: Array) -> Any:
+    node = helper.make_node("ScatterElements", ["x", "at", "new"], ["y"], **facts.attrs)
+    return _by_evaluator(Facts(node, {"": 11}))(facts, *inputs)
+
+
 def _old_resize(facts: Facts, x: Array, scales: Array | None = None) -> Any:
     """`Upsample`, and the first `Resize`."""
     scales = np.array(facts.attrs["scales"], np.float32) if scales is None else scales
@@ -212,19 +234,24 @@ KERNELS: dict[str, Kernel] = {
     "Min": _folding(np.minimum),
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),
+    "Optional": lambda _, x=None: x if x is None else Present(x),
+    "OptionalGetElement": lambda _, x: x.value if isinstance(x, Present) else x,
     "Pow": _plain(_power),
     "ReduceMean": _reducing(_mean),
     "ReduceSum": _reducing(_sum),
     "Relu": lambda _, x: np.maximum(x, 0),
     "Reshape": _reshape,
     "Round": _plain(np.rint),
+    "Scatter": _old_scatter,
     "Sigmoid": _plain(_sigmoid),
     "Softmax": _softmax,
     "Softplus": lambda _, x: np.logaddexp(x, 0),
     "Sqrt": _plain(np.sqrt),
+    "Squeeze": lambda facts, x, axes=None: x.squeeze(_axes(facts, axes) or None),
     "Sub": _plain(np.subtract),
     "Tanh": _plain(np.tanh),
     "Transpose": lambda facts, x: x.transpose(facts.attrs.get("perm")),
+    "Unsqueeze": lambda facts, x, axes=None: np.expand_dims(x, _axes(facts, axes)),
     "Upsample": _old_resize,
     "Where": _plain(np.where),
     "ai.onnx.ml.ZipMap": _zip_map,
@@ -242,7 +269,7 @@ def is_tiny(dtype: DType) -> bool:
 
 def kernel_for(facts: Facts, types: Sequence[DType]) -> Kernel:
     """`types` are those of its inputs and results."""
-    if facts.type in ("Cast", "CastLike") and not any(is_tiny(t) or t == object for t in types):
+    if facts.type in ("Cast", "CastLike") and not any(is_tiny(t) or t.kind == "O" for t in types):
         return lambda _, x, *like: x  # The caller gives each result its type.
     if facts.type == "MaxPool" and not facts.has_output(1):
         return windows.max_pool
@@ -261,7 +288,12 @@ def _by_evaluator(facts: Facts) -> Kernel:
     node.domain = facts.type.rpartition(".")[0]
     node.input[:] = [name and f"input{at}" for at, name in enumerate(node.input)]
     node.output[:] = [name and f"output{at}" for at, name in enumerate(node.output)]
-    evaluator = ReferenceEvaluator(node, opsets=dict(facts.opsets))
+    # Given a bare node, it would ignore the opsets and run the op's newest version.
+    sides = (
+        [helper.make_empty_tensor_value_info(n) for n in own if n]
+        for own in (node.input, node.output)
+    )
+    evaluator = ReferenceEvaluator(helper.make_graph([node], "one", *sides), dict(facts.opsets))
 
     def kernel(_: Facts, *inputs: Any) -> Any:
         given = (decoded(x) if isinstance(x, np.ndarray) else x for x in inputs)

@@ -124,7 +124,7 @@ def _typed(value: Any, dtype: DType) -> Any:
         return value
     return (
         nodes.encoded(np.asarray(value))
-        if dtype == object
+        if dtype.kind == "O"
         else np.asarray(value).astype(dtype, copy=False)
     )
 
@@ -170,6 +170,12 @@ class Defined(NodeOp):
 
 class Branch(NodeOp):
     role, rule = Role.IF, rules.FUNCTION
+
+    def branch(self, selector: Array) -> Block:
+        """Its condition is one value, of any rank."""
+        if selector.size != 1:
+            raise self.failure(ValueError(f"Its condition has {selector.size} values."))
+        return self.regions[not selector.item()]
 
 
 class Repeat(NodeOp):

@@ -23,7 +23,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 {runner}
-inputs, expected = (list(np.load(HERE / f"{{name}}.npz").values()) for name in ("inputs", "expected"))
+inputs, expected = (list(np.load(HERE / name).values()) for name in ("inputs.npz", "expected.npz"))
 for number, (own, right) in enumerate(zip(run(inputs), expected)):
     if own.shape != right.shape or not np.allclose(own, right, 0, {threshold:.3g}, equal_nan=True):
         sys.exit(f"[FAILED] Output {{number}} is\\n{{own}}\\nand should be\\n{{right}}")
@@ -37,8 +37,9 @@ def run(inputs):
     options = onnxruntime.SessionOptions()
     if not {graph_optimizations}:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    disabled = {disabled_optimizers}
     session = onnxruntime.InferenceSession(
-        HERE / "reduced.onnx", options, ["CPUExecutionProvider"], disabled_optimizers={disabled_optimizers}
+        HERE / "reduced.onnx", options, ["CPUExecutionProvider"], disabled_optimizers=disabled
     )
     return session.run(None, {{own.name: x for own, x in zip(session.get_inputs(), inputs)}})
 
