@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -38,7 +39,7 @@ def dtype_name(dtype: DType) -> str:
 
 def is_native(dtype: str) -> bool:
     """Whether a `.npy` file can hold this type as it is."""
-    return dtype != "string" and not dtype.startswith(("bfloat", "float8", "int4", "uint4"))
+    return not re.match(r"string|bfloat|float\d_|u?int[24]$", dtype)
 
 
 def is_inexact(dtype: DType) -> bool:

@@ -21,17 +21,7 @@ from lockstep.outcome import Stage
 
 _INSTALL = "It needs Lockstep's onnxruntime extra. Run: pip install onnxruntime tf2onnx"
 
-_NO_NUMPY_TYPE = (
-    "bfloat16",
-    "complex",
-    "float8",
-    "float6",
-    "float4",
-    "int4",
-    "uint4",
-    "int2",
-    "uint2",
-)
+_NO_NUMPY_TYPE = re.compile(r"bfloat16|complex|float\d_|u?int[24]$")
 """ONNX Runtime's Python API cannot pass these."""
 
 
@@ -97,6 +87,7 @@ def scheme_of(model: bytes | str, halves_count: bool) -> str:
 def _refusal(stage: Stage, error: Exception) -> StageError:
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"/onnxruntime_src/\S+ .*?\) (?:const )?(?:\[with .*?\] )?", "", text)
+    text = re.sub(r"^Load model from .*? failed: ?", "", text)
     op = re.search(r"(?:with name '|Name:'|In Node, \(\"|[Nn]ode \()([^'\")]+)", text)
     if lacking := re.search(r"No Op registered for (\w+)", text):
         text = f"ONNX Runtime has no op {lacking[1]} in this opset."
@@ -206,7 +197,7 @@ class OnnxRuntime(Backend):
 
     def compile(self, program: Program) -> Executable:
         for spec in (*program.inputs, *program.outputs):
-            if spec.dtype.startswith(_NO_NUMPY_TYPE):
+            if _NO_NUMPY_TYPE.match(spec.dtype):
                 summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
                 raise StageError(Stage.COMPILE, summary)
         how = self.options["graph_optimizations"], self.options["disabled_optimizers"]

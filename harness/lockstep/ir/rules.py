@@ -229,6 +229,12 @@ def _resample(use: Use) -> Array:
     return np.asarray(_relative(use) + max(image.shape[2:] or image.shape) * np.std(image))
 
 
+def _fourier(use: Use) -> Array:
+    """Each pass of a fast transform spreads the rounding of its largest values over all of them."""
+    largest = use.size.max(tuple(range(1, use.result.ndim)), keepdims=True)
+    return _relative(use) + _FUNCTION * math.log2(max(use.inputs[0].shape)) * largest
+
+
 def _absorbed_shares(use: Use, roundoff: float) -> Array:
     """Added in order, each small term rounds by up to its own size, and all the same way."""
     return np.asarray(np.minimum(use.result, roundoff).sum(_along(use), keepdims=True) * use.result)
@@ -367,6 +373,7 @@ LOCAL_NORM = _function("local response norm")
 RESIZE = _function("resize", _resize)
 RESAMPLE = _function("resample", _resample, backward_error=False)
 """Its other inputs are scales and positions, and the least change to a scale can change a shape."""
+FOURIER = _function("fourier", _fourier)
 ELIMINATION = _function("elimination", _elimination, conditioned=True)
 SVD = _function("svd", _spectrum, decision=Decision.OPEN)
 EIGH = replace(SVD, name="eigh")

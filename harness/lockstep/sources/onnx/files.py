@@ -110,9 +110,8 @@ def _check_versions(model: ModelProto) -> None:
 
 def _spec(value: ValueInfoProto, what: str) -> Spec:
     if (dtype := nodes.dtype_of(value.type)) == HANDLE:
-        kind = (value.type.WhichOneof("value") or "value of no_type").replace("_", " ")
         raise Unsupported(
-            f'Its {what} "{value.name}" is a {kind}, and Lockstep passes only tensors.'
+            f'Its {what} "{value.name}" is no tensor, and Lockstep passes only those.'
         )
     own = value.type.tensor_type
     sizes = (

@@ -229,7 +229,9 @@ def result_types(facts: Facts, given: Sequence[TypeProto]) -> list[TypeProto]:
     try:
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, opset_imports=imports)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise Invalid(f"{facts}: {error}") from None
+        if "[ShapeInferenceError]" not in str(error):
+            raise Invalid(f"{facts}: {error}") from None
+        found = {}  # It was given no shapes.
     results = [found.get(name, TypeProto()) for name in node.output if name]
     # ONNX infers nothing for a few ops. Their results have the type of their first input.
     return [without_shape(own) if own.ByteSize() else given[0] for own in results]

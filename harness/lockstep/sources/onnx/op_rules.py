@@ -50,6 +50,7 @@ _OPS = {
     r.RUNNING_PRODUCT: "CumProd",
     r.LOCAL_NORM: "LRN",
     r.RESAMPLE: "GridSample Resize RoiAlign Upsample",
+    r.FOURIER: "DFT STFT",
     r.ELIMINATION: "Det",
     r.SUM: "CumSum ReduceSum",
     r.SUM_OF_TENSORS: "Sum",
