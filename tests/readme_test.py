@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 
@@ -91,3 +92,19 @@ def test_one_call_goes_through_at_most_eight_files(root):
     page = (root / "docs/contributing/architecture.md").read_text()
     steps = page.partition("## One call")[2].partition("## Decisions")[0]
     assert 1 < len(set(re.findall(r"harness/\S+?\.py", steps))) <= 8
+
+
+@pytest.mark.slow
+def test_the_onnx_pages_commands_do_what_it_says(root, python, tmp_path):
+    page = root / "docs/guides/onnx.md"
+    text, printed = page.read_text(), ""
+    for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
+        tool, *words = shlex.split(line, comments=True)
+        words = [str(next(tmp_path.glob(word))) if "*" in word else word for word in words]
+        start = ["-m", tool] if tool == "lockstep" else [root / words.pop(0)]
+        code, output = python(*start, *words, LOCKSTEP_ARTIFACTS_DIR=tmp_path / ".lockstep")
+        assert code == line.endswith("# exits 1"), output
+        printed += output
+    shown = re.findall(r"\n```\n(  .*?)\n```", text, re.DOTALL)
+    assert len(shown) == 2 and all(part in printed for part in shown), printed
+    assert python("-c", blocks(page)[0])[0] == 0

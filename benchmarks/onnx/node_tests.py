@@ -96,7 +96,8 @@ def on_backends(case, backends, folder):
         else:
             verdict = "failed" if name in result.failed else "passed"
             verdict = "undecided" if name in result.undecided else verdict
-            right = is_right(case, list(result.outputs[name].values()), expected)
+            actual = [result.outputs[name][value.name] for value in case.model.graph.output]
+            right = is_right(case, actual, expected)
             found[name] = verdict, right, "" if verdict == "passed" else str(result)
     return found
 

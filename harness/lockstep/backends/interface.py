@@ -117,7 +117,8 @@ class Program:
 
     @property
     def onnx_file(self) -> str:
-        """For the form `onnx`. Its graph takes `inputs` and returns `outputs`, in order."""
+        """For the form `onnx`. Its graph takes `inputs` in order. It returns `outputs` in order,
+        unless there is a `source`, which names them."""
         return self.source.path if self.source else f"{self.folder}/model.onnx"
 
     @property

@@ -204,7 +204,8 @@ class OnnxRuntime(Backend):
         if program.form == "onnx":
             path = program.onnx_file  # A device gets it with its external data inside.
             model = parse(path).SerializeToString() if self.runner.machine else path
-            return self.runner.load(_load, model, *how, None)
+            own = program.source and (program.source.inputs, program.source.outputs)
+            return self.runner.load(_load, model, *how, own)
         names = _numbered("input", program.inputs), _numbered("output", program.outputs)
         return self.runner.load(_load, self._convert(program), *how, names)
 

@@ -36,12 +36,14 @@ def _refusal(stage: Stage, error: Exception) -> StageError:
 class _Compiled(Executable):
     def __init__(self, model: Any, program: Program) -> None:
         """OpenVINO leaves out an input that nothing uses, so inputs are found by their names."""
-        self._request, self._places = model.create_infer_request(), list[int]()
-        names = [spec.name for spec in program.inputs]
-        if not program.source:
-            names = _input_names(program.onnx_file)
-        for own in model.inputs:
-            self._places.append(next(at for at, name in enumerate(names) if name in own.names))
+        graph = importlib.import_module("onnx").load(program.onnx_file, None, False).graph
+        taken, given = ([own.name for own in side] for side in (graph.input, graph.output))
+        source, self._request = program.source, model.create_infer_request()
+        taken = list(source.inputs) if source else taken
+        self._places = [
+            next(n for n, x in enumerate(taken) if x in own.names) for own in model.inputs
+        ]
+        self._order = [*map(given.index, source.outputs if source else given)]
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
         given = [np.array(inputs[at]) for at in self._places]
@@ -52,12 +54,7 @@ class _Compiled(Executable):
             self.prepare(inputs)()
         except RuntimeError as error:
             raise _refusal(Stage.RUN, error) from None
-        return [tensor.data.copy() for tensor in self._request.output_tensors]
-
-
-def _input_names(path: str) -> list[str]:
-    model = importlib.import_module("onnx").load(path, load_external_data=False)
-    return [value.name for value in model.graph.input]
+        return [self._request.get_output_tensor(at).data.copy() for at in self._order]
 
 
 class OpenVino(Backend):

@@ -14,6 +14,7 @@ from lockstep.backends.registry import BackendSpec
 from lockstep.check import remedy, written_test
 from lockstep.check import samples as sampling
 from lockstep.check.coverage import Coverage
+from lockstep.check.float16_range import Float16Range
 from lockstep.check.labels import Labels
 from lockstep.check.pooled_quality import PooledQuality
 from lockstep.check.request import CANDIDATE, CheckRequest
@@ -122,6 +123,7 @@ class _FunctionCheck:
         """The first samples, each with the labels that the candidate got."""
         self._failing: dict[str, Comparison] = {}
         self._flips = {name: quantised.Flips() for name in self._row}
+        self._float16 = Float16Range(request.candidate)
         self.labels_taken: list[Array] = []
 
     def _readable(self, samples: Samples) -> Iterator[Sample]:
@@ -222,6 +224,24 @@ class _FunctionCheck:
             self._first.append((comparison, taken.get(CANDIDATE)))
         if comparison.failed:
             self._file(comparison, sample.label)
+        if CANDIDATE in comparison.verdicts:
+            self._check_range(comparison, sample.label)
+
+    def _check_range(self, run: Run, label: str) -> None:
+        tally = self._row[CANDIDATE]
+        if not (found := self._float16.look_at(run)):
+            return
+        if not found.spoiled:
+            tally.notes.setdefault(f"{found.sentences[0]} The outputs barely change with that")
+            return
+        lines = [
+            f"{CANDIDATE} spoils {', '.join(found.spoiled)} when it is computed in float16",
+            "",
+        ]
+        lines += [f"  {text}" for text in (*found.sentences, f"Inputs: {label}")]
+        self._result.messages.append("\n".join(lines))
+        if not tally.stage:
+            tally.stage, tally.message = Stage.MISMATCH, "\n".join(lines)
 
     def _judge_quality(self, name: str, tally: Tally) -> None:
         if not (pool := self._pools.get(name)):

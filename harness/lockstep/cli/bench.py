@@ -21,6 +21,7 @@ from lockstep.record.folders import check_writable, versions, write_or_warn
 from lockstep.record.results import Status
 from lockstep.report import tables
 from lockstep.settings import Settings, resolve
+from lockstep.sources import opening
 
 if TYPE_CHECKING:
     from lockstep.bench.timing import Workload
@@ -66,6 +67,8 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
         request = CheckRequest(arguments.target, **{key: getattr(arguments, key) for key in flags})
     elif arguments.candidate:
         raise UsageError("--candidate is for a model. Give the model that the file was made from.")
+    if request:
+        settings = opening.with_own_backends(settings, request.likely_sources)
     specs = registry.specs_of(settings)
     if request and request.candidate:
         settings = request.adjust(settings)

@@ -25,8 +25,8 @@ def add_model_and_inputs(parser: argparse.ArgumentParser, needs_model: bool = Tr
     add(
         "model",
         nargs=None if needs_model else "?",
-        help="A SavedModel folder, a .keras, .h5, .mlir or frozen .pb file, or file.py:Class. "
-        "With --candidate, also a float .tflite or .onnx file.",
+        help="A SavedModel folder, a .keras, .h5, .onnx, .mlir or frozen .pb file, or "
+        "file.py:Class. With --candidate, also a float .tflite file.",
     )
     add("--functions", help="The functions to compare, with commas (default: those it serves).")
     add("--tags", help="The tags of a TF1 SavedModel that has several graphs.")

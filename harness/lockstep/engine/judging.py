@@ -122,9 +122,12 @@ def _judge_backend(run: Run, referee: Referee, backend: str) -> Verdict:
             stated = ANY_FINITE
             by_quality.add(path)
         inquire = functools.partial(referee.rule, backend, path)
-        findings.append(
-            compare_output(path, value, actual[path], stated, inquire, is_output and has_inputs)
+        finding = compare_output(
+            path, value, actual[path], stated, inquire, is_output and has_inputs
         )
+        if finding.wrong_type == "shape":
+            finding = replace(finding, unknown=referee.why_shape_is_open(path))
+        findings.append(finding)
     notes, warnings = _ranked_only(run, findings)
     if judges_quality:
         findings, own_notes, own_warnings = quantised.judge_findings(
@@ -139,7 +142,11 @@ def _judge_backend(run: Run, referee: Referee, backend: str) -> Verdict:
     notes += [] if run.call.program.has_ops else [NO_REFEREE]
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
     if any(finding.fails for finding in findings):
-        notes += [*_earlier_differences(run, backend), *referee.likely_causes]
+        notes += [
+            *_earlier_differences(run, backend),
+            *referee.likely_causes,
+            *referee.out_of_range,
+        ]
         notes += outcome.known_limits
     notes += _reference_notes(reference, findings)
     return Verdict(tuple(findings), tuple(dict.fromkeys(notes)), tuple(warnings))

@@ -13,9 +13,9 @@ from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError, first_line
-from lockstep.judge import checks, quirks, suspects
+from lockstep.judge import checks, float64, quirks, suspects
 from lockstep.judge.audits import Audit
-from lockstep.judge.case import Case
+from lockstep.judge.case import Case, drew_others
 from lockstep.judge.evidence import CannotJudge, Evidence
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
@@ -51,6 +51,24 @@ class Referee:
         task = suspects.undefined_behaviour
         found = source.on_values(task, call) if call.program.may_be_undefined else []
         return suspects.describe(call.program, [] if isinstance(found, Failure) else found)
+
+    @functools.cached_property
+    def out_of_range(self) -> list[str]:
+        """Sentences on the ops whose results do not fit float16."""
+        call, source = self._call, self._runners.source(self.run.reference)
+        found = (
+            source.on_values(suspects.beyond_float16, call) if call.program.may_be_undefined else []
+        )
+        return suspects.describe_ranges(call.program, [] if isinstance(found, Failure) else found)
+
+    def why_shape_is_open(self, path: str) -> str:
+        """Why a result may rightly have another shape than the reference's, if it may."""
+        call, source = self._call, self._runners.source(self.run.reference)
+        task = float64.draw_that_reshapes
+        found = source.on_values(task, call, path) if call.program.may_be_undefined else ""
+        if isinstance(found, Failure) or not found:
+            return ""
+        return drew_others(call.program.describe_op(found) or found).reason
 
     def quirks_of(self, backend: str) -> tuple[Quirk, ...]:
         spec = self._runners.backends[backend]

@@ -3,6 +3,7 @@
 It uses the source's own kernels, op by op, and so shares no fault with an export.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +56,25 @@ def _without_unused_draws(evaluator: "Evaluator", run: Exact) -> Exact:
         if evaluator.draws_whole_numbers or own.keys() & {Cause.DECISION, Cause.OPEN_DECISION}:
             own[Cause.RARE_DRAW if fresh else Cause.SEEDED_DRAW] = fresh or seeded
     return dataclasses.replace(run, causes=causes)
+
+
+def draw_that_reshapes(program: Program, values: Values, path: str) -> str:
+    """The name of a random op, if other draws give this result another shape."""
+    drawing: dict[str, None] = {}
+    shapes = set()
+    for change in _OTHER_DRAWS:
+
+        def apply(op: Op, inputs: list[Tensor], change: Any = change) -> list[Tensor]:
+            if op.rule.kind is not Kind.RANDOM:
+                return op.execute(inputs)
+            drawing[op.name] = None
+            return [Tensor(change(tensor.array)) for tensor in op.execute(inputs)]
+
+        with contextlib.suppress(OutOfSteps, ProgramError):
+            shapes.add(Interpreter(apply, limits.MAX_STEPS).run(program, values)[path].array.shape)
+        if len(shapes) > 1 or not drawing:
+            break
+    return next(iter(drawing), "") * (len(shapes) > 1)
 
 
 def _is_whole(draws: Array) -> bool:
@@ -128,6 +148,15 @@ class Evaluator:
         )
         results = {path: tensor.array for path, tensor in tensors.items()}
         return Exact(results, causes, decided, interpreter.steps, ops)
+
+    def watch(self, look: Callable[[Op, list[Tensor]], None]) -> None:
+        """Shows each op and its results in float64 to `look`."""
+
+        def apply(op: Op, inputs: list[Tensor]) -> list[Tensor]:
+            look(op, outputs := self.execute(op, inputs))
+            return outputs
+
+        self._run(apply, limits.MAX_STEPS, {})
 
     def results(
         self, apply: Apply, run: Exact, given: dict[int, Array] | None = None

@@ -55,7 +55,7 @@ def read_file(path: Path) -> FixedFunction:
             f"Cannot check {path} on its own. {error} Pass it as --candidate, after the model "
             "that it was made from."
         ) from None
-    names = [value.name for value in model.graph.output]
+    names = sorted(value.name for value in model.graph.output)
     return FixedFunction(program, weights, functools.partial(_by_name, names))
 
 
@@ -86,6 +86,7 @@ def program_of(model: ModelProto, path: Path, stamp: str) -> tuple[OnnxProgram, 
     maps = {name for node in graph.node if node.op_type == "ZipMap" for name in node.output}
     for value in (v for v in graph.output if v.type.ByteSize() and v.name not in maps):
         _spec(value, "output")
+    graph.output.sort(key=lambda value: value.name)  # As in packs, and as for any dict.
     taken, given = (tuple(value.name for value in side) for side in (inputs, graph.output))
     if len(set(given)) < len(given):
         raise Invalid("Two of its outputs have the same name.")
