@@ -9,7 +9,8 @@ def write(tmp_path):
     """Saves a graph in ONNX's text syntax as a file, with these arrays as its initializers."""
 
     def run(text, opset=18, name="model", **weights):
-        header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1, "ai.onnx.ml" : 3, "my" : 1]>'
+        others = '"com.microsoft" : 1, "ai.onnx.ml" : 3, "my" : 1'
+        header = f'<ir_version: 10, opset_import: ["" : {opset}, {others}]>'
         model = parser.parse_model(f"{header} main {text}")
         model.graph.initializer.extend(
             numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items()

@@ -290,7 +290,8 @@ def test_a_scores_map_is_compared_by_label(write):
 
 def test_strings_and_sequences_pass_through(write):
     path = write(
-        """(string[2] s, float[4] x) => (string[2] t, float[2] y) <int64 one = {1}, int64 two = {2}> {
+        """(string[2] s, float[4] x) => (string[2] t, float[2] y)
+        <int64 one = {1}, int64 two = {2}> {
         t = StringConcat(s, s)
         parts = SplitToSequence(x, two)
         last = SequenceAt(parts, one)
@@ -312,3 +313,21 @@ def test_an_average_pool_with_dilations_keeps_the_size(one_node):
         "AveragePool", [floats(1, 1, 6)], 19, kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"
     )
     lockstep.compare_backends(lockstep.load_model(path), *args).assert_all_close()
+
+
+@pytest.mark.parametrize("op", ["Erf", "Gelu"])
+def test_openvinos_coarse_erf_is_no_fault(one_node, op):
+    path, args = one_node(op, [floats(3000, scale=0.5)], 20)
+    result = lockstep.compare_backends(
+        lockstep.load_model(path), *args, backends=["openvino"], audit=True
+    )
+    assert result.agrees, result
+
+
+def test_a_tie_inside_an_op_may_be_tipped_by_the_reference(one_node):
+    """-2.5 is halfway between two steps. The reference takes one, and OpenVINO the other."""
+    path, args = one_node("DynamicQuantizeLinear", [f32([0, 2, -3, -2.5, 1.34, 0.5])], outputs=3)
+    result = lockstep.compare_backends(
+        lockstep.load_model(path), *args, backends=["openvino"], audit=True
+    )
+    assert result.agrees, result

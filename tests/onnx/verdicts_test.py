@@ -23,14 +23,16 @@ WEIGHTS = {
 
 BLOCK = """(float[N, 32] x) => (float[N, 32] y, int64[N, 1] best) {
     [dense] h = Gemm(x, w, b)
-    [norm] n = LayerNormalization(h, b, b)
-    [act] t = Tanh(n)
-    [mix] m = MatMul(t, w)
+    [act] t = Tanh(h)
+    [norm] n = LayerNormalization(t, b, b)
+    [mix] m = MatMul(n, w)
     [shares] y = Softmax(m)
     [pick] best = ArgMax<axis = 1>(y) }"""
 
-LOOP = """(float[N, 32] x) => (float[N, 32] y, float[3, N, 32] each) <int64 three = {3}, bool[1] yes = {1}> {
-    [repeat] y, each = Loop(three, , x) <body = turn (int64 i, bool on, float[N, 32] s) => (bool still, float[N, 32] next, float[N, 32] m) {
+LOOP = """(float[N, 32] x) => (float[N, 32] y, float[3, N, 32] each)
+    <int64 three = {3}, bool[1] yes = {1}> {
+    [repeat] y, each = Loop(three, , x) <body = turn (int64 i, bool on, float[N, 32] s)
+        => (bool still, float[N, 32] next, float[N, 32] m) {
         still = Identity(on)
         [mix] m = MatMul(s, w)
         [choose] next = If(yes) <
@@ -38,7 +40,8 @@ LOOP = """(float[N, 32] x) => (float[N, 32] y, float[3, N, 32] each) <int64 thre
             else_branch = second () => (float[N, 32] e) { e = Neg(m) }> }> }"""
 
 SCAN = """(float[N, 32] x) => (float[32] last, float[32, N] each) {
-    [repeat] last, each = Scan(b, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+    [repeat] last, each = Scan(b, x) <num_scan_inputs = 1,
+        scan_input_directions = [1], scan_output_axes = [1],
         body = turn (float[32] s, float[32] row) => (float[32] next, float[32] m) {
             [mix] m = MatMul(s, w)
             total = Add(m, row)
@@ -106,7 +109,8 @@ def test_a_loop_agrees_and_a_fault_inside_it_is_located(write, text):
     ],
 )
 def test_an_op_that_is_off_by_a_ten_thousandth_is_caught_and_located(write, op, name):
-    result = compare(write(BLOCK, **WEIGHTS), scaling(op, 1.0001))
+    """The norm undoes a scaling of its input, so only an audit can see one."""
+    result = compare(write(BLOCK, **WEIGHTS), scaling(op, 1.0001), audit=op == "Tanh")
     assert result.failed == {"spoiled": "mismatch"}, result
     assert [(own["type"], own["name"]) for own in result.locate().ops] == [(op, name)]
 
@@ -115,9 +119,9 @@ def test_an_op_is_named_by_the_line_that_its_exporter_kept(write, tmp_path):
     (source := tmp_path / "net.py").write_text("def forward(x):\n    return x.tanh()\n")
     model = onnx.load(path := write(BLOCK, **WEIGHTS))
     stack = f'File "{source}", line 2, in forward'
-    model.graph.node[2].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=stack)
+    model.graph.node[1].metadata_props.add(key="pkg.torch.onnx.stack_trace", value=stack)
     onnx.save(model, path)
-    (op,) = compare(path, scaling("Tanh")).locate().ops
+    (op,) = compare(path, scaling("Tanh"), audit=True).locate().ops
     assert op["source"].endswith("net.py:2") and op["code"] == "return x.tanh()"
 
 

@@ -1,4 +1,4 @@
-"""Checks a float16 candidate as a device would compute it, where its runtime here computes wider."""
+"""Checks a float16 candidate as a device computes it, where its runtime here computes wider."""
 
 import contextlib
 import functools
@@ -73,7 +73,7 @@ class Float16Range:
                 error, usual = (
                     residuals.relative_error(x, widen(right)) for x in (narrow[name], own)
                 )
-                is_lost = residuals.special_values_differ(narrow[name], right).any()
+                is_lost = bool(residuals.special_values_differ(narrow[name], right).any())
             else:
                 error, usual = (float(np.mean(x != right)) for x in (narrow[name], own))
                 is_lost = False

@@ -232,7 +232,7 @@ def _resample(use: Use) -> Array:
 def _fourier(use: Use) -> Array:
     """Each pass of a fast transform spreads the rounding of its largest values over all of them."""
     largest = use.size.max(tuple(range(1, use.result.ndim)), keepdims=True)
-    return _relative(use) + _FUNCTION * math.log2(max(use.inputs[0].shape)) * largest
+    return np.asarray(_relative(use) + _FUNCTION * math.log2(max(use.inputs[0].shape)) * largest)
 
 
 def _absorbed_shares(use: Use, roundoff: float) -> Array:
@@ -349,6 +349,7 @@ DIVIDE = replace(ROOT, name="divide", fusable=True, scales_by=(1,))
 
 FUNCTION = _function("function")
 ELEMENTWISE = _function("elementwise", elementwise=True)
+ERF = replace(ELEMENTWISE, name="erf")
 EXP = _function("exp", elementwise=True, steep=True)
 POWER = _function("power", _power, elementwise=True, steep=True, backward_error=False)
 SIGMOID = _function("sigmoid", elementwise=True)

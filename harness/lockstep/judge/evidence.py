@@ -321,6 +321,11 @@ class Evidence:
 
         return bool(self._beyond(actual, base, allowed).any())
 
+    def lost_to(self, quirks: tuple[Quirk, ...]) -> Array:
+        """How much further these quirks can move each value than the poorest kernels can."""
+        more = self.replace(quirks=quirks).worst() - self.worst()
+        return np.asarray(limits.POOREST_MARGIN * np.maximum(more, 0))
+
     def beyond_poorest_kernel(
         self, actual: Array, runs: int = limits.WORST_RUNS[1], factor: float = limits.POOREST_MARGIN
     ) -> Array:

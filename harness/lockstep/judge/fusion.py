@@ -69,8 +69,7 @@ class Fusion:
         found = quirks.with_losses(self.quirks, evidence.runs.exact.ops)
         if not found or actual.dtype.kind == "c":
             return None
-        more = evidence.replace(quirks=found).worst() - evidence.worst()
-        lost = limits.POOREST_MARGIN * np.maximum(more, 0).reshape(actual.shape)
+        lost = evidence.lost_to(found).reshape(actual.shape)
         with np.errstate(all="ignore"):
             share = np.linalg.norm(lost) / np.linalg.norm(exact[np.isfinite(exact)])
         nearer = residuals.moved_back(actual, exact, lost)

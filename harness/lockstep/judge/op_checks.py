@@ -124,7 +124,11 @@ class OpCase:
     def _after_ties(self, actual: Array) -> OpReport | None:
         followed = self.evidence.follow_ties(actual, poorest=False)
         tipped = followed.values.reshape(actual.shape)
-        if followed.wrong.any() or not (count := int(np.sum(tipped != self.evidence.exact))):
+        count = int(np.sum(tipped != self.evidence.exact))
+        if self.rule is rules.COMPOSITE and not is_inexact(actual.dtype):
+            # It may be the reference that has tipped a tie inside the op.
+            count = int(np.sum(actual != self.evidence.expected))
+        if followed.wrong.any() or not count:
             return None
         if followed.doubtful.any():
             return OpReport(unknown=f"in {self.name}, {TOO_MANY_TIES}. {STATE_A_TOLERANCE}")
@@ -134,7 +138,11 @@ class OpCase:
         return replace(rest._by_rounding(actual), ties=count)
 
     def _by_quirk(self, actual: Array) -> OpReport | None:
-        dtype = dtype_name(actual.dtype)
+        dtype, evidence = dtype_name(actual.dtype), self.evidence
+        inside = quirks.with_losses(self.quirks, evidence.runs.exact.ops)
+        if inside and self.rule is rules.COMPOSITE:
+            lost = evidence.lost_to(inside).reshape(actual.shape)
+            return self._after_loss(actual, lambda *_: lost, inside[0].habit)
         for quirk in self.quirks:
             if quirk.loss and quirk.covers(self.rule, dtype):
                 if report := self._after_loss(actual, quirk.loss, quirk.habit):

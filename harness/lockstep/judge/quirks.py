@@ -59,6 +59,10 @@ def _offset_from_half(use: Use, roundoff: float) -> Array:
     return np.full(use.result.shape, 3 * roundoff)
 
 
+def _offset_from_one(use: Use, roundoff: float) -> Array:
+    return np.full(use.result.shape, 10 * roundoff)
+
+
 def _angle_error(use: Use, roundoff: float) -> Array:
     return np.minimum(rules.INPUT_ERROR * roundoff * np.abs(use.inputs[0]), limits.MOST_ANGLE_ERROR)
 
@@ -177,6 +181,15 @@ QUIRKS = (
         "keeps few digits of a small result",
         "Its sigmoid of -17 is 8.9e-8 for 4.1e-8, and in float64 that of -30 is off by 9.5e-17.",
         _offset_from_half,
+    ),
+    Quirk(
+        "coarse_erf",
+        ("openvino",),
+        (rules.ERF,),
+        ("float32",),
+        "keeps few digits of a small erf",
+        "Where the erf is 0.03700743, it gives 0.03700792.",
+        _offset_from_one,
     ),
     Quirk(
         "rounded_angle",

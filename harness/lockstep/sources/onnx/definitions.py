@@ -173,7 +173,7 @@ def from_onnx(facts: Facts, given: Sequence[TypeProto]) -> Definition:
                 own.name = name
     arguments = [name for name in function.input if name not in absent]
     results = [name for at, name in enumerate(function.output) if facts.has_output(at)]
-    return Definition(arguments, function.node, results, opsets_of(function))
+    return Definition(arguments, function.node, results, {"": _OPSET, **opsets_of(function)})
 
 
 def _gemm(w: Writer, x: Input, y: Input, bias: Input | None) -> Any:
@@ -278,7 +278,8 @@ class _Cell:
         own = (x and w.Gather(x, np.int64(side)) for x in parameters)
         self.weights, recurrent, bias, peepholes = own
         self._recurrent = w.Transpose(recurrent)
-        self.bias, self._bias = w.Split(bias, count=2, num_outputs=2) if bias else (None, None)
+        biases: Any = w.Split(bias, count=2, num_outputs=2) if bias else (None, None)
+        self.bias, self._bias = biases
         self._peepholes = w.Split(peepholes, count=3, num_outputs=3) if peepholes else [None] * 3
         named = [name.decode().capitalize() for name in w.attrs.get("activations", ())]
         self._gates = named[side * len(_GATES[kind]) :] or _GATES[kind]

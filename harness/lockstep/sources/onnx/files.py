@@ -152,8 +152,9 @@ def _take_weights(model: ModelProto, folder: Path) -> dict[str, Array]:
             continue
         # A copy is loaded, as a message frees nothing until all of it is dropped.
         own = TensorProto.FromString(tensor.SerializeToString()) if tensor.external_data else tensor
+        _load(own, folder)
         try:
-            weights[tensor.name] = nodes.to_array(_load(own, folder))
+            weights[tensor.name] = nodes.to_array(own)
         except (ValueError, KeyError, TypeError):
             raise Invalid(f'The data of "{tensor.name}" does not fit its type and shape.') from None
     del graph.initializer[:]

@@ -29,6 +29,10 @@ from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, tensor_type
 Optional = Input | None
 
 
+def _padded(inputs: Sequence[Input], count: int) -> list[Any]:
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 def _activated(w: Writer, x: str, settings: Sequence[float]) -> Any:
     kind = w.attrs.get("activation", "Identity")
     if kind == "Clip":
@@ -68,7 +72,7 @@ def _skip_norm(w: Writer, x: Input, skip: Input, scale: Input, *others: Optional
 
 
 def _embed_norm(w: Writer, *inputs: Any) -> Any:
-    ids, kinds, words, places, segments, scale, offset, mask, at = (*inputs, None, None)[:9]
+    ids, kinds, words, places, segments, scale, offset, mask, at = _padded(inputs, 9)
     found = w.Gather(words, ids), w.Gather(places, at or list(range(ids.shape[1])))
     total = w.plus(*found, kinds and w.Gather(segments, kinds))
     result = w.normalised(total, [-1], words.dtype, w.attrs.get("epsilon", 1e-12))[0]
@@ -183,7 +187,7 @@ def _matmul_bits(
 
 
 def _integer_matmul(w: Writer, *inputs: Any) -> Any:
-    x, y, x_scale, y_scale, x_zero, y_zero, bias = (*inputs, None, None, None)[:7]
+    x, y, x_scale, y_scale, x_zero, y_zero, bias = _padded(inputs, 7)
     total = w.cast(w.MatMulInteger(x, y, x_zero, y_zero), w.dtype)
     return w.plus(w.Mul(total, w.Mul(x_scale, y_scale)), bias)
 
@@ -214,7 +218,7 @@ def _quantised_pool(
 
 
 def _quantised_gemm(w: Writer, *inputs: Any) -> Any:
-    x, x_scale, x_zero, y, y_scale, y_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
+    x, x_scale, x_zero, y, y_scale, y_zero, bias, scale, zero = _padded(inputs, 9)
     x, y = (w.Transpose(v) if w.attrs.get(f"trans{n}") else v for v, n in ((x, "A"), (y, "B")))
     total = w.plus(w.MatMulInteger(x, y, x_zero, y_zero), bias)
     scales = w.Mul(x_scale, np.float32(w.attrs.get("alpha", 1))), y_scale

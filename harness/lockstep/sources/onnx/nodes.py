@@ -145,7 +145,8 @@ def dtype_of(own: TypeProto) -> DType:
     """`HANDLE` for a sequence, a map or an optional value."""
     if not own.HasField("tensor_type"):
         return HANDLE
-    return np.dtype(helper.tensor_dtype_to_np_dtype(own.tensor_type.elem_type))
+    dtype: DType = helper.tensor_dtype_to_np_dtype(own.tensor_type.elem_type)
+    return dtype
 
 
 def without_shape(own: TypeProto) -> TypeProto:

@@ -188,8 +188,10 @@ class Repeat(NodeOp):
     def turns(self, inputs: list[Tensor]) -> Turns:
         facts, count = self.facts, sum(map(bool, self.facts.node.input))
         carried = len(self.output_types) - len(self.empty)
+        state: list[Tensor]
         if is_loop := self.type == "Loop":
-            most, proceed, *state = [*facts.placed(inputs), None, None][: 2 + carried]
+            placed: list[Any] = [*facts.placed(inputs), None, None]
+            most, proceed, *state = placed[: 2 + carried]
             numbers = range(most.array.item()) if most else itertools.count()
             state, fixed = [proceed or Tensor(np.True_), *state], inputs[count:]
         else:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import onnx
 from onnx import ModelProto, NodeProto, helper
+from onnx.version_converter import convert_version
 
-from lockstep.arrays import Spec, dtype_named
+from lockstep.arrays import DType, Spec, dtype_named
 from lockstep.errors import first_line
 from lockstep.ir.ops import Block, Constant
 from lockstep.ir.program import (
@@ -28,6 +29,9 @@ from lockstep.sources.onnx import nodes, reduced_code
 from lockstep.sources.onnx.ops import Builder, NodeOp
 
 _SAVED = "without_weights.onnx"
+
+_IREE_OPSET = 17
+"""IREE lacks older versions of many ops, so its users import with `--opset-version 17`."""
 
 _LARGEST_FILE = 1 << 30
 """Larger weights go into a file beside it, as a protocol buffer holds at most 2 GB."""
@@ -57,7 +61,7 @@ class OnnxProgram(Program):
         """Values get new names, which no subgraph can be using."""
         names = {name: f"lockstep_input_{at}" for at, name in enumerate(block.arguments)}
         names |= {name: f"lockstep_output_{at}" for at, name in enumerate(block.results)}
-        made, literals, results = list[NodeProto](), [], {}
+        made, literals, results = list[NodeProto](), [], dict[str, DType]()
         for op, inputs, outputs in block.nodes:
             own = [names.setdefault(name, f"lockstep_value_{len(names)}") for name in outputs]
             if isinstance(op, Constant):
@@ -111,7 +115,12 @@ class OnnxProgram(Program):
         if request.form != ONNX_MLIR:
             raise ExportError(f"An ONNX model cannot become {request.form}.")
         route = "through IREE's ONNX importer, with its open dimensions set for each call"
+        route += f", and upgraded to opset {_IREE_OPSET}" * self._is_old
         return Exported(request.fed, self.output_specs, route, self._imported(request))
+
+    @property
+    def _is_old(self) -> bool:
+        return nodes.opsets_of(self._model).get("", _IREE_OPSET) < _IREE_OPSET
 
     def _imported(self, request: Export) -> str:
         """What `iree-import-onnx` makes of it."""
@@ -123,6 +132,7 @@ class OnnxProgram(Program):
         for value in (*model.graph.output, *model.graph.value_info):
             value.type.CopyFrom(_with_numbers_only(value.type))
         try:
+            model = convert_version(model, _IREE_OPSET) if self._is_old else model
             model = onnx.shape_inference.infer_shapes(model, data_prop=True)
             info = onnx_importer.ModelInfo(self._embed(model, request.values, request.fed))
             module = info.create_module(context=Context()).operation

@@ -126,7 +126,7 @@ def convolve_transposed(facts: Facts, x: Array, weights: Array, bias: Array | No
         gaps = np.subtract(full, wanted)
         pads = [window.split(gap) if gap >= 0 else (0, gap) for gap in gaps]
     total = np.pad(total, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in pads)])
-    kept = (slice(before, n - after) for n, (before, after) in zip(full, pads, strict=True))
+    kept: Any = (slice(before, n - after) for n, (before, after) in zip(full, pads, strict=True))
     return _with_bias(total[..., *kept], bias)
 
 
