@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -212,3 +213,48 @@ def test_no_process_imports_tensorflow_or_openvinos_telemetry(write, python, tmp
     flag = "--target_backends=onnxruntime,openvino,iree_llvmcpu"
     code, output = python("-m", "lockstep", "check", write(BLOCK, **WEIGHTS), flag, PYTHONPATH=site)
     assert code == 0 and output.count("agrees") == 3, output
+
+
+def four_bits(write, name, form, spoil=1.0):
+    """The weight `w` in blocks of 16, for `MatMulNBits` or for `DequantizeLinear`."""
+    blocks = WEIGHTS["w"].T.reshape(32, 2, 16)
+    scales = np.abs(blocks).max(-1) / 7
+    steps = np.rint(blocks / scales[..., None]).astype(int)
+    scales[:16] *= spoil
+    if form == "packed":
+        packed = (steps[..., ::2] + 8 | steps[..., 1::2] + 8 << 4).astype(np.uint8)
+        node = "com.microsoft.MatMulNBits<K = 32, N = 32, bits = 4, block_size = 16>(x, q, s)"
+        return write(DENSE % f"m = {node}", 21, name, q=packed, s=scales)
+    nodes = "w = DequantizeLinear<axis = 0, block_size = 16>(q, s) m = MatMul(x, w)"
+    return write(
+        DENSE % nodes, 21, name, q=steps.reshape(32, 32).T.astype(ml_dtypes.int4), s=scales.T
+    )
+
+
+DENSE = "(float[N, 32] x) => (float[N, 32] y) { %s y = Tanh(m) }"
+
+
+@pytest.mark.parametrize("form", ["packed", "int4"])
+def test_four_bit_weights_are_judged_by_their_own_rounding(write, cli, form):
+    model = write(DENSE % "m = MatMul(x, w)", **WEIGHTS)
+    for spoil, status in ((1.0, 0), (1.5, 1)):
+        candidate = four_bits(write, f"four{status}", form, spoil)
+        code, output, _ = cli("check", model, f"--candidate={candidate}", "--seed=1")
+        assert code == status and "quantised (integer weights)" in output, output
+
+
+def test_a_channel_that_is_all_but_zero_may_round_up_in_float16(write, cli):
+    """ONNX Runtime's converter raises every tiny weight to the least that float16 has."""
+    scales = np.where(np.arange(32) == 5, 1e-30, WEIGHTS["b"]).astype(np.float32)
+    model = write(DENSE % "m = Mul(x, s)", s=scales)
+    half = np.where(np.arange(32) == 5, 6e-8, scales).astype(np.float16)
+    candidate = write(DENSE % "s = Cast<to = 1>(h) m = Mul(x, s)", name="half", h=half)
+    code, output, _ = cli("check", model, f"--candidate={candidate}", "--seed=1")
+    assert code == 0 and "float16 weights" in output, output
+
+
+def test_a_copy_with_the_same_four_bit_weights_gets_no_allowance_for_them(write, cli):
+    model = four_bits(write, "model", "packed")
+    for spoil, status in ((1.0, 0), (1.001, 1)):
+        candidate = four_bits(write, f"copy{status}", "packed", spoil)
+        assert cli("check", model, f"--candidate={candidate}", "--seed=1")[0] == status

@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU, running an `.onnx` file or what tf2onnx makes of a function."""
 
 import contextlib
+import hashlib
 import importlib
 import importlib.metadata
 import logging
@@ -80,8 +81,23 @@ def scheme_of(model: bytes | str, halves_count: bool) -> str:
         return "dynamic range"
     if any("Quantize" in op or op.startswith("QLinear") for op in ops):
         return "int8"
-    half = import_extra("onnx").TensorProto.FLOAT16
-    return "float16 weights" * any(halves_count and t.data_type == half for t in graph.initializer)
+    if ops & {"DequantizeLinear", "MatMulNBits"}:
+        return "integer weights"
+    constants = (own.t for node in graph.node for own in node.attribute)
+    types = {tensor.data_type for tensor in (*graph.initializer, *constants)}
+    return "float16 weights" * (halves_count and import_extra("onnx").TensorProto.FLOAT16 in types)
+
+
+def has_weights_of(model: bytes | str, other: str) -> bool:
+    """Whether each of a file's narrow weights is in the other file too, and so was not rounded."""
+
+    def narrow(source: bytes | str) -> set[bytes]:
+        graph, to_array = parse(source).graph, import_extra("onnx").numpy_helper.to_array
+        constants = (own.t for node in graph.node for own in node.attribute if own.HasField("t"))
+        arrays = map(to_array, (*graph.initializer, *constants))
+        return {hashlib.sha256(x.tobytes()).digest() for x in arrays if x.itemsize < 4}
+
+    return narrow(model) <= narrow(other)
 
 
 def _refusal(stage: Stage, error: Exception) -> StageError:

@@ -284,6 +284,8 @@ class OnnxFile(_Shipped):
         file.input_names = _match(program.inputs, served.inputs, file.inputs, "inputs")
         file.output_names = _match(program.outputs, served.outputs, file.outputs, "outputs")
         file.scheme = onnx_runtime.scheme_of(file.model, _halves_count(program))
+        if file.scheme.endswith("weights") and served.kind == "onnx" and served.is_unchanged:
+            file.scheme *= not onnx_runtime.has_weights_of(file.model, served.path)
         file.cautions = (
             *order_caution("inputs", file.input_names, file.inputs),
             *order_caution("outputs", file.output_names, file.outputs),

@@ -1,4 +1,4 @@
-"""Searches the published releases of IREE or LiteRT for the ones that have a fault."""
+"""Searches the published releases of a runtime for the ones that have a fault."""
 
 import contextlib
 import functools
@@ -35,6 +35,8 @@ class Project:
 
 IREE = Project("IREE", "iree-base-compiler", "iree-base-runtime")
 LITERT = Project("LiteRT", "ai-edge-litert")
+ONNX_RUNTIME = Project("ONNX Runtime", "onnxruntime")
+OPENVINO = Project("OpenVINO", "openvino")
 
 
 def project_of(spec: BackendSpec, built_in: str) -> Project:
@@ -47,9 +49,13 @@ def project_of(spec: BackendSpec, built_in: str) -> Project:
         return IREE
     if built_in == "tflite" or spec.factory.endswith(":TfLiteFile"):
         return LITERT
+    if built_in == "onnxruntime" or spec.factory.endswith(":OnnxFile"):
+        return ONNX_RUNTIME
+    if built_in == "openvino":
+        return OPENVINO
     raise UsageError(
-        f"--releases searches IREE's and LiteRT's releases, and {spec.name} is neither. For a "
-        "backend of your own, use --commits."
+        f"--releases searches the releases of IREE, LiteRT, ONNX Runtime and OpenVINO, and "
+        f"{spec.name} is none of them. For a backend of your own, use --commits."
     )
 
 
@@ -59,7 +65,7 @@ def release_in(version_text: str, whole: bool = False) -> str:
     `whole` keeps an ending such as `rc20261115`. In IREE, releases have one just as nightlies do.
     """
     found = re.search(
-        r"(?:compiler|LiteRT|runtime) (\d+\.\d+\.\d+)((?:rc|\.dev)\d+)?", version_text
+        r"(?:compiler|LiteRT|[Rr]untime|OpenVINO) (\d+\.\d+\.\d+)((?:rc|\.dev)\d+)?", version_text
     )
     return found[1] + (found[2] or "") * whole if found else ""
 

@@ -271,8 +271,6 @@ def find_remedy(
     """`samples` are the candidate's comparisons, with their labels. Returns why not, as text."""
     first = samples[0][0]
     graph, scheme = first.call.program, first.outcomes[CANDIDATE].scheme
-    if first.runners.backends[CANDIDATE].factory.endswith("OnnxFile"):
-        return "No remedy was looked for: the candidate is not a .tflite file."
     if not graph.source or not graph.has_ops or graph.written:
         return (
             "No remedy was looked for. That needs a SavedModel's signature, a Keras file or a "

@@ -193,6 +193,11 @@ class CheckRequest:
             raise UsageError("--labels is for your own inputs. Name them with --inputs.")
         if self.remedy_seconds and not self.remedy:
             raise UsageError("--remedy_seconds is for --remedy. Give that a file to write.")
+        files = (self.candidate, *[self.model] * self.is_on_disk)
+        if self.remedy and any(str(file).lower().endswith(".onnx") for file in files):
+            raise UsageError(
+                "--remedy is for a .tflite file and the TensorFlow model it came from."
+            )
         if self.remedy and os.path.lexists(self.remedy):
             raise UsageError(f"{self.remedy} exists. Delete it, or give --remedy another name.")
         if self.is_converted and not self.has_candidate:

@@ -68,7 +68,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     elif arguments.candidate:
         raise UsageError("--candidate is for a model. Give the model that the file was made from.")
     if request:
-        settings = opening.with_own_backends(settings, request.likely_sources)
+        settings = opening.with_own_backends(settings, sources := request.likely_sources)
+        if sources and "tensorflow" not in sources and os.path.isfile(request.model):
+            settings = dataclasses.replace(settings, own_reference=registry.NUMPY)
     specs = registry.specs_of(settings)
     if request and request.candidate:
         settings = request.adjust(settings)

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("bundle", type=Path, help="A bundle, or the results file of a gate that found a slowdown.")
     mode = parser.add_mutually_exclusive_group(required=True).add_argument
-    mode("--releases", action="store_true", help="Search the published releases of IREE or LiteRT.")
+    mode("--releases", action="store_true", help="Search the published releases of its runtime.")
     mode("--commits", metavar="GOOD..BAD", help="Search these commits with git bisect.")
     mode("--flags", action="store_true", help="Search the compiler's options, phases and passes.")
     add("--build_command", help="For --commits: the shell command that builds a checkout.")

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, settings: Settings) -> int:
     given, folder = vars(arguments), Path(os.path.abspath(arguments.out))
     fields = {f.name: given[f.name] for f in dataclasses.fields(CheckRequest) if f.name in given}
-    if Path(arguments.model).suffix.lower() in (".tflite", ".onnx"):
+    suffix = Path(arguments.model).suffix.lower()
+    if suffix == ".tflite" or (suffix == ".onnx" and not arguments.target_backends):
         fields["candidate"] = arguments.candidate or arguments.model
     request = CheckRequest(**fields)
     if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):

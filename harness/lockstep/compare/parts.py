@@ -137,9 +137,10 @@ class Axis:
         scale = np.where(shares_scale, 1, largest)
         is_clear = np.maximum(np.ptp(least, axis=0), np.ptp(most, axis=0)) > _CLEAR * scale
         shares_scale |= is_wide & (least[0] == 0)
+        has_signal = signal > count * (1e-7 * largest) ** 2
         if expected is not None:
             wrong = (noise > _WRONG_CHANNEL * expected.max()) & (snr < _GOOD_SNR)
-            is_small = ~shares_scale & (active >= _FEW) & (snr < _USUAL_SNR)
+            is_small = ~shares_scale & has_signal & (active >= _FEW) & (snr < _USUAL_SNR)
             wrong |= is_small & (noise > _WRONG_SMALL_CHANNEL * expected)
             wrong &= snr < cap
             if wrong.any():
@@ -148,7 +149,7 @@ class Axis:
         is_flat = (most[1] == least[1]) & (active >= 2 * _FEW) & (others > 10)
         lost = (snr < min(LEAST_CHANNEL_SNR, cap)) & ((snr < others - _spread(active)) | is_flat)
         is_slight = shares_scale & (noise < (_SLIGHT * scale) ** 2) & ~is_clear
-        lost &= ~is_slight & (signal > count * (1e-7 * largest) ** 2)
+        lost &= ~is_slight & has_signal
         if (judged := lost & (active >= _FEW)).any():
             text = self._of_channels(places[judged], snr[judged].min())
             is_certain = judged.sum() * _WIDE >= places.size or (judged & is_flat & is_clear).any()

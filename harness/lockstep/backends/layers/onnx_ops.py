@@ -31,6 +31,17 @@ def _literal(node: Any) -> list[Any]:
     return [a.t for a in node.attribute if node.op_type == "Constant" and a.HasField("t")]
 
 
+def _make_initializers(graph: Any) -> None:
+    """Some exporters keep weights in `Constant` nodes. This moves those among the others."""
+    others = [node for node in graph.node if not _literal(node)]
+    for node in graph.node:
+        for tensor in _literal(node):
+            tensor.name = node.output[0]
+            graph.initializer.append(tensor)
+    del graph.node[:]
+    graph.node.extend(others)
+
+
 def _reads(node: Any) -> list[str]:
     """A loop's or a branch's body may use any name from outside it."""
     inner = (name for graph in _subgraphs(node) for n in graph.node for name in n.input)
@@ -47,8 +58,8 @@ class OnnxGraph(FileGraph):
         self._is_float = False
         self._sessions: dict[Any, Any] = {}
         graph = self._model.graph
+        _make_initializers(graph)
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
-        self._literals = {n.output[0]: t for n in graph.node for t in _literal(n)}
         self.inputs, self.outputs = executable.input_names, executable.output_names
         self._fixed: dict[str, int] = {}
         """The node that makes each tensor that no input changes."""
@@ -65,7 +76,7 @@ class OnnxGraph(FileGraph):
         self.tensors = {name: self._describe(name) for name in computed}
 
     def _value_of(self, name: str) -> Array | None:
-        tensor = self._constants.get(name) or self._literals.get(name)
+        tensor = self._constants.get(name)
         return None if tensor is None else self._onnx.numpy_helper.to_array(tensor)
 
     def _describe(self, name: str) -> FileTensor:
@@ -124,7 +135,11 @@ class OnnxGraph(FileGraph):
         found = []
         for tensor in tensors:
             value = self._onnx.numpy_helper.to_array(tensor)
-            if scale := self._scales.weights.get(tensor.name):
+            if blocks := self._scales.blocks_of(tensor.name):
+                found.append(
+                    Weight(tensor.name, blocks.scale.real(blocks.steps), np.abs(blocks.scale.step))
+                )
+            elif scale := self._scales.weights.get(tensor.name):
                 found.append(Weight(tensor.name, scale.real(value), scale.step))
             elif value.dtype.kind == "f" and tensor.name not in self._scales.steps:
                 step = half_steps(value) if value.itemsize == 2 else np.zeros(())
@@ -191,9 +206,14 @@ class OnnxGraph(FileGraph):
 
     def _moved(self, tensor: Any, op: FileOp) -> Any:
         """A vector of integers with no scale is a zero point or a shape, and no weight."""
-        if self._seed < 0:
+        if self._seed < 0 or tensor.name in self._scales.steps:
             return tensor
         value, random = self._onnx.numpy_helper.to_array(tensor), [self._seed, op.index]
+        if blocks := self._scales.blocks_of(tensor.name):
+            steps = moved_by_rounding(blocks.steps, np.random.default_rng(random))
+            return self._onnx.numpy_helper.from_array(
+                blocks.store(steps.clip(*blocks.limits)), tensor.name
+            )
         is_weight = value.ndim > 1 or tensor.name in self._scales.weights
         if value.dtype != np.float16 and not (value.dtype in ("i1", "u1") and is_weight):
             return tensor

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from lockstep.arrays import Array
@@ -52,6 +53,56 @@ class Scale:
         return np.asarray(steps).astype(self.zero.dtype)
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """A weight that has a scale for each block of its values, or fewer than 8 bits for each."""
+
+    steps: Array
+    """Its whole numbers, one for each value."""
+    limits: tuple[int, int]
+    scale: Scale
+    store: Callable[[Array], Array]
+    """Gives such numbers the form that they have in the file."""
+
+
+def _unpacked(stored: Array, bits: int) -> Array:
+    parts = stored[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    return np.asarray(parts.reshape(len(stored), -1))
+
+
+def _of_matmul(node: Any, stored: Array, step: Array, zero: Array | None) -> Blocks:
+    """For `MatMulNBits`, which has a row for each result, and several numbers in each byte."""
+    bits, rows, depth = (_attribute(node, *own) for own in (("bits", 4), ("N", 1), ("K", 1)))
+    whole, block = (
+        _unpacked(stored.reshape(rows, -1), bits),
+        np.arange(depth) // _attribute(node, "block_size", 1),
+    )
+    step = step.reshape(rows, -1)
+    zero = np.full(step.shape, 2 ** (bits - 1)) if zero is None else zero.reshape(rows, -1)
+    zero = _unpacked(zero, bits) if zero.dtype == np.uint8 else zero
+
+    def store(steps: Array) -> Array:
+        parts = np.hstack([steps.T, whole[:, depth:]]).reshape(*stored.shape, -1)
+        return np.asarray((parts << np.arange(0, 8, bits)).sum(-1), np.uint8)
+
+    scale = Scale(step[:, block].T, zero[:, block].T)
+    return Blocks(whole[:, :depth].T.astype(np.int16), (0, 2**bits - 1), scale, store)
+
+
+def _of_dequantise(node: Any, stored: Array, step: Array, zero: Array | None) -> Blocks:
+    axis, block = _attribute(node, "axis", 1), _attribute(node, "block_size", 0)
+
+    def spread(value: Array) -> Array:
+        if block:
+            return np.asarray(value.take(np.arange(stored.shape[axis]) // block, axis))
+        return value.reshape(() if value.size == 1 else (-1, *[1] * (~axis % stored.ndim)))
+
+    limits = ml_dtypes.iinfo(stored.dtype)
+    scale = Scale(spread(step), np.zeros(()) if zero is None else spread(zero.astype(np.int16)))
+    ends = int(limits.min), int(limits.max)
+    return Blocks(stored.astype(np.int16), ends, scale, lambda steps: steps.astype(stored.dtype))
+
+
 def _layout(node: Any) -> tuple[str, Sequence[int], int | None] | None:
     if node.op_type == "QLinearConcat":
         return "Concat", range(2, len(node.input), 3), 0
@@ -73,10 +124,16 @@ class Scales:
         self.weights: dict[str, Scale] = {}
         self.steps: set[str] = set()
         """The constants that are scales or zero points."""
+        self._in_blocks: dict[str, Any] = {}
+        """The node that reads each weight that is `Blocks`."""
         self._makers = {name: node for node in graph.node for name in node.output}
         self._users = {name: node for node in graph.node for name in node.input}
         edges = {value.name for value in graph.output}
         for node in (node for node in graph.node if node.output):
+            if self._has_blocks(node):
+                self._in_blocks[node.input[node.op_type == "MatMulNBits"]] = node
+                self.steps.update(node.input[1 + (node.op_type == "MatMulNBits") :][:2])
+                continue
             _, places, result = _layout(node) or ("", (), None)
             for place in places:
                 self._add_weight(node, place)
@@ -88,6 +145,24 @@ class Scales:
             if scale and scale.step.size == 1 and node.output[0] in computed:
                 names = node.output if node.op_type == "Split" else node.output[:1]
                 self.activations.update({name: scale for name in names if name not in edges})
+
+    def _has_blocks(self, node: Any) -> bool:
+        if node.op_type != "DequantizeLinear" or (stored := self._value_of(node.input[0])) is None:
+            return bool(node.op_type == "MatMulNBits")
+        is_narrow = stored.dtype.kind == "V"
+        return "int" in stored.dtype.name and bool(is_narrow or _attribute(node, "block_size", 0))
+
+    def blocks_of(self, name: str) -> Blocks | None:
+        """They are unpacked on each use, as they take several times the file's memory."""
+        if not (node := self._in_blocks.get(name)):
+            return None
+        is_matmul = node.op_type == "MatMulNBits"
+        stored, step, zero = map(self._value_of, [*node.input[is_matmul:], ""][:3])
+        if stored is None or step is None:
+            return None
+        return (_of_matmul if is_matmul else _of_dequantise)(
+            node, stored, step.astype(np.float32), zero
+        )
 
     def _scale(
         self, names: Sequence[str], like: Array | None = None, axis: int = 0
