@@ -31,11 +31,13 @@ class Project:
     package: str
     companion: str = ""
     """A package that must be of the same release, or else the last one before it."""
+    oldest: str = "0"
+    """Earlier releases do not load beside NumPy 2."""
 
 
 IREE = Project("IREE", "iree-base-compiler", "iree-base-runtime")
 LITERT = Project("LiteRT", "ai-edge-litert")
-ONNX_RUNTIME = Project("ONNX Runtime", "onnxruntime")
+ONNX_RUNTIME = Project("ONNX Runtime", "onnxruntime", oldest="1.19")
 OPENVINO = Project("OpenVINO", "openvino")
 
 
@@ -218,7 +220,8 @@ def search(
         return trial
 
     seen_in = release_in(seen_on)
-    order = {name: Version(name) for name in (*published(project.package), seen_in) if name}
+    usable = (own for own in published(project.package) if Version(own) >= Version(project.oldest))
+    order = {name: Version(name) for name in (*usable, seen_in) if name}
     status = client_for(spec).status(settings.backend_timeout)
     here = "" if isinstance(status, Failure) else status.info.version
     progress(f"trying the installed {project.name}")
@@ -262,6 +265,7 @@ def _lines(project: str, facts: dict[str, Any], doubt: str) -> list[str]:
             )
     elif facts["oldest_bad"]:
         which = "that was not skipped" if names[0] != facts["oldest_bad"] else "that is published"
+        which += " and loads beside NumPy 2" * (project == ONNX_RUNTIME.name)
         text.append(
             f"It always failed. {project} {facts['oldest_bad']} has the fault, and is the oldest "
             f"release {which}.{' So has each later one that was tried.' * (not facts['fixed_in'])}"
