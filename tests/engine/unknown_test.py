@@ -425,7 +425,8 @@ class Saboteur:
             return number == step or (goes_on and number > step)
 
         def in_worker(session, task, *args, **options):
-            if task is suspects.undefined_behaviour or not is_spoiled():
+            only_explains = task in (suspects.undefined_behaviour, suspects.beyond_float16)
+            if only_explains or not is_spoiled():
                 return on_values(session, task, *args, **options)
             return Failure(kind, "planted") if kind != "raise" else bug()
 

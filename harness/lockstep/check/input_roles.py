@@ -134,11 +134,20 @@ def _used_as_mask(step: Step, held: Sequence[_Offsets]) -> _Offsets:
     )
 
 
+def _selects(step: Step) -> bool:
+    """Whether it is a part of `mask * a + (1 - mask) * b`, which tf2onnx writes for a `where`."""
+    makers = [value.producer for value in step.inputs]
+    if step.op.rule is rules.ADD:
+        return all(own and own.op.rule is rules.MULTIPLY and _selects(own) for own in makers)
+    casts = (own.op for own in makers if own and Trait.CONVERTS in own.op.traits)
+    return step.op.rule is rules.MULTIPLY and any(op.input_types[0].kind == "b" for op in casts)
+
+
 def _passed_on(step: Step, held: Sequence[_Offsets]) -> _Offsets:
     op = step.op
     if Trait.PASSES_FIRST in op.traits:
         return {} if op.output_types[0].kind == "b" else held[0]
-    if Trait.PASSES_ALL in op.traits:
+    if Trait.PASSES_ALL in op.traits or _selects(step):
         # `where(i < 0, i + n, i)` is how negative indices are allowed, so the least shift counts.
         pairs = (pair for offsets in held for pair in offsets.items())
         return dict(sorted(pairs, key=lambda pair: -abs(pair[1][0])))

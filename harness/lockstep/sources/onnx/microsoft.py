@@ -1,6 +1,6 @@
 """Defines the ops that ONNX Runtime's optimiser and quantiser write into a file.
 
-Their specification is docs/ContribOperators.md in ONNX Runtime's repository.
+Their specification is the page ContribOperators in ONNX Runtime's repository.
 """
 
 from __future__ import annotations
