@@ -38,7 +38,10 @@ def one_node(tmp_path):
             [helper.make_empty_tensor_value_info(name) for name in results if name],
             tensors[fed:],
         )
-        imports = [helper.make_opsetid(*own) for own in (("", opset), ("com.microsoft", 1))]
+        imports = [
+            helper.make_opsetid(*own)
+            for own in (("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 3))
+        ]
         model = helper.make_model(graph, opset_imports=imports, ir_version=10)
         onnx.save(model, path := tmp_path / "node.onnx")
         return path, list(arrays.values())[:fed]

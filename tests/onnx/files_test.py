@@ -74,6 +74,22 @@ def test_functions_are_followed(write):
     assert_is_dense(write(DENSE.replace("Abs", "my.f0") + FUNCTION % (0, "c = Abs(a)"), w=W))
 
 
+def test_a_functions_attribute_has_its_default(write):
+    leaky = FUNCTION.replace("(a)", "<slope: float = -1.0> (a)") % (
+        0,
+        "c = LeakyRelu<alpha: float = @slope>(a)",
+    )
+    assert_is_dense(write(DENSE.replace("Abs", "my.f0") + leaky, w=W))
+
+
+def test_a_candidate_with_other_labels_fails(write, cli):
+    text = """(float[N, 2] x) => (seq(map(string, float)) y) {
+        y = ai.onnx.ml.ZipMap<classlabels_strings = ["%s", "dog"]>(x) }"""
+    for label, status in (("cat", 0), ("ant", 1)):
+        candidate = write(text % label, name=label)
+        assert cli("check", write(text % "cat"), f"--candidate={candidate}")[0] == status
+
+
 DOUBLING = "".join(FUNCTION % (n, f"b = my.f{n + 1}(a) c = my.f{n + 1}(b)") for n in range(40))
 
 
@@ -84,11 +100,23 @@ DOUBLING = "".join(FUNCTION % (n, f"b = my.f{n + 1}(a) c = my.f{n + 1}(b)") for 
         ("{ y = Add(x, z) z = Abs(y) }", "depends on a circle of nodes"),
         ("{ y = Abs(x) y = Neg(x) }", "Two nodes make a value of the same name"),
         ("{ z = Cast<to = 7>(x) y = Add(x, z) }", 'is not valid ONNX. Add "y"'),
+        ("{ y = If(x) }", "is not valid ONNX. It lacks an attribute"),
+        ('{ y = Loop("", "", x) <body = b (i, c, s) => (c, s) {}> }', "so it never ends"),
         ("{ y = my.Mystery(x) }", 'no reference for the op my.Mystery "y". Pass it as --candidate'),
         ("{ y = my.f0(x) }" + FUNCTION % (0, "c = my.f0(a)"), "Its functions call themselves"),
         ("{ y = my.f0(x) }" + DOUBLING, "more than 1,000,000 nodes"),
     ],
-    ids=["no value", "circle", "twice", "types", "unknown op", "recursion", "doubling"],
+    ids=[
+        "no value",
+        "circle",
+        "twice",
+        "types",
+        "no branch",
+        "endless",
+        "unknown op",
+        "recursion",
+        "doubling",
+    ],
 )
 def test_a_graph_that_cannot_run_is_refused(write, cli, body, message):
     assert message in refusal(cli, write(f"(float[2] x) => (float[2] y) {body}"))

@@ -100,6 +100,12 @@ def has_weights_of(model: bytes | str, other: str) -> bool:
     return narrow(model) <= narrow(other)
 
 
+def labels_of(model: bytes | str) -> list[list[Any]]:
+    """The keys of each map that a file returns. Only the values are compared as outputs."""
+    maps = (node for node in parse(model).graph.node if node.op_type == "ZipMap")
+    return [sorted([*own.ints, *own.strings]) for node in maps for own in node.attribute]
+
+
 def _refusal(stage: Stage, error: Exception) -> StageError:
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"/onnxruntime_src/\S+ .*?\) (?:const )?(?:\[with .*?\] )?", "", text)

@@ -284,6 +284,14 @@ class OnnxFile(_Shipped):
         file.input_names = _match(program.inputs, served.inputs, file.inputs, "inputs")
         file.output_names = _match(program.outputs, served.outputs, file.outputs, "outputs")
         file.scheme = onnx_runtime.scheme_of(file.model, _halves_count(program))
+        has_maps = any("map(" in value.type for value in file.session.get_outputs())
+        if has_maps and served.path.lower().endswith(".onnx") and served.is_unchanged:
+            own, wanted = map(onnx_runtime.labels_of, (file.model, served.path))
+            if own != wanted:
+                summary = (
+                    f"The file's labels are {own!s:.200}, and the model's are {wanted!s:.200}."
+                )
+                raise StageError(Stage.COMPILE, summary)
         if file.scheme.endswith("weights") and served.kind == "onnx" and served.is_unchanged:
             file.scheme *= not onnx_runtime.has_weights_of(file.model, served.path)
         file.cautions = (

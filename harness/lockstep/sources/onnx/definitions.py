@@ -195,7 +195,9 @@ def _group_norm(w: Writer, x: Input, scale: Input, bias: Input) -> Any:
     groups = w.attrs.get("num_groups", x.shape[1])
     grouped = w.Reshape(x, [x.shape[0], groups, math.prod(x.shape[1:]) // groups], allowzero=1)
     result = w.normalised(grouped, [2], x.dtype, w.attrs["epsilon"])[0]
-    result = w.Reshape(result, [0, *scale.shape, -1])
+    result = w.Reshape(
+        result, [x.shape[0], *scale.shape, math.prod(x.shape[1:]) // scale.shape[0]], allowzero=1
+    )
     result = w.Add(w.Mul(result, w.Unsqueeze(scale, [1])), w.Unsqueeze(bias, [1]))
     return w.Reshape(result, x.shape, allowzero=1)
 

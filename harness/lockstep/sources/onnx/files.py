@@ -50,6 +50,9 @@ def read_file(path: Path) -> FixedFunction:
         _ = program.main
     except Invalid as error:
         raise UsageError(f"{path} is not valid ONNX. {first_line(error, 400)}") from None
+    except LookupError as error:
+        cause = f"It lacks an attribute or an input, or has an unknown type ({error})."
+        raise UsageError(f"{path} is not valid ONNX. {cause}") from None
     except Unsupported as error:
         raise NoReference(
             f"Cannot check {path} on its own. {error} Pass it as --candidate, after the model "
@@ -181,7 +184,14 @@ def _inlined(model: ModelProto) -> ModelProto:
         return model
     from onnx.inliner import inline_local_functions
 
-    return inline_local_functions(model)
+    # The inliner forgets the default values of a function's attributes.
+    for node in nodes.all_nodes(
+        [node for own in (model.graph, *model.functions) for node in own.node]
+    ):
+        if called := functions.get((node.domain, node.op_type, node.overload)):
+            given = {own.name for own in node.attribute}
+            node.attribute.extend(own for own in called.attribute_proto if own.name not in given)
+    return inline_local_functions(model, convert_version=True)
 
 
 def _name_nodes(given: Sequence[NodeProto]) -> None:

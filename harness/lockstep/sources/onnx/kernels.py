@@ -1,7 +1,7 @@
 """Runs one ONNX op in NumPy.
 
 The `onnx` package's evaluator runs most. The kernels here take its place where it is slow, keeps
-only float32's digits, or reads an older version of an op as the newest. The commonest ops are here
+only float32's digits, or departs from the specification. The commonest ops are here
 too, as importing the evaluator takes longer than checking a small model.
 """
 
@@ -15,14 +15,12 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import helper
 
 from lockstep.arrays import Array, DType, is_real_float
-from lockstep.sources.onnx import windows
-from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, decoded, encoded, to_array
-
-Kernel = Callable[..., Any]
-"""Takes the node's `Facts` and then its inputs. Returns a value, or a tuple of them."""
+from lockstep.sources.onnx import resizing, windows
+from lockstep.sources.onnx.evaluator import Kernel, by_evaluator
+from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, Unsupported, encoded, to_array
 
 
 def _plain(function: Callable[..., Any]) -> Kernel:
@@ -94,7 +92,11 @@ def _softmax(facts: Facts, x: Array) -> Any:
 
 def _hardmax(facts: Facts, x: Array) -> Any:
     axes = range(x.ndim)[softmax_axes(facts)]
-    flat = x.reshape(math.prod(x.shape[: axes[0]]), math.prod(x.shape[a] for a in axes), -1)
+    flat = x.reshape(
+        math.prod(x.shape[: axes[0]]),
+        math.prod(x.shape[a] for a in axes),
+        math.prod(x.shape[axes[-1] + 1 :]),
+    )
     return (np.arange(flat.shape[1])[:, None] == flat.argmax(1, keepdims=True)).reshape(x.shape)
 
 
@@ -186,21 +188,73 @@ class Present:
     value: Any
 
 
-def _old_scatter(facts: Facts, *inputs: Array) -> Any:
-    node = helper.make_node("ScatterElements", ["x", "at", "new"], ["y"], **facts.attrs)
-    return _by_evaluator(Facts(node, {"": 11}))(facts, *inputs)
+def _slice(facts: Facts, x: Array, *given: Array | None) -> Any:
+    """It differs from Python's: going backwards, a start before the first value is the first."""
+    older = [facts.attrs.get(name) for name in ("starts", "ends", "axes")]
+    starts, ends, axes, steps = (*(given or older), None, None)[:4]
+    parts = [slice(None)] * x.ndim
+    for at, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        axis, step = at if axes is None else axes[at], 1 if steps is None else steps[at]
+        parts[axis] = slice(max(int(start), -x.shape[axis]), int(end), int(step))
+    return x[tuple(parts)]
 
 
-def _old_resize(facts: Facts, x: Array, scales: Array | None = None) -> Any:
-    """`Upsample`, and the first `Resize`."""
-    scales = np.array(facts.attrs["scales"], np.float32) if scales is None else scales
-    own = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    node = helper.make_node("Resize", ["x", "", "s"], ["y"], mode=facts.attrs["mode"], **own)
-    return _by_evaluator(Facts(node, {"": 13}))(facts, x, None, scales)
+def _clip(facts: Facts, x: Array, low: Any = None, high: Any = None) -> Any:
+    """A limit that is left out is the type's largest number, and not an infinity."""
+    ends = ml_dtypes.finfo(x.dtype) if is_real_float(x.dtype) else np.iinfo(x.dtype)
+    low = facts.attrs.get("min", ends.min) if low is None else low
+    high = facts.attrs.get("max", ends.max) if high is None else high
+    return np.minimum(np.maximum(x, low), high).reshape(x.shape)
+
+
+def _range(start: Array, limit: Array, step: Array) -> Any:
+    first, size = start.item(), step.item()
+    return first + np.arange(max(-int((first - limit.item()) // size), 0)) * size
+
+
+def _insert(items: list[Array], new: Array, position: Array | None = None) -> Any:
+    at = len(items) if position is None else position.item()
+    if not -len(items) <= at <= len(items):
+        raise IndexError(f"Position {at} is not in a sequence of {len(items)}.")
+    return [*items[:at], new, *items[at:]]
+
+
+def _to_text(x: Array) -> Any:
+    names = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+    texts = (f"{float(v):.8g}" if is_real_float(x.dtype) else str(int(v)) for v in x.flat)
+    return np.array([names.get(text, text) for text in texts], object).reshape(x.shape)
+
+
+def _scale(facts: Facts, x: Array) -> Any:
+    return (x - np.float32(facts.attrs["offset"])) * np.float32(facts.attrs["scale"])
+
+
+def _normalise(facts: Facts, x: Array) -> Any:
+    x, kind = x.astype(float), facts.attrs["norm"]
+    size = x.max(-1) if kind == "MAX" else np.linalg.norm(x, int(kind[1]), -1)
+    return x / np.where(size == 0, 1, size)[..., None]
+
+
+def _with_scalar(place: int) -> Kernel:
+    """For an input that may be a list of one number, which the evaluator does not take."""
+
+    def kernel(facts: Facts, *inputs: Array) -> Any:
+        given = [x.reshape(()) if at == place else x for at, x in enumerate(inputs)]
+        return by_evaluator(facts)(facts, *given)
+
+    return kernel
+
+
+def _like(facts: Facts, op_type: str, opset: int, **attrs: Any) -> Kernel:
+    """The kernel of another op, or another version, that does the same with these attributes."""
+    node = helper.make_node(op_type, facts.node.input, facts.node.output, **facts.attrs, **attrs)
+    return by_evaluator(Facts(node, {"": opset}))
 
 
 def constant_of(facts: Facts) -> Array:
     ((name, value),) = facts.attrs.items()
+    if name == "sparse_value":
+        raise Unsupported(f"Lockstep has no reference for {facts}, which is sparse.")
     if name == "value":
         return to_array(value)
     kinds = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
@@ -211,10 +265,12 @@ KERNELS: dict[str, Kernel] = {
     "Abs": _plain(np.abs),
     "Add": _plain(np.add),
     "AveragePool": windows.average_pool,
+    "Clip": _clip,
     "Concat": lambda facts, *inputs: np.concatenate(inputs, facts.attrs["axis"]),
     "Conv": windows.convolve,
     "ConvInteger": windows.convolve_integers,
     "ConvTranspose": windows.convolve_transposed,
+    "CumSum": _with_scalar(1),
     "DequantizeLinear": _dequantise,
     "Div": _plain(_divide),
     "Erf": _plain(_erf),
@@ -231,29 +287,37 @@ KERNELS: dict[str, Kernel] = {
     "MatMul": _plain(_matmul),
     "MatMulInteger": _matmul_integer,
     "Max": _folding(np.maximum),
+    "MaxPool": windows.max_pool,
     "Min": _folding(np.minimum),
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),
+    "OneHot": _with_scalar(1),
     "Optional": lambda _, x=None: x if x is None else Present(x),
     "OptionalGetElement": lambda _, x: x.value if isinstance(x, Present) else x,
     "Pow": _plain(_power),
+    "Range": _plain(_range),
     "ReduceMean": _reducing(_mean),
     "ReduceSum": _reducing(_sum),
     "Relu": lambda _, x: np.maximum(x, 0),
     "Reshape": _reshape,
+    "Resize": resizing.resize,
     "Round": _plain(np.rint),
-    "Scatter": _old_scatter,
+    "SequenceInsert": _plain(_insert),
     "Sigmoid": _plain(_sigmoid),
+    "Slice": _slice,
     "Softmax": _softmax,
     "Softplus": lambda _, x: np.logaddexp(x, 0),
+    "Softsign": lambda _, x: x / (1 + np.abs(x)),
     "Sqrt": _plain(np.sqrt),
     "Squeeze": lambda facts, x, axes=None: x.squeeze(_axes(facts, axes) or None),
     "Sub": _plain(np.subtract),
     "Tanh": _plain(np.tanh),
     "Transpose": lambda facts, x: x.transpose(facts.attrs.get("perm")),
     "Unsqueeze": lambda facts, x, axes=None: np.expand_dims(x, _axes(facts, axes)),
-    "Upsample": _old_resize,
+    "Upsample": resizing.resize,
     "Where": _plain(np.where),
+    "ai.onnx.ml.Normalizer": _normalise,
+    "ai.onnx.ml.Scaler": _scale,
     "ai.onnx.ml.ZipMap": _zip_map,
     "com.microsoft.DequantizeLinear": _dequantise,
     f"{OWN_DOMAIN}.Saturate": _saturate,
@@ -271,33 +335,12 @@ def kernel_for(facts: Facts, types: Sequence[DType]) -> Kernel:
     """`types` are those of its inputs and results."""
     if facts.type in ("Cast", "CastLike") and not any(is_tiny(t) or t.kind == "O" for t in types):
         return lambda _, x, *like: x  # The caller gives each result its type.
-    if facts.type == "MaxPool" and not facts.has_output(1):
-        return windows.max_pool
+    if facts.type == "Cast" and types[0].kind != "O" == types[1].kind:
+        return _plain(_to_text)
+    if facts.type == "Scatter":
+        return _like(facts, "ScatterElements", 11)
+    if facts.type == "RoiAlign" and facts.version < 16:
+        return _like(facts, "RoiAlign", 16, coordinate_transformation_mode="output_half_pixel")
     if facts.type == "BatchNormalization" and not facts.attrs.get("training_mode"):
         return _batch_norm
-    if facts.type == "Resize" and facts.version < 11:
-        return _old_resize
-    return KERNELS.get(facts.type) or _by_evaluator(facts)
-
-
-def _by_evaluator(facts: Facts) -> Kernel:
-    from onnx.reference import ReferenceEvaluator
-
-    node = NodeProto()
-    node.CopyFrom(facts.node)
-    node.domain = facts.type.rpartition(".")[0]
-    node.input[:] = [name and f"input{at}" for at, name in enumerate(node.input)]
-    node.output[:] = [name and f"output{at}" for at, name in enumerate(node.output)]
-    # Given a bare node, it would ignore the opsets and run the op's newest version.
-    sides = (
-        [helper.make_empty_tensor_value_info(n) for n in own if n]
-        for own in (node.input, node.output)
-    )
-    evaluator = ReferenceEvaluator(helper.make_graph([node], "one", *sides), dict(facts.opsets))
-
-    def kernel(_: Facts, *inputs: Any) -> Any:
-        given = (decoded(x) if isinstance(x, np.ndarray) else x for x in inputs)
-        feeds = {name: x for name, x in zip(node.input, given, strict=False) if name}
-        return tuple(evaluator.run([*filter(None, node.output)], feeds))
-
-    return kernel
+    return KERNELS.get(facts.type) or by_evaluator(facts)

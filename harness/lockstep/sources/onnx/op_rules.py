@@ -69,6 +69,7 @@ _OPS = {
     r.ARGMIN: "ArgMin",
     r.CHOOSE: "Hardmax NonMaxSuppression Unique",
     r.TEST: "IsInf IsNaN NonZero",
+    r.UNLISTED: "Range",
     r.FRESH_DRAW: """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
         RandomUniformLike""",
 }
@@ -106,7 +107,7 @@ def rule_of(facts: Facts, types: Sequence[DType], literals: Mapping[str, Array])
         case "Conv" | "ConvTranspose" | "Gemm" if facts.has_input(2):
             return r.CONTRACTION_WITH_BIAS
         case "BatchNormalization" if not own.get("training_mode"):
-            return r.BATCH_NORM
+            return r.BATCH_NORM if own.get("spatial", 1) else r.UNLISTED
         case "MaxPool":
             return r.CHOOSE if facts.has_output(1) else r.PICK
         case "Resize" | "Upsample" if own["mode"] == "nearest":

@@ -108,6 +108,12 @@ class Simple(NodeOp):
     def undefined(self, inputs: Sequence[Any]) -> str | None:
         if self.type in ("Div", "Mod") and inputs[1].dtype.kind in "iu" and not inputs[1].all():
             return "divides an integer by zero"
+        if self.rule is rules.MEAN and not inputs[0].size:
+            return "takes the mean of no values"
+        if self.rule is rules.RESAMPLE and inputs[0].dtype.kind in "iu":
+            return "interpolates integers, which it may round or truncate"
+        if self.type == "Dropout" and self.facts.has_output(1) and self.facts.version < 12:
+            return "returns a mask, though it drops nothing"
         if self.type == "TopK" and not self.facts.attrs.get("sorted", True):
             return "may give its values in any order"
         if self.rule is rules.PICK and is_real_float(inputs[0].dtype) and np.isnan(inputs[0]).any():
@@ -297,6 +303,8 @@ class Builder:
             return Defined(facts, given, made)
         op.rule = rule_for(listed, op.input_types, op.output_types)
         op.attrs = op_rules.attrs_of(facts)
+        if not listed and (rounds or facts.node.domain):
+            kernels.kernel_for(facts, types)  # The evaluator lacks some of the rarer ops.
         return op
 
     def _inside(self, graph: GraphProto, types: Types) -> tuple[Builder, list[str]]:
@@ -310,6 +318,8 @@ class Builder:
     def _repeat(self, facts: Facts, given: Sequence[TypeProto]) -> tuple[Repeat, list[TypeProto]]:
         graph, stem, is_loop = facts.attrs["body"], facts.node.name, facts.type == "Loop"
         names, placed = [value.name for value in graph.input], facts.placed(given)
+        if is_loop and not (facts.has_input(0) or facts.has_input(1)):
+            raise Invalid(f"{facts} has neither a count nor a condition, so it never ends.")
         scanned = 0 if is_loop else facts.attrs["num_scan_inputs"]
         state = placed[2:] if is_loop else placed[: len(placed) - scanned]
         wholes = [f"{stem}/scanned{at}" for at in range(scanned)]

@@ -130,10 +130,20 @@ def convolve_transposed(facts: Facts, x: Array, weights: Array, bias: Array | No
     return _with_bias(total[..., *kept], bias)
 
 
-def max_pool(facts: Facts, x: Array) -> Array:
+def max_pool(facts: Facts, x: Array) -> Any:
+    """Its second result is where the first of each window's largest values is in all of `x`."""
     least = -np.inf if is_real_float(x.dtype) else np.iinfo(x.dtype).min
     window = _Window(facts, facts.attrs["kernel_shape"], x.shape[2:])
-    return functools.reduce(np.maximum, window.views(x, least, least))
+    largest = functools.reduce(np.maximum, window.views(x, least, least))
+    if not facts.has_output(1):
+        return largest
+    places, found = np.arange(x.size).reshape(x.shape), np.full(largest.shape, -1)
+    if facts.attrs.get("storage_order"):
+        places = np.arange(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
+        places = places.transpose(0, 1, *range(x.ndim - 1, 1, -1))
+    for values, at in zip(window.views(x, least, least), window.views(places, -1, -1), strict=True):
+        found = np.where((found < 0) & (values == largest), at, found)
+    return largest, found
 
 
 def average_pool(facts: Facts, x: Array) -> Any:
