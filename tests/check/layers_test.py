@@ -183,7 +183,8 @@ def test_metrics_have_their_usual_values():
 )
 def test_a_converted_file_can_be_the_reference(file, cli, reference, kind):
     honest = lockstep.check_model(file(reference), candidate=file(kind), inputs=samples())
-    assert honest.agrees and "the float64 referee is absent" in str(honest)
+    assert honest.agrees
+    assert ("the float64 referee is absent" in str(honest)) == (reference != "onnx")
     wrong = check(file(kind, scale=1.3), file(reference))
     assert wrong.failed and "middle" in wrong.at_fault[0]
     assert cli("locate", cell(wrong)["bundle"])[0] == 1

@@ -370,7 +370,7 @@ result.assert_all_close()
 class Raised(keras.Model):
     def __init__(self):
         super().__init__()
-        self.dense = keras.layers.Dense(8)
+        self.dense = keras.layers.Dense(8, kernel_initializer=keras.initializers.Constant(-1))
 
     def call(self, x):
         return keras.ops.power(self.dense(x), x)
