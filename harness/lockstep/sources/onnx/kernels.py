@@ -191,7 +191,8 @@ class Present:
 def _slice(facts: Facts, x: Array, *given: Array | None) -> Any:
     """It differs from Python's: going backwards, a start before the first value is the first."""
     older = [facts.attrs.get(name) for name in ("starts", "ends", "axes")]
-    starts, ends, axes, steps = (*(given or older), None, None)[:4]
+    padded: list[Any] = [*(given or older), None, None]
+    starts, ends, axes, steps = padded[:4]
     parts = [slice(None)] * x.ndim
     for at, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = at if axes is None else axes[at], 1 if steps is None else steps[at]

@@ -34,6 +34,7 @@ from lockstep.ir.ops import (
 )
 from lockstep.ir.sites import site_among
 from lockstep.sources.onnx import definitions, kernels, microsoft, nodes, op_rules
+from lockstep.sources.onnx.evaluator import Kernel
 from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, Invalid, Opsets, Unsupported
 
 LEAST_WEIGHTS = 64
@@ -82,7 +83,7 @@ class Simple(NodeOp):
     """An op that has a kernel."""
 
     @functools.cached_property
-    def _kernel(self) -> kernels.Kernel:
+    def _kernel(self) -> Kernel:
         return kernels.kernel_for(self.facts, [*self.input_types, *self.output_types])
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -42,9 +42,9 @@ def resize(facts: Facts, x: Array, *given: Any) -> Any:
     before = np.array([x.shape[axis] for axis in axes], np.float32)
     position = _POSITIONS.get(own["coordinate_transformation_mode"])
     if scales is None:
-        factors, after = np.float32(sizes) / before, sizes
+        factors, after = np.asarray(sizes, np.float32) / before, sizes
     else:
-        after = np.floor(before * (factors := np.float32(scales)))
+        after = np.floor(before * (factors := scales.astype(np.float32)))
         least = np.nextafter(np.float64(after) / np.maximum(before, 1), np.inf)
         scales = np.where(np.float64(scales) * before < after, least, scales)
     is_stretched = own.get("keep_aspect_ratio_policy", "stretch") == "stretch"
