@@ -13,6 +13,9 @@ import pytest
 import lockstep
 from lockstep import tf_test_utils
 from lockstep.backends.registry import BackendSpec, Options
+from lockstep.engine.runners import SourceRunner
+from lockstep.judge import suspects
+from lockstep.outcome import Failure, Stage
 from lockstep.settings import resolve
 
 random = np.random.default_rng(0)
@@ -258,3 +261,17 @@ def test_a_copy_with_the_same_four_bit_weights_gets_no_allowance_for_them(write,
     for spoil, status in ((1.0, 0), (1.001, 1)):
         candidate = four_bits(write, f"copy{status}", "packed", spoil)
         assert cli("check", model, f"--candidate={candidate}", "--seed=1")[0] == status
+
+
+def test_a_range_check_that_times_out_leaves_the_candidate_undecided(write, cli, monkeypatch):
+    on_values = SourceRunner.on_values
+
+    def slow(runner, task, *args, **how):
+        if task is suspects.beyond_float16:
+            return Failure(Stage.TIMEOUT, "No answer.")
+        return on_values(runner, task, *args, **how)
+
+    monkeypatch.setattr(SourceRunner, "on_values", slow)
+    narrow = write(NORM % (400, 10), 13, "narrow")
+    code, output, _ = cli("check", write(NORM % (400, 1), 13), f"--candidate={narrow}", "--seed=1")
+    assert code == 3 and "could not be computed in float16" in output, output

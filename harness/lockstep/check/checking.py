@@ -231,6 +231,9 @@ class _FunctionCheck:
         tally = self._row[CANDIDATE]
         if not (found := self._float16.look_at(run)):
             return
+        if isinstance(found, str):
+            tally.unknown = tally.unknown or found
+            return
         if not found.spoiled:
             tally.notes.setdefault(f"{found.sentences[0]} The outputs barely change with that")
             return

@@ -32,6 +32,13 @@ class OutOfRange:
     """The outputs that go wrong as a result."""
 
 
+def _undecided(failure: Failure) -> str:
+    return (
+        f"it could not be computed in float16 ({failure.stage}: {failure.summary.rstrip('.')}), so "
+        "an overflow could be hidden. If it is only slow, raise --backend_timeout."
+    )
+
+
 class Float16Range:
     def __init__(self, candidate: str | Path | None) -> None:
         self._path, self._count = Path(candidate or ""), 0
@@ -45,8 +52,11 @@ class Float16Range:
                 return binding if suspects.computes_in_float16(binding.program) else None
         return None
 
-    def look_at(self, run: Run) -> OutOfRange | None:
-        """`run` is of one sample, which the candidate has given a result for."""
+    def look_at(self, run: Run) -> OutOfRange | str | None:
+        """`run` is of one sample, which the candidate has given a result for.
+
+        Returns text if the check broke off, which leaves the candidate undecided.
+        """
         self._count += 1
         if self._count > SAMPLES or not (file := self._file):
             return None
@@ -61,13 +71,17 @@ class Float16Range:
         call = Call.of(replace(file, args=tuple(args[name] for name in program.source.inputs)))
         source = run.runners.source(run.reference)
         found = source.on_values(suspects.beyond_float16, call)
-        if isinstance(found, Failure) or not found:
+        if isinstance(found, Failure):
+            return _undecided(found)
+        if not found:
             return None
-        narrow = dict(zip(program.source.outputs, source.run(call).outputs, strict=False))
+        if (outcome := source.run(call)).failure:
+            return _undecided(outcome.failure)
+        narrow = dict(zip(program.source.outputs, outcome.outputs, strict=True))
         sides = (run.outcomes[name].outputs for name in (run.reference, CANDIDATE))
         spoiled = []
         for path, name, right, own in zip(run.call.program.outputs, given, *sides, strict=True):
-            if name not in narrow or not narrow[name].shape == own.shape == right.shape:
+            if not narrow[name].shape == own.shape == right.shape:
                 continue
             if is_inexact(right.dtype):
                 error, usual = (
