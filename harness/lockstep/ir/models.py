@@ -35,6 +35,11 @@ def _one_or_list(flat: Sequence[Any]) -> Any:
     return flat[0] if len(flat) == 1 else list(flat)
 
 
+def pack_by_name(names: Sequence[str], flat: Sequence[Any]) -> dict[str, Any]:
+    """For a file, whose function returns a dict."""
+    return dict(zip(names, flat, strict=True))
+
+
 @dataclass(frozen=True)
 class Binding:
     """A call, ready for any backend."""

@@ -100,6 +100,14 @@ class Trait(enum.Flag):
     NOT_EQUAL = enum.auto()
 
 
+def traits_by_op(table: Mapping[Trait, str]) -> dict[str, Trait]:
+    """For a table that lists the ops with each trait: all the traits of each op."""
+    found: dict[str, Trait] = {}
+    for trait, names in table.items():
+        found.update({name: found.get(name, trait) | trait for name in names.split()})
+    return found
+
+
 @dataclass(eq=False)
 class Variable:
     array: Array

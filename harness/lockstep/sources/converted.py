@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Spec, dtype_named
-from lockstep.ir.models import FixedFunction, Format, Function, OpenOptions
+from lockstep.ir.models import FixedFunction, Format, Function, OpenOptions, pack_by_name
 from lockstep.ir.ops import Block, Constant, Node, ProgramError
 from lockstep.ir.program import Export, Exported, ExportError, Program, Slot, Values, key_path
 from lockstep.model_source import Source, stamp_of
@@ -66,10 +66,6 @@ def functions_with_types(
             tuple(spec.dtype for spec in outputs),
             source=Source("converted", str(path.absolute()), stamp_of(path), taken, given, name),
         )
-        found[name] = FixedFunction(program, pack=functools.partial(_by_name, given))
+        found[name] = FixedFunction(program, pack=functools.partial(pack_by_name, given))
         found[name].reference = "tf"
     return found
-
-
-def _by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(names, values, strict=True))

@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -16,7 +15,7 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError, first_line
-from lockstep.ir.models import FixedFunction, NoReference
+from lockstep.ir.models import FixedFunction, NoReference, pack_by_name
 from lockstep.ir.ops import HANDLE
 from lockstep.ir.program import Slot, key_path
 from lockstep.model_source import Source, stamp_of, why_unreadable
@@ -59,11 +58,7 @@ def read_file(path: Path) -> FixedFunction:
             "that it was made from."
         ) from None
     names = sorted(value.name for value in model.graph.output)
-    return FixedFunction(program, weights, functools.partial(_by_name, names))
-
-
-def _by_name(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(names, values, strict=True))
+    return FixedFunction(program, weights, functools.partial(pack_by_name, names))
 
 
 def program_of(model: ModelProto, path: Path, stamp: str) -> tuple[OnnxProgram, dict[str, Array]]:

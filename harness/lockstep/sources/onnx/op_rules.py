@@ -9,7 +9,7 @@ import numpy as np
 
 from lockstep.arrays import Array, DType
 from lockstep.ir import rules as r
-from lockstep.ir.ops import Trait
+from lockstep.ir.ops import Trait, traits_by_op
 from lockstep.ir.rules import Rule
 from lockstep.sources.onnx.kernels import is_tiny, softmax_axes
 from lockstep.sources.onnx.nodes import Facts
@@ -85,9 +85,7 @@ _TRAITS = {
     Trait.INDEXES: "Gather GatherElements com.microsoft.EmbedLayerNormalization",
     Trait.IGNORES_VALUES: "Shape Size",
 }
-_TRAITS_OF: dict[str, Trait] = {}
-for _trait, _names in _TRAITS.items():
-    _TRAITS_OF.update({name: _TRAITS_OF.get(name, _trait) | _trait for name in _names.split()})
+_TRAITS_OF = traits_by_op(_TRAITS)
 
 _SCATTERS = {"none": r.MOVE, "max": r.PICK, "min": r.PICK, "add": r.SCATTER_ADD, "mul": r.UNLISTED}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lockstep.arrays import dtype_named, is_inexact
 from lockstep.ir import rules as r
-from lockstep.ir.ops import Trait
+from lockstep.ir.ops import Trait, traits_by_op
 from lockstep.ir.rules import Rule
 from lockstep.sources.stablehlo import kernels, reducing
 from lockstep.sources.stablehlo.instructions import IOTA, Instruction
@@ -90,9 +90,7 @@ _TRAITS = {
     Trait.INDEXES: "gather",
     Trait.IGNORES_VALUES: "get_dimension_size",
 }
-_TRAITS_OF: dict[str, Trait] = {}
-for _trait, _names in _TRAITS.items():
-    _TRAITS_OF.update({name: _TRAITS_OF.get(name, _trait) | _trait for name in _names.split()})
+_TRAITS_OF = traits_by_op(_TRAITS)
 
 
 def traits_of(own: Instruction) -> Trait:
