@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["saved_model", "keras", "tf_keras", "frozen_graph", "onnx", "converted"]
+    kind: Literal["saved_model", "keras", "tf_keras", "frozen_graph", "onnx", "tflite", "converted"]
     path: str
     stamp: str
     """What `stamp_of` gave when the model was loaded."""
@@ -26,11 +26,6 @@ class Source:
     def from_json(cls, data: dict[str, Any]) -> Source:
         lists = {key: tuple(data[key]) for key in ("inputs", "outputs", "tags")}
         return cls(**{**data, **lists})
-
-    @property
-    def is_converted(self) -> bool:
-        """A `.tflite` or an `.onnx` file with no source model. Its graph has only its types."""
-        return self.kind == "converted"
 
     @property
     def is_unchanged(self) -> bool:

@@ -164,8 +164,8 @@ def built_in_among(classes: Iterable[str]) -> str:
 
 
 def uses_tensorflow(family: str) -> bool:
-    """ONNX Runtime runs an ONNX model without it."""
-    return family in CONVERTERS and (family != "onnxruntime" or bool(sys.modules.get("tensorflow")))
+    """ONNX Runtime and LiteRT run their own files without it."""
+    return family == "tf_xla" or (family in CONVERTERS and bool(sys.modules.get("tensorflow")))
 
 
 def family_of(built_in: str) -> str:

@@ -1,11 +1,13 @@
-"""LiteRT, running what TensorFlow's converter makes of a model.
+"""LiteRT, running a `.tflite` file or what TensorFlow's converter makes of a model.
 
 A model on disk is converted from its own files, with the call that its owner would make. Any other
 function is converted from the SavedModel that Lockstep writes for it.
 """
 
 import ctypes
+import functools
 import importlib
+import importlib.metadata
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +21,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.backends import litert
 from lockstep.backends.cache import file_digest
 from lockstep.backends.delegates import Delegate
-from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
@@ -41,7 +43,7 @@ _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
 
 class TfLite(Backend):
-    form = "saved_model"
+    form = "tflite", "saved_model"
     defaults: ClassVar[Mapping[str, Any]] = {
         "xnnpack": True,
         "float16_weights": False,
@@ -73,13 +75,15 @@ class TfLite(Backend):
         self.runner = self.new_runner()
         version = self.runner.ask(litert.check_runtime, delegate, reply=str)
         self.runner.check_version("ai-edge-litert", version, here)
-        self._tf = import_tensorflow()
-        version = f"LiteRT {version}, converter {self._tf.__version__}"
+        version = f"LiteRT {version}"
+        with suppress(importlib.metadata.PackageNotFoundError):
+            version += f", converter {importlib.metadata.version('tensorflow')}"
         info = Info(
             version,
             litert.device_name(self.options["xnnpack"], delegate),
             embeds_weights=True,
             converts_files=True,
+            opens=["tflite"],
             calibrates=scheme in _CALIBRATED,
         )
         return self.runner.placed(info)
@@ -87,7 +91,28 @@ class TfLite(Backend):
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"xnnpack": not self.options["xnnpack"]}]
 
+    def switches(self, program: Program) -> Sequence[Switch]:
+        found = []
+        if program.form == "tflite" and (delegate := Delegate.of(self.options)):
+            without = {"delegate": "", "delegate_options": {}}
+            found.append(Switch(f"the delegate {delegate.name}", without, "do not load it"))
+        if program.form == "tflite" and self.options["xnnpack"]:
+            setting = "give the Interpreter the op resolver BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+            found.append(Switch("XNNPACK", {"xnnpack": False}, setting))
+        return found
+
+    @functools.cached_property
+    def _tf(self) -> Any:
+        return import_tensorflow()
+
     def compile(self, program: Program) -> Executable:
+        if program.form == "tflite":
+            if self.options["quantize"] or self.options["float16_weights"]:
+                summary = (
+                    "It quantises a TensorFlow model, and a .tflite file is converted already."
+                )
+                raise StageError(Stage.COMPILE, summary)
+            return self.load(program)
         return _OfFile(self, program) if program.source else self.load(program)
 
     def describe(self, program: Program) -> Mapping[str, Any]:
@@ -99,6 +124,8 @@ class TfLite(Backend):
         self, program: Program, shapes: Sequence[Spec], calibrates_only: bool = False
     ) -> bytes:
         source = program.source or _own_source(program)
+        if program.form == "tflite":
+            return Path(source.path).read_bytes()
 
         def convert() -> bytes:
             if calibrates_only or not self.options["keep_float"]:
@@ -144,7 +171,8 @@ class TfLite(Backend):
             Delegate.of(self.options),
             is_quantised=bool(self.options["quantize"]),
             denylist=self._denylist(self._converted(program, shapes, True)) if kept else (),
-            is_shipped=bool(program.source),
+            is_shipped=bool(program.source) and program.form != "tflite",
+            signature=source.signature * (program.form == "tflite"),
         )
         _release_memory()
         return self.runner.load(_load, file)
@@ -217,7 +245,7 @@ def _own_source(program: Program) -> Source:
         tuple(f"{stem}_{number}" for number in range(len(specs)))
         for stem, specs in (("input", program.inputs), ("output", program.outputs))
     )
-    path = str(program.saved_model)
+    path = str(program.saved_model or f"{program.folder}/model.tflite")
     return Source("saved_model", path, "", inputs, outputs, _SIGNATURE, ("serve",))
 
 
@@ -243,11 +271,13 @@ class _Converted:
     is_quantised: bool
     denylist: Sequence[str]
     is_shipped: bool
-    """Whether an app would get this very file."""
+    """Whether an app would get this very file from the converter."""
+    signature: str
+    """Empty for its first."""
 
 
 def _load(file: _Converted) -> litert.LiteRtExecutable:
-    signature = next(iter(litert.signatures_of(file.model)), None)
+    signature = file.signature or next(iter(litert.signatures_of(file.model)), None)
     executable = litert.LiteRtExecutable(
         file.model, signature, file.output_types, file.keeps_state, file.xnnpack, file.delegate
     )
@@ -256,7 +286,8 @@ def _load(file: _Converted) -> litert.LiteRtExecutable:
     found = litert.match_names(file.inputs, inputs)
     found = inputs if found is None and not signature else found
     executable.input_names = _required(found, file.inputs, inputs)
-    found = litert.match_names(file.outputs, outputs) if signature else outputs
+    is_named = signature or sorted(file.outputs) == sorted(outputs)
+    found = litert.match_names(file.outputs, outputs) if is_named else outputs
     executable.output_names = _required(found, file.outputs, outputs)
     executable.scheme = executable.contents.scheme(True) if file.is_quantised else ""
     executable.denylist = file.denylist

@@ -60,7 +60,7 @@ def check(
     seed = secrets.randbelow(10**6) if request.seed is None else request.seed
     tolerance = Tolerance(rtol=request.rtol, atol=request.atol)
     progress(f"loading {request.model if request.is_on_disk else 'the model'}")
-    model, functions = sampling.open_model(request, specs, settings)
+    model, functions = sampling.open_model(request)
     settings = settings_for(settings, [model], functions)
     selected = () if request.has_candidate else registry.selected_names(settings)
     session = Session(model, [*specs.values(), *selected], tolerances=tolerance, settings=settings)
@@ -362,13 +362,6 @@ class _FunctionCheck:
         for name, failure in comparison.failures.items():
             if failure.stage is Stage.UNAVAILABLE:
                 raise UsageError(f"{name} is unavailable: {failure.summary}")
-            if (
-                name == comparison.reference
-                and failure.stage is Stage.RUN
-                and self._request.is_converted
-            ):
-                fix = "Set --range, --shape or --inputs."
-                raise UsageError(f"The reference rejects {sample.label}. {failure.summary}\n{fix}")
             if name == comparison.reference and failure.error:
                 where = f"{sample.label} in {comparison.call.title}"
                 title = opening.formats()[comparison.call.program.format].title

@@ -14,7 +14,6 @@ from lockstep.backends.recorded import Pack, model_digest
 from lockstep.backends.registry import BackendSpec
 from lockstep.check.media import ImageOptions
 from lockstep.errors import UsageError, unknown
-from lockstep.ir.models import NoReference
 from lockstep.record import folders
 from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings
@@ -22,7 +21,7 @@ from lockstep.settings.config_file import LAUNCHER_KEYS
 from lockstep.settings.options import words
 from lockstep.sources import opening
 
-CANDIDATE, REFERENCE = "candidate", "reference"
+CANDIDATE = "candidate"
 
 LIMITS: dict[str, tuple[type, float, float]] = {
     "seed": (int, 0, 2**63),
@@ -133,17 +132,6 @@ class CheckRequest:
     def states_quality(self) -> bool:
         return bool(self.given(*_THRESHOLDS))
 
-    @functools.cached_property
-    def is_converted(self) -> bool:
-        """Whether the model is a file that only its runtime can run, and so has no referee."""
-        suffix = Path(self.model).suffix.lower() if self.is_on_disk else ""
-        if suffix == ".onnx" and self.has_candidate:
-            try:
-                opening.load_model(self.model)
-            except NoReference:
-                return True
-        return suffix == ".tflite"
-
     @property
     def image_options(self) -> ImageOptions:
         return ImageOptions.of_flags(self.image_size, self.image_resize, self.image_scale)
@@ -200,11 +188,6 @@ class CheckRequest:
             )
         if self.remedy and os.path.lexists(self.remedy):
             raise UsageError(f"{self.remedy} exists. Delete it, or give --remedy another name.")
-        if self.is_converted and not self.has_candidate:
-            raise UsageError(
-                f"{self.model} is a converted file. Pass it as --candidate, after the model that "
-                "it was made from. Or compare another file with it, as --candidate."
-            )
         if (self.states_quality or self.remedy) and self.given("rtol", "atol"):
             raise UsageError("Judge the candidate by a tolerance or by its quality, not by both.")
         if self.write_test:
@@ -223,13 +206,7 @@ class CheckRequest:
 
         `outputs` are those of the command that are not part of the request, by flag.
         """
-        if self.is_converted:
-            if settings.origins.get("reference_backend") == "--reference_backend":
-                raise UsageError(
-                    f"Only its runtime can run {self.model}. Leave out --reference_backend."
-                )
-            settings = dataclasses.replace(settings, reference_backend=REFERENCE)
-        elif self.is_on_disk:
+        if self.is_on_disk:
             settings = opening.with_own_backends(settings, self.likely_sources)
         if "iree_weights" not in settings.origins:
             settings = dataclasses.replace(settings, iree_weights="constant")
@@ -256,12 +233,7 @@ class CheckRequest:
 
     def backends(self, settings: Settings, named: bool) -> dict[str, BackendSpec]:
         """The reference first. A candidate replaces the selection, unless backends are `named`."""
-        if not self.is_converted:
-            specs = registry.specs_of(settings, None if named or not self.has_candidate else ())
-        elif named:
-            raise UsageError(f"No backend can compile {self.model}. Leave out --target_backends.")
-        else:
-            specs = {REFERENCE: _file_backend(REFERENCE, Path(self.model), "", settings)}
+        specs = registry.specs_of(settings, None if named or not self.has_candidate else ())
         if self.candidate:
             function = self.candidate_function
             specs[CANDIDATE] = _file_backend(CANDIDATE, Path(self.candidate), function, settings)
@@ -314,8 +286,6 @@ def _placed(candidate: BackendSpec, name: str, settings: Settings) -> BackendSpe
 
 
 def _file_backend(name: str, file: Path, function: str, settings: Settings) -> BackendSpec:
-    if name == REFERENCE and not file.is_file():
-        raise UsageError(f"There is no {file}.")
     if file.suffix.lower() not in _CANDIDATE_CLASSES or not file.is_file():
         raise UsageError(f"--candidate takes a .tflite, .onnx or .vmfb file. {file} is none.")
     factory = f"lockstep.backends.shipped:{_CANDIDATE_CLASSES[file.suffix.lower()]}"

@@ -13,7 +13,6 @@ from lockstep.compare.verdict import WITHIN_QUANTISATION
 from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
 from lockstep.engine import messages, quantised
-from lockstep.engine.judging import NO_REFEREE
 from lockstep.errors import BackendError, LockstepError, MismatchError, UndecidedError, VerdictError
 from lockstep.outcome import Stage
 from lockstep.record.results import ERROR, Cell, Status
@@ -60,7 +59,6 @@ class Tally:
         self.misplaced |= any(finding.misplaced for finding in verdict.findings)
         self.by_rounding |= verdict.by_rounding
         self.notes.update(dict.fromkeys(comparison.outcomes[backend].notes))
-        self.notes.update({} if comparison.call.program.has_ops else {NO_REFEREE: None})
         self.notes.update(dict.fromkeys(quantised.tie_notes(verdict.findings)))
         self.warnings.update(dict.fromkeys(verdict.warnings))
         verdict.add_sharpness(self.sharpness)

@@ -4,22 +4,18 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, Spec, frozen
-from lockstep.backends import interface
-from lockstep.backends.client import client_for
 from lockstep.backends.recorded import Pack
-from lockstep.backends.registry import BackendSpec
 from lockstep.check import generation, input_files, input_roles
 from lockstep.check.coverage import Variety
 from lockstep.check.datasets import Dataset
 from lockstep.check.generation import Ranges, Recipe
-from lockstep.check.input_roles import Indices, Roles
-from lockstep.check.request import CANDIDATE, REFERENCE, CheckRequest
+from lockstep.check.input_roles import Roles
+from lockstep.check.request import CANDIDATE, CheckRequest
 from lockstep.check.searching import Search
 from lockstep.compare.quality import FEW_VALUES
 from lockstep.errors import UsageError, unknown
@@ -28,9 +24,8 @@ from lockstep.ir.ops import Trait
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
 from lockstep.session import Session
-from lockstep.settings import Settings
 from lockstep.settings.options import words
-from lockstep.sources import converted, opening
+from lockstep.sources import opening
 
 
 @dataclass(frozen=True)
@@ -57,15 +52,11 @@ class Samples:
         return self.items
 
 
-def open_model(
-    request: CheckRequest, specs: Mapping[str, BackendSpec], settings: Settings
-) -> tuple[Model, Sequence[str]]:
+def open_model(request: CheckRequest) -> tuple[Model, Sequence[str]]:
     """The model, and the functions that the user named or else those that it serves."""
     named = words(request.functions)
 
     def load(served_only: bool) -> Model:
-        if request.is_converted:
-            return opening.build("model", lambda: _types_of(specs[REFERENCE], settings))
         tensors = {key: words(getattr(request, key)) for key in ("input_names", "output_names")}
         with opening.building(0):
             root = opening.load_model(
@@ -85,28 +76,9 @@ def open_model(
     return model, named or model.served
 
 
-def _types_of(spec: BackendSpec, settings: Settings) -> Any:
-    """The functions of the converted file that this backend runs."""
-    client, path = client_for(spec), Path(spec.options["file"])
-    if isinstance(failure := client.status(settings.backend_timeout), Failure):
-        raise UsageError(failure.summary)
-    facts = client.describe(interface.Program("", (), ()), settings.backend_timeout)
-    if not facts:
-        raise UsageError(f"Cannot read the inputs and outputs of {path}. Convert it again.")
-    functions = facts["functions"].items()
-    types = {name: [[*map(Spec.from_json, side)] for side in sides] for name, sides in functions}
-    return converted.functions_with_types(path, types)
-
-
 def _find_roles(session: Session, binding: Binding, args: Sequence[Array]) -> Roles | None:
     """`None` if the reference cannot run the function op by op on these arguments."""
     program = binding.program
-    if not program.has_ops:
-        ranges = _facts(session, binding, REFERENCE).get("index_ranges", ())
-        tables = ((s.name, own) for s, own in zip(program.arguments, ranges, strict=False) if own)
-        return Roles(
-            {(name, None): Indices(own[0], own[1], "a table in the file") for name, own in tables}
-        )
     if not any(value.dtype.kind in "iu" for value in args) and Trait.INDEXES not in program.traits:
         return Roles()
     if any(hasattr(owner, "insert") for owner in program.resources.values()):
@@ -127,9 +99,6 @@ def _dependence(
     call, runners = _call(binding, args), session.runners
     if not args:
         return [[] for _ in call.program.outputs]
-    if not call.program.has_ops:
-        answer = runners.backend(runners.reference).inspect([call], {"question": "dependence"})
-        return None if isinstance(answer, Failure) else answer[0]["inputs"]
     found = runners.source(runners.reference).on_values(input_roles.find_dependence, call)
     return None if isinstance(found, Failure) else found
 
@@ -219,7 +188,7 @@ def _generated(
     def rejection(args: Sequence[Array]) -> str | None:
         """A crash or a hang is no rejection: the check itself will report it."""
         source = session.runners.source(session.reference)
-        failure = source.run(_call(binding, args)).failure if binding.program.has_ops else None
+        failure = source.run(_call(binding, args)).failure
         return f"In {function}: {failure.summary}" if failure and failure.error else None
 
     generator = generation.Generator(

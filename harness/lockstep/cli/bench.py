@@ -135,7 +135,7 @@ def _of_model(request: CheckRequest, backends: Runners) -> Iterable[Workload]:
     from lockstep.record.call import Call
     from lockstep.session import Session
 
-    model, functions = samples.open_model(request, backends.backends, backends.settings)
+    model, functions = samples.open_model(request)
     session = Session(model, backends.backends.values(), settings=backends.settings)
     planned, left_out = samples.plan_samples(session, functions, request, seed=0, least=1)
     for name, why in left_out.items():

@@ -59,7 +59,7 @@ def write_pack(
     """`specs` has the reference, and then an IREE backend or the candidate if there is one.
     Returns the manifest."""
     progress(f"loading {request.model}")
-    model, functions = sampling.open_model(request, specs, settings)
+    model, functions = sampling.open_model(request)
     session = Session(model, specs.values(), settings=settings)
     for name in session.backends:
         if problem := session.runners[name].problem_starting():

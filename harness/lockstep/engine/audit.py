@@ -234,6 +234,10 @@ class Auditor:
         # The body of StableHLO's reduce asks for 16-bit additions. A compiler may or may not obey.
         is_fused = step is not last or Trait.MAY_ADD_WIDER in step.op.traits
         cases, actual = self._cases(piece, step, name, slots, is_fused), [own[v] for v in results]
+        if Trait.QUANTISES in step.op.traits:
+            exact, leeway = step.op.leeway([*map(audit.array, step.inputs)])
+            is_bound = Trait.HIDES_GRIDS not in step.op.traits
+            return [cases[0].within_leeway(actual[0], exact, leeway, is_bound)]
         if any(part.op.is_control_flow for part in unit):
             return self._judge_loop(piece, unit, trace, cases, actual)
         if slots and step.op.decides and not same_bits(cases[-1].evidence.expected, actual[-1]):
@@ -305,7 +309,7 @@ class Auditor:
     ) -> list[OpReport]:
         """For a loop or a branch. If it is not plainly right as a whole, it is judged inside."""
         draws = next(filter(None, (case.evidence.random_op for case in cases)), "")
-        if not any(Cause.FRESH_DRAW in case.evidence.causes for case in cases):
+        if not any(c.evidence.causes.keys() & {Cause.FRESH_DRAW, Cause.QUANTISED} for c in cases):
             reports = [case.judge(value) for case, value in zip(cases, actual, strict=True)]
             if not any(
                 r.fault or r.unknown or r.imprecise or r.sharpness > limits.BLUNT for r in reports

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep.arrays import dtype_name, is_inexact, widen
-from lockstep.backends.registry import JAX
+from lockstep.backends.registry import JAX, family_of
 from lockstep.compare.precision import flushing_float16
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance, governing
 from lockstep.compare.verdict import Answer, Finding, Verdict
@@ -31,7 +31,6 @@ EMPTY_RESULT = "the result is empty"
 NOTHING_TO_COMPUTE = (
     "its arguments are baked in as constants, so the backend has nothing to compute"
 )
-NO_REFEREE = "with no source model, the float64 referee is absent"
 _ALL_XLA = (
     "it holds a StableHLO module that cannot be opened, so the reference runs that on XLA too, "
     "and XLA is compared with itself. {why}. Compare it on a backend that is not XLA."
@@ -39,6 +38,10 @@ _ALL_XLA = (
 _OP_ON_XLA = (
     "the reference has no kernel for {ops} and gives it to XLA, so XLA is compared with itself. "
     "Compare it on a backend that is not XLA."
+)
+_BORROWED = (
+    "the reference has no kernel for {ops} and runs that on this same runtime, which is thus "
+    "compared with itself. Check the file as a --candidate, after the model that it was made from."
 )
 _NOT_COMPILED = "stablehlo.custom_call lapack_", "stablehlo.rng"
 """Ops whose results XLA's compiler cannot get wrong: a library's, and any random numbers."""
@@ -139,7 +142,6 @@ def _judge_backend(run: Run, referee: Referee, backend: str) -> Verdict:
     if run.audits and not run.runners.backends[backend].is_source:
         findings += _of_every_op(referee, backend)
     agreed = (finding.ruling for finding in findings if finding.agrees and finding.ruling)
-    notes += [] if run.call.program.has_ops else [NO_REFEREE]
     notes = [*outcome.notes, *(note for ruling in agreed for note in ruling.notes), *notes]
     if any(finding.fails for finding in findings):
         notes += [
@@ -161,6 +163,10 @@ def _untested(run: Run, backend: str) -> list[Finding]:
         on_xla = run.outcomes[run.reference].ops_on_xla
         if compiled := [op for op in on_xla if not op.startswith(_NOT_COMPILED)]:
             why = _OP_ON_XLA.format(ops=", ".join(compiled))
+    if not specs[backend].is_shipped_file and specs[run.reference].is_source:
+        ready = run.runners[backend].ready
+        if ops := run.call.program.borrowed.get(family_of(ready.built_in if ready else "")):
+            why = _BORROWED.format(ops=", ".join(ops))
     return [Finding("the call", "", False, "was not tested", unknown=why)] * bool(why)
 
 

@@ -120,7 +120,7 @@ def plan_for(
     )
     weights: list[Any] = [values[index] for index in embedded]
     known = _known.setdefault(source, _Known())
-    file, is_whole = source.source, len(embedded) == len(source.state_names)
+    file, is_whole = source.source, from_file or len(embedded) == len(source.state_names)
     is_opened = bool(file and file.kind in ready.info.opens and is_whole and file.is_unchanged)
 
     def key() -> Hashable:
@@ -140,7 +140,7 @@ def plan_for(
         if timeout is None:
             return Failure(Stage.IMPORT, "It has not been lowered.")
         if from_file or is_opened or form == interface.SIGNATURE:
-            plan: ProgramPlan | Failure = _of_file(source, form, from_file)
+            plan: ProgramPlan | Failure = _of_file(source, form, from_file and not is_opened)
         else:
             plan = _exported(source, values, form, embedded, known, timeout)
         if isinstance(plan, ProgramPlan):

@@ -34,11 +34,11 @@ _INSIDES = 4
 
 def save_calls(request: CheckRequest, settings: Settings, folder: Path) -> None:
     """Writes one call of each of a model's functions as a bundle, which any job can read."""
-    if request.is_converted:
+    model, functions = samples.open_model(request)
+    if model.functions[functions[0]].format in ("onnx", "tflite"):
         raise UsageError(
             f"{request.model} has no TensorFlow ops. Give the model that it came from."
         )
-    model, functions = samples.open_model(request, {}, settings)
     session = Session(model, [settings.reference_backend], settings=settings)
     planned, left_out = samples.plan_samples(session, functions, request, seed=0, least=1)
     if not planned:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from lockstep.arrays import Array
-from lockstep.ir.ops import Block, Op, Role, Tensor, Variable, truth
+from lockstep.ir.ops import Block, Op, Role, Tensor, Variable
 from lockstep.ir.program import Program, Runner, Values, variable_path
 from lockstep.outcome import Outcome, State
 
@@ -67,7 +67,7 @@ class Interpreter:
         if op.role is Role.LOOP:
             while True:
                 self.selectors.append(proceed := self.call(op.regions[0], inputs)[0])
-                if not truth(proceed.array):
+                if not op.is_true(proceed.array):
                     return inputs
                 inputs = self.call(op.regions[1], inputs)
         if op.role is Role.REPEAT:

@@ -14,6 +14,7 @@ import numpy as np
 
 from lockstep.arrays import Array, DType, frozen, is_inexact, is_real_float, wide_type, widen
 from lockstep.ir import rules
+from lockstep.ir.grids import Grid
 from lockstep.ir.rules import Rule
 
 HANDLE: DType = np.dtype("V1")
@@ -85,6 +86,10 @@ class Trait(enum.Flag):
     """A multiplication takes its result."""
     IS_STABLEHLO = enum.auto()
     """An export to StableHLO leaves it as it is."""
+    QUANTISES = enum.auto()
+    """Its kernel rounds inputs or results to a few bits, so it has a `leeway`."""
+    HIDES_GRIDS = enum.auto()
+    """It also quantises values inside itself, as a fused LSTM does. Its leeway is only a guess."""
 
     # These tell `lockstep check` which inputs are indices and masks.
     PASSES_FIRST = enum.auto()
@@ -184,6 +189,11 @@ class Op(abc.ABC):
     """With its name, this finds it in `Program.sites`."""
     on_xla = ""
     """What to call it, if the reference has no kernel for it and gives it to XLA."""
+    borrowed_from = ""
+    """The built-in backend whose runtime runs it, if the reference has no kernel for it."""
+    grids: Mapping[int, Grid] = {}
+    input_grids: Mapping[int, Grid] = {}
+    """For each result and each input that is quantised, and is passed as real numbers."""
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -198,6 +208,15 @@ class Op(abc.ABC):
         wide.input_types = [*map(wide_type, self.input_types)]
         wide.output_types = [*map(wide_type, self.output_types)]
         return wide
+
+    def unrounded(self) -> Op:
+        """The same op in plain float32: it quantises no input and no result."""
+        return self
+
+    def leeway(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        """For an op that `QUANTISES`: its result with no rounding, and how far from that each value
+        of an honest kernel can be."""
+        raise NotImplementedError(f"{self.type} has the trait QUANTISES, and no leeway().")
 
     def undefined(self, inputs: Sequence[Any]) -> str | None:
         """What it does with these inputs that each backend may do in its own way."""
@@ -236,8 +255,12 @@ class Op(abc.ABC):
         on_floats = self.rule.decision and any(map(is_inexact, self.input_types))
         return bool(on_floats) or self.rule in rules.UNSTABLE_SORTS
 
+    def is_true(self, condition: Array) -> bool:
+        """For the condition of a branch or a loop."""
+        return bool(condition.size if condition.ndim else condition)
+
     def branch(self, selector: Array) -> Block:
-        index = int(not truth(selector)) if self.role is Role.IF else int(selector)
+        index = int(not self.is_true(selector)) if self.role is Role.IF else int(selector.item())
         return self.regions[index if 0 <= index < len(self.regions) else -1]
 
     def execute(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -290,10 +313,6 @@ def rule_for(listed: Rule | None, inputs: Sequence[DType], outputs: Sequence[DTy
             return rules.TRUNCATE
         return rules.CHOOSE if any(taken[1:]) else rules.TEST
     return listed or (rules.UNLISTED if any(taken) or any(made) else rules.MOVE)
-
-
-def truth(value: Array) -> bool:
-    return bool(value.size if value.ndim else value)
 
 
 class Node(NamedTuple):

@@ -20,7 +20,7 @@ from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
-ONNX, ONNX_MLIR = "onnx", "onnx in mlir"
+ONNX, ONNX_MLIR, TFLITE = "onnx", "onnx in mlir", "tflite"
 """The forms that the built-in backends take. A source and a backend may agree on any other."""
 
 Values = Sequence[Array | None]
@@ -139,7 +139,7 @@ class Program(abc.ABC):
     forms: ClassVar[tuple[str, ...]] = ()
     """The forms that `export` gives."""
     has_ops: ClassVar[bool] = True
-    """False if it stands for a converted file, and has only that file's types."""
+    """False in an old bundle whose reference is a file, which holds only that file's types."""
 
     @property
     @abc.abstractmethod
@@ -265,6 +265,14 @@ class Program(abc.ABC):
     def traits(self) -> Trait:
         """Those that any of its ops has."""
         return functools.reduce(operator.or_, {op.traits for op in self.ops()}, Trait(0))
+
+    @functools.cached_property
+    def borrowed(self) -> Mapping[str, Sequence[str]]:
+        """For each backend whose runtime the reference borrows, the ops that need it."""
+        found: dict[str, dict[str, None]] = {}
+        for op in (op for op in self.ops() if op.borrowed_from):
+            found.setdefault(op.borrowed_from, {})[op.type] = None
+        return {backend: list(types) for backend, types in found.items()}
 
     @functools.cached_property
     def writes_a_table(self) -> bool:

@@ -18,7 +18,7 @@ import numpy as np
 
 from lockstep.arrays import Array, is_uniform
 from lockstep.ir.interpreter import Interpreter
-from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable, truth
+from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values, variable_path
 
 MAX_STEPS = 2_000_000
@@ -271,6 +271,6 @@ class Inside:
         for turn in itertools.count():
             where = f"turn {turn} of {step}"
             (proceed,) = yield from self._run(op.regions[0], f"the condition before {where}")
-            if not truth(proceed.array):
+            if not op.is_true(proceed.array):
                 return
             self.current = yield from self._run(op.regions[1], where)

@@ -72,7 +72,7 @@ def fused_pairs(trace: Trace) -> dict[Step, list[Step]]:
     pairs: dict[Step, list[Step]] = {}
     for step in trace.steps:
         for value in step.inputs:
-            if value.producer and uses[value] == 1 and not value.opaque:
+            if value.producer and uses[value] == 1 and not (value.opaque or step.op.input_grids):
                 first, second, dtype = (
                     value.producer.op.rule,
                     step.op.rule,

@@ -73,7 +73,8 @@ class Case:
     @functools.cached_property
     def is_repeatable(self) -> bool:
         """Whether float64's result is one that the backend's values can be held against."""
-        if self.misplaced or not self.has_float64_shape or Cause.FRESH_DRAW in self.evidence.causes:
+        is_open = self.evidence.causes.keys() & {Cause.FRESH_DRAW, Cause.QUANTISED}
+        if self.misplaced or not self.has_float64_shape or is_open:
             return False
         return not self.evidence.is_unchecked(self.actual, self.evidence.expected)
 
@@ -135,7 +136,8 @@ def mismatch(case: Case, reason: str = "", wrong: Array | None = None) -> Ruling
     """A failure, with the figures that show it. It stands even if those cannot be had."""
     if case.misplaced:
         wrong = residuals.special_values_differ(case.actual, case.evidence.expected)
-    if case.misplaced or case.evidence.random_op or not case.has_float64_shape:
+    is_open = case.evidence.random_op or Cause.QUANTISED in case.evidence.causes
+    if case.misplaced or is_open or not case.has_float64_shape:
         return Ruling(Answer.FAIL, reason, wrong=wrong)
     try:
         return (_not_a_tie if case.is_discrete else _not_rounding)(case, reason, wrong)

@@ -204,6 +204,8 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
     cause = max((r.imprecise for r in reports if r.imprecise), default=(0, ""))[1]
     last = [report.sharpness for report in reports if report.sharpness][-1:]
     sharpness, tipped = max([tight_sharpness(actual), *last]), 0
+    if Cause.QUANTISED in case.evidence.causes:
+        return _of_quantised(case, audited, sharpness), False
     if not same_bits(actual, audited.result):
         fusion = Fusion(
             case.evidence, audited.result, case.quirks, bool(cause), audited.operand_size()
@@ -228,6 +230,25 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
         return Ruling(Answer.PASS, notes=tuple(notes), sharpness=min(sharpness, 1.0)), False
     reason = cause or "each op is within its own rounding"
     return agreement(case, Fit(True, sharpness), reason, always_note=bool(cause)), False
+
+
+def _of_quantised(case: Case, audited: Audited, sharpness: float) -> Ruling:
+    """Each op is right. If fusion changes the result, it must be as near to the audited one as the
+    reference is, whose kernels also round in their own way."""
+    actual, sides = case.actual, (case.actual, case.evidence.expected)
+    note = "each quantised op is within a rounding of what its scales give"
+    if compare_tightly(audited.result, actual).agrees:
+        return Ruling(Answer.PASS, notes=(note,), sharpness=sharpness)
+    if is_inexact(actual.dtype) and audited.result.shape == actual.shape and not case.misplaced:
+        own, theirs = (residuals.relative_error(x, widen(audited.result)) for x in sides)
+        if own <= (most := max(limits.LIKE_AUDITED * theirs, limits.HARMLESS)) <= limits.BLUNT:
+            return Ruling(Answer.PASS, notes=(note,), sharpness=max(sharpness, most))
+        if own > max(limits.WORSE_REFERENCE * theirs, limits.BLUNT):
+            return _fault_of_fusion(case, None)
+    return cannot_tell(
+        "each op is right on its own, but they give another result together, and one rounding can "
+        "move a quantised value by a whole step"
+    )
 
 
 def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:

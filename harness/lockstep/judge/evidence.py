@@ -50,6 +50,8 @@ class Cause(enum.Enum):
     CHANGED_TABLE = enum.auto()
     NO_BOUND = enum.auto()
     """An op whose error no rule bounds."""
+    QUANTISED = enum.auto()
+    """An op whose kernels may each round to another step, so that only an audit can judge it."""
 
 
 @dataclass(frozen=True)

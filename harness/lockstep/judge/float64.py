@@ -13,7 +13,7 @@ import numpy as np
 from lockstep.arrays import Array, DType, is_inexact, is_real_float, wide_type
 from lockstep.ir import rules
 from lockstep.ir.interpreter import Apply, Interpreter, OutOfSteps
-from lockstep.ir.ops import NoKernel, Op, ProgramError, Role, Tensor, Variable
+from lockstep.ir.ops import NoKernel, Op, ProgramError, Role, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values
 from lockstep.ir.rules import BETWEEN_TWO, Decision, Kind
 from lockstep.judge import limits, ties
@@ -119,6 +119,8 @@ class Evaluator:
         rule = op.rule
         if rule.kind is Kind.RANDOM:
             return Cause.FRESH_DRAW if rule.fresh else Cause.SEEDED_DRAW
+        if Trait.QUANTISES in op.traits:
+            return Cause.QUANTISED
         if op.decides:
             is_open = rule.decision is Decision.OPEN or rule in rules.UNSTABLE_SORTS
             return Cause.OPEN_DECISION if is_open else Cause.DECISION

@@ -160,6 +160,10 @@ is under this share of what the poorest kernel does."""
 SAME_ERROR = 3
 """A sum that is this many times more precise when it runs alone did not cause the error."""
 
+LEEWAY_RMS, LEEWAY_BIAS = 0.55, 0.3
+"""Of a quantised op's leeway: the most that the RMS of its errors reaches, and their mean. A kernel
+that rounds twice stays below both, and one that always rounds down has a mean of a half."""
+
 SUM_PARTS = 16
 """A long sum is run again in this many parts, each short enough to round by chance alone."""
 

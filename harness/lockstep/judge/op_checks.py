@@ -121,6 +121,42 @@ class OpCase:
             return self.without_float64(actual, "Lockstep has no rule for how it rounds")
         return (report.fault and inexact and self._by_quirk(actual)) or report
 
+    def within_leeway(self, actual: Array, exact: Array, leeway: Array, is_bound: bool) -> OpReport:
+        """For an op that quantises. `exact` is its result with no rounding."""
+        right = self.evidence.expected
+        if wrong := check_type("", right, actual):
+            return OpReport(f"{self.name} {wrong.problem}")
+        if not np.isfinite(exact).all():
+            return OpReport(
+                unknown=f"{self.name} quantises NaN or an infinity. {STATE_A_TOLERANCE}"
+            )
+        room = leeway + limits.HARMLESS * np.abs(exact) + 1e-300
+        shares = ((widen(actual) - exact) / room).reshape(-1)
+        # Equal values round alike, so they count once.
+        chance = limits.DEVIATIONS / 2 / math.sqrt(np.unique(residuals.sampled(exact.ravel())).size)
+        if (beyond := ~(np.abs(shares) <= 1)).any():
+            remark = (
+                f" Its rounding explains at most {np.max(room * beyond.reshape(exact.shape)):.3g}."
+            )
+        elif (
+            max(abs(shares.mean()), abs(np.mean(shares * np.sign(exact).ravel())))
+            > limits.LEEWAY_BIAS + chance
+        ):
+            remark = " Each is within a rounding, but most of them err in one direction."
+        elif math.sqrt(np.mean(shares**2)) > limits.LEEWAY_RMS + chance:
+            remark = (
+                " Each is within a rounding, but together they are further off than it explains."
+            )
+        else:
+            size = max(float(np.linalg.norm(exact)), 1e-300)
+            return OpReport(
+                sharpness=min(limits.LEEWAY_RMS * float(np.linalg.norm(room)) / size, 1)
+            )
+        if is_bound or residuals.relative_error(actual, exact) > 2 * limits.GROSS_WHOLE[False]:
+            return self.fault(actual, beyond, remark)
+        why = "quantises values inside itself, and is further off than the reference"
+        return OpReport(unknown=f"{self.name} {why}. {STATE_A_TOLERANCE}")
+
     def _after_ties(self, actual: Array) -> OpReport | None:
         followed = self.evidence.follow_ties(actual, poorest=False)
         tipped = followed.values.reshape(actual.shape)
@@ -312,6 +348,9 @@ class OpCase:
         """Compares a loop's result with that of its audited turns, which ran one by one."""
         if same_bits(actual, followed):
             return OpReport()
+        if Cause.QUANTISED in self.evidence.causes:
+            why = "its quantised ops give another result together than one at a time"
+            return OpReport(unknown=f"in {self.name}, {why}. {STATE_A_TOLERANCE}")
         fusion = Fusion(self.evidence, followed, self.quirks, is_imprecise, self._operand_size())
         gap = fusion.judge(actual)
         if gap.answer is Answer.UNKNOWN:

@@ -1,18 +1,21 @@
-"""Gives a `.tflite` or an `.onnx` file the form of a model, so that it can be the reference."""
+"""The program of an old bundle whose reference is a `.tflite` or an `.onnx` file.
+
+Bundles of versions 1 and 2 hold only that file's types.
+"""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lockstep.arrays import Spec, dtype_named
-from lockstep.ir.models import FixedFunction, Format, Function, OpenOptions, pack_by_name
+from lockstep.arrays import dtype_named
+from lockstep.errors import UsageError
+from lockstep.ir.models import Format, OpenOptions
 from lockstep.ir.ops import Block, Constant, Node, ProgramError
-from lockstep.ir.program import Export, Exported, ExportError, Program, Slot, Values, key_path
-from lockstep.model_source import Source, stamp_of
+from lockstep.ir.program import Export, Exported, ExportError, Program, Values
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,26 +49,7 @@ class Converted(Format):
     name, title = Types.format, "The file"
 
     def open(self, path: Path, options: OpenOptions) -> Any:
-        raise NotImplementedError
+        raise UsageError(f"{path} is not a model.")
 
     def load(self, folder: Path, facts: Mapping[str, Any], **fields: Any) -> Program:
         return Types(**fields, types=tuple(facts["types"]))
-
-
-def functions_with_types(
-    path: Path, functions: Mapping[str, Sequence[Sequence[Spec]]]
-) -> dict[str, Function]:
-    found: dict[str, Function] = {}
-    for name, (inputs, outputs) in functions.items():
-        outputs = sorted(outputs, key=lambda spec: spec.name)
-        taken, given = (tuple(spec.name for spec in side) for side in (inputs, outputs))
-        program = Types(
-            name,
-            tuple(Slot("argument", spec) for spec in inputs),
-            tuple(f"out{key_path(key)}" for key in given),
-            tuple(spec.dtype for spec in outputs),
-            source=Source("converted", str(path.absolute()), stamp_of(path), taken, given, name),
-        )
-        found[name] = FixedFunction(program, pack=functools.partial(pack_by_name, given))
-        found[name].reference = "tf"
-    return found

@@ -30,15 +30,18 @@ from lockstep.sources.converted import Converted
 from lockstep.sources.onnx.format import Onnx
 from lockstep.sources.stablehlo.format import StableHlo
 from lockstep.sources.tensorflow.format import TensorFlow
+from lockstep.sources.tflite.format import LiteRt
 
 ENTRY_POINTS = "lockstep.sources"
 
-_KINDS = "a SavedModel folder, a .keras, .h5, .onnx, .mlir or frozen .pb file, or file.py:Class"
+_KINDS = (
+    "a SavedModel folder, a .keras, .h5, .onnx, .tflite, .mlir or frozen .pb file, or file.py:Class"
+)
 _SAVED_MODEL_FILES = "saved_model.pb", "saved_model.pbtxt"
 _CHECKPOINT = "A checkpoint holds only weights. Save the whole model, or build it in file.py:Class."
 _ADVICE = {
     ".py": "Name the class: {}:MyModule",
-    **dict.fromkeys([".tflite", ".vmfb"], "Pass it as --candidate."),
+    ".vmfb": "Pass it as --candidate.",
     **dict.fromkeys([".ckpt", ".index", ".meta", ".safetensors"], _CHECKPOINT),
     **dict.fromkeys([".gz", ".tar", ".tgz", ".zip"], "Unpack it first."),
 }
@@ -48,7 +51,10 @@ _ADVICE = {
 def formats() -> Mapping[str, Format]:
     """In the order in which they are asked. TensorFlow comes last, as it traces any function."""
     plugins = [entry.load()() for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
-    return {own.name: own for own in (StableHlo(), Onnx(), *plugins, Converted(), TensorFlow())}
+    return {
+        own.name: own
+        for own in (StableHlo(), Onnx(), LiteRt(), *plugins, Converted(), TensorFlow())
+    }
 
 
 def imported_formats() -> list[Format]:
@@ -92,7 +98,8 @@ def load_model(
     output_names: Sequence[str] = (),
     served_only: bool = False,
 ) -> Any:
-    """Opens a SavedModel folder, a Keras file, a frozen graph, ONNX, StableHLO or `file.py:Class`.
+    """Opens a SavedModel folder, a Keras file, a frozen graph, `file.py:Class`, or a file of
+    ONNX, LiteRT or StableHLO.
 
     Args:
         allow_code: Loads a Keras file that holds Python code (a Lambda layer).

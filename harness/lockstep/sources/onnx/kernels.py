@@ -18,13 +18,19 @@ import numpy as np
 from onnx import helper
 
 from lockstep.arrays import Array, DType, is_real_float
-from lockstep.sources.onnx import resizing, windows
+from lockstep.ir import grids
+from lockstep.sources import windows
+from lockstep.sources.onnx import resizing
 from lockstep.sources.onnx.evaluator import Kernel, by_evaluator
 from lockstep.sources.onnx.nodes import OWN_DOMAIN, Facts, Unsupported, encoded, to_array
 
 
 def _plain(function: Callable[..., Any]) -> Kernel:
     return lambda _, *inputs: function(*inputs)
+
+
+def _with_attrs(function: Callable[..., Any]) -> Kernel:
+    return lambda facts, *inputs: function(facts.attrs, *inputs)
 
 
 def _folding(function: Callable[[Array, Array], Any]) -> Kernel:
@@ -149,11 +155,9 @@ def _local_norm(facts: Facts, x: Array) -> Any:
 
 
 def _spread(facts: Facts, x: Array, value: Array) -> Any:
-    """Gives each value of `x` its own scale or zero point, from one for an axis or a block."""
-    axis, block = facts.attrs.get("axis", 1), facts.attrs.get("block_size")
-    if block:
-        return value.take(np.arange(x.shape[axis]) // block, axis)
-    return value.reshape(() if value.size == 1 else (-1, *[1] * (~axis % x.ndim)))
+    return grids.spread(
+        value, x.shape, facts.attrs.get("axis", 1), facts.attrs.get("block_size", 0)
+    )
 
 
 def _dequantise(facts: Facts, x: Array, scale: Array, zero: Array | None = None) -> Any:
@@ -166,13 +170,6 @@ def _saturate(facts: Facts, x: Array) -> Any:
     """Whole numbers as an integer type. Those that it cannot hold become its nearest end."""
     limits = ml_dtypes.iinfo(helper.tensor_dtype_to_np_dtype(facts.attrs["to"]))
     return np.clip(np.nan_to_num(x), limits.min, limits.max).astype(np.int64)
-
-
-def _unpack(facts: Facts, x: Array) -> Any:
-    """The numbers of `bits` bits in each byte of the last axis, lowest first."""
-    bits = facts.attrs["bits"]
-    parts = x[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
-    return parts.reshape(*x.shape[:-1], -1)
 
 
 def _zip_map(facts: Facts, x: Array) -> Any:
@@ -265,12 +262,12 @@ def constant_of(facts: Facts) -> Array:
 KERNELS: dict[str, Kernel] = {
     "Abs": _plain(np.abs),
     "Add": _plain(np.add),
-    "AveragePool": windows.average_pool,
+    "AveragePool": _with_attrs(windows.average_pool),
     "Clip": _clip,
     "Concat": lambda facts, *inputs: np.concatenate(inputs, facts.attrs["axis"]),
-    "Conv": windows.convolve,
-    "ConvInteger": windows.convolve_integers,
-    "ConvTranspose": windows.convolve_transposed,
+    "Conv": _with_attrs(windows.convolve),
+    "ConvInteger": _with_attrs(windows.convolve_integers),
+    "ConvTranspose": _with_attrs(windows.convolve_transposed),
     "CumSum": _with_scalar(1),
     "DequantizeLinear": _dequantise,
     "Div": _plain(_divide),
@@ -288,7 +285,7 @@ KERNELS: dict[str, Kernel] = {
     "MatMul": _plain(_matmul),
     "MatMulInteger": _matmul_integer,
     "Max": _folding(np.maximum),
-    "MaxPool": windows.max_pool,
+    "MaxPool": lambda facts, x: windows.max_pool(facts.attrs, x, facts.has_output(1)),
     "Min": _folding(np.minimum),
     "Mul": _plain(np.multiply),
     "Neg": _plain(np.negative),
@@ -323,7 +320,7 @@ KERNELS: dict[str, Kernel] = {
     "com.microsoft.DequantizeLinear": _dequantise,
     f"{OWN_DOMAIN}.Saturate": _saturate,
     f"{OWN_DOMAIN}.Spread": _spread,
-    f"{OWN_DOMAIN}.Unpack": _unpack,
+    f"{OWN_DOMAIN}.Unpack": lambda facts, x: grids.unpacked(x, facts.attrs["bits"]),
 }
 
 

@@ -178,11 +178,11 @@ class Defined(NodeOp):
 class Branch(NodeOp):
     role, rule = Role.IF, rules.FUNCTION
 
-    def branch(self, selector: Array) -> Block:
-        """Its condition is one value, of any rank."""
-        if selector.size != 1:
-            raise self.failure(ValueError(f"Its condition has {selector.size} values."))
-        return self.regions[not selector.item()]
+    def is_true(self, condition: Array) -> bool:
+        """It is one value, of any rank."""
+        if condition.size != 1:
+            raise self.failure(ValueError(f"Its condition has {condition.size} values."))
+        return bool(condition.item())
 
 
 class Repeat(NodeOp):

@@ -25,7 +25,8 @@ from lockstep.ir.program import (
     Reproducer,
     Values,
 )
-from lockstep.sources.onnx import nodes, reduced_code
+from lockstep.sources import file_scripts
+from lockstep.sources.onnx import nodes
 from lockstep.sources.onnx.ops import Builder, NodeOp
 
 _SAVED = "without_weights.onnx"
@@ -159,8 +160,8 @@ class OnnxProgram(Program):
 
     def reproducer(self, folder: Path, values: Values, embeds_weights: bool) -> Reproducer:
         fed = [n for n, s in enumerate(self.slots) if s.kind == "argument" or not embeds_weights]
-        self.write(folder / reduced_code.FILE, values, fed)
-        return reduced_code.Script(self, values, fed)
+        self.write(folder / "reduced.onnx", values, fed)
+        return file_scripts.Script(self, values, fed)
 
 
 def _declared(name: str, spec: Spec) -> onnx.ValueInfoProto:

@@ -1,6 +1,7 @@
 """The kernels that slide a window over an image: convolutions and pools.
 
-Each takes one place of the window at a time, so it needs no more memory than its result.
+Their attributes have ONNX's names, and channels come before rows. Each takes one place of
+the window at a time, so it needs no more memory than its result.
 """
 
 from __future__ import annotations
@@ -8,23 +9,23 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array, is_real_float
-from lockstep.sources.onnx.nodes import Facts
 
+Attrs = Mapping[str, Any]
 Pads = list[tuple[int, int]]
 
 
 class _Window:
-    def __init__(self, facts: Facts, shape: Sequence[int], sizes: Sequence[int]) -> None:
+    def __init__(self, attrs: Attrs, shape: Sequence[int], sizes: Sequence[int]) -> None:
         """`shape` is the window's, and `sizes` are the image's."""
         if len(shape) != len(sizes):
             raise ValueError(f"Its window has {len(shape)} axes, and its image has {len(sizes)}.")
-        self._attrs, self._shape, self._sizes, ones = facts.attrs, shape, sizes, [1] * len(shape)
+        self._attrs, self._shape, self._sizes, ones = attrs, shape, sizes, [1] * len(shape)
         self.strides = self._attrs.get("strides", ones)
         self._dilations = self._attrs.get("dilations", ones)
         self.spans = [(n - 1) * d + 1 for n, d in zip(shape, self._dilations, strict=True)]
@@ -92,8 +93,8 @@ def _product(weights: Array, x: Array) -> Any:
     return weights * x if x.shape[-2] == 1 else np.ascontiguousarray(weights) @ x
 
 
-def convolve(facts: Facts, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    window, groups = _Window(facts, weights.shape[2:], x.shape[2:]), facts.attrs["group"]
+def convolve(attrs: Attrs, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    window, groups = _Window(attrs, weights.shape[2:], x.shape[2:]), attrs["group"]
     padded, grouped = window.padded(x, 0, 0), weights.reshape(groups, -1, *weights.shape[1:])
     flat = len(x), groups, x.shape[1] // groups, math.prod(window.counts)
     total = np.zeros((*flat[:2], grouped.shape[1], flat[3]), x.dtype)
@@ -102,16 +103,16 @@ def convolve(facts: Facts, x: Array, weights: Array, bias: Array | None = None) 
     return _with_bias(total.reshape(len(x), len(weights), *window.counts), bias)
 
 
-def convolve_integers(facts: Facts, x: Array, weights: Array, *zeros: Array | None) -> Array:
+def convolve_integers(attrs: Attrs, x: Array, weights: Array, *zeros: Array | None) -> Array:
     """Float64 holds these sums exactly."""
     x_zero, own_zero = (np.zeros(()) if zero is None else zero for zero in (*zeros, None, None)[:2])
     centred = weights.astype(float) - own_zero.reshape(-1, *[1] * (weights.ndim - 1))
-    return convolve(facts, x.astype(float) - x_zero, centred).astype(np.int64)
+    return convolve(attrs, x.astype(float) - x_zero, centred).astype(np.int64)
 
 
-def convolve_transposed(facts: Facts, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    sizes, attrs = x.shape[2:], facts.attrs
-    window, groups = _Window(facts, weights.shape[2:], sizes), attrs["group"]
+def convolve_transposed(attrs: Attrs, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    sizes = x.shape[2:]
+    window, groups = _Window(attrs, weights.shape[2:], sizes), attrs["group"]
     more = attrs.get("output_padding", [0] * len(sizes))
     axes = zip(sizes, window.strides, window.spans, more, strict=True)
     full = [(n - 1) * stride + span + extra for n, stride, span, extra in axes]
@@ -130,15 +131,15 @@ def convolve_transposed(facts: Facts, x: Array, weights: Array, bias: Array | No
     return _with_bias(total[..., *kept], bias)
 
 
-def max_pool(facts: Facts, x: Array) -> Any:
+def max_pool(attrs: Attrs, x: Array, gives_places: bool = False) -> Any:
     """Its second result is where the first of each window's largest values is in all of `x`."""
     least = -np.inf if is_real_float(x.dtype) else np.iinfo(x.dtype).min
-    window = _Window(facts, facts.attrs["kernel_shape"], x.shape[2:])
+    window = _Window(attrs, attrs["kernel_shape"], x.shape[2:])
     largest = functools.reduce(np.maximum, window.views(x, least, least))
-    if not facts.has_output(1):
+    if not gives_places:
         return largest
     places, found = np.arange(x.size).reshape(x.shape), np.full(largest.shape, -1)
-    if facts.attrs.get("storage_order"):
+    if attrs.get("storage_order"):
         places = np.arange(x.size).reshape(*x.shape[:2], *x.shape[:1:-1])
         places = places.transpose(0, 1, *range(x.ndim - 1, 1, -1))
     for values, at in zip(window.views(x, least, least), window.views(places, -1, -1), strict=True):
@@ -146,7 +147,7 @@ def max_pool(facts: Facts, x: Array) -> Any:
     return largest, found
 
 
-def average_pool(facts: Facts, x: Array) -> Any:
-    window = _Window(facts, facts.attrs["kernel_shape"], x.shape[2:])
-    counts = sum(window.views(np.ones(x.shape[2:]), facts.attrs["count_include_pad"], 0))
+def average_pool(attrs: Attrs, x: Array) -> Any:
+    window = _Window(attrs, attrs["kernel_shape"], x.shape[2:])
+    counts = sum(window.views(np.ones(x.shape[2:]), attrs["count_include_pad"], 0))
     return sum(window.views(x.astype(float), 0, 0)) / counts

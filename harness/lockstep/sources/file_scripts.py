@@ -1,4 +1,4 @@
-"""Writes the script that shows a reduced failure with only the runtime."""
+"""Writes the script that shows a reduced failure of a file with only its runtime."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ import numpy as np
 from lockstep.arrays import dtype_name, is_native
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.program import Program
-
-FILE = "reduced.onnx"
 
 _SCRIPT = '''"""Fails for as long as the fault is there. It needs only {tools} and NumPy."""
 
@@ -55,7 +53,31 @@ def run(inputs):
 
 """
 
-_RUNNERS = {"onnxruntime": ("ONNX Runtime", _ONNX_RUNTIME), "openvino": ("OpenVINO", _OPENVINO)}
+_LITERT = """
+def run(inputs):
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType as Kinds
+
+    kind = Kinds.AUTO if {xnnpack} else Kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    file = Interpreter(str(HERE / "reduced.tflite"), experimental_op_resolver_type=kind)
+    file.allocate_tensors()
+    for own, x in zip(file.get_input_details(), inputs):
+        scale, zero = own["quantization"]
+        if scale:
+            ends = np.iinfo(own["dtype"])
+            x = np.clip(np.rint(x / scale) + zero, ends.min, ends.max)
+        file.set_tensor(own["index"], np.asarray(x, own["dtype"]))
+    file.invoke()
+    for own in file.get_output_details():
+        (scale, zero), y = own["quantization"], file.get_tensor(own["index"])
+        yield (y.astype(float) - zero) * scale if scale else y
+
+"""
+
+_RUNNERS = {
+    "onnxruntime": ("ONNX Runtime", _ONNX_RUNTIME),
+    "openvino": ("OpenVINO", _OPENVINO),
+    "tflite": ("LiteRT", _LITERT),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +85,7 @@ class Script:
     program: Program
     values: Sequence[Any]
     fed: Sequence[int]
-    """The slots that `FILE` takes as inputs."""
+    """The slots that the reduced file takes as inputs."""
 
     def write_test(self, backend: str) -> bool:
         return False

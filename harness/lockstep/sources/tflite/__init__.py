@@ -1,0 +1,1 @@
+"""LiteRT's `.tflite` files, run op by op in NumPy."""
