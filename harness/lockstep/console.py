@@ -34,6 +34,15 @@ def table(rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
     return [" " * indent + line.rstrip() for line in text.getvalue().splitlines()]
 
 
+def size(count: int) -> str:
+    """Of a file."""
+    return (
+        f"{count / 1e6:.1f} MB"
+        if count >= 1e6
+        else f"{count / 1e3:.{0 if count >= 1e4 else 1}f} kB"
+    )
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 

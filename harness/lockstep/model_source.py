@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+SHAPES = " (shapes)"
+"""With this after its name, an output gives the shapes of the items of a file's sequence."""
+
 
 @dataclass(frozen=True)
 class Source:

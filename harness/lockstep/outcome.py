@@ -100,6 +100,8 @@ class Outcome:
     """For IREE: `static` or `dynamic` shapes."""
     route_text: str = ""
     """How the function reached the backend, and where that differs from a deployment."""
+    places: tuple[tuple[int, tuple[int, ...] | None], ...] = ()
+    """For each output: which of a shipped file's results that is, and how it was transposed."""
     stands_in: bool = False
     """The backend would convert the model's own files, but got Lockstep's copy of the function."""
     ops_on_xla: tuple[str, ...] = ()

@@ -165,6 +165,21 @@ class Switch:
     """How users turn it off in their own code."""
 
 
+@dataclass(frozen=True)
+class Converted:
+    """The file that a backend has made of a program, for a look at its layers."""
+
+    contents: bytes | str
+    """Or its path."""
+    suffix: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    """The names that its converter was given, in the program's order."""
+    signature: str = ""
+    keep_float: Sequence[str] = ()
+    """What its converter was told not to quantise."""
+
+
 class Executable(abc.ABC):
     """A compiled program."""
 
@@ -182,6 +197,7 @@ class Executable(abc.ABC):
 
     untested = ""
     """Why its result says nothing about the backend, and what would change that."""
+    converted: Converted | None = None
 
     def current_file(self, inputs: Sequence[Array]) -> Executable:
         """The executable that would run these inputs, for one that has several."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -186,45 +185,10 @@ class Contents:
         )
         return inputs, outputs
 
-    def stated_range(self, index: int) -> tuple[float, float] | None:
-        """The real values that an input can stand for, if it is quantised or soon will be."""
-        graph = self._model.Subgraphs(self.entry)
-        for op in map(graph.Operators, range(graph.OperatorsLength())):
-            if self._name_of(op) == "QUANTIZE" and op.Inputs(0) == index:
-                index = index if _scale_of(graph.Tensors(index)) else op.Outputs(0)
-        tensor, types = graph.Tensors(index), schema().TensorType
-        kinds: Any = {types.INT8: np.int8, types.UINT8: np.uint8, types.INT16: np.int16}
-        if not (scale := _scale_of(tensor)) or tensor.Type() not in kinds:
-            return None
-        limits, zero = np.iinfo(kinds[tensor.Type()]), tensor.Quantization().ZeroPoint(0)
-        return (limits.min - zero) * scale, (limits.max - zero) * scale
-
 
 def _scale_of(tensor: Any) -> float:
     found = tensor.Quantization()
     return float(found.Scale(0)) if found and found.ScaleLength() else 0.0
-
-
-def _key(name: str) -> str:
-    """`out["logits"]`, `Logits:0` and `serving_default_logits:0` are all `logits`."""
-    words = re.findall(r"\w+", re.sub(r":\d+$", "", name).removeprefix("serving_default_"))
-    return str(words[-1]).lower() if words else ""
-
-
-def match_names(wanted: Sequence[str], names: Sequence[str]) -> list[str] | None:
-    """The file's name for each of the model's tensors. Position alone is never trusted."""
-    if sorted(wanted) == sorted(names):
-        return list(wanted)
-    by_key = {_key(name): name for name in names}
-    if not len(wanted) == len(names) == len(by_key):
-        return None
-    stems = [_key(name.partition("[")[0]) for name in wanted]
-    numbered = ([f"{stem}_{n}" for n in range(len(names))] for stem in ("output", "input", "args"))
-    traced = ["identity", *(f"identity_{n}" for n in range(1, len(names)))]  # A function's results.
-    for keys in ([*map(_key, wanted)], stems, *numbered, traced):
-        if set(keys) == set(by_key):
-            return [by_key[key] for key in keys]
-    return list(names) if len(names) == 1 else None
 
 
 class LiteRtExecutable(Executable):
@@ -232,9 +196,6 @@ class LiteRtExecutable(Executable):
 
     Set `input_names` and `output_names` from the keys of `inputs` and `outputs` before a run.
     """
-
-    denylist: Sequence[str] = ()
-    """The tensors that the converter was told to keep in float."""
 
     def __init__(
         self,
@@ -245,7 +206,7 @@ class LiteRtExecutable(Executable):
         xnnpack: bool = True,
         delegate: Delegate | None = None,
     ) -> None:
-        self.model, self._signature, self._specs = model, signature, outputs
+        self.model, self._signature, self.specs = model, signature, outputs
         self.xnnpack, self.delegate = xnnpack, delegate
         self.contents = Contents(model, signature)
         # A model's own state is in the file's variables if it has any, and else in its fused ops.
@@ -301,7 +262,7 @@ class LiteRtExecutable(Executable):
             self.untested = _UNSEEN if self.contents.entry else self._share.untested(self.delegate)
         if self._resets:
             self.restart() if self.contents.entry else self._interpreter.reset_all_variables()
-        for index, (name, spec) in enumerate(zip(self.output_names, self._specs, strict=True)):
+        for index, (name, spec) in enumerate(zip(self.output_names, self.specs, strict=True)):
             if self.outputs[name]["quantization"][0] and "float" in spec.dtype:
                 real = dequantised(results[index], self.outputs[name])
                 results[index] = real.astype(dtype_named(spec.dtype))

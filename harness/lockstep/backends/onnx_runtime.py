@@ -1,23 +1,37 @@
 """ONNX Runtime on the CPU, running an `.onnx` file or what tf2onnx makes of a function."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.metadata
 import logging
+import math
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lockstep.arrays import Array, Spec
-from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
+from lockstep.arrays import Array, Spec, dtype_named
+from lockstep.backends import onnx_quantising
+from lockstep.backends.adapting import Adapted, Fit
+from lockstep.backends.interface import (
+    Backend,
+    Converted,
+    Executable,
+    Info,
+    Program,
+    StageError,
+    Switch,
+)
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
-from lockstep.errors import first_line
+from lockstep.errors import LockstepError, first_line, unknown
+from lockstep.model_source import SHAPES
 from lockstep.outcome import Stage
 
 _INSTALL = "It needs Lockstep's onnxruntime extra. Run: pip install onnxruntime tf2onnx"
@@ -68,33 +82,62 @@ def open_session(
         raise _refusal(Stage.COMPILE, error) from None
 
 
-def parse(model: bytes | str) -> Any:
+def parse(model: bytes | str, with_data: bool = True) -> Any:
     onnx = import_extra("onnx")
-    return onnx.load(model) if isinstance(model, str) else onnx.load_from_string(model)
+    is_path = isinstance(model, str)
+    return onnx.load(model, "protobuf", with_data) if is_path else onnx.load_from_string(model)
+
+
+def whole(path: str) -> bytes:
+    """A file with its external data inside, as a device gets it."""
+    model = parse(path)
+    if sum(len(tensor.raw_data) for tensor in _constants(model)) >= 2**31 - 2**24:
+        raise StageError(Stage.UNAVAILABLE, f"{path} is over 2 GB, and a launcher sends one file.")
+    return bytes(model.SerializeToString())
+
+
+def _graphs(model: Any) -> list[Any]:
+    """With its functions, and those inside its loops and branches."""
+    found = [model.graph, *model.functions]
+    for graph in found:
+        found += [own.g for node in graph.node for own in node.attribute if own.HasField("g")]
+    return found
+
+
+def _constants(model: Any) -> Iterator[Any]:
+    for graph in _graphs(model):
+        yield from getattr(graph, "initializer", ())
+        yield from (own.t for node in graph.node for own in node.attribute if own.HasField("t"))
+
+
+def int8_share(path: str) -> float:
+    """Of the numbers in a file's weights."""
+    to_type = import_extra("onnx").helper.tensor_dtype_to_np_dtype
+    sizes = [
+        (math.prod(t.dims), to_type(t.data_type).itemsize) for t in _constants(parse(path, False))
+    ]
+    return sum(n for n, width in sizes if width == 1) / max(sum(n for n, _ in sizes), 1)
 
 
 def scheme_of(model: bytes | str, halves_count: bool) -> str:
     """How a file is quantised, if it is. `halves_count` is off for a model that is float16."""
-    graph = parse(model).graph
-    ops = {node.op_type for node in graph.node}
+    parsed, kinds = parse(model, False), import_extra("onnx").TensorProto
+    ops = {node.op_type for graph in _graphs(parsed) for node in graph.node}
     if any(op.startswith("DynamicQuantize") for op in ops):
         return "dynamic range"
-    if any("Quantize" in op or op.startswith("QLinear") for op in ops):
+    if any(op == "QuantizeLinear" or op.startswith("QLinear") for op in ops):
         return "int8"
-    if ops & {"DequantizeLinear", "MatMulNBits"}:
+    if ops & {"DequantizeLinear", "GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"}:
         return "integer weights"
-    constants = (own.t for node in graph.node for own in node.attribute)
-    types = {tensor.data_type for tensor in (*graph.initializer, *constants)}
-    return "float16 weights" * (halves_count and import_extra("onnx").TensorProto.FLOAT16 in types)
+    types = {tensor.data_type for tensor in _constants(parsed)}
+    return "float16 weights" * (halves_count and bool(types & {kinds.FLOAT16, kinds.BFLOAT16}))
 
 
 def has_weights_of(model: bytes | str, other: str) -> bool:
     """Whether each of a file's narrow weights is in the other file too, and so was not rounded."""
 
     def narrow(source: bytes | str) -> set[bytes]:
-        graph, to_array = parse(source).graph, import_extra("onnx").numpy_helper.to_array
-        constants = (own.t for node in graph.node for own in node.attribute if own.HasField("t"))
-        arrays = map(to_array, (*graph.initializer, *constants))
+        arrays = map(import_extra("onnx").numpy_helper.to_array, _constants(parse(source)))
         return {hashlib.sha256(x.tobytes()).digest() for x in arrays if x.itemsize < 4}
 
     return narrow(model) <= narrow(other)
@@ -102,7 +145,7 @@ def has_weights_of(model: bytes | str, other: str) -> bool:
 
 def labels_of(model: bytes | str) -> list[list[Any]]:
     """The keys of each map that a file returns. Only the values are compared as outputs."""
-    maps = (node for node in parse(model).graph.node if node.op_type == "ZipMap")
+    maps = (node for node in parse(model, False).graph.node if node.op_type == "ZipMap")
     return [sorted([*own.ints, *own.strings]) for node in maps for own in node.attribute]
 
 
@@ -129,20 +172,42 @@ class OnnxExecutable(Executable):
         self.model, self.optimise = model, optimise
         self.session = open_session(model, optimise, disabled=disabled)
         self.inputs = [value.name for value in self.session.get_inputs()]
+        sides = *self.session.get_inputs(), *self.session.get_outputs()
+        self._sequences = {value.name for value in sides if value.type.startswith("seq(tensor")}
         self.outputs = [value.name for value in self.session.get_outputs()]
+        self.outputs += [name + SHAPES for name in self.outputs if name in self._sequences]
         self.input_names: Sequence[str] = ()
         self.output_names: Sequence[str] = ()
 
+    @property
+    def _asked(self) -> list[str]:
+        return list(dict.fromkeys(name.removesuffix(SHAPES) for name in self.output_names))
+
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
         pairs = zip(self.input_names, inputs, strict=True)
-        feeds = {name: _for_runtime(value) for name, value in pairs if name in self.inputs}
-        return lambda: self.session.run(list(self.output_names), feeds)
+        feeds: dict[str, Any] = {n: _for_runtime(value) for n, value in pairs if n in self.inputs}
+        feeds |= {n: [*map(np.asarray, feeds[n])] for n in feeds.keys() & self._sequences}
+        return functools.partial(self.session.run, self._asked, feeds)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            return [*map(_from_runtime, self.prepare(inputs)())]
+            found = dict(zip(self._asked, self.prepare(inputs)(), strict=True))
         except Exception as error:
             raise _refusal(Stage.RUN, error) from None
+        for value in (own for own in self.session.get_outputs() if own.name in self._sequences):
+            items, empty = (
+                found.get(value.name, ()),
+                np.zeros(0, dtype_named(type_named(value.type))),
+            )
+            found[value.name] = np.concatenate([empty, *map(np.ravel, items)])
+            found[value.name + SHAPES] = np.array([n for x in items for n in x.shape], np.int64)
+        return [_from_runtime(found[name]) for name in self.output_names]
+
+
+def type_named(name: str) -> str:
+    """Lockstep's name for the type of the values in one of ONNX Runtime's: `tensor(float)`."""
+    inner = name.rpartition("(")[2].rstrip(")")
+    return {"float": "float32", "double": "float64"}.get(inner, inner)
 
 
 def _load(
@@ -188,19 +253,32 @@ class OnnxRuntime(Backend):
         "opset": 18,
         "graph_optimizations": True,
         "disabled_optimizers": [],
+        "quantize": "",
+        "keep_float": [],
+        "input_type": "float32",
         **runner.OPTIONS,
     }
 
     def probe(self) -> Info:
+        if (scheme := self.options["quantize"]) not in ("", *onnx_quantising.SCHEMES):
+            problem = unknown("scheme", scheme, onnx_quantising.SCHEMES)
+            raise LockstepError(f"The option quantize: {problem}")
+        if self.options["input_type"] not in ("float32", scheme == "float16" and scheme):
+            raise LockstepError('input_type is "float32", or "float16" with that for quantize.')
+        if self.options["keep_float"] and not scheme:
+            raise LockstepError("keep_float is a list of nodes' names, for the option quantize.")
         here, self.runner = version(), runner.runner_for(self.options)
         runtime = self.runner.ask(version, reply=str)
         self.runner.check_version("onnxruntime", *(v.rpartition(" ")[2] for v in (runtime, here)))
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             runtime += f", tf2onnx {importlib.metadata.version('tf2onnx')}"
-        return self.runner.placed(Info(runtime, "CPU", embeds_weights=True, opens=["onnx"]))
+        return self.runner.placed(
+            Info(runtime, "CPU", True, opens=["onnx"], calibrates=scheme == "int8")
+        )
 
     def switches(self, program: Program) -> Sequence[Switch]:
-        if program.form != "onnx" or not self.options["graph_optimizations"]:
+        is_plain = program.form == "onnx" and not self.options["quantize"]
+        if not is_plain or not self.options["graph_optimizations"]:
             return ()
         own = list(self.options["disabled_optimizers"])
         found = [
@@ -223,13 +301,53 @@ class OnnxRuntime(Backend):
                 summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
                 raise StageError(Stage.COMPILE, summary)
         how = self.options["graph_optimizations"], self.options["disabled_optimizers"]
+        model: bytes | str
         if program.form == "onnx":
-            path = program.onnx_file  # A device gets it with its external data inside.
-            model = parse(path).SerializeToString() if self.runner.machine else path
-            own = program.source and (program.source.inputs, program.source.outputs)
-            return self.runner.load(_load, model, *how, own)
-        names = _numbered("input", program.inputs), _numbered("output", program.outputs)
-        return self.runner.load(_load, self._convert(program), *how, names)
+            model, names = (
+                program.onnx_file,
+                program.source and (program.source.inputs, program.source.outputs),
+            )
+        else:
+            model = self._convert(program)
+            names = (
+                tuple(_numbered("input", program.inputs)),
+                tuple(_numbered("output", program.outputs)),
+            )
+        if self.options["quantize"]:
+            model = self._quantised(model, program, names[0] if names else ())
+        sent = whole(model) if self.runner.machine and isinstance(model, str) else model
+        executable = self.runner.load(_load, sent, *how, names)
+        if self.options["input_type"] == "float16":
+            casts = ("float16" * (spec.dtype == "float32") for spec in program.inputs)
+            executable = Adapted(executable, [Fit("", None, cast) for cast in casts])
+        executable.converted = Converted(
+            model, ".onnx", *(names or ((), ())), "", self.options["keep_float"]
+        )
+        executable.scheme = scheme_of(model, True) if self.options["quantize"] else ""
+        return executable
+
+    def _quantised(self, model: bytes | str, program: Program, names: Sequence[str]) -> str:
+        folder = Path(tempfile.mkdtemp(dir=self.context.scratch))
+        if isinstance(model, bytes):
+            (folder / "float.onnx").write_bytes(model)
+        source = model if isinstance(model, str) else str(folder / "float.onnx")
+        names = names or [value.name for value in parse(source, False).graph.input]
+
+        def samples() -> Iterator[dict[str, Array]]:
+            with np.load(program.calibration or "") as stored:
+                for start in range(0, len(stored), len(names)):
+                    yield {name: stored[f"arr_{start + at}"] for at, name in enumerate(names)}
+
+        how = (
+            self.options["quantize"],
+            self.options["keep_float"],
+            self.options["input_type"] == "float32",
+            is_large(source),
+        )
+        code = onnx_quantising.lines(source, target := str(folder / "quantised.onnx"), *how)
+        with contextlib.chdir(folder):  # The tools leave files in the current folder.
+            exec(code, {"samples": samples})
+        return target
 
     def _convert(self, program: Program) -> bytes:
         tf, tf2onnx = import_tensorflow(), import_extra("tf2onnx")
@@ -280,3 +398,11 @@ class _Errors(logging.Handler):
         elif found := re.match(r"Failed to convert node '(.+?)'", text):
             cause = record.exc_info and record.exc_info[1]
             self.op, self.first = found[1], first_line(cause or text)
+
+
+def is_large(path: str) -> bool:
+    """Whether a copy of the file may need external data."""
+    return (
+        sum(4 * math.prod(tensor.dims) for tensor in _constants(parse(path, False)))
+        >= 2**31 - 2**26
+    )

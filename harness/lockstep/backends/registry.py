@@ -125,7 +125,7 @@ class BackendSpec:
 
     @property
     def has_layers(self) -> bool:
-        """Whether it runs a `.tflite` or an `.onnx` file, which `--layers` can open."""
+        """Whether it runs a file that `--layers` can open."""
         is_file = self.is_shipped_file and not self.factory.endswith(("VmfbFile", RECORDED))
         return is_file or self.family in ("tflite", "onnxruntime")
 

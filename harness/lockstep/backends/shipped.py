@@ -1,19 +1,20 @@
-"""Backends that run a file which was built elsewhere: a `.tflite`, an `.onnx` or a `.vmfb`."""
+"""Backends that run a file which was built elsewhere, such as a `.tflite`, `.onnx` or `.vmfb`."""
 
 import abc
 import copy
 import functools
 import platform
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lockstep.arrays import Spec, dtype_name
-from lockstep.backends import arm64, litert, onnx_runtime
+from lockstep.arrays import Array, Spec, dtype_name
+from lockstep.backends import adapting, arm64, litert, onnx_runtime
+from lockstep.backends.adapting import Adapted, refusal
 from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
     Backend,
@@ -24,7 +25,6 @@ from lockstep.backends.interface import (
     order_caution,
 )
 from lockstep.backends.iree import runtime, vulkan
-from lockstep.backends.layers import questions
 from lockstep.backends.remote import replies, runner
 from lockstep.errors import first_line, unknown
 from lockstep.model_source import Source, why_unreadable
@@ -41,10 +41,6 @@ _DRIVERS = {
 
 # What IREE calls each kind of CPU in an executable format, and what Linux calls it.
 _MACHINES = {"x86_64": "x86_64", "arm_64": "aarch64", "arm_32": "armv7l", "riscv_64": "riscv64"}
-
-
-def _refuse(summary: str) -> StageError:
-    return StageError(Stage.UNAVAILABLE, summary)
 
 
 def _driver_of(module: bytes) -> str:
@@ -67,6 +63,7 @@ class _Shipped(Backend):
         "delegate_options": {},
         "arm64": False,
         "only_read": False,
+        "transpose": {},
         **runner.OPTIONS,
     }
 
@@ -107,24 +104,52 @@ class _Shipped(Backend):
     def describe(self, program: Program) -> Mapping[str, Any]:
         if not self._runner.machine:
             return self.facts(program)
-        ranges = [replies.optional((float, float))]
-        reply = {"input_ranges?": ranges, "scheme?": str, "tflite_ops?": [str]}
+        name = {"name_in_file": replies.optional(str)}
+        fit = {**name, "axes?": [int], "cast_to?": str, "shape?": [replies.optional(int)]}
+        reply = {"inputs?": [fit], "outputs?": [name], "signature?": str, "scheme?": str}
+        reply["tflite_ops?"] = [str]
         return dict(self._runner.ask(_facts, program, *self._copy, reply=reply))
 
+    def adapted(
+        self, program: Program, file: Any, taken: Sequence[Spec], given: Sequence[str]
+    ) -> Adapted:
+        """Sets the file's `input_names` and `output_names`, and has it take the model's inputs."""
+        served, stated = program.source or Source("saved_model", "", ""), self.options["transpose"]
+        fits, told = adapting.fit_inputs(program.inputs, served.inputs, taken, stated)
+        names = adapting.by_name(program.outputs, served.outputs, given)
+        if names is None and len(given) == len(program.outputs):
+            names, told = list(given), [*told, adapting.BY_SHAPE]
+        if names is None or None in names:
+            raise refusal(
+                adapting.unmatched("outputs", given, [own.name for own in program.outputs])
+            )
+        if others := [name for name in given if name not in names]:
+            told.append(
+                f"the model lacks the file's outputs {', '.join(others)}, so nothing checks them"
+            )
+        file.input_names, file.output_names = [fit.name_in_file for fit in fits if fit], names
+        found = Adapted(file, fits)
+        plain = (own for own, fit in zip(program.inputs, fits, strict=True) if fit and not fit.axes)
+        hints = [
+            hint for own in plain for hint in adapting.may_be_transposed(own.name, own.shape or ())
+        ]
+        found.cautions, found.known_limits = tuple(told), tuple(hints[:1])
+        return found
+
     def unreadable(self, kind: str, error: Exception) -> StageError:
-        file, start = self.options["file"], self.contents[:200]
-        return _refuse(why_unreadable(file, kind, first_line(error), start))
+        file, start = self.options["file"], None if self.context else self.contents[:200]
+        return refusal(why_unreadable(file, kind, first_line(error), start))
 
     def entry_point(self, program: Program, known: Sequence[str]) -> str:
         """The one that was asked for, else the one named like the function, else the only one."""
         if wanted := self.options["function"]:
             if wanted not in known:
-                raise _refuse(f"In {self.options['file']}: {unknown('function', wanted, known)}")
+                raise refusal(f"In {self.options['file']}: {unknown('function', wanted, known)}")
             return str(wanted)
         name, served = program.name.rpartition(".")[2], program.source and program.source.signature
         if name in known or served in known or len(known) == 1:
             return name if name in known else served if served in known else known[0]  # type: ignore[return-value]
-        raise _refuse(
+        raise refusal(
             f"{self.options['file']} has no function named {name!r}. "
             f"Give one of these as --candidate_function: {', '.join(known)}."
         )
@@ -160,7 +185,7 @@ class VmfbFile(_Shipped):
         cpus = sorted({_MACHINES.get(found.decode(), found.decode()) for found in formats})
         runs = not self.options["only_read"]
         if runs and cpus and platform.machine() not in cpus:
-            raise _refuse(
+            raise refusal(
                 f"{self.options['file']} is compiled for another CPU, {' or '.join(cpus)}. "
                 f"This one is {platform.machine()}. Name a backend on such a CPU with "
                 "--candidate_on, or compile it for this one."
@@ -174,7 +199,7 @@ class VmfbFile(_Shipped):
         try:
             module = runtime.api().VmModule.copy_buffer(self._device.instance, self._binary)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise _refuse(
+            raise refusal(
                 f"IREE {runtime.version()} cannot load {self.options['file']}. It may be cut "
                 f"short, or built by another version: {first_line(error)}"
             ) from None
@@ -210,47 +235,49 @@ class TfLiteFile(_Shipped):
             f"LiteRT {version}", litert.device_name(self.options["xnnpack"], self._delegate)
         )
 
-    def load(self, program: Program) -> litert.LiteRtExecutable:
+    def _signature(self, program: Program) -> str | None:
         signatures = list(litert.signatures_of(self._model))
-        key = self.entry_point(program, signatures) if signatures else None
+        return self.entry_point(program, signatures) if signatures else None
+
+    def load(self, program: Program) -> Adapted:
         how = program.keeps_state, self.options["xnnpack"], self._delegate
-        file = litert.LiteRtExecutable(self._model, key, program.outputs, *how)
-        served = program.source or Source("saved_model", "", "")
-        file.input_names = _match(program.inputs, served.inputs, list(file.inputs), "inputs")
-        file.output_names = _match(program.outputs, served.outputs, list(file.outputs), "outputs")
-        file.scheme = file.contents.scheme(_halves_count(program))
-        file.cautions = file.order_cautions()
-        _check_types(program.inputs, [_litert_spec(n, file.inputs[n]) for n in file.input_names])
-        return file
-
-    def facts(self, program: Program) -> Mapping[str, Any]:
-        if not program.outputs:
-            return {"functions": self._functions()}
-        file = self.load(program)
-        ranges = [file.contents.stated_range(file.inputs[n]["index"]) for n in file.input_names]
-        return {
-            "input_ranges": ranges,
-            "scheme": file.scheme,
-            "tflite_ops": file.contents.ops,
-            "inputs": [_litert_tensor(name, file.inputs[name]) for name in file.input_names],
-            "outputs": [_litert_tensor(name, file.outputs[name]) for name in file.output_names],
-            **_indices(program, file),
-        }
-
-    def _functions(self) -> dict[str, Any]:
-        found = {}
-        for key in litert.signatures_of(self._model) or [""]:
-            file = litert.LiteRtExecutable(self._model, key or None, ())
-            found[key or "predict"] = [
-                [asdict(_litert_spec(*item)) for item in side.items()]
-                for side in (file.inputs, file.outputs)
-            ]
+        file = litert.LiteRtExecutable(self._model, self._signature(program), program.outputs, *how)
+        taken = [_litert_spec(*item) for item in file.inputs.items()]
+        found = self.adapted(program, file, taken, list(file.outputs))
+        if adapting.BY_SHAPE in found.cautions:
+            file.specs = [_litert_spec(*item) for item in file.outputs.items()]
+        found.scheme = file.contents.scheme(_halves_count(program))
+        found.cautions += file.order_cautions()
         return found
 
+    def facts(self, program: Program) -> Mapping[str, Any]:
+        found = self.load(program)
+        file: Any = found.file
+        return {
+            "signature": self._signature(program) or "",
+            "scheme": found.scheme,
+            "tflite_ops": file.contents.ops,
+            "inputs": [
+                _of_fit(fit) | (_litert_tensor(file.inputs[fit.name_in_file]) if fit else {})
+                for fit in found.fits
+            ],
+            "outputs": [
+                {"name_in_file": n, **_litert_tensor(file.outputs[n])} for n in file.output_names
+            ],
+        }
 
-def _litert_tensor(name: str, details: Mapping[str, Any]) -> dict[str, Any]:
+
+def _of_fit(fit: adapting.Fit | None) -> dict[str, Any]:
+    return (
+        {key: value for key, value in asdict(fit).items() if value}
+        if fit
+        else {"name_in_file": None}
+    )
+
+
+def _litert_tensor(details: Mapping[str, Any]) -> dict[str, Any]:
     """What an app needs to know to write or read it."""
-    facts = {"name_in_file": name, "tensor_index": int(details["index"])}
+    facts: dict[str, Any] = {"tensor_index": int(details["index"])}
     if not (scale := details["quantization"][0]):
         return facts
     dtype, zero = np.dtype(details["dtype"]).name, int(details["quantization"][1])
@@ -266,6 +293,15 @@ def _litert_spec(name: str, details: Mapping[str, Any]) -> Spec:
 class OnnxFile(_Shipped):
     package = "onnxruntime"
 
+    @functools.cached_property
+    def contents(self) -> bytes:
+        try:
+            return onnx_runtime.whole(self.options["file"])
+        except StageError:
+            raise
+        except Exception:  # A file that cannot be read is the runtime's to refuse.
+            return super().contents
+
     def open(self) -> Info:
         version = onnx_runtime.version()
         onnx_runtime.import_extra("onnx")
@@ -276,14 +312,19 @@ class OnnxFile(_Shipped):
         except StageError as error:
             if re.search("rotobuf parsing failed|does not have a graph|No graph", error.log):
                 raise self.unreadable("ONNX", ValueError("it cannot be parsed")) from None
-            raise _refuse(f"{version} cannot load {self.options['file']}: {error}") from None
+            raise refusal(f"{version} cannot load {self.options['file']}: {error}") from None
         return Info(version, "CPU")
 
-    def load(self, program: Program) -> onnx_runtime.OnnxExecutable:
+    @functools.cached_property
+    def _schemes(self) -> Callable[[bool], str]:
+        return functools.cache(functools.partial(onnx_runtime.scheme_of, self._file.model))
+
+    def load(self, program: Program) -> Adapted:
         file, served = copy.copy(self._file), program.source or Source("saved_model", "", "")
-        file.input_names = _match(program.inputs, served.inputs, file.inputs, "inputs")
-        file.output_names = _match(program.outputs, served.outputs, file.outputs, "outputs")
-        file.scheme = onnx_runtime.scheme_of(file.model, _halves_count(program))
+        found = self.adapted(
+            program, file, [*map(_onnx_spec, file.session.get_inputs())], file.outputs
+        )
+        found.scheme = self._schemes(_halves_count(program))
         has_maps = any("map(" in value.type for value in file.session.get_outputs())
         if has_maps and served.path.lower().endswith(".onnx") and served.is_unchanged:
             own, wanted = map(onnx_runtime.labels_of, (file.model, served.path))
@@ -292,71 +333,86 @@ class OnnxFile(_Shipped):
                     f"The file's labels are {own!s:.200}, and the model's are {wanted!s:.200}."
                 )
                 raise StageError(Stage.COMPILE, summary)
-        if file.scheme.endswith("weights") and served.kind == "onnx" and served.is_unchanged:
-            file.scheme *= not onnx_runtime.has_weights_of(file.model, served.path)
-        file.cautions = (
-            *order_caution("inputs", file.input_names, file.inputs),
-            *order_caution("outputs", file.output_names, file.outputs),
-        )
-        specs = {spec.name: spec for spec in map(_onnx_spec, file.session.get_inputs())}
-        _check_types(program.inputs, [specs[name] for name in file.input_names])
-        return file
+        if found.scheme.endswith("weights") and served.kind == "onnx" and served.is_unchanged:
+            found.scheme *= not onnx_runtime.has_weights_of(file.model, served.path)
+        types = [value.type for value in (*file.session.get_inputs(), *file.session.get_outputs())]
+        if "tensor(float16)" in types and _halves_count(program):
+            found.scheme = found.scheme or "float16 weights"
+        if len(file.output_names) == len(file.outputs) and served.kind != "onnx":
+            found.cautions += (*order_caution("outputs", file.output_names, file.outputs),)
+        found.cautions += (*order_caution("inputs", file.input_names, file.inputs),)
+        return found
 
     def facts(self, program: Program) -> Mapping[str, Any]:
-        if program.outputs:
-            file = self.load(program)
-            return {
-                "input_ranges": questions.input_ranges(file) if file.scheme == "int8" else [],
-                "scheme": file.scheme,
-                "inputs": [{"name_in_file": name} for name in file.input_names],
-                "outputs": [{"name_in_file": name} for name in file.output_names],
-                **_indices(program, file),
-            }
-        sides = self._file.session.get_inputs(), self._file.session.get_outputs()
-        return {"functions": {"predict": [[asdict(_onnx_spec(v)) for v in s] for s in sides]}}
+        found = self.load(program)
+        file: Any = found.file
+        shapes = {own.name: {"shape": _onnx_spec(own).shape} for own in file.session.get_inputs()}
+        return {
+            "scheme": found.scheme,
+            "inputs": [
+                _of_fit(fit) | (shapes[fit.name_in_file] if fit else {}) for fit in found.fits
+            ],
+            "outputs": [{"name_in_file": name} for name in file.output_names],
+        }
 
 
 def _onnx_spec(value: Any) -> Spec:
-    dtype = value.type.removeprefix("tensor(").removesuffix(")")
-    shape = tuple(size if isinstance(size, int) else None for size in value.shape)
-    return Spec(value.name, {"float": "float32", "double": "float64"}.get(dtype, dtype), shape)
+    """ONNX Runtime gives no sizes for a scalar, and none where the rank is open."""
+    shape = [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
+    is_tensor = value.type.startswith("tensor")
+    return Spec(value.name, onnx_runtime.type_named(value.type), tuple(shape) * is_tensor)
 
 
-def _indices(program: Program, file: Executable) -> dict[str, Any]:
-    """With a source model, the ranges of indices come from that."""
-    has_no_model = program.source and program.source.is_converted
-    return {"index_ranges": questions.index_ranges(file)} if has_no_model else {}
+class _OnItsFramework(Executable):
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+
+    def __init__(self, binding: Any, runner: Any) -> None:
+        self._binding, self._runner, self._state = binding, runner, binding.initial
+        self.inputs, self.outputs = binding.program.names
+
+    def restart(self) -> None:
+        self._state = self._binding.initial
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        given = dict(zip(self.input_names, inputs, strict=True))
+        outcome = self._runner.run([given[name] for name in self.inputs], self._state)
+        self._state = {**self._state, **outcome.updates}
+        return [outcome.outputs[self.outputs.index(name)] for name in self.output_names]
+
+
+class ModelFile(_Shipped):
+    """Any other model that Lockstep opens, such as a SavedModel. Its own framework runs it."""
+
+    def open(self) -> Info:
+        from lockstep.sources import opening
+
+        self._model = opening.model_of(opening.load_model(self.options["file"], served_only=True))
+        kinds = {own.format for own in self._model.functions.values()}
+        return Info(", ".join(opening.formats()[name].title for name in sorted(kinds)), "CPU")
+
+    def load(self, program: Program) -> Adapted:
+        from lockstep.ir.interpreter import runner_for
+
+        name = self.entry_point(program, list(self._model.served))
+        if not (binding := self._model.signature(name)):
+            raise refusal(f"In {self.options['file']}, {name} has no input_signature. Give it one.")
+        file = _OnItsFramework(binding, runner_for(binding.program))
+        taken = [
+            replace(own, name=n)
+            for own, n in zip(binding.program.arguments, file.inputs, strict=True)
+        ]
+        return self.adapted(program, file, taken, file.outputs)
+
+    def facts(self, program: Program) -> Mapping[str, Any]:
+        found = self.load(program)
+        file: Any = found.file
+        return {
+            "signature": self.entry_point(program, list(self._model.served)),
+            "inputs": [*map(_of_fit, found.fits)],
+            "outputs": [{"name_in_file": name} for name in file.output_names],
+        }
 
 
 def _halves_count(program: Program) -> bool:
     return not any(spec.dtype == "float16" for spec in (*program.inputs, *program.outputs))
-
-
-def _check_types(wanted: Sequence[Spec], taken: Sequence[Spec]) -> None:
-    """The first axis may differ, as an app resizes that."""
-    for own, other in zip(wanted, taken, strict=True):
-        sizes = zip((own.shape or ())[1:], (other.shape or ())[1:], strict=False)
-        fits = not own.shape or not other.shape or len(own.shape) == len(other.shape)
-        fits = fits and all(a == b or None in (a, b) for a, b in sizes)
-        is_quantised_index = "int8" in own.dtype and other.dtype == "float32"
-        if not fits or (own.dtype != other.dtype and not is_quantised_index):
-            raise _refuse(
-                f"The file takes {other.name} as {other.type}, and the model takes {own.type}. "
-                "It was made from another model or function, or with another layout."
-            )
-
-
-def _match(
-    specs: Sequence[Spec], served: Sequence[str], names: Sequence[str], what: str
-) -> list[str]:
-    """`served` are the names that a converter would have given the tensors, where that is known."""
-    own = [spec.name for spec in specs]
-    if served and sorted(served) == sorted(names):
-        return list(served)
-    if (found := litert.match_names(own, names)) is not None:
-        return found
-    raise _refuse(
-        f"The file's {what} ({', '.join(names)}) cannot be matched by name with the model's "
-        f"({', '.join(own)}). Name the function that it was converted from with --functions, or "
-        "convert it again with the model's names."
-    )

@@ -18,10 +18,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec
-from lockstep.backends import litert
+from lockstep.backends import adapting, litert
 from lockstep.backends.cache import file_digest
 from lockstep.backends.delegates import Delegate
-from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
+from lockstep.backends.interface import (
+    Backend,
+    Converted,
+    Executable,
+    Info,
+    Program,
+    StageError,
+    Switch,
+)
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
@@ -161,7 +169,7 @@ class TfLite(Backend):
     def load(self, program: Program, shapes: Sequence[Spec] = ()) -> Executable:
         """`shapes` are those to convert a model on disk for, if not its own."""
         source, kept = program.source or _own_source(program), self.options["keep_float"]
-        file = _Converted(
+        file = _Loadable(
             self._converted(program, shapes),
             source.inputs,
             source.outputs,
@@ -170,12 +178,15 @@ class TfLite(Backend):
             self.options["xnnpack"],
             Delegate.of(self.options),
             is_quantised=bool(self.options["quantize"]),
-            denylist=self._denylist(self._converted(program, shapes, True)) if kept else (),
             is_shipped=bool(program.source) and program.form != "tflite",
             signature=source.signature * (program.form == "tflite"),
         )
         _release_memory()
-        return self.runner.load(_load, file)
+        executable = self.runner.load(_load, file)
+        kept = self._denylist(self._converted(program, shapes, True)) if kept else ()
+        names = source.inputs, source.outputs
+        executable.converted = Converted(file.model, ".tflite", *names, file.signature, kept)
+        return executable
 
     def _versions(self, source: Source) -> list[str]:
         keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
@@ -257,7 +268,7 @@ def _keras_model(source: Source, shapes: Mapping[str, Spec]) -> Any:
 
 
 @dataclass(frozen=True)
-class _Converted:
+class _Loadable:
     """What the converter made of a model, and how to run it."""
 
     model: bytes
@@ -269,28 +280,26 @@ class _Converted:
     xnnpack: bool
     delegate: Delegate | None
     is_quantised: bool
-    denylist: Sequence[str]
     is_shipped: bool
     """Whether an app would get this very file from the converter."""
     signature: str
     """Empty for its first."""
 
 
-def _load(file: _Converted) -> litert.LiteRtExecutable:
+def _load(file: _Loadable) -> litert.LiteRtExecutable:
     signature = file.signature or next(iter(litert.signatures_of(file.model)), None)
     executable = litert.LiteRtExecutable(
         file.model, signature, file.output_types, file.keeps_state, file.xnnpack, file.delegate
     )
     inputs, outputs = list(executable.inputs), list(executable.outputs)
     # With no signature, tensors are in the order that the converter was given them in.
-    found = litert.match_names(file.inputs, inputs)
+    found = adapting.match_names(file.inputs, inputs)
     found = inputs if found is None and not signature else found
     executable.input_names = _required(found, file.inputs, inputs)
     is_named = signature or sorted(file.outputs) == sorted(outputs)
-    found = litert.match_names(file.outputs, outputs) if is_named else outputs
+    found = adapting.match_names(file.outputs, outputs) if is_named else outputs
     executable.output_names = _required(found, file.outputs, outputs)
     executable.scheme = executable.contents.scheme(True) if file.is_quantised else ""
-    executable.denylist = file.denylist
     executable.cautions = executable.order_cautions() if file.is_shipped else ()
     return executable
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -11,7 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class Host:
             "switches": (self._switches, Stage.COMPILE),
             "export": (self._export, Stage.COMPILE),
             "run": (self._run, Stage.RUN),
-            "inspect": (self._inspect, Stage.RUN),
+            "file": (self._file, Stage.RUN),
             "time": (self._time, Stage.RUN),
         }
 
@@ -157,14 +158,16 @@ class Host:
         names = "notes", "known_limits", "cautions", "scheme", "untested"
         return {name: getattr(executable, name) for name in names}
 
-    def _inspect(self, request: Message, arrays: list[Array]) -> Reply:
-        count = len(request["sent"])
-        executable, inputs = self._take_inputs(request, arrays[:count])
-        if isinstance(file := executable.current_file(inputs), RemoteExecutable):
-            return file.forward(request, inputs, arrays[count:])
-        from lockstep.backends.layers import questions
-
-        return questions.answer(executable, inputs, request, arrays[count:])
+    def _file(self, request: Message, arrays: list[Array]) -> Reply:
+        executable, inputs = self._take_inputs(request, arrays)
+        if not (file := executable.current_file(inputs).converted):
+            raise LockstepError("Only a .tflite or an .onnx file can be opened layer by layer.")
+        if isinstance(data := file.contents, bytes):
+            path = self.backend.context.scratch / f"{hashlib.sha256(data).hexdigest()}{file.suffix}"
+            if not path.exists():
+                path.write_bytes(data)
+            file = replace(file, contents=str(path))
+        return asdict(file), ()
 
     def _time(self, request: Message, arrays: list[Array]) -> Reply:
         """With `moving`, each call also transfers those inputs and its outputs."""

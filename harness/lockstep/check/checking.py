@@ -11,39 +11,38 @@ from pathlib import Path
 from lockstep.arrays import Array
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
-from lockstep.check import remedy, written_test
+from lockstep.check import candidates, input_files, remedy, written_test
 from lockstep.check import samples as sampling
+from lockstep.check.candidates import CANDIDATE
 from lockstep.check.coverage import Coverage
 from lockstep.check.float16_range import Float16Range
 from lockstep.check.labels import Labels
 from lockstep.check.pooled_quality import PooledQuality
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.pooled_verdicts import FOR_BARS, PooledVerdicts
+from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult, Tally
 from lockstep.check.samples import Sample, Samples
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.comparison import Comparison
-from lockstep.diagnose import layers, switches
+from lockstep.diagnose import switches
 from lockstep.engine import quantised
-from lockstep.engine.runners import Run
-from lockstep.errors import UsageError
+from lockstep.engine.runners import Run, Runners
+from lockstep.engine.views import NO_MASK
+from lockstep.errors import UsageError, unknown
 from lockstep.outcome import Stage
+from lockstep.record import shipped_files
 from lockstep.run_state import run_state
 from lockstep.session import Session
 from lockstep.settings import Settings
 from lockstep.sources import opening
 from lockstep.sources.opening import settings_for
 
-FOR_BARS, FOR_CALIBRATION, FOR_REMEDY = 16, 500, 400
+FOR_CALIBRATION, FOR_REMEDY = 500, 400
 KEPT_BYTES = 512 << 20
 """How many of the first samples stay in memory for each purpose, and their size at most."""
 
-SLIGHT_DB = 1.0
 
-_LATE = (
-    "No layer is named. The first call passes, and only it can be run layer by layer. Look at how "
-    "the file updates its variables."
-)
 _GENERATED = (
     "it was calibrated on generated inputs, whose ranges are not those of real ones. Pass --inputs"
 )
@@ -64,6 +63,8 @@ def check(
     settings = settings_for(settings, [model], functions)
     selected = () if request.has_candidate else registry.selected_names(settings)
     session = Session(model, [*specs.values(), *selected], tolerances=tolerance, settings=settings)
+    if request.remedy:
+        remedy.check_it_applies(session, functions)
     progress("choosing inputs")
     samples, left_out = sampling.plan_samples(session, functions, request, seed)
     samples, inputs = sampling.for_candidate(samples, request), request.inputs
@@ -75,10 +76,6 @@ def check(
     source = model.functions[functions[0]].source
     if source and source.kind == "frozen_graph" and not request.output_names:
         result.guesses.append(f"Outputs: {', '.join(source.outputs)} (see --output_names).")
-    if request.remedy and len(samples) > 1:
-        raise UsageError(
-            f"--remedy is for one function. Pick with --functions: {', '.join(samples)}."
-        )
     labels = None if request.labels is None else Labels(request.labels, inputs)
     kept: dict[str, list[Sample]] = {}
     for function, own in samples.items():
@@ -121,9 +118,16 @@ class _FunctionCheck:
         self._labels, self._pools = labels, dict[str, PooledQuality]()
         self._first: list[tuple[Comparison, Array | None]] = []
         """The first samples, each with the labels that the candidate got."""
-        self._failing: dict[str, Comparison] = {}
+        self._failing: dict[str, Run] = {}
         self._flips = {name: quantised.Flips() for name in self._row}
-        self._float16 = Float16Range(request.candidate)
+        self._float16 = {
+            name: Float16Range(name)
+            for name, spec in result.session.backends.items()
+            if name in self._row
+            and spec.has_layers
+            and (spec.is_shipped_file or spec.options.get("quantize"))
+        }
+        self._thresholds = Thresholds(**request.thresholds)
         self.labels_taken: list[Array] = []
 
     def _readable(self, samples: Samples) -> Iterator[Sample]:
@@ -156,6 +160,8 @@ class _FunctionCheck:
             total = f" of {count}" * bool(count)
             text = f"{function}: {sample.label} ({done + 1}{total}) on {', '.join(running)}"
             self._progress(text, done, count)
+            if not done:
+                self._find_mask(sample)
             comparison = session.advance(sample.binding, [session.reference, *running])
             self._refuse_bad_input(comparison, sample)
             outputs = comparison.outcomes[session.reference].outputs
@@ -166,16 +172,20 @@ class _FunctionCheck:
                 self._row[name].route = comparison.routes.get(name, "")
             session.dump(comparison)
             self._add(comparison, sample)
-            if not (running := [name for name, tally in self._row.items() if not tally.stage]):
+            running = [name for name, tally in self._row.items() if not tally.stage]
+            if not (running or (self._request.remedy and len(self._first) > done)):
                 break
         self._result.inputs[function] = samples.chosen()
-        untouched = coverage.warnings()
+        untouched, first = coverage.warnings(), [comparison for comparison, _ in self._first]
+        verdicts = PooledVerdicts(
+            self._request, self._result, function, self._pools, first, self._progress
+        )
         if running and (untested := samples.untested()):
             self._result.untested[function] = untested
         for name, tally in self._row.items():
             if name in running:
                 tally.cautions = [*tally.cautions, *untouched]
-                self._judge_quality(name, tally)
+                verdicts.judge(name, tally)
                 flips = self._flips[name].doubts().values()
                 tally.unknown = tally.unknown or next(
                     iter(flips), self._result.untested.get(function, "")
@@ -183,7 +193,9 @@ class _FunctionCheck:
             if session.runners.calibrates(name) and self._result.seed is not None:
                 tally.warnings[_GENERATED] = None
             if self._request.layers and session.backends[name].has_layers:
-                self._look_inside(name, tally)
+                verdicts.look_inside(name, tally, self._failing.get(name))
+        if len(self._request.candidates) > 1 and self._first:
+            self._weigh(self._first[0][0])
         if self._request.remedy:
             self._find_remedy(self._row[CANDIDATE])
         # A sample that cannot be read leaves the function unchecked, but hides no failure.
@@ -194,17 +206,46 @@ class _FunctionCheck:
                 raise UsageError(why)
             del self._result.table[function]
 
+    def _find_mask(self, sample: Sample) -> None:
+        if (given := self._thresholds.mask) and given != NO_MASK:
+            names = [spec.name for spec in sample.binding.program.arguments]
+            if not (name := input_files.find_name(given, names)):
+                raise UsageError(f"--mask: {unknown('input', given, names)}")
+            self._thresholds = dataclasses.replace(self._thresholds, mask=name)
+
+    def _weigh(self, first: Run) -> None:
+        """Finds the size and the latency of each candidate, and of the model if it is a file."""
+        request, runners, own = self._request, self._session.runners, Tally()
+        self._progress(f"{self._function}: timing the candidates")
+        timed = [
+            (self._row[name], file, runners[name]) for name, file in request.candidates.items()
+        ]
+        if (
+            request.is_on_disk
+            and (model := Path(request.model)).suffix.lower() in candidates.FILE_CLASSES
+        ):
+            spec = candidates.backend_for("model", model, runners.settings)
+            if request.candidate_on:
+                spec = candidates.placed(spec, request.candidate_on, runners.settings)
+            timed.append((own, model, Runners(runners.settings, [spec])["model"]))
+            self._result.models[self._function] = own
+        times = candidates.latencies([runner for *_, runner in timed], first.call)
+        for (tally, file, _), seconds in zip(timed, times, strict=True):
+            tally.size, tally.seconds = shipped_files.size_of(file), seconds
+
     def _add(self, run: Run, sample: Sample) -> None:
         request, rules = self._request, []
         for name in (name for name in run.targets if name not in run.failures):
             # A quantised file is judged by its quality, unless the user states a tolerance.
             is_quantised, tally = bool(run.outcomes[name].scheme), self._row[name]
+            is_candidate = name in request.candidate_names
             if request.rtol is None and request.atol is None:
-                tally.by_quality = is_quantised or (name == CANDIDATE and request.states_quality)
+                tally.by_quality = is_quantised or (is_candidate and request.states_quality)
             rules += [dataclasses.replace(ANY_FINITE, backend=name)] * tally.by_quality
-            if name not in self._pools and (tally.by_quality or self._labels):
-                labels = copy.copy(self._labels)
-                self._pools[name] = PooledQuality(name, Thresholds(**request.thresholds), labels)
+            is_measured = is_candidate and (request.after or len(request.candidates) > 1)
+            if name not in self._pools and (tally.by_quality or self._labels or is_measured):
+                how = copy.copy(self._labels), request.users_function
+                self._pools[name] = PooledQuality(name, self._thresholds, *how)
                 tally.quality = self._pools[name].quality
         comparison = Comparison.of(run, rules=run.rules_with(rules))
         run_state.count_plain_call(comparison, comparison.verdicts)
@@ -215,7 +256,9 @@ class _FunctionCheck:
                 taken[name] = self._pools[name].add(comparison, sample.label)
             if self._row[name].by_quality:
                 self._flips[name].add(comparison, name)
-        if request.write_test and (own := taken.get(CANDIDATE)) is not None:
+        if request.remedy and CANDIDATE not in taken and (pool := self._pools.get(CANDIDATE)):
+            taken[CANDIDATE] = pool.labels_for(pool.view(run).on(run.reference), sample.label)
+        if request.write_test and (own := next(iter(taken.values()), None)) is not None:
             self.labels_taken.append(own)
         size = sum(v.nbytes for o in comparison.outcomes.values() for v in o.outputs)
         size += sum(value.nbytes for value in comparison.call.args)
@@ -224,12 +267,12 @@ class _FunctionCheck:
             self._first.append((comparison, taken.get(CANDIDATE)))
         if comparison.failed:
             self._file(comparison, sample.label)
-        if CANDIDATE in comparison.verdicts:
-            self._check_range(comparison, sample.label)
+        for name in (name for name in self._float16 if name in comparison.verdicts):
+            self._check_range(comparison, name, sample.label)
 
-    def _check_range(self, run: Run, label: str) -> None:
-        tally = self._row[CANDIDATE]
-        if not (found := self._float16.look_at(run)):
+    def _check_range(self, run: Run, name: str, label: str) -> None:
+        tally = self._row[name]
+        if not (found := self._float16[name].look_at(run)):
             return
         if isinstance(found, str):
             tally.unknown = tally.unknown or found
@@ -238,121 +281,24 @@ class _FunctionCheck:
             tally.notes.setdefault(f"{found.sentences[0]} The outputs barely change with that")
             return
         lines = [
-            f"{CANDIDATE} spoils {', '.join(found.spoiled)} when it is computed in float16",
+            f"{name} spoils {', '.join(found.spoiled)} when it is computed in float16",
             "",
         ]
         lines += [f"  {text}" for text in (*found.sentences, f"Inputs: {label}")]
         self._result.messages.append("\n".join(lines))
+        self._failing.setdefault(name, run)
         if not tally.stage:
             tally.stage, tally.message = Stage.MISMATCH, "\n".join(lines)
 
-    def _judge_quality(self, name: str, tally: Tally) -> None:
-        if not (pool := self._pools.get(name)):
-            return
-        quality, session = pool.quality, self._session
-        pack = self._request.pack
-        pool.check_measured(pack.manifest["is_whole"] if pack else not self._request.samples)
-        if not tally.by_quality or not quality.paths:
-            return
-        wrong_layers = []
-        if tally.scheme:
-            self._progress(f"{self._function}: working out a fair bar for {name}")
-            calls = pool.for_bars([comparison for comparison, _ in self._first[:FOR_BARS]])
-            generated = self._result.seed is not None
-            quantised.set_fair_bars(quality, session.runners, name, calls, generated)
-            wrong_layers = self._wrong_layers(pool)
-            tally.notes[quantised.summary(quality, tally.scheme)] = None
-        tally.sharpness = {p: quantised.sharpness(quality, p) for p in quality.paths}
-        tally.warnings.update(dict.fromkeys(quantised.warnings_of(quality)))
-        tally.worst_samples = pool.listing()
-        tally.unknown = tally.unknown or next(iter(quality.doubts().values()), "")
-        missed = [f"{own.path}: {own.text}" for own in quality.shortfalls(tally.scheme)]
-        if missed := missed + wrong_layers:
-            lines = [
-                f"Disagreements with {session.reference} in {self._function}, over all samples",
-                "",
-            ]
-            lines += [f"  {name}   {text}" for text in missed]
-            if self._result.seed is not None and tally.scheme:
-                lines.append(
-                    "  The inputs were generated. Confirm this on real ones, with --inputs."
-                )
-            label, run = pool.worst_samples()[0]
-            if (worst := Comparison.of(run)).failed:
-                self._progress(f"{self._function}: writing a bundle")
-                filed = worst.file(f"check.{self._function}")
-                lines += [f"  The worst sample, which the bundle holds: {label}", "", filed.ending]
-                tally.fields = filed.cells[name]
-            tally.stage, tally.message = Stage.MISMATCH, "\n".join(lines)
-            self._result.messages.append(tally.message)
-
-    def _wrong_layers(self, pool: PooledQuality) -> list[str]:
-        """A wrong weight can hide in the rounding of the other layers, and can lower the fair bar.
-        So a file that meets its bar still gets a look at its layers. One that needs the margin for
-        chance loses it, if its largest error is a wrong weight or a missing op."""
-        quality = pool.quality
-        if not quality.expected or quality.shortfalls():
-            return []
-        self._progress(f"{self._function}: comparing the layers of {pool.backend}")
-        bars = {path: round(snr - SLIGHT_DB, 1) for path, snr in quality.expected.items()}
-        bars = {path: bar for path, bar in bars.items() if quality.snr_of(path) < bar}
-        samples = [comparison for _, comparison in pool.worst_samples()]
-        if samples[0].call.program.written:  # The file's ops are run from its first variables.
-            samples = [self._first[0][0]]
-        if bars:
-            report = layers.analyse(samples, pool.backend, True, max(bars.values()))
-        else:
-            report = layers.analyse(samples[:1], pool.backend, False, only_weights=True)
-        if report.why_not and (bars or quantised.is_poor(quality)):
-            quality.unknown = f"its weights could not be checked. {report.why_not.rstrip('.')}"
-        if bars and report.proves_fault:
-            bars = {**quality.thresholds.bars, **bars}
-            quality.thresholds = dataclasses.replace(quality.thresholds, bars=bars)
-        wrong = report.wrong or report.at_fault[: report.proves_fault]
-        return [
-            f"the layer {own.name} is wrong: {own.causes[0].text}"
-            for own in wrong[: layers.FAULTS_SHOWN]
-        ]
-
-    def _look_inside(self, name: str, tally: Tally) -> None:
-        if tally.stage not in (None, Stage.MISMATCH) or not tally.compared:
-            return
-        self._progress(f"{self._function}: comparing the layers of {name}")
-        samples: list[Run] = [
-            comparison for comparison, _ in self._first if name in comparison.verdicts
-        ]
-        if name in self._failing:
-            samples = [self._failing[name]]
-        elif name in self._pools and self._pools[name].quality.paths:
-            samples = [comparison for _, comparison in self._pools[name].worst_samples()]
-        is_late = False
-        if samples[0].call.program.written:  # The file's ops are run from its first variables.
-            samples = [first := self._first[0][0]]
-            limits = (
-                {name: tally.quality.for_one_sample()} if tally.quality and tally.by_quality else {}
-            )
-            alone = dataclasses.replace(first, quality=limits, rules=()) if limits else first
-            is_late = bool(tally.stage) and not alone.stage(name)
-        quality = tally.quality if tally.scheme else None
-        bar = quality.thresholds.bar(quality.weakest) if quality else 0.0 if tally.scheme else None
-        report = layers.analyse(samples, name, bool(tally.stage) and not is_late, bar)
-        report.remarks += [_LATE] * is_late
-        tally.layers = report.to_json()
-
     def _find_remedy(self, tally: Tally) -> None:
-        request, quality = self._request, tally.quality
-        found: remedy.Remedy | str = (
-            "No remedy was looked for: the candidate's failure is not one of quality."
-        )
-        if tally.compared and not tally.scheme:
-            found = "No remedy was looked for: the candidate is not quantised."
-        elif quality and CANDIDATE not in self._failing:
-            found = "No remedy is needed: the candidate has the quality asked for."
-            if tally.stage or tally.unknown or quantised.is_poor(quality):
-                path, seconds = Path(request.remedy or ""), request.remedy_seconds or remedy.SECONDS
-                found = remedy.find_remedy(
-                    self._first, quality.thresholds, path, seconds, self._progress
-                )
+        request, pool = self._request, self._pools.get(CANDIDATE)
+        found: remedy.Remedy | str = "No remedy is needed: the candidate has the quality asked for."
+        is_overflow = tally.stage is Stage.MISMATCH and tally.scheme.startswith("float16")
+        if not pool or (CANDIDATE in self._failing and not is_overflow):
+            found = "No remedy was looked for: the candidate's failure is not one of quality."
+        elif tally.stage or tally.unknown or quantised.is_poor(pool.quality):
+            path, seconds = Path(request.remedy or ""), request.remedy_seconds or remedy.SECONDS
+            found = remedy.find_remedy(self._first, pool, path, seconds, self._progress)
         if isinstance(found, str):
             self._result.messages.append(found)
         else:

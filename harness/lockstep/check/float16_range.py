@@ -1,24 +1,18 @@
 """Checks a float16 candidate as a device computes it, where its runtime here computes wider."""
 
-import contextlib
-import functools
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
-from lockstep.arrays import is_inexact, widen
-from lockstep.check.request import CANDIDATE
+from lockstep.arrays import Array, is_inexact, widen
+from lockstep.engine.own_file import own_file
 from lockstep.engine.runners import Run
-from lockstep.errors import UsageError
-from lockstep.ir.models import Binding
 from lockstep.judge import residuals, suspects
-from lockstep.outcome import Failure
-from lockstep.record.call import Call
-from lockstep.sources import opening
+from lockstep.outcome import Failure, Stage
 
 SAMPLES = 16
-"""How many of the first samples are checked in this way."""
+"""How many of the first samples are checked in this way. So is each later one that has a larger
+value in some input or output than all of those before it."""
 
 HARMLESS_ERROR, TIMES_WORSE = 0.01, 4
 """An output is spoiled if its relative error is over the first, and this many times that which the
@@ -39,57 +33,59 @@ def _undecided(failure: Failure) -> str:
     )
 
 
-class Float16Range:
-    def __init__(self, candidate: str | Path | None) -> None:
-        self._path, self._count = Path(candidate or ""), 0
+def _largest(value: Array) -> float:
+    return (
+        float(np.abs(widen(value[np.isfinite(value)])).max(initial=0))
+        if is_inexact(value.dtype)
+        else value.size
+    )
 
-    @functools.cached_property
-    def _file(self) -> Binding | None:
-        """The candidate as a program, if it is one that has float16 ops."""
-        with contextlib.suppress(UsageError):
-            if self._path.suffix.lower() == ".onnx":
-                binding: Binding = opening.load_model(self._path).signature(CANDIDATE)
-                return binding if suspects.computes_in_float16(binding.program) else None
-        return None
+
+class Float16Range:
+    """For one backend that runs a file."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend, self._count, self._most = backend, 0, np.zeros(())
+
+    def _is_checked(self, run: Run) -> bool:
+        sizes = [*map(_largest, (*run.call.args, *run.outcomes[run.reference].outputs))]
+        is_larger, self._count = bool((sizes > self._most).any()), self._count + 1
+        self._most = np.maximum(self._most, sizes)
+        return self._count <= SAMPLES or is_larger
 
     def look_at(self, run: Run) -> OutOfRange | str | None:
-        """`run` is of one sample, which the candidate has given a result for.
+        """`run` is of one sample, which the file has given a result for.
 
-        Returns text if the check broke off, which leaves the candidate undecided.
+        Returns text if the check broke off, which leaves the file undecided.
         """
-        self._count += 1
-        if self._count > SAMPLES or not (file := self._file):
+        backend, outcome = self._backend, run.outcomes[self._backend]
+        has_halves = outcome.scheme or suspects.computes_in_float16(run.call.program)
+        if not (has_halves and self._is_checked(run)):
             return None
-        runner, program = run.runners.backend(CANDIDATE), file.program
-        plan = runner.plan(run.call)
-        if isinstance(plan, Failure) or not (facts := runner.describe(plan)) or not program.source:
+        if isinstance(file := own_file(run.runners, run.call, backend), str):
+            is_half = outcome.scheme.startswith("float16")
+            return _undecided(Failure(Stage.IMPORT, file)) if is_half else None
+        if not suspects.computes_in_float16(program := file.binding.program):
             return None
-        taken, given = (
-            [own["name_in_file"] for own in facts[key]] for key in ("inputs", "outputs")
+        found = run.runners.source(run.reference).on_values(
+            suspects.beyond_float16, file.call(run.call)
         )
-        args = dict(zip(taken, run.call.args, strict=True))
-        call = Call.of(replace(file, args=tuple(args[name] for name in program.source.inputs)))
-        source = run.runners.source(run.reference)
-        found = source.on_values(suspects.beyond_float16, call)
         if isinstance(found, Failure):
             return _undecided(found)
         if not found:
             return None
-        if (outcome := source.run(call)).failure:
-            return _undecided(outcome.failure)
-        narrow = dict(zip(program.source.outputs, outcome.outputs, strict=True))
-        sides = (run.outcomes[name].outputs for name in (run.reference, CANDIDATE))
+        if isinstance(stated := file.as_stated(run), Failure):
+            return _undecided(stated)
+        sides = stated, run.outcomes[run.reference].outputs, outcome.outputs
         spoiled = []
-        for path, name, right, own in zip(run.call.program.outputs, given, *sides, strict=True):
-            if not narrow[name].shape == own.shape == right.shape:
+        for path, narrow, right, own in zip(run.call.program.outputs, *sides, strict=True):
+            if not narrow.shape == own.shape == right.shape:
                 continue
             if is_inexact(right.dtype):
-                error, usual = (
-                    residuals.relative_error(x, widen(right)) for x in (narrow[name], own)
-                )
-                is_lost = bool(residuals.special_values_differ(narrow[name], right).any())
+                error, usual = (residuals.relative_error(x, widen(right)) for x in (narrow, own))
+                is_lost = bool(residuals.special_values_differ(narrow, right).any())
             else:
-                error, usual = (float(np.mean(x != right)) for x in (narrow[name], own))
+                error, usual = (float(np.mean(x != right)) for x in (narrow, own))
                 is_lost = False
             if is_lost or error > max(HARMLESS_ERROR, TIMES_WORSE * usual):
                 spoiled.append(path)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,16 @@ from typing import Any
 from lockstep.backends import registry
 from lockstep.backends.recorded import Pack, model_digest
 from lockstep.backends.registry import BackendSpec
+from lockstep.check import candidates
+from lockstep.check.candidates import CANDIDATE
 from lockstep.check.media import ImageOptions
-from lockstep.errors import UsageError, unknown
+from lockstep.errors import UsageError, first_line, unknown
+from lockstep.ir.sites import raised_at
 from lockstep.record import folders
 from lockstep.record.overwriting import check_outputs
 from lockstep.settings import Settings
-from lockstep.settings.config_file import LAUNCHER_KEYS
 from lockstep.settings.options import words
 from lockstep.sources import opening
-
-CANDIDATE = "candidate"
 
 LIMITS: dict[str, tuple[type, float, float]] = {
     "seed": (int, 0, 2**63),
@@ -33,20 +33,25 @@ LIMITS: dict[str, tuple[type, float, float]] = {
     "max_kl": (float, 0, 1e9),
     "min_accuracy": (float, 0, 1),
     "max_accuracy_drop": (float, 0, 1),
+    "min_worst_snr": (float, -1000, 1000),
+    "min_worst_cosine": (float, -1, 1),
+    "neighbours": (int, 1, 1000),
+    "min_overlap": (float, 0, 1),
+    "min_match": (float, 0, 1),
     "remedy_seconds": (float, 1, 1e6),
 }
 
 _NEED_LABELS = "min_accuracy", "max_accuracy_drop"
-_THRESHOLDS = "min_snr", "top_k", "min_top_k", "min_cosine", "max_kl", *_NEED_LABELS
+_THRESHOLDS = (
+    *"min_snr top_k min_top_k min_cosine max_kl min_worst_snr min_worst_cosine".split(),
+    *("min_overlap", "min_match", *_NEED_LABELS),
+)
 
 _NOT_WITH_RECORDED = (
     *"inputs image_size image_resize image_scale columns seed samples shape range".split(),
-    *"edge_values candidate candidate_function candidate_on layers remedy write_test".split(),
+    *"edge_values candidate candidate_function candidate_on transpose layers remedy".split(),
+    "write_test",
 )
-_OF_PLACE = *LAUNCHER_KEYS, "xnnpack", "delegate", "delegate_options", "vulkan_device"
-"""The options that a candidate takes from the backend that `candidate_on` names."""
-
-_CANDIDATE_CLASSES = {".tflite": "TfLiteFile", ".onnx": "OnnxFile", ".vmfb": "VmfbFile"}
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class CheckRequest:
     rtol: float | None = None
     atol: float | None = None
     write_test: str | Path | None = None
-    candidate: str | Path | None = None
+    candidate: str | Path | Sequence[str | Path] | None = None
     candidate_function: str = ""
     min_snr: float | None = None
     top_k: int | None = None
@@ -82,7 +87,15 @@ class CheckRequest:
     labels: Any = None
     min_accuracy: float | None = None
     max_accuracy_drop: float | None = None
+    min_worst_snr: float | None = None
+    min_worst_cosine: float | None = None
+    neighbours: int | None = None
+    min_overlap: float | None = None
+    min_match: float | None = None
     metrics_on: str | None = None
+    mask: str | None = None
+    after: str | Callable[..., Any] | None = None
+    transpose: Any = ()
     layers: bool = False
     remedy: str | Path | None = None
     remedy_seconds: float | None = None
@@ -92,6 +105,31 @@ class CheckRequest:
     @functools.cached_property
     def pack(self) -> Pack | None:
         return Pack.read(Path(self.recorded)) if self.recorded else None
+
+    @functools.cached_property
+    def candidates(self) -> dict[str, Path]:
+        """By the name that each has as a backend."""
+        return candidates.named(self.candidate)
+
+    @property
+    def candidate_names(self) -> list[str]:
+        return [CANDIDATE] if self.recorded else list(self.candidates)
+
+    @functools.cached_property
+    def users_function(self) -> Callable[..., Any] | None:
+        """That of `after`."""
+        if self.after is None or callable(self.after):
+            return self.after
+        file, _, name = str(self.after).rpartition(":")
+        if not file.endswith(".py"):
+            raise UsageError(f"--after takes file.py:function, not {self.after!r}.")
+        try:
+            return opening.import_named(Path(file).expanduser(), name)  # type: ignore[no-any-return]
+        except UsageError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}{raised_at(error)}: {first_line(error)}"
+            raise UsageError(f"Cannot load {self.after}. {cause}") from None
 
     @property
     def has_candidate(self) -> bool:
@@ -126,7 +164,10 @@ class CheckRequest:
 
     @property
     def thresholds(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.given(*_THRESHOLDS, "metrics_on")}
+        return {
+            name: getattr(self, name)
+            for name in self.given(*_THRESHOLDS, "neighbours", "metrics_on", "mask")
+        }
 
     @property
     def states_quality(self) -> bool:
@@ -148,7 +189,7 @@ class CheckRequest:
         return [own.name for own in found]
 
     def __post_init__(self) -> None:
-        for name in ("model", "inputs", "labels", "candidate", "write_test", "remedy", "recorded"):
+        for name in ("model", "inputs", "labels", "write_test", "remedy", "recorded"):
             if isinstance(path := getattr(self, name), str | os.PathLike):
                 if (expanded := os.path.expanduser(path)) != str(path):
                     object.__setattr__(self, name, expanded)
@@ -172,7 +213,7 @@ class CheckRequest:
             raise UsageError(f"--{names[0]} is for your own inputs. Name them with --inputs.")
         _ = self.image_options
         if not self.candidate and (
-            names := self.given("candidate_function", "candidate_on", "remedy")
+            names := self.given("candidate_function", "candidate_on", "transpose", "remedy")
         ):
             raise UsageError(f"--{names[0]} is for a shipped file. Name one with --candidate.")
         if self.labels is None and (names := self.given(*_NEED_LABELS)):
@@ -181,11 +222,10 @@ class CheckRequest:
             raise UsageError("--labels is for your own inputs. Name them with --inputs.")
         if self.remedy_seconds and not self.remedy:
             raise UsageError("--remedy_seconds is for --remedy. Give that a file to write.")
-        files = (self.candidate, *[self.model] * self.is_on_disk)
-        if self.remedy and any(str(file).lower().endswith(".onnx") for file in files):
-            raise UsageError(
-                "--remedy is for a .tflite file and the TensorFlow model it came from."
-            )
+        if self.remedy and len(self.candidates) > 1:
+            raise UsageError("--remedy is for one --candidate.")
+        if self.write_test and callable(self.after):
+            raise UsageError("write_test needs after as text: file.py:function.")
         if self.remedy and os.path.lexists(self.remedy):
             raise UsageError(f"{self.remedy} exists. Delete it, or give --remedy another name.")
         if (self.states_quality or self.remedy) and self.given("rtol", "atol"):
@@ -217,7 +257,8 @@ class CheckRequest:
                 elsewhere = Path(tempfile.gettempdir(), f"lockstep-{os.getuid()}")
                 settings = dataclasses.replace(settings, artifacts_dir=elsewhere)
         inputs = [("the model", self.model), ("--inputs", self.inputs)]
-        inputs += [("--candidate", self.candidate), ("--labels", self.labels)]
+        inputs += [("--candidate", file) for file in self.candidates.values()]
+        inputs += [("--labels", self.labels), ("--after", self.after)]
         if self.pack:
             own = ("pack.json", "inputs", "outputs")
             inputs += [("--recorded", self.pack.folder / name) for name in own]
@@ -235,10 +276,11 @@ class CheckRequest:
         """The reference first. A candidate replaces the selection, unless backends are `named`."""
         specs = registry.specs_of(settings, None if named or not self.has_candidate else ())
         if self.candidate:
-            function = self.candidate_function
-            specs[CANDIDATE] = _file_backend(CANDIDATE, Path(self.candidate), function, settings)
-            if self.candidate_on:
-                specs[CANDIDATE] = _placed(specs[CANDIDATE], self.candidate_on, settings)
+            options = {"function": self.candidate_function, **candidates.transposes(self.transpose)}
+            for name, file in self.candidates.items():
+                specs[name] = candidates.backend_for(name, file, settings).with_options(**options)
+                if self.candidate_on:
+                    specs[name] = candidates.placed(specs[name], self.candidate_on, settings)
         elif self.pack:
             specs[CANDIDATE] = BackendSpec(
                 CANDIDATE,
@@ -248,13 +290,9 @@ class CheckRequest:
                 origin="--recorded",
             ).with_settings(settings)
         targets = list(specs.values())[1:]
-        if (
-            self.states_quality
-            and not self.has_candidate
-            and not any(s.options.get("quantize") for s in targets)
-        ):
-            flag = self.given(*_THRESHOLDS)[0]
-            raise UsageError(f"--{flag} is for a shipped file. Name one with --candidate.")
+        flags = self.given(*_THRESHOLDS, "neighbours", "mask", "after")
+        if flags and not (self.has_candidate or any(s.options.get("quantize") for s in targets)):
+            raise UsageError(f"--{flags[0]} is for a shipped file. Name one with --candidate.")
         if self.layers and not any(spec.has_layers for spec in targets):
             raise UsageError(
                 "--layers is for a .tflite or an .onnx file. Name one with --candidate, or select "
@@ -265,31 +303,3 @@ class CheckRequest:
                 f"{next(iter(specs))} is the reference. Select a backend to compare with it."
             )
         return specs
-
-
-def _placed(candidate: BackendSpec, name: str, settings: Settings) -> BackendSpec:
-    """The candidate, with another backend's launcher and delegate."""
-    other = registry.spec_of(registry.canonical(name, settings, "--candidate_on"), settings)
-    options = {key: value for key, value in other.options.items() if key in _OF_PLACE}
-    is_arm64 = registry.built_in_among([other.factory]) != other.family
-    if not (options or is_arm64 or other.python):
-        raise UsageError(
-            f"--candidate_on: {other.name} has no launcher and no delegate, so it would change "
-            "nothing. Name an arm64 backend, or a variant that has one."
-        )
-    if options.get("delegate") and not candidate.factory.endswith("TfLiteFile"):
-        raise UsageError(
-            f"--candidate_on: {other.name} has a delegate, which is for .tflite files."
-        )
-    placed = candidate.with_options(**options, arm64=is_arm64)
-    return dataclasses.replace(placed, python=other.python, origin=other.origin)
-
-
-def _file_backend(name: str, file: Path, function: str, settings: Settings) -> BackendSpec:
-    if file.suffix.lower() not in _CANDIDATE_CLASSES or not file.is_file():
-        raise UsageError(f"--candidate takes a .tflite, .onnx or .vmfb file. {file} is none.")
-    factory = f"lockstep.backends.shipped:{_CANDIDATE_CLASSES[file.suffix.lower()]}"
-    # A file that is rebuilt under the same name must get a worker of its own.
-    built = registry.Options({"built": file.stat().st_ctime_ns})
-    spec = BackendSpec(name, factory, shared=built, origin=f"--{name}")
-    return spec.with_options(file=str(file.absolute()), function=function).with_settings(settings)

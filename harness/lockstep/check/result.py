@@ -8,7 +8,7 @@ from typing import Any
 from lockstep import console
 from lockstep.check.generation import Choice
 from lockstep.check.remedy import Remedy
-from lockstep.compare.quality import Quality
+from lockstep.compare.quality import NO_BAR, Quality
 from lockstep.compare.verdict import WITHIN_QUANTISATION
 from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
@@ -43,6 +43,9 @@ class Tally:
     layers: Mapping[str, Any] = field(default_factory=dict)
     """What `--layers` found, as JSON."""
     remedy: Remedy | None = None
+    size: int | None = None
+    seconds: float | None = None
+    """For one of several candidates: its bytes, and the time of one call."""
     route: str = ""
     sharpness: dict[str, float] = field(default_factory=dict)
     remark: str = ""
@@ -83,17 +86,39 @@ class Tally:
         }
         if quality := self.quality:
             facts.update(quality.to_json(), scheme=self.scheme, worst_samples=self.worst_samples)
-            facts["min_snr_db"] = (
-                quality.thresholds.bar(quality.weakest) if self.by_quality else None
-            )
+            bar = quality.bar(quality.weakest)
+            facts["min_snr_db"] = bar if self.by_quality and bar != NO_BAR else None
         return {
             **facts,
+            **self.weight,
             **self.layers,
             **({"remedy": self.remedy.to_json()} if self.remedy else {}),
         }
 
+    @property
+    def weight(self) -> dict[str, Any]:
+        return {} if self.size is None else {"bytes": self.size, "seconds": self.seconds}
+
+    @property
+    def verdict(self) -> str:
+        text = "agrees" + " (rounding)" * self.by_rounding
+        text = WITHIN_QUANTISATION if self.by_quality and self.scheme else text
+        return f"FAILS: {self.stage}" if self.stage else "UNDECIDED" if self.unknown else text
+
+    def columns(self) -> dict[str, str]:
+        """Its row in the table of several candidates."""
+        quality = self.quality if self.quality and self.compared else None
+        found = (
+            {"SNR": f"{quality.snr:.1f} dB".replace("inf dB", "exact")}
+            if quality and quality.paths
+            else {}
+        )
+        found |= quality.figures() if quality else {}
+        found |= {} if self.size is None else {"size": console.size(self.size)}
+        return found | ({"latency": f"{self.seconds * 1000:.3g} ms"} if self.seconds else {})
+
     def quality_lines(self, label: str) -> list[str]:
-        details = self.quality and self.quality.details()
+        details = self.quality and self.size is None and self.quality.details()
         lines = [f"Quality: {label}: {details}."] if details else []
         if len(self.worst_samples) > 1:
             worst = (
@@ -104,9 +129,7 @@ class Tally:
         return lines
 
     def __str__(self) -> str:
-        text = "agrees" + " (rounding)" * self.by_rounding
-        text = WITHIN_QUANTISATION if self.by_quality and self.scheme else text
-        text = f"FAILS: {self.stage}" if self.stage else "UNDECIDED" if self.unknown else text
+        text = self.verdict
         if self.misplaced:
             text += ", NaN or inf differs"
         elif self.compared:
@@ -134,6 +157,8 @@ class CheckResult:
     guesses: list[str] = field(default_factory=list)
     untested: dict[str, str] = field(default_factory=dict)
     """The functions whose generated inputs test too little, and why."""
+    models: dict[str, Tally] = field(default_factory=dict)
+    """With several candidates: for each function, the size and latency of the model's own file."""
 
     @property
     def _tallies(self) -> list[tuple[str, str, Tally]]:
@@ -210,6 +235,7 @@ class CheckResult:
             },
             **self._layers,
             **next(({"remedy": t.remedy.to_json()} for *_, t in self._tallies if t.remedy), {}),
+            **({"model": {f: own.weight for f, own in self.models.items()}} if self.models else {}),
             "left_out": self.left_out,
             "messages": self.messages,
         }
@@ -238,7 +264,18 @@ class CheckResult:
             for name in [*self.session.backends][1:]
         ]
 
+    def _rows_of_candidates(self) -> list[list[str]]:
+        rows = [(f, name, tally.verdict, tally.columns()) for f, name, tally in self._tallies]
+        rows += [(f, "the model", "", own.columns()) for f, own in self.models.items()]
+        names = list(dict.fromkeys(name for *_, own in rows for name in own))
+        names.sort(key=lambda name: name in ("size", "latency"))
+        cells = [[*start, *(own.get(name, "") for name in names)] for *start, own in rows]
+        table = [["function", "candidate", "verdict", *names], *cells]
+        return [row[len(self.table) == 1 :] for row in table]
+
     def _rows(self) -> list[list[str]]:
+        if any(tally.size is not None for *_, tally in self._tallies):
+            return self._rows_of_candidates()
         header = ["function", *next(iter(self.table.values()))]
         return [header, *([name, *map(str, row.values())] for name, row in self.table.items())]
 

@@ -13,9 +13,10 @@ from lockstep.backends.recorded import Pack
 from lockstep.check import generation, input_files, input_roles
 from lockstep.check.coverage import Variety
 from lockstep.check.datasets import Dataset
-from lockstep.check.generation import Ranges, Recipe
+from lockstep.check.file_limits import Limits, in_batches, limits_of
+from lockstep.check.generation import Recipe
 from lockstep.check.input_roles import Roles
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.request import CheckRequest
 from lockstep.check.searching import Search
 from lockstep.compare.quality import FEW_VALUES
 from lockstep.errors import UsageError, unknown
@@ -103,27 +104,11 @@ def _dependence(
     return None if isinstance(found, Failure) else found
 
 
-def _facts(session: Session, binding: Binding, backend: str) -> Mapping[str, Any]:
-    unused, runner = (
-        (np.zeros(()),) * len(binding.program.arguments),
-        session.runners.backend(backend),
-    )
-    plan = runner.plan(_call(binding, unused))
-    return {} if isinstance(plan, Failure) else runner.describe(plan)
-
-
-def _stated_ranges(session: Session, binding: Binding) -> Ranges:
-    """The real values that a quantised candidate can take, for each input."""
-    if CANDIDATE not in session.backends:
-        return {}
-    facts = _facts(session, binding, CANDIDATE)
-    pairs = zip(binding.program.arguments, facts.get("input_ranges", ()), strict=False)
-    return {spec.name: (found[0], found[1]) for spec, found in pairs if found}
-
-
-def _given(session: Session, function: str, dataset: Dataset, limit: int | None) -> Samples:
+def _given(
+    session: Session, function: str, dataset: Dataset, limit: int | None, limits: Limits | None
+) -> Samples:
     model = session.model
-    if (binding := model.signature(function)) is None:
+    if not ((binding := model.signature(function)) and limits):
         names = model.functions[function].parameters
         stream = dataset.stream([Spec(name, "float32", None) for name in names], {})
         items = (
@@ -131,10 +116,19 @@ def _given(session: Session, function: str, dataset: Dataset, limit: int | None)
         )
     else:
         specs = binding.program.arguments
-        stream = dataset.stream(specs, _stated_ranges(session, binding))
+        # A picture is resized to a size that only a file has fixed.
+        sized = [
+            replace(own, shape=(*spec.shape[:1], *own.shape[1:]))
+            if spec.shape and own.shape
+            else spec
+            for spec, own in zip(specs, limits.specs, strict=True)
+        ]
+        stream = dataset.stream(sized, limits.ranges)
+        fitted = ((g.origin, input_files.fit(g, specs, function)) for g in stream.calls)
         items = (
-            _sample(model, function, g.origin, input_files.fit(g, specs, function))
-            for g in stream.calls
+            _sample(model, function, *own)
+            for pair in fitted
+            for own in in_batches(*pair, limits.specs)
         )
     first = next(items)
     roles = _find_roles(session, first.binding, first.binding.args) or Roles()
@@ -181,7 +175,12 @@ def _sample(model: Model, function: str, label: str, args: Sequence[Array]) -> S
 
 
 def _generated(
-    session: Session, function: str, recipe: Recipe, searches: bool, is_count_stated: bool
+    session: Session,
+    function: str,
+    recipe: Recipe,
+    limits: Limits,
+    searches: bool,
+    is_count_stated: bool,
 ) -> Samples:
     model, binding = session.model, session.model.signature_binding(function)
 
@@ -191,12 +190,26 @@ def _generated(
         failure = source.run(_call(binding, args)).failure
         return f"In {function}: {failure.summary}" if failure and failure.error else None
 
+    for name, value in limits.fixed.items():
+        if value is None and not any(
+            input_files.find_name(key, [name]) for key in recipe.ranges if key
+        ):
+            raise UsageError(
+                f"The candidate has no input {name}. Give the value that it was fixed at, as in "
+                f"--range {name}=1,1, or with --inputs."
+            )
+
+    def with_fixed(label: str, args: Sequence[Array]) -> Sample:
+        held = (limits.fixed.get(spec.name) for spec in limits.specs)
+        own = [x if h is None else h.astype(x.dtype) for x, h in zip(args, held, strict=True)]
+        return _sample(model, function, label, own)
+
     generator = generation.Generator(
         recipe,
-        binding.program.arguments,
+        limits.specs,
         rejection,
         lambda args: _find_roles(session, binding, args),
-        _stated_ranges(session, binding),
+        limits.ranges,
     )
     if searches and not is_count_stated:
         generator.reach_all_of_each_table()
@@ -211,8 +224,8 @@ def _generated(
         Trait.NOT_EQUAL in binding.program.traits,
     )
     dependence = functools.partial(_dependence, session, binding)
-    search = Search(generator, binding.program.arguments, variety, run, dependence, has_padding)
-    items = (_sample(model, function, *own) for own in (search if searches else generator))
+    search = Search(generator, limits.specs, variety, run, dependence, has_padding)
+    items = (with_fixed(*own) for own in (search if searches else generator))
     return Samples(
         itertools.chain([next(items)], items),
         None if recipe.edge_values else generator.recipe.samples,
@@ -237,12 +250,9 @@ def plan_samples(
     model = session.model
     shapes, ranges = generation.parse_shapes(request.shape), generation.parse_ranges(request.range)
     signed = [name for name in functions if model.signature(name) is not None]
-    if least > 1 and request.inputs is None and CANDIDATE in session.backends:
-        bindings = (model.signature_binding(name) for name in signed)
-        is_quantised = any(
-            _facts(session, binding, CANDIDATE).get("scheme") for binding in bindings
-        )
-        least = FEW_VALUES if is_quantised else least
+    limits = {name: limits_of(session, model.signature_binding(name)) for name in signed}
+    if least > 1 and any(own.is_quantised for own in limits.values()):
+        least = FEW_VALUES
     count = request.samples or max([least, *map(len, shapes.values())])
     recipe = Recipe(seed, count, shapes, ranges, request.edge_values)
     dataset = None if request.inputs is None else Dataset(request, len(functions) > 1)
@@ -257,9 +267,11 @@ def plan_samples(
     for name in functions:
         try:
             if dataset:
-                samples[name] = _given(session, name, dataset, request.samples)
+                samples[name] = _given(session, name, dataset, request.samples, limits.get(name))
             elif name in signed:
-                samples[name] = _generated(session, name, recipe, least > 1, bool(request.samples))
+                samples[name] = _generated(
+                    session, name, recipe, limits[name], least > 1, bool(request.samples)
+                )
             else:
                 raise UsageError(f"{name} has no input_signature. Give it one, or pass --inputs.")
         except UsageError as error:

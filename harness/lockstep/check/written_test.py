@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.request import CheckRequest
 from lockstep.check.samples import Sample
 from lockstep.compare.tolerance import Tolerance
 from lockstep.errors import UsageError
@@ -116,17 +116,28 @@ def write_test(
         tests="".join(tests),
     )
     if request.candidate:
-        candidate = os.path.relpath(request.candidate, path.absolute().parent)
-        others = [name for name in list(session.backends)[1:] if name != CANDIDATE]
+        files = (
+            os.path.relpath(own, path.absolute().parent) for own in request.candidates.values()
+        )
+        candidate = ", ".join(f"HERE / {own!r}" for own in files)
+        others = [name for name in list(session.backends)[1:] if name not in request.candidates]
         given = {
             **load_options,
             "candidate_function": request.candidate_function,
             "candidate_on": request.candidate_on,
+            "transpose": request.transpose,
             "backends": others,
         }
         given = {key: value for key, value in given.items() if value}
         given.update(request.thresholds, **tolerance.to_json())
-        lines = [f"HERE / {relative!r}", f"candidate=HERE / {candidate!r}"]
+        lines = [
+            f"HERE / {relative!r}",
+            f"candidate={candidate if len(request.candidates) == 1 else f'[{candidate}]'}",
+        ]
+        if request.after:
+            lines.append(
+                f"after=HERE / {os.path.relpath(str(request.after), path.absolute().parent)!r}"
+            )
         lines += [f"{key}={value!r}" for key, value in given.items()]
         if labels:
             arrays["labels"] = np.concatenate(labels)

@@ -25,8 +25,8 @@ def add_model_and_inputs(parser: argparse.ArgumentParser, needs_model: bool = Tr
     add(
         "model",
         nargs=None if needs_model else "?",
-        help="A SavedModel folder, a .keras, .h5, .onnx, .mlir or frozen .pb file, or "
-        "file.py:Class. With --candidate, also a float .tflite file.",
+        help="A SavedModel folder, a .keras, .h5, .onnx, .tflite, .mlir or frozen .pb file, "
+        "or file.py:Class.",
     )
     add("--functions", help="The functions to compare, with commas (default: those it serves).")
     add("--tags", help="The tags of a TF1 SavedModel that has several graphs.")
@@ -54,7 +54,12 @@ def add_model_and_inputs(parser: argparse.ArgumentParser, needs_model: bool = Tr
     add("--shape", action="append", default=[], help="An input's shape: x=8,784. Repeatable.")
     add("--range", action="append", default=[], help="An input's range: x=0,255. Repeatable.")
     add("--edge_values", action="store_true", help="Add zeros, signs, huge, tiny, NaN and inf.")
-    add("--candidate", type=Path, help="A .tflite, .onnx or .vmfb file to compare with the model.")
+    add(
+        "--candidate",
+        type=Path,
+        action="append",
+        help="A .tflite, .onnx or .vmfb file, or another model, to compare with it. Repeatable.",
+    )
     add("--candidate_function", default="", help="The candidate's entry point or signature.")
 
 
@@ -71,6 +76,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min_top_k", type=number(*LIMITS["min_top_k"]), help="Least top-k agreement (default 0).")
     for name, meaning in (
         ("min_cosine", "Least mean cosine similarity of the output's rows, for embeddings."),
+        ("min_worst_cosine", "Least cosine similarity of any one row."),
+        ("min_worst_snr", "Least SNR of any one sample, in dB."),
+        ("min_overlap", "Least share of each embedding's nearest neighbours that stay the same."),
+        ("neighbours", "How many nearest neighbours that counts (default 10)."),
+        ("min_match", "Least share of the text or integers from --after that stay the same."),
         ("max_kl", "Largest mean KL divergence in nats, for logits or probabilities."),
         ("min_accuracy", "Least share of --labels that the candidate gets right."),
         ("max_accuracy_drop", "How far that share may be below the reference's."),
@@ -80,6 +90,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--metrics_on",
         help="The output that top-k, cosine, KL and accuracy are for (default: all).",
+    )
+    add("--mask", help="The input whose zeros mark padding (default: attention_mask), or none.")
+    add("--after", help="file.py:function. It takes the outputs, and its result is judged.")
+    add(
+        "--transpose",
+        action="append",
+        default=[],
+        help="Transposes an input of the candidate's, or an output: x=0,3,1,2. Repeatable.",
     )
     add("--layers", action="store_true", help="Give each layer's error, and name those at fault.")
     add("--remedy", type=Path, metavar="FILE", help="Write a quantised file that is good enough.")

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.candidates import CANDIDATE, FILE_CLASSES
+from lockstep.check.request import CheckRequest
 from lockstep.cli import check
 from lockstep.cli.arguments import BACKEND_OPTIONS, load_engine, print_json
 from lockstep.console import plural, progress
@@ -74,8 +75,10 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
 
 def _backends(request: CheckRequest, settings: Settings, named: bool) -> dict[str, BackendSpec]:
     if request.candidate:
-        if named:
-            raise UsageError("A pack is for one file. Give --candidate or --target_backends.")
+        if named or CANDIDATE not in request.candidates:
+            raise UsageError("A pack is for one file. Give one --candidate, or --target_backends.")
+        if request.candidates[CANDIDATE].suffix.lower() not in FILE_CLASSES:
+            raise UsageError("A pack's --candidate is a .tflite, .onnx or .vmfb file.")
         specs = request.backends(settings, named=False)
         return {**specs, CANDIDATE: specs[CANDIDATE].with_options(only_read=True)}
     specs = registry.specs_of(settings, None if named else ())

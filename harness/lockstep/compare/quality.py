@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,12 @@ USUAL_SNR = 20.0
 LEAST_SNR, MOST_SNR = 6.0, 80.0
 """The limits of a fair bar. Below the first, the error is half as large as the signal."""
 
+NO_BAR = -200.0
+"""That of an output for which the user's own metric decides."""
+
+MOST_NEIGHBOURS = 4000
+"""How many of the first rows the neighbours are looked for among."""
+
 FEW_VALUES = 16
 """An output with fewer, over all samples, has no variance to speak of."""
 
@@ -32,6 +39,10 @@ _CLEAR_SNR = 40.0
 STATE_A_METRIC = "state the quality that you need, such as --min_snr or --min_top_k"
 
 SNR, TOP_K, COSINE, KL, ACCURACY = "snr", "top_k", "cosine", "kl", "accuracy"
+WORST_SNR, WORST_COSINE, OVERLAP, MATCH = "worst_snr", "worst_cosine", "overlap", "match"
+
+_SCORES = re.compile("logit|score|prob|class", re.IGNORECASE)
+_FEATURES = re.compile("hidden|embed|feature|pool|state", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,14 +56,17 @@ class Thresholds:
     max_kl: float | None = None
     min_accuracy: float | None = None
     max_accuracy_drop: float | None = None
+    min_worst_snr: float | None = None
+    min_worst_cosine: float | None = None
+    neighbours: int = 10
+    min_overlap: float | None = None
+    min_match: float | None = None
     metrics_on: str | None = None
+    mask: str | None = None
     bars: Mapping[str, float] = field(default_factory=dict)
     """For each output, the fair signal-to-noise ratio. A stated `min_snr` replaces them."""
     signals: Mapping[str, float] = field(default_factory=dict)
     """For one sample of many: each output's variance over all of them."""
-
-    def bar(self, path: str) -> float:
-        return self.bars.get(path, USUAL_SNR) if self.min_snr is None else self.min_snr
 
     @property
     def stated(self) -> set[str]:
@@ -64,6 +78,9 @@ class Thresholds:
             (KL, self.max_kl),
             (ACCURACY, self.min_accuracy),
             (ACCURACY, self.max_accuracy_drop),
+            (WORST_COSINE, self.min_worst_cosine),
+            (OVERLAP, self.min_overlap),
+            (MATCH, self.min_match),
         )
         return {metric for metric, limit in pairs if limit is not None}
 
@@ -112,6 +129,11 @@ class Quality:
         """For an output, the number of an axis, and its size."""
         self.unknown = ""
         """Why no fair bar could be worked out."""
+        self._worst: dict[tuple[str, str], float] = {}
+        """For a metric and an output: its score on the worst sample."""
+        self._rows: defaultdict[str, list[tuple[Array, Array]]] = defaultdict(list)
+        self._overlaps: dict[tuple[str, int], float] = {}
+        self._are_scores: dict[str, bool] = {}
         self._widths: dict[str, int] = {}
         self._spreads: dict[str, _Spread] = {}
 
@@ -129,6 +151,7 @@ class Quality:
         scores, width = {SNR: noise / max(a.size, 1)}, expected.shape[-1] if expected.ndim else 1
         if not expected.size:
             return scores
+        self._note_worst(WORST_SNR, path, scores[SNR])
         rows, theirs = (widen(side).real.reshape(-1, width) for side in (expected, actual))
         self._widths[path] = max(width, self._widths.get(path, 1))
         self._add_parts(path, rows.reshape(finite.shape), theirs.reshape(finite.shape), finite)
@@ -139,7 +162,15 @@ class Quality:
             ranks = compare_top_k(path, expected, actual, Tolerance(top_k=self.thresholds.top_k))
             values[TOP_K] = 1 - ranks.differing / ranks.total
         if width > 1:
-            values[COSINE], values[KL] = _cosine(rows, theirs), _divergence(rows, theirs)
+            cosines = _cosines(rows, theirs)
+            values[COSINE], values[KL] = float(cosines.mean()), _divergence(rows, theirs)
+            scores[WORST_COSINE] = self._note_worst(WORST_COSINE, path, -float(cosines.min()))
+            is_named = _SCORES.search(path) or not (_FEATURES.search(path) or expected.ndim > 2)
+            self._are_scores[path] = bool(is_named or _are_probabilities(rows))
+            room = MOST_NEIGHBOURS - sum(len(own) for own, _ in self._rows.get(path, ()))
+            is_wanted = self.thresholds.min_overlap is not None or not self._are_scores[path]
+            if room > 0 and is_wanted and expected.ndim <= 2:
+                self._rows[path].append((rows[:room].astype("f"), theirs[:room].astype("f")))
         if labels is not None:
             values[ACCURACY] = float(np.mean(_classes(theirs, rows) == labels))
             values["reference"] = float(np.mean(_classes(rows, rows) == labels))
@@ -149,6 +180,18 @@ class Quality:
         if labels is not None:
             scores[ACCURACY] -= scores.pop("reference") / 2  # Its own mistakes come first.
         return scores
+
+    def _note_worst(self, metric: str, path: str, score: float) -> float:
+        self._worst[metric, path] = max(score, self._worst.get((metric, path), -math.inf))
+        return score
+
+    def add_discrete(self, path: str, expected: Array, actual: Array) -> dict[str, float]:
+        """For text or whole numbers from the user's function. Another shape is no match."""
+        share = float(
+            expected.shape == actual.shape and (not expected.size or np.mean(expected == actual))
+        )
+        self._means[MATCH, path] += share, 1
+        return {MATCH: -share}
 
     def _add_parts(self, path: str, expected: Array, actual: Array, finite: Array) -> None:
         expected, actual = (np.where(finite, side, 0) for side in (expected, actual))
@@ -165,6 +208,17 @@ class Quality:
     def has_metrics(self, path: str) -> bool:
         name = self.thresholds.metrics_on
         return name is None or Tolerance(output=name).covers(path)
+
+    def is_settled(self, path: str) -> bool:
+        """Whether the user has stated a metric other than the SNR that is measured on it."""
+        measured = {metric for metric, own in (*self._means, *self._worst) if own == path}
+        return not self.thresholds.stated.isdisjoint({*measured, *[OVERLAP] * (path in self._rows)})
+
+    def bar(self, path: str) -> float:
+        """The least SNR that passes."""
+        if (stated := self.thresholds.min_snr) is not None:
+            return stated
+        return self.thresholds.bars.get(path, NO_BAR if self.is_settled(path) else USUAL_SNR)
 
     @property
     def paths(self) -> list[str]:
@@ -188,7 +242,7 @@ class Quality:
     @property
     def weakest(self) -> str:
         """The output that is nearest to its bar, or furthest below it."""
-        return min(self._sums, key=lambda p: self.snr_of(p) - self.thresholds.bar(p), default="")
+        return min(self._sums, key=lambda p: self.snr_of(p) - self.bar(p), default="")
 
     def count(self, path: str) -> int:
         return int(self._sums[path][0])
@@ -203,13 +257,31 @@ class Quality:
         margin += _FEW_MARGIN * (self.count(path) < FEW_VALUES)
         self.expected[path] = min(decibels(self.signal(path), expected_noise), MOST_SNR)
         bar = decibels(self.signal(path), expected_noise) - margin
-        return round(min(max(bar, LEAST_SNR), MOST_SNR), 1)
+        return round(min(max(bar, NO_BAR if self.is_settled(path) else LEAST_SNR), MOST_SNR), 1)
 
     def worst(self, metric: str) -> tuple[float, str] | None:
         """A metric's mean on the output where that is worst, and that output."""
         pairs = self._means.items()
         means = [(float(total / rows), path) for (m, path), (total, rows) in pairs if m == metric]
+        worst = ((path, score) for (m, path), score in self._worst.items() if m == metric)
+        means += [(decibels(self.signal(p), s) if metric == WORST_SNR else -s, p) for p, s in worst]
+        if metric == OVERLAP:
+            found = ((self._overlap(path), path) for path in self._rows)
+            means = [(share, path) for share, path in found if share is not None]
         return (max if metric == KL else min)(means, default=None)
+
+    def _overlap(self, path: str) -> float | None:
+        """The share of each row's nearest rows, by their cosine, that both sides agree on."""
+        sides, k = list(zip(*self._rows[path], strict=True)), self.thresholds.neighbours
+        count = sum(map(len, sides[0]))
+        if count < 2 * k or len({rows.shape[1] for rows in sides[0]}) > 1:
+            return None
+        if (path, count) not in self._overlaps:
+            right, own = (_similarities(np.concatenate(side)) for side in sides)
+            least = np.partition(right, -k, 1)[:, -k, None]
+            chosen = np.take_along_axis(right, np.argpartition(own, -k, 1)[:, -k:], 1)
+            self._overlaps[path, count] = float(np.mean(chosen >= least - 1e-6))
+        return self._overlaps[path, count]
 
     def mean(self, metric: str) -> float | None:
         return found[0] if (found := self.worst(metric)) else None
@@ -250,17 +322,24 @@ class Quality:
                 )
             if self.unknown:
                 found[path] = f"{self.unknown}. To settle it, {STATE_A_METRIC}."
-        settled = {path for metric, path in self._means if metric in self.thresholds.stated}
-        return {path: text for path, text in found.items() if path not in settled}
+        for (metric, path), (total, count) in self._means.items():
+            if metric == MATCH and total < count:
+                found[path] = (
+                    f"{path} is the same for only {total / count:.1%} of its values. Say what is "
+                    "enough with --min_match."
+                )
+        return {path: text for path, text in found.items() if not self.is_settled(path)}
 
     def shortfalls(self, scheme: str = "") -> list[Shortfall]:
         limits, found = self.thresholds, []
         for path in self._sums:
-            if not (snr := self.snr_of(path)) >= (bar := limits.bar(path)):
+            if not (snr := self.snr_of(path)) >= (bar := self.bar(path)):
                 why = f"--min_snr={bar:g}"
                 if limits.min_snr is None and path in limits.bars:
                     fair = f"the {bar:g} dB that rounding to {scheme or 'its types'} explains"
-                    why = fair if bar > LEAST_SNR else f"{bar:g} dB, the least for any file"
+                    why = fair if bar != LEAST_SNR else f"{bar:g} dB, the least for any file"
+                elif limits.min_snr is None:
+                    why = f"{bar:g} dB, the least where no metric of yours applies"
                 found.append(Shortfall(path, SNR, f"SNR {snr:.1f} dB is below {why}"))
         found += [Shortfall(path, SNR, text) for path, text in self._part_problems(True).items()]
         drop, own = limits.max_accuracy_drop, self.mean("reference")
@@ -271,6 +350,10 @@ class Quality:
             (KL, "KL divergence", "max_kl", limits.max_kl),
             (ACCURACY, "accuracy", "min_accuracy", limits.min_accuracy),
             (ACCURACY, f"against {own or 0:.4g}, accuracy", "max_accuracy_drop", least),
+            (WORST_SNR, "the worst sample's SNR", "min_worst_snr", limits.min_worst_snr),
+            (WORST_COSINE, "the worst row's cosine", "min_worst_cosine", limits.min_worst_cosine),
+            (OVERLAP, "neighbour overlap", "min_overlap", limits.min_overlap),
+            (MATCH, "the share that is the same", "min_match", limits.min_match),
         ):
             if limit is not None and (worst := self.worst(metric)):
                 if not (worst[0] <= limit if metric == KL else worst[0] >= limit):
@@ -284,8 +367,9 @@ class Quality:
         misses_labels = any(s.metric == ACCURACY for s in self.shortfalls())
         ranks: dict[str, Any] = {"top_k": 1, "min_top_k": 1.0} if misses_labels else {}
         signals = {path: self.signal(path) for path in self._sums}
-        unlabelled = dataclasses.replace(limits, min_accuracy=None, max_accuracy_drop=None)
-        return dataclasses.replace(unlabelled, signals=signals, **ranks)
+        pooled: dict[str, Any] = dict.fromkeys(["min_accuracy", "max_accuracy_drop", "min_overlap"])
+        bars = {**dict.fromkeys(filter(self.is_settled, self._sums), NO_BAR), **limits.bars}
+        return dataclasses.replace(limits, bars=bars, signals=signals, **pooled, **ranks)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -294,24 +378,40 @@ class Quality:
             "top_k_agreement": self.top_k_agreement,
             "cosine": self.mean(COSINE),
             "kl": self.mean(KL),
+            "worst_snr_db": worst
+            if math.isfinite(worst := self.mean(WORST_SNR) or math.inf)
+            else None,
+            **{metric: self.mean(metric) for metric in (WORST_COSINE, OVERLAP, MATCH)},
             "accuracy": self.mean(ACCURACY),
             "reference_accuracy": self.mean("reference"),
         }
 
+    def figures(self) -> dict[str, str]:
+        """Each metric that means something for these outputs, by its name."""
+        limits, found = self.thresholds, dict[str, str]()
+        has_scores = any(self._are_scores.values())
+        for metric, name, form, is_shown in (
+            (TOP_K, f"top-{limits.top_k} agreement", ".0%", has_scores),
+            (WORST_SNR, "worst SNR", ".1f", limits.min_worst_snr is not None),
+            (COSINE, "cosine similarity", ".5f", True),
+            (WORST_COSINE, "worst cosine", ".5f", not has_scores),
+            (OVERLAP, f"overlap of {limits.neighbours} neighbours", ".1%", True),
+            (KL, "KL divergence", ".2g", has_scores),
+            (MATCH, "the same", ".1%", True),
+            (ACCURACY, "accuracy", ".1%", True),
+            ("reference", "the reference's", ".1%", True),
+        ):
+            if (is_shown or metric in limits.stated) and (value := self.mean(metric)) is not None:
+                found[name] = format(value, form)
+        return found
+
     def details(self) -> str:
         """The metrics that `str` leaves out."""
-        cosine, divergence, accuracy = map(self.mean, (COSINE, KL, ACCURACY))
-        parts = [] if cosine is None else [f"cosine similarity {cosine:.5f}"]
-        parts += [] if divergence is None else [f"KL divergence {divergence:.2g}"]
-        if accuracy is not None:
-            parts.append(f"accuracy {accuracy:.1%}, the reference's {self.mean('reference'):.1%}")
-        return ", ".join(parts)
+        return ", ".join(f"{k} {v}" for k, v in self.figures().items() if not k.startswith("top-"))
 
     def __str__(self) -> str:
-        text = f"SNR {self.snr:.1f} dB"
-        if self.top_k_agreement is not None:
-            text += f", top-{self.thresholds.top_k} agreement {self.top_k_agreement:.0%}"
-        return text
+        ranks = [f"{name} {text}" for name, text in self.figures().items() if name[:4] == "top-"]
+        return ", ".join([f"SNR {self.snr:.1f} dB", *ranks])
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -320,12 +420,20 @@ def decibels(signal: float, noise: float) -> float:
     return 10 * (math.log10(signal) - math.log10(noise)) if signal else -math.inf
 
 
-def _cosine(a: Array, b: Array) -> float:
-    """The mean over rows. Two rows of zeros are alike."""
+def _cosines(a: Array, b: Array) -> Array:
+    """Of each pair of rows. Two rows of zeros are alike."""
     a, b = (np.nan_to_num(side, posinf=0, neginf=0) for side in (a, b))
     sizes = np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)
     cosines = np.sum(a * b, 1) / np.where(sizes > 0, sizes, 1)
-    return float(np.where((a == b).all(1), 1, cosines).mean())
+    return np.where((a == b).all(1), 1, cosines)
+
+
+def _similarities(rows: Array) -> Array:
+    """The cosine of each row with each other."""
+    rows = np.nan_to_num(rows, posinf=0, neginf=0)
+    rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+    np.fill_diagonal(found := rows @ rows.T, -np.inf)
+    return np.asarray(found)
 
 
 def _are_probabilities(rows: Array) -> bool:

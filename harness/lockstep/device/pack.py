@@ -16,12 +16,13 @@ from lockstep.backends import litert, recorded
 from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import samples as sampling
-from lockstep.check.request import CANDIDATE, CheckRequest
+from lockstep.check.candidates import CANDIDATE
+from lockstep.check.request import CheckRequest
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.runners import Run, Runners
 from lockstep.errors import BackendError, UsageError
 from lockstep.outcome import Failure
-from lockstep.record import folders
+from lockstep.record import folders, shipped_files
 from lockstep.record.call import Call
 from lockstep.session import Session
 from lockstep.settings import Settings
@@ -97,10 +98,17 @@ class _Writer:
         """For each variable that an earlier sample has written on the device, the file."""
         for name in ("inputs", recorded.OUTPUTS):
             (folder / name).mkdir()
-        if request.candidate:
-            name = f"model{Path(request.candidate).suffix.lower()}"
-            shutil.copyfile(request.candidate, folder / name)
-            self._digest.update((folder / name).read_bytes())
+        self._parts: list[Path] = []
+        """The candidate, with its external data."""
+        if file := request.candidates.get(CANDIDATE):
+            name = f"model{file.suffix.lower()}"
+            for part in shipped_files.parts_of(file):
+                self._parts.append(copy := folder / (name if part == file.name else part))
+                if copy.exists() or copy.name in (recorded.FILE_NAME, SCRIPT):
+                    raise UsageError(f"A pack has a {part} of its own. Rename that external data.")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file.parent / part, copy)
+                self._digest.update(copy.read_bytes())
             self._candidate = {"file": name, "function": request.candidate_function}
 
     def _plan(self, call: Call) -> ProgramPlan:
@@ -116,6 +124,12 @@ class _Writer:
             if not (in_file := self._runners.backend(CANDIDATE).describe(self._plan(call))):
                 failure = self._runners.run(call, [CANDIDATE]).failures.get(CANDIDATE)
                 raise UsageError(f"{self._request.candidate}: {failure and failure.summary}")
+            fits = in_file.get("inputs", ())
+            if any(own.keys() & {"axes", "cast_to"} or not own["name_in_file"] for own in fits):
+                raise UsageError(
+                    f"{self._request.candidate} takes other inputs than the model. Pack the file "
+                    "on its own."
+                )
         inputs = [
             self._input(f"inputs/{stem}-{n}", spec.name, value, _nth(in_file, "inputs", n))
             for n, (spec, value) in enumerate(zip(call.program.arguments, call.args, strict=True))
@@ -233,7 +247,7 @@ class _Writer:
         own = self._digest.hexdigest()[:8]
         for tensor in (tensor for sample in self._samples for tensor in sample["outputs"]):
             tensor.update({k: tensor[k].replace(_ID, own) for k in ("raw", "npy") if k in tensor})
-        given = sorted([*self._folder.glob("inputs/*"), *self._folder.glob("model.*")])
+        given = sorted([*self._folder.glob("inputs/*"), *self._parts])
         manifest = {
             "format_version": recorded.FORMAT_VERSION,
             "id": own,
@@ -257,7 +271,8 @@ class _Writer:
 
 
 def _nth(in_file: Mapping[str, Any], side: str, number: int) -> Mapping[str, Any]:
-    return in_file[side][number] if side in in_file else {}
+    own = in_file[side][number] if side in in_file else {}
+    return {key: value for key, value in own.items() if key != "shape"}
 
 
 def _tensor(stem: str, name: str, value: Array, in_file: Mapping[str, Any]) -> dict[str, Any]:

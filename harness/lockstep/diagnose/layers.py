@@ -1,7 +1,7 @@
-"""Names the layers of a `.tflite` or an `.onnx` file that are at fault."""
+"""Names the layers of a converted or quantised file that are at fault."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,18 @@ import numpy as np
 
 from lockstep import console
 from lockstep.arrays import Array
-from lockstep.backends.layers.causes import Cause, Kind
-from lockstep.backends.layers.matching import EXACT_DB, decibels, plain_name, powers
-from lockstep.backends.wire import Message
-from lockstep.compare.quality import USUAL_SNR
-from lockstep.diagnose.layer_values import layer_values
+from lockstep.compare.quality import USUAL_SNR, Thresholds
+from lockstep.diagnose import switches
+from lockstep.engine import own_file
+from lockstep.engine.judged import Judged
+from lockstep.engine.own_file import OwnFile
 from lockstep.engine.runners import Run
+from lockstep.engine.views import NO_MASK, View
+from lockstep.ir.trace import Value
+from lockstep.layers import measuring, network
+from lockstep.layers.causes import Cause, Kind
+from lockstep.layers.matching import EXACT_DB, Match, decibels, plain_name, powers
+from lockstep.layers.reference_values import ReferenceValue, reference_values
 from lockstep.outcome import Failure
 
 MAX_SAMPLES, VALUES = 8, 4_000_000
@@ -23,7 +29,16 @@ MAX_SAMPLES, VALUES = 8, 4_000_000
 ROUNDING_DB = 100.0
 """A float layer whose own signal-to-noise ratio is above this only rounds."""
 
-FAULTS_SHOWN = 8
+FAULTS_SHOWN, RANKED, MOST_ROWS = 8, 5, 40
+"""A table with more rows than the last leaves out those that only round as float32 does."""
+
+_RIGHT_DB, _FEWEST_RIGHT = 10.0, 0.25
+"""In a different network, less than this share of the layers with weights reach this SNR."""
+
+_ANOTHER_NETWORK = (
+    "These are not the same network: hardly any of the file's layers computes what one of the "
+    "model's does. Check that the file was made from this model, with these weights."
+)
 
 _LEAST_SHARE = 1e4
 """A layer matters if the whole error's power is less than this many times its effect."""
@@ -38,11 +53,18 @@ class Layer:
     code: str | None
     earlier_ops: int
     """The unmatched ops before it, whose errors count as its own."""
-    keep_float: list[str]
+    keep_float: Sequence[str]
+    """The file's tensors that must stay in float for it to."""
+    steps: Sequence[str]
+    users: Sequence[str]
+    """The model's ops that it does the work of, and those that take its result."""
+    only_moves: bool
+    matrices: int
     first_op: str = ""
     """The first of the model's ops that it does the work of."""
     range_from: Any = None
     """The key of the next layer, if this one has been given that one's range."""
+    key: str = ""
     causes: list[Cause] = field(default_factory=list)
     sums: Array = field(default_factory=lambda: np.zeros(3))
     """The signal, the error that has built up, and its own error."""
@@ -95,17 +117,90 @@ class LayerReport:
         }
 
 
-def _reference_values(comparison: Run) -> tuple[Message, list[Array]] | str:
-    runners, call, reference = comparison.runners, comparison.call, comparison.reference
+def _reference_values(run: Run, opens_loops: bool) -> tuple[list[ReferenceValue], list[int]] | str:
+    call, source = run.call, run.runners.source(run.reference)
     if not call.program.has_ops:
-        found = runners.backend(reference).inspect([call], {"question": "values"})
-    else:
-        found = runners.source(reference).on_values(layer_values, call)
+        if isinstance(file := own_file.own_file(run.runners, call, run.reference), str):
+            return file
+        call = file.call(call)
+    found = source.on_values(reference_values, call, opens_loops)
     return found.summary if isinstance(found, Failure) else found
 
 
+def _errors(view: View, outputs: Sequence[Array]) -> Array:
+    """For each output, its signal and its noise."""
+    sides = view.of(view.run.outcomes[view.run.reference].outputs), view.of(outputs)
+    return np.transpose([_powers(a, b) for a, b in zip(*(s.values() for s in sides), strict=True)])
+
+
+def _share(errors: Array) -> float:
+    """The noise as a share of the signal, in the output where that is largest."""
+    return float(np.max(errors[1] / np.where(errors[0] > 0, errors[0], 1)))
+
+
+def runtime_fault(view: View, file: OwnFile) -> str:
+    """Sentences that blame the runtime, if the file as it is stated has a far smaller error."""
+    run, backend = view.run, file.spec.name
+    if not file.has_runtime or isinstance(stated := file.as_stated(run), Failure):
+        return ""
+    error, own = (_share(_errors(view, x)) for x in (run.outcomes[backend].outputs, stated))
+    if not (10 * own < error and decibels(1, error) < ROUNDING_DB):
+        return ""
+    snr = "has no error" if not own else f"has an SNR of {decibels(1, own):.1f} dB"
+    cause = switches.cause_of(Judged.of(file.run_alone(run)), backend)
+    return f"The runtime is at fault: computed as it is stated, the file {snr}. {cause}".strip()
+
+
+def _measure(
+    view: View, file: OwnFile, on_runtime: bool, only_weights: bool
+) -> tuple[measuring.Measured, list[ReferenceValue]] | str:
+    run = view.run
+    opens_loops = all(map(network.has_loops, (run.call.program, file.binding.program)))
+    if isinstance(found := _reference_values(run, opens_loops), str):
+        return f"The reference cannot be run op by op: {found}"
+    try:
+        own, places = file.network(run.call, opens_loops), file.places(run.outcomes[file.spec.name])
+        own.on_runtime = file.on_runtime(run) if on_runtime else {}
+        matches = {
+            own.outputs[at]: Match(index, axes and tuple(np.argsort(axes).tolist()))
+            for (at, axes), index in zip(places, found[1], strict=False)
+        }
+
+        def judged(values: Mapping[Value, Array]) -> list[Array]:
+            return list(view.of(file.as_models(run, own.outputs_in(values))).values())
+
+        inputs = file.unrounded_args(run.call)
+        return measuring.measure_layers(
+            own, inputs, found[0], matches, judged, only_weights
+        ), found[0]
+    except own_file.CANNOT_RUN as error:
+        return f"The file cannot be run op by op: {own_file.why(error)}."
+
+
+def _layer(run: Run, row: measuring.Row, values: Sequence[ReferenceValue]) -> Layer:
+    last = values[row.steps[-1]]
+    site = last.site or run.call.program.sites.get(last.key)
+    users = (own.name for own in values[row.steps[-1] :] if row.steps[-1] in own.parents)
+    return Layer(
+        plain_name(last.name),
+        row.op,
+        row.tensor,
+        str(site) if site else None,
+        site.code if site else None,
+        row.earlier_ops,
+        row.keep_float,
+        [values[at].name for at in row.steps],
+        list(users),
+        row.only_moves,
+        row.matrices,
+        plain_name(values[row.steps[0]].name),
+        row.range_from and plain_name(row.range_from.name),
+        plain_name(row.key.name),
+    )
+
+
 def analyse(
-    comparisons: Sequence[Run],
+    runs: Sequence[Run],
     backend: str,
     fails: bool,
     bar: float | None = None,
@@ -115,68 +210,74 @@ def analyse(
 
     With `only_weights`, the effects of layers whose weights are right are not measured.
     """
-    report, layers, values = LayerReport(), dict[Any, Layer](), 0
-    totals, accelerator = list[Array](), ""
-    for comparison in comparisons[:MAX_SAMPLES]:
-        call = comparison.call
-        if call.program is not comparisons[0].call.program or values > VALUES:
+    first, report, totals, count = runs[0], LayerReport(), list[Array](), 0
+    layers: dict[tuple[str, str], Layer] = {}
+    usual = Thresholds(mask=None if first.outcomes[backend].scheme else NO_MASK)
+    limits, matrices, of_runtime = first.quality.get(backend, usual), 0, ""
+    for run in runs[:MAX_SAMPLES]:
+        if run.call.program is not first.call.program or count > VALUES:
             break
-        if isinstance(found := _reference_values(comparison), str):
-            return LayerReport(why_not=f"The reference cannot be run op by op: {found}")
-        facts, arrays = found
-        nodes = [value.pop("node", None) for value in facts["values"]]
-        question = {"question": "layers", "values": facts["values"], "outputs": facts["outputs"]}
-        question["only_weights"] = only_weights
-        answer = comparison.runners.backend(backend).inspect([call], question, arrays)
-        if isinstance(answer, Failure):
-            return LayerReport(why_not=f"The file cannot be run op by op. {answer.summary}")
-        reply, pairs = answer[0], zip(arrays, facts["values"], strict=True)
-        values += sum(array.size for array, value in pairs if not value["is_weight"])
-        for row in reply["layers"]:
-            name, node = facts["values"][row["reference"]]["name"], nodes[row["reference"]]
-            site = (node[2] or call.program.sites.get(node[:2])) if node else None
-            source, code = (str(site), site.code) if site else (None, None)
-            own = Layer(
-                plain_name(name),
-                row["op"],
-                row["tensor"],
-                source,
-                code,
-                row["ops"] - 1,
-                row["keep_float"],
+        if isinstance(file := own_file.own_file(run.runners, run.call, backend), str):
+            return LayerReport(why_not=file)
+        view, options = View(run, limits), file.spec.options
+        of_runtime = runtime_fault(view, file) if fails and run is first else of_runtime
+        is_elsewhere = any(map(options.get, ("delegate", "launcher", "arm64")))
+        on_runtime = bool(of_runtime or is_elsewhere) and not only_weights
+        if isinstance(found := _measure(view, file, on_runtime, only_weights), str):
+            return LayerReport(why_not=found)
+        (measured, values), effects = found, dict[Layer, Array]()
+        count += sum(value.array.size for value in values if not value.is_weight)
+        for row in measured.rows:
+            # The turns of a loop are one layer. Later samples count only with the first's matches.
+            key = (
+                plain_name(row.key.name) + row.key.name.rpartition(":")[2],
+                plain_name(values[row.steps[-1]].name),
             )
-            own.first_op = plain_name(facts["values"][row["first"]]["name"])
-            own.range_from = row["range_from"]
-            # Later samples count only where they confirm the first one's match.
-            if not totals:
-                layers[row["key"], row["reference"]] = own
-            if layer := layers.get((row["key"], row["reference"])):
-                layer.sums += row["signal"], row["noise"], row["local_noise"]
-                layer.effects += [np.array(row["effects"])] if "effects" in row else []
-                layer.causes = layer.causes or [*map(Cause.from_json, row.get("causes", []))]
-        report.unmatched = report.unmatched if totals else reply["unmatched"]
-        accelerator = reply["accelerator"]
-        sides = (comparison.outcomes[name].outputs for name in (comparison.reference, backend))
-        whole = np.transpose([_powers(a, b) for a, b in zip(*sides, strict=True)])
-        totals.append(np.array([*whole, reply["op_by_op"], reply["plain"]]))
+            if run is first and key not in layers:
+                layers[key] = _layer(run, row, values)
+            if layer := layers.get(key):
+                layer.sums += row.signal, row.noise, row.local_noise
+                layer.causes = layer.causes or list(row.causes)
+                if row.effects:
+                    effects[layer] = effects.get(layer, 0) + np.array(row.effects)
+        for layer, effect in effects.items():
+            layer.effects.append(effect)
+        if run is first:
+            report.unmatched, matrices = list(dict.fromkeys(measured.unmatched)), measured.matrices
+        totals.append(_errors(view, run.outcomes[backend].outputs))
     with np.errstate(all="ignore"):
-        signal, *noises = np.mean(totals, 0)
-        signal = np.where(signal > 0, signal, 1)
-        error, apart, plain = (float(np.max(noise / signal)) for noise in noises)
+        signal, error = np.mean(totals, 0)[0], _share(np.mean(totals, 0))
         for layer in layers.values():
-            layer.effect = float(np.max(np.mean(layer.effects, 0) / signal)) if layer.effects else 0
-    report.layers = list(layers.values())
+            layer.effect = (
+                _share(np.array([signal, np.mean(layer.effects, 0)])) if layer.effects else 0
+            )
+    every = list(layers.values())
+    report.layers = [own for own in every if not (own.only_moves and own.local_snr > ROUNDING_DB)]
     # An effect far above the file's whole error is undone by another layer, as a converter may do.
     wrong = (own for own in report.layers if error / _LEAST_SHARE < own.effect < 4 * error)
     report.wrong = [own for own in wrong if any(cause.is_far_off for cause in own.causes)]
     report.wrong.sort(key=lambda layer: -layer.effect)
     if fails:
         report.at_fault = [*dict.fromkeys([*report.wrong, *_at_fault(report.layers, error, bar)])]
-        _add_range_sources(report.at_fault, {key: layer for (key, _), layer in layers.items()})
-        report.remarks = _remarks(report, accelerator, error, apart, plain)
+        _add_range_sources(report.at_fault, {layer.key: layer for layer in report.layers})
+        if _is_another_network(report, matrices, error):
+            report.at_fault, report.remarks = [], [_ANOTHER_NETWORK]
+        elif of_runtime or not report.at_fault:
+            report.remarks = [
+                of_runtime or "No single layer is at fault: the error is spread over many."
+            ]
     for layer in report.layers:
         layer.causes = layer.causes if layer in (*report.at_fault, *report.wrong) else []
     return report
+
+
+def _is_another_network(report: LayerReport, matrices: int, error: float) -> bool:
+    right = sum(own.matrices for own in report.layers if own.local_snr >= _RIGHT_DB)
+    causes = [cause.kind for layer in report.at_fault[:1] for cause in layer.causes]
+    is_of_range = not {Kind.CLIPPING, Kind.OUTLIERS, Kind.OVERFLOW, Kind.RUNTIME}.isdisjoint(
+        causes[:1]
+    )
+    return matrices > 1 and right < _FEWEST_RIGHT * matrices and error > 0.25 and not is_of_range
 
 
 def _powers(expected: Array, actual: Array) -> Array:
@@ -208,29 +309,28 @@ def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:
             at_fault.insert(at_fault.index(layer) + 1, source)
 
 
-def _remarks(
-    report: LayerReport, accelerator: str, error: float, apart: float, plain: float
-) -> list[str]:
-    """The errors are the whole file's, its ops' run apart, and the file's on plain kernels."""
-    if 10 * plain < error:
-        how = ", and only when the ops run together" * (10 * apart < error)
-        without = f"Without that, the SNR is {decibels(1, plain):.1f} dB."
-        return [f"The fault shows only with {accelerator}{how}. {without}"]
-    if not report.at_fault:
-        return ["No single layer is at fault: the error is spread over many."]
-    return []
-
-
 def table_lines(facts: dict[str, Any]) -> list[str]:
     """`facts` is a report as JSON."""
     rows = [("#", "layer", "op", "built up", "own", "effect")]
+    is_long = len(facts["layers"]) > MOST_ROWS
     for place, layer in enumerate(facts["layers"]):
+        if (
+            is_long
+            and layer["local_snr_db"] > ROUNDING_DB
+            and place not in facts["at_fault_places"]
+        ):
+            continue
         figures = (layer[key] for key in ("snr_db", "local_snr_db", "effect_db"))
         shown = ("" if n is None else "exact" if n >= EXACT_DB else f"{n:.1f}" for n in figures)
         mark = " *" * (place in facts["at_fault_places"])
         rows.append((f"{place + 1}{mark}", layer["name"], layer["op"], *shown))  # type: ignore[arg-type]
+    left_out = len(facts["layers"]) + 1 - len(rows)
+    others = (
+        f"  {console.plural(left_out, 'other layer')} only round as float32 does. --json has them."
+    )
     return [
         *console.table(rows, indent=2),
+        *[others] * bool(left_out),
         "  Each figure is an SNR in dB. Own: the layer is fed the reference's values. Effect: the",
         "  output's SNR if that were the only error.",
     ]
@@ -261,6 +361,11 @@ def summary_lines(facts: dict[str, Any]) -> list[str]:
     lines = ["  At fault, worst first:", *lines] if lines else []
     if rest := sum(map(len, list(alike.values())[FAULTS_SHOWN:])):
         lines.append(f"    and {rest} more, which --layers marks with *")
+    costly = [own for own in layers if (own["effect_db"] or EXACT_DB) < ROUNDING_DB]
+    if costly and not lines and not facts["layer_remarks"]:
+        ranked = sorted(costly, key=lambda own: own["effect_db"])[:RANKED]
+        lines = ["  The layers that cost the output most:"]
+        lines += [f"    {own['name']} ({own['op']}): {own['effect_db']} dB" for own in ranked]
     if layers:
         total = len(layers) + facts["unmatched"]
         lines.append(f"  {facts['unmatched']} of the file's {total} tensors could not be matched.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,15 +11,21 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.compare.parts import AxisFacts
-from lockstep.compare.quality import LEAST_SNR, STATE_A_METRIC, USUAL_SNR, Quality, Thresholds
+from lockstep.compare.quality import (
+    LEAST_SNR,
+    NO_BAR,
+    STATE_A_METRIC,
+    USUAL_SNR,
+    Quality,
+    Thresholds,
+)
 from lockstep.compare.tolerance import ANY_FINITE
 from lockstep.compare.verdict import Finding
 from lockstep.console import plural
-from lockstep.engine.runners import Run, Runners
-from lockstep.errors import UnavailableError
-from lockstep.outcome import Failure, Stage
-from lockstep.record.call import Call
+from lockstep.engine import own_file
+from lockstep.engine.runners import Run
+from lockstep.engine.views import View
+from lockstep.layers import scheme_noise, ties
 
 CALIBRATION_SAMPLES = 100
 """The fewest that TensorFlow's guide recommends."""
@@ -31,60 +38,61 @@ _MOST_TIES = 1 / 3
 """Of an integer output's values. If more of them flip, the scores behind them say too little."""
 
 
-def _ask(
-    runners: Runners,
-    calls: Sequence[Call],
-    backend: str,
-    question: Mapping[str, Any],
-    more: Sequence[Array] = (),
-) -> Mapping[str, Any] | str:
-    """The file's answer, or why there is none."""
-    answer = runners.backend(backend).inspect(calls, dict(question), more)
-    if isinstance(answer, Failure) and answer.stage is Stage.UNAVAILABLE:
-        raise UnavailableError.of(backend, answer)
-    return answer.summary.rstrip(".") if isinstance(answer, Failure) else answer[0]
+def _predict(
+    views: Mapping[View, float], backend: str, generated: bool
+) -> scheme_noise.Prediction | str:
+    first = next(iter(views)).run
+    if isinstance(file := own_file.own_file(first.runners, first.call, backend), str):
+        return file.rstrip(".")
+
+    def sample(view: View, share: float) -> scheme_noise.Sample:
+        run = view.run
+        numbers = (at for at, _ in file.places(run.outcomes[backend]))
+        return scheme_noise.Sample(
+            functools.partial(file.network, run.call),
+            file.unrounded_args(run.call),
+            lambda outputs: view.of(file.as_models(run, outputs)),
+            {} if view.after else dict(zip(run.call.program.outputs, numbers, strict=False)),
+            share,
+        )
+
+    alike = (pair for pair in views.items() if pair[0].run.call.program is first.call.program)
+    try:
+        return scheme_noise.expected_noise([sample(*pair) for pair in alike], generated)
+    except own_file.CANNOT_RUN as error:
+        return own_file.why(error)
 
 
 def set_fair_bars(
-    quality: Quality,
-    runners: Runners,
-    backend: str,
-    calls: Mapping[Call, float],
-    generated: bool = False,
+    quality: Quality, backend: str, views: Mapping[View, float], generated: bool = False
 ) -> None:
     """Sets the bar of each output and each of its parts, from some of the calls that it pooled.
 
     Each call comes with how many samples it stands for. Bars that are stated or set already stay.
     """
-    limits, program = quality.thresholds, next(iter(calls)).program
+    limits, program = quality.thresholds, next(iter(views)).run.call.program
     has_bars = limits.min_snr is not None or bool(limits.signals)
     if not has_bars:
-        bars = dict.fromkeys(quality.paths, LEAST_SNR)
+        bars = {path: LEAST_SNR for path in quality.paths if not quality.is_settled(path)}
         quality.thresholds = dataclasses.replace(limits, bars=bars)
-    if any(quality.snr_of(path) < quality.thresholds.bar(path) for path in quality.paths):
+    if any(quality.snr_of(path) < quality.bar(path) for path in quality.paths):
         return
-    alike = {call: weight for call, weight in calls.items() if call.program is program}
-    question = {"question": "noise", "generated": generated, "weights": list(alike.values())}
-    if isinstance(answer := _ask(runners, list(alike), backend, question), str):
-        quality.unknown = f"no fair bar could be worked out ({answer})"
+    if isinstance(found := _predict(views, backend, generated), str):
+        quality.unknown = f"no fair bar could be worked out ({found})"
         quality.thresholds = limits if limits.stated else quality.thresholds
         return
-    if answer.get("hides_ranges") and is_poor(quality):
+    if found.hides_ranges and is_poor(quality):
         quality.unknown = (
-            f"its SNR is only {quality.snr:.1f} dB, and it has ranges inside a loop or a fused "
-            "LSTM, where a wrong one cannot be told from rounding"
+            f"its SNR is only {quality.snr:.1f} dB, and it has ranges inside a fused LSTM or a "
+            "long loop, where a wrong one cannot be told from rounding"
         )
-    for own in answer.get("axes", ()):
-        paths = dict(enumerate(program.outputs))
-        if axis := quality.axes.get(
-            (paths.get(own["output"], ""), own["axis"], len(own["pieces"]))
-        ):
+    for key, facts in found.axes.items():
+        if axis := quality.axes.get(key):
             # The noise is predicted from the first values of the variables.
-            noise = () if program.written else own["noise"]
-            axis.facts = AxisFacts(noise, own["pieces"], own["names"], own["step"])
+            axis.facts = dataclasses.replace(facts, noise=()) if program.written else facts
     if not has_bars:
         bars = {}
-        for path, (signal, noise) in zip(program.outputs, answer["powers"], strict=False):
+        for path, (signal, noise) in found.powers.items():
             if path in quality.paths:
                 carried = _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
                 bars[path] = quality.fair_bar(path, noise * (carried if program.written else 1))
@@ -94,17 +102,22 @@ def set_fair_bars(
 def summary(quality: Quality, scheme: str) -> str:
     path = quality.weakest
     kind = f"The file is quantised ({scheme}). " if scheme else ""
-    needs = f"It needs an SNR of {quality.thresholds.bar(path):g} dB in {path}"
+    if quality.bar(path) == NO_BAR:
+        return f"{kind}It is judged by the metrics that you stated"
+    needs = f"It needs an SNR of {quality.bar(path):g} dB in {path}"
     return f"{kind}{needs}, and has {quality.snr_of(path):.1f}"
 
 
 def sharpness(quality: Quality, path: str) -> float:
     """The error, as a share of the signal, that would just fail."""
-    return float(f"{min(10 ** (-quality.thresholds.bar(path) / 20), 1.0):.2g}")
+    return float(f"{min(10 ** (-quality.bar(path) / 20), 1.0):.2g}")
 
 
 def is_poor(quality: Quality) -> bool:
-    return quality.thresholds.min_snr is None and quality.snr < USUAL_SNR
+    unsettled = (path for path in quality.paths if not quality.is_settled(path))
+    return quality.thresholds.min_snr is None and any(
+        quality.snr_of(p) < USUAL_SNR for p in unsettled
+    )
 
 
 def warnings_of(quality: Quality) -> list[str]:
@@ -192,11 +205,12 @@ def _judge_floats(
 ) -> tuple[list[Finding], list[str], list[str]]:
     thresholds, scheme = run.quality.get(backend), run.outcomes[backend].scheme
     quality = Quality(thresholds or Thresholds())
-    expected, actual = map(run.results, (run.reference, backend))
+    view = View(run, quality.thresholds)
+    expected, actual = map(view.on, (run.reference, backend))
     for finding in findings:
         quality.add(finding.path, expected[finding.path], actual[finding.path])
     if scheme:
-        set_fair_bars(quality, run.runners, backend, {run.call: 1.0})
+        set_fair_bars(quality, backend, {view: 1.0})
     problems = {s.path: s.text for s in reversed(quality.shortfalls(scheme))}
     # One sample of many has been judged with the others already.
     doubts = {} if thresholds else {p: t for p, t in quality.doubts().items() if p not in problems}
@@ -213,15 +227,28 @@ def _judge_floats(
         )
         for finding in findings
     ]
-    return judged, [summary(quality, scheme)] * (not problems and not doubts), warnings_of(quality)
+    notes = [summary(quality, scheme)] * (not problems and not doubts)
+    return judged, notes + view.notes(backend), warnings_of(quality)
+
+
+def _unexplained(run: Run, backend: str, paths: Sequence[str]) -> list[int] | str:
+    """For each of these outputs, how many of its differences are no ties."""
+    if isinstance(file := own_file.own_file(run.runners, run.call, backend), str):
+        return file.rstrip(".")
+    places = dict(zip(run.call.program.outputs, file.places(run.outcomes[backend]), strict=False))
+    outputs = []
+    for path in paths:
+        (at, axes), sides = places[path], (run.results(n)[path] for n in (run.reference, backend))
+        outputs.append((at, *(x.transpose(np.argsort(axes)) if axes else x for x in sides)))
+    try:
+        return ties.unexplained(file.network(run.call), file.unrounded_args(run.call), outputs)
+    except own_file.CANNOT_RUN as error:
+        return own_file.why(error)
 
 
 def _judge_ties(run: Run, backend: str, findings: Sequence[Finding]) -> list[Finding]:
-    call, sides = run.call, [*map(run.results, (run.reference, backend))]
-    numbers = [list(call.program.outputs).index(finding.path) for finding in findings]
-    arrays = [side[finding.path] for finding in findings for side in sides]
-    answer = _ask(run.runners, [call], backend, {"question": "ties", "outputs": numbers}, arrays)
-    if call.program.written and not isinstance(answer, str) and any(answer["unexplained"]):
+    call, answer = run.call, _unexplained(run, backend, [finding.path for finding in findings])
+    if call.program.written and not isinstance(answer, str) and any(answer):
         is_first = all(
             call.state_on(run.reference)[n] is call.initial[n] for n in call.program.written
         )
@@ -231,7 +258,7 @@ def _judge_ties(run: Run, backend: str, findings: Sequence[Finding]) -> list[Fin
         return [dataclasses.replace(finding, unknown=why) for finding in findings]
     (flips := Flips()).add(run, backend)
     doubts, judged = flips.doubts(), list(findings)
-    for number, (finding, count) in enumerate(zip(findings, answer["unexplained"], strict=False)):
+    for number, (finding, count) in enumerate(zip(findings, answer, strict=False)):
         if not count and finding.path in doubts:
             judged[number] = dataclasses.replace(finding, unknown=doubts[finding.path])
         elif not count:

@@ -6,11 +6,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from lockstep.arrays import same_bits
+from lockstep.arrays import Array, same_bits
 from lockstep.backends.registry import TF, family_of
 from lockstep.compare.verdict import Answer, Ruling
 from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
+from lockstep.engine.own_file import own_file
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError, first_line
 from lockstep.judge import checks, float64, quirks, suspects
@@ -24,14 +25,15 @@ from lockstep.outcome import Failure
 _KERNELS_OF_FILES = {
     "TfLiteFile": "tflite",
     "OnnxFile": "onnxruntime",
+    "ModelFile": TF,
     "VmfbFile": "iree_llvmcpu",
     "Recorded": "iree_llvmcpu",
 }
 """For each class that runs a shipped file, the built-in backend whose quirks it has."""
 
 _NO_SOURCE = (
-    "with no source model there is no float64 run to tell rounding from a fault. Check the file "
-    "against the model that it was made from, or state a tolerance, such as --rtol=1e-3."
+    "this bundle holds no ops, so there is no float64 run to tell rounding from a fault. Run "
+    "lockstep check on the two files again."
 )
 
 
@@ -42,6 +44,7 @@ class Referee:
         self.run, self._runners, self._call = run, run.runners, run.call
         self.budget = Budget(self._runners.settings.referee_timeout)
         self._evaluations: dict[str, Evaluation] = {}
+        self._of_files: dict[str, Referee] = {}
         self._audits: dict[tuple[str, bool], Audit | CannotJudge] = {}
 
     @functools.cached_property
@@ -130,7 +133,13 @@ class Referee:
         self.budget.begin(
             f"{raw.differing} of {raw.total} values of {path} differ on {backend}{size}"
         )
-        if (ruling := self._rule_on(backend, path)).answer is not Answer.PASS:
+        ruling = self._rule_on(backend, path)
+        if ruling.answer is not Answer.PASS and self._runners.backends[backend].is_shipped_file:
+            found = _unknown_on_error(
+                functools.partial(self._with_own_referee, backend, path, ruling)
+            )
+            ruling = ruling if found.answer is Answer.UNKNOWN else found
+        if ruling.answer is not Answer.PASS:
             return ruling
         # A reference other than the source must be near float64 too.
         if (other := self._rule_on(reference, path)).answer is Answer.FAIL:
@@ -141,11 +150,73 @@ class Referee:
             return dataclasses.replace(other, reference_is_off=True, **figures)  # type: ignore[arg-type]
         return ruling if other.answer is Answer.PASS else other
 
-    def _rule_on(self, backend: str, path: str) -> Ruling:
+    def _with_own_referee(self, backend: str, path: str, first: Ruling) -> Ruling:
+        """For a shipped file that the model's referee has not passed. Two questions replace that
+        one: is the file the model, in float64? And does its runtime compute the file?"""
+        run, program = self.run, self._call.program
+        file = own_file(self._runners, self._call, backend)
+        if (
+            isinstance(file, str)
+            or not file.has_runtime
+            or program.written
+            or run.outcomes[backend].scheme
+        ):
+            return first
+        if backend not in self._of_files:
+            self._of_files[backend] = Referee(file.run_alone(run))
+            self._of_files[backend].budget = self.budget
+        if (own := self._of_files[backend]).run.failures:
+            return first
+        paths, at = own._call.program.outputs, program.outputs.index(path)
+        own_path = paths[file.places(run.outcomes[backend])[at][0]]
+        exact = own.evaluation(own.run.reference).exact.results
+        stated = file.as_models(run, [exact[name] for name in paths])[at]
+        expected, actual = (run.results(name)[path] for name in (run.reference, backend))
+        if stated.shape != expected.shape or stated.dtype != expected.dtype:
+            return first
+        sides = (own.run.results(name)[own_path] for name in (own.run.reference, backend))
+        of_runtime = (
+            Ruling(Answer.PASS) if compare_tightly(*sides).agrees else own.rule(backend, own_path)
+        )
+        of_file = self._rule_on(backend, path, stated)
+        answers, reason = (of_file.answer, of_runtime.answer), ""
+        if answers == (Answer.PASS, Answer.PASS):
+            if without_referee(expected, actual) is not Answer.FAIL:
+                note = "the two files agree in float64, and each side is within its own rounding"
+                sharpness = max(of_file.sharpness, of_runtime.sharpness)
+                return Ruling(
+                    Answer.PASS,
+                    notes=(note, *of_runtime.notes),
+                    sharpness=sharpness,
+                    check="both sides",
+                )
+            reason = (
+                "The two files agree in float64. The candidate's ops lose more in their own types."
+            )
+        if of_file.answer is Answer.FAIL:
+            reason = "The two files compute different things: they differ in float64 too."
+        if of_runtime.answer is Answer.FAIL:
+            right = "The file itself is right. " * (of_file.answer is Answer.PASS)
+            reason += (
+                f" {right}Its runtime computes it wrongly: run lockstep check {file.path.name}."
+            )
+        answer = Answer.FAIL if Answer.FAIL in answers else first.answer
+        if answer is Answer.UNKNOWN:
+            return first
+        before = first.reason * (
+            first.answer is Answer.FAIL and not first.reason.startswith("No audit")
+        )
+        return dataclasses.replace(
+            first, answer=answer, reason=f"{before}\n{reason.strip()}".strip() or first.reason
+        )
+
+    def _rule_on(self, backend: str, path: str, actual: Array | None = None) -> Ruling:
+        """`actual` takes the place of the backend's result."""
+
         def by_checks() -> Ruling:
             case = Case(
                 Evidence(self.evaluation(backend), path),
-                self.run.results(backend)[path],
+                self.run.results(backend)[path] if actual is None else actual,
                 plain_runner(self._runners),
                 lambda joins: self._audit(backend, joins).leading_to(path),
                 self.quirks_of(backend),

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from lockstep.arrays import Array
-from lockstep.backends import registry
+from lockstep.backends import adapting, registry
 from lockstep.backends.cache import Cache
 from lockstep.backends.client import Client, Ready, client_for, start_workers
-from lockstep.backends.interface import Switch
+from lockstep.backends.interface import Converted, Switch
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import Thresholds
@@ -196,13 +196,12 @@ class BackendRunner(Runner):
         call: Call,
         plan: ProgramPlan,
         explain: bool = False,
-        more: Sequence[Array] = (),
     ) -> tuple[Message, list[Array]] | Failure:
         slots, inputs = call.program.slots, plan.inputs(call.values(self.name))
         state = [i for i, slot in enumerate(plan.slots) if slots[slot].kind != "argument"]
         hold = range(len(inputs)) if request["do"] == "time" else state
         answer = plan.compile_errors.get((self._spec, explain)) or self.client.request(
-            request, plan.program, inputs, hold, self._settings.backend_timeout, explain, more
+            request, plan.program, inputs, hold, self._settings.backend_timeout, explain
         )
         # One plan of a model on disk serves all shapes, and only some of them may be refused.
         is_final = not plan.program.source
@@ -256,21 +255,16 @@ class BackendRunner(Runner):
             text += f"; run by {ready.info.device}"
         return replace(outcome, failure=failure, route=route, route_text=text)
 
-    def inspect(
-        self, calls: Sequence[Call], question: Message, more: Sequence[Array] = ()
-    ) -> tuple[Message, list[Array]] | Failure:
-        """Asks about the file that it runs for the first call: see `layers.questions`.
-
-        Without `more`, the question comes with the inputs of each call.
-        """
-        if isinstance(plan := self.plan(calls[0]), Failure):
+    def converted(self, call: Call) -> Converted | Failure:
+        """The file that it has made of the program for this call. `contents` is a path."""
+        if isinstance(plan := self.plan(call), Failure):
             return plan
-        more = more or [value for call in calls for value in plan.inputs(call.values(self.name))]
-        for _ in range(2):
-            answer = self._request({"do": "inspect", **question}, calls[0], plan, more=more)
-            if not (isinstance(answer, Failure) and answer.stage is Stage.UNAVAILABLE):
-                break
-        return answer
+        answer = self._request({"do": "file"}, call, plan)
+        return (
+            answer
+            if isinstance(answer, Failure)
+            else Converted(**{f.name: answer[0][f.name] for f in fields(Converted)})
+        )
 
     def time(self, call: Call, calls: int, with_transfers: bool) -> Message | Failure:
         if isinstance(plan := self.plan(call), Failure):
@@ -372,8 +366,20 @@ class Runners:
             raise
         for name in running if self.reference in found else ():
             self.backend(name).note_variables(call, found[name], found[self.reference])
-        outcomes = {name: found[name] for name in names}
+        outcomes = {
+            name: self.fitted(name, call, found[name], found.get(self.reference)) for name in names
+        }
         return Run(self, call, outcomes, self.rules, self.settings.audit, self.quality)
+
+    def fitted(self, name: str, call: Call, own: Outcome, reference: Outcome | None) -> Outcome:
+        """A shipped file's outputs as the reference gives them: see `adapting`."""
+        spec = self.backends[name]
+        is_file = spec.is_shipped_file or spec.options.get("input_type") == "float16"
+        is_fitted = is_file and spec.has_layers and name != self.reference
+        if not (is_fitted and reference) or own.failure or reference.failure:
+            return own
+        stated = spec.options.get("transpose", {})
+        return adapting.with_outputs_fitted(own, reference.outputs, call.program.outputs, stated)
 
     def run_again(self, call: Call, backends: Sequence[str]) -> Run:
         """For a program that helps to judge or explain a call. A lost link says nothing about such

@@ -9,6 +9,9 @@ import numpy as np
 
 from lockstep.arrays import Array, DType
 
+DEVIATIONS = 6
+"""A product whose input is quantised on each call is off by up to this many standard deviations."""
+
 
 @dataclass(frozen=True, eq=False)
 class Grid:

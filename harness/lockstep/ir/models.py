@@ -27,10 +27,6 @@ building_lock = threading.RLock()
 """Building and tracing a model seed the process's random generators, so threads take turns."""
 
 
-class NoReference(UsageError):
-    """A file that may be valid holds something that its source's reference cannot run."""
-
-
 def _one_or_list(flat: Sequence[Any]) -> Any:
     return flat[0] if len(flat) == 1 else list(flat)
 

@@ -189,6 +189,8 @@ class Op(abc.ABC):
     """With its name, this finds it in `Program.sites`."""
     on_xla = ""
     """What to call it, if the reference has no kernel for it and gives it to XLA."""
+    result_names: Sequence[str] = ()
+    """What its file calls its results, if it names them."""
     borrowed_from = ""
     """The built-in backend whose runtime runs it, if the reference has no kernel for it."""
     grids: Mapping[int, Grid] = {}

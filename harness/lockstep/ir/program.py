@@ -179,6 +179,11 @@ class Program(abc.ABC):
         """Changes the width of a float, as its ops would."""
         return array.astype(dtype)
 
+    def in_real_numbers(self, values: Values) -> Block:
+        """`main` with each quantised tensor as the real numbers that it stands for, and with the
+        `grids` of its ops set. Its ops need only run."""
+        return self.main
+
     def handle(self, slot: Slot) -> Any:
         """What its ops take for a `resource` slot."""
         return self.resources[slot.name]
@@ -238,6 +243,13 @@ class Program(abc.ABC):
     @functools.cached_property
     def arguments(self) -> tuple[Spec, ...]:
         return tuple(slot.spec for slot in self.slots if slot.kind == "argument")
+
+    @property
+    def names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of its arguments and its outputs: its file's own, where it has a file."""
+        source = self.source or Source("saved_model", "", "")
+        arguments = source.inputs or tuple(spec.name for spec in self.arguments)
+        return arguments, source.outputs or self.outputs
 
     @functools.cached_property
     def state_names(self) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,6 +23,9 @@ from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values, variable_path
 
 MAX_STEPS = 2_000_000
+
+TURN = "@"
+"""Where loops are opened, this and a count end the name of each step that repeats an op."""
 
 
 class TooLarge(Exception):
@@ -77,6 +81,7 @@ class Trace:
     where: str = ""
     """Which turn of which loop this is, or which branch. Empty for the function itself."""
     steps: list[Step] = field(default_factory=list)
+    arguments: list[Value] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     named: dict[str, Value] = field(default_factory=dict)
     """For the function itself: its outputs and the variables that it may write, by path."""
@@ -102,8 +107,11 @@ def _is_one_literal(value: Value) -> bool:
 class _Recorder(Interpreter):
     """The interpreter hands tensors on untouched, so each `Value` is found by its tensor."""
 
-    def __init__(self, trace: Trace, max_bytes: float = math.inf) -> None:
+    def __init__(
+        self, trace: Trace, max_bytes: float = math.inf, opens: Collection[Role] = ()
+    ) -> None:
         super().__init__(budget=MAX_STEPS)
+        self._opens, self._runs = opens, Counter[str]()
         self._trace, self._bytes_left, self._prefix = trace, max_bytes, ""
         self._values: dict[Tensor, Value] = {}
         self._variables: dict[Tensor, _Held] = {}
@@ -127,13 +135,19 @@ class _Recorder(Interpreter):
         self._trace.results += [v.value for v in self._variables.values() if v.value not in before]
         return outputs
 
+    def call(self, block: Block, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for name, tensor in zip(block.arguments, inputs, strict=True):
+            if tensor not in self._values and tensor not in self._variables:
+                self.give(Value(tensor, name, origin="literal"))  # Such as the number of a turn.
+        return super().call(block, inputs)
+
     def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         if op.role is Role.CALL:
             outer, self._prefix = self._prefix, self._prefix + op.scope
             outputs = super().step(op, inputs)
             self._prefix = outer
             return outputs
-        if op.role is Role.FORWARD:
+        if op.role is Role.FORWARD or (op.role in self._opens and op.regions):
             return super().step(op, inputs)
         name = self._prefix + op.name
         held = {i: self._variables[t] for i, t in enumerate(inputs) if t in self._variables}
@@ -156,6 +170,9 @@ class _Recorder(Interpreter):
     ) -> list[Tensor]:
         values = [held[i].value if i in held else self._values[t] for i, t in enumerate(inputs)]
         site = self._trace.program.site_of(op)
+        if self._opens:
+            self._runs[name] += 1
+            name += f"{TURN}{self._runs[name]}" * (self._runs[name] > 1)
         step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
@@ -190,16 +207,27 @@ def _folds(op: Op, result: Tensor) -> bool:
     return is_index or Trait.FOLDS in op.traits
 
 
-def trace_call(program: Program, values: Values, max_bytes: float = math.inf) -> Trace:
-    """It stops as soon as it holds `max_bytes`."""
+def trace_call(
+    program: Program,
+    values: Values,
+    max_bytes: float = math.inf,
+    opens: Collection[Role] = (),
+    block: Block | None = None,
+) -> Trace:
+    """It stops as soon as it holds `max_bytes`.
+
+    An op with regions whose role is in `opens` is no step: the ops that ran inside it are. `block`
+    takes the place of the program's own.
+    """
     trace = Trace(program)
-    recorder, inputs = _Recorder(trace, max_bytes), []
+    recorder, inputs = _Recorder(trace, max_bytes, opens), []
     for slot, array in zip(program.slots, values, strict=True):
         tensor = Tensor(program.handle(slot) if array is None else array)
         fixed = slot.kind != "argument" and slot.name not in program.written
         value = Value(tensor, slot.name, origin="weight" if fixed else "computed")
+        trace.arguments += [value] * (slot.kind == "argument")
         inputs.append(recorder.give(value, slot.kind == "variable", not fixed))
-    outputs = zip(program.outputs, recorder.record(program.main, inputs), strict=True)
+    outputs = zip(program.outputs, recorder.record(block or program.main, inputs), strict=True)
     handles = zip(program.slots, inputs, strict=True)
     written = [(variable_path(s.name), handle) for s, handle in handles if program.writes(s)]
     trace.named = {path: recorder.value_of(tensor) for path, tensor in (*outputs, *written)}

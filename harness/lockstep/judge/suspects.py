@@ -67,8 +67,7 @@ def beyond_float16(program: Program, values: Values) -> list[tuple[str, float]]:
                     found.setdefault(op.name, size)
 
     if computes_in_float16(program):
-        with contextlib.suppress(OutOfSteps, ProgramError):
-            Evaluator(program, values).watch(look)
+        Evaluator(program, values).watch(look)
     return list(found.items())
 
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from lockstep.backends import recorded
 from lockstep.backends.registry import RECORDED, BackendSpec
 from lockstep.errors import UsageError
+from lockstep.model_source import files_of
 from lockstep.record.call import Call
 from lockstep.record.folders import safe_name
 
@@ -26,8 +27,8 @@ def copy_into(bundle: Path, spec: BackendSpec, call: Call) -> dict[str, str]:
         source = Path(spec.options["folder"])
         names = [] if call.program.written else _of_pack(source, call)
         options = {"folder": str(copy)}
-    elif spec.is_shipped_file and (file := Path(spec.options["file"])).is_file():
-        source, names = file.parent, [file.name, *_weights_files(file)]
+    elif spec.is_shipped_file and (file := Path(spec.options["file"])).exists():
+        source, names = file.parent, parts_of(file)
         options = {"file": str(copy / file.name)}
     else:
         return {}
@@ -50,8 +51,23 @@ def _of_pack(folder: Path, call: Call) -> list[str]:
     outputs = (folder / recorded.OUTPUTS).glob("*")
     names = [f"{recorded.OUTPUTS}/{p.name}" for p in outputs if p.stem in stems]
     names.append(f"{recorded.OUTPUTS}/{recorded.DEVICE_FILE}")
-    candidate = [manifest["candidate"]["file"]] if manifest["candidate"] else []
+    candidate = parts_of(folder / manifest["candidate"]["file"]) if manifest["candidate"] else []
     return [recorded.FILE_NAME, *candidate, *names]
+
+
+def parts_of(model: Path) -> list[str]:
+    """Its files with its external data, by their paths from the folder that it is in.
+
+    Data that a path or a link puts outside that folder is left out.
+    """
+    own = [str(file.relative_to(model.parent)) for file in files_of(model)]
+    named, inside = dict.fromkeys(_weights_files(model)), model.parent.resolve()
+    return own + [name for name in named if (model.parent / name).resolve().is_relative_to(inside)]
+
+
+def size_of(model: Path) -> int:
+    paths = (model.parent / name for name in parts_of(model))
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def _weights_files(file: Path) -> list[str]:

@@ -55,10 +55,6 @@ def optional(pattern: Pattern) -> Pattern:
     return lambda value, name: None if value is None else checked(value, pattern, name)
 
 
-def _tensor_key(value: Any, name: str) -> Any:
-    return checked(value, int if type(value) is int else str, name)
-
-
 FAILURE = {
     "stage": where(str, ("unavailable", "compile", "run").__contains__),
     "summary": str,
@@ -73,36 +69,3 @@ MACHINE = {
     "has_ml_dtypes": bool,
 }
 SECONDS = {"seconds": where(float, lambda seconds: 0 < seconds < 1e9)}
-
-
-def of_question(request: Mapping[str, Any]) -> Pattern:
-    """The answer to one of `layers.questions`."""
-    if request["question"] == "contents":
-        return {"int8_share": float, "denylist": [str]}
-    if request["question"] == "noise":
-        axis = {"output": int, "axis": int, "noise": [float], "pieces": [int], "names": [str]}
-        axes = [{**axis, "step": float}]
-        return {"powers": [(float, float)], "hides_ranges?": bool, "axes?": axes}
-    if request["question"] == "ties":
-        return {"unexplained": [int]}
-    place = where(int, lambda index: 0 <= index < len(request["values"]))
-    for_each_output = where([float], lambda found: len(found) == len(request["outputs"]))
-    layer = {
-        **dict.fromkeys(["signal", "noise", "local_noise"], float),
-        **dict.fromkeys(["reference", "first"], place),
-        "tensor": str,
-        "key": _tensor_key,
-        "op": str,
-        "ops": int,
-        "effects?": for_each_output,
-        "causes?": [str],
-        "keep_float": [str],
-        "range_from": optional(_tensor_key),
-    }
-    return {
-        "layers": [layer],
-        "unmatched": [str],
-        "accelerator": str,
-        "op_by_op": for_each_output,
-        "plain": for_each_output,
-    }

@@ -262,24 +262,21 @@ class RemoteExecutable(Executable):
         self._reported = facts
 
     def _request(
-        self, request: Message, inputs: Sequence[Array], more: Sequence[Array], reply: Pattern
+        self, request: Message, inputs: Sequence[Array], reply: Pattern
     ) -> tuple[Message, list[Array]]:
         last, self._last = self._last, [weakref.ref(value) for value in inputs]
         sent = [i for i, value in enumerate(inputs) if not last or last[i]() is not value]
         request = {**request, "key": self._key, "sent": sent, "hold": list(range(len(inputs)))}
-        return self._runner.exchange(request, [*(inputs[i] for i in sent), *more], reply, "running")
+        return self._runner.exchange(request, [inputs[i] for i in sent], reply, "running")
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        facts, outputs = self._request({"do": "run"}, [*map(np.asarray, inputs)], (), replies.FACTS)
+        facts, outputs = self._request({"do": "run"}, [*map(np.asarray, inputs)], replies.FACTS)
         self._adopt(facts)
         return outputs
 
     def restart(self) -> None:
         self._runner.exchange({"do": "restart", "key": self._key}, (), {}, "running")
 
-    def forward(
-        self, request: Message, inputs: Sequence[Array], more: Sequence[Array] = ()
-    ) -> tuple[Message, list[Array]]:
-        """Has the runner time the program, or answer a question about its file."""
-        reply = replies.SECONDS if request["do"] == "time" else replies.of_question(request)
-        return self._request(request, inputs, more, reply)
+    def forward(self, request: Message, inputs: Sequence[Array]) -> tuple[Message, list[Array]]:
+        """Has the runner time the program."""
+        return self._request(request, inputs, replies.SECONDS)

@@ -15,11 +15,11 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError, first_line
-from lockstep.ir.models import FixedFunction, NoReference, pack_by_name
+from lockstep.ir.models import FixedFunction, pack_by_name
 from lockstep.ir.ops import HANDLE
 from lockstep.ir.program import Slot, key_path
 from lockstep.model_source import Source, stamp_of, why_unreadable
-from lockstep.sources.onnx import nodes
+from lockstep.sources.onnx import nodes, sequences
 from lockstep.sources.onnx.nodes import Invalid, Unsupported
 from lockstep.sources.onnx.ops import LEAST_WEIGHTS
 from lockstep.sources.onnx.program import OnnxProgram
@@ -53,17 +53,15 @@ def read_file(path: Path) -> FixedFunction:
         cause = f"It lacks an attribute or an input, or has an unknown type ({error})."
         raise UsageError(f"{path} is not valid ONNX. {cause}") from None
     except Unsupported as error:
-        raise NoReference(
-            f"Cannot check {path} on its own. {error} Pass it as --candidate, after the model "
-            "that it was made from."
-        ) from None
-    names = sorted(value.name for value in model.graph.output)
+        raise UsageError(f"Cannot check {path}. {error}") from None
+    names = program.source.outputs if program.source else ()
     return FixedFunction(program, weights, functools.partial(pack_by_name, names))
 
 
 def program_of(model: ModelProto, path: Path, stamp: str) -> tuple[OnnxProgram, dict[str, Array]]:
     """It takes the model apart."""
     _check_versions(model)
+    sequences.pass_as_tensors(model)
     graph = model.graph
     held = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in held]
@@ -110,7 +108,7 @@ def _check_versions(model: ModelProto) -> None:
 def _spec(value: ValueInfoProto, what: str) -> Spec:
     if (dtype := nodes.dtype_of(value.type)) == HANDLE:
         raise Unsupported(
-            f'Its {what} "{value.name}" is no tensor, and Lockstep passes only those.'
+            f'Its {what} "{value.name}" is neither a tensor nor a sequence of tensors.'
         )
     own = value.type.tensor_type
     sizes = (

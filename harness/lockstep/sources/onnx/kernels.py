@@ -58,7 +58,7 @@ def _power(x: Array, y: Array) -> Any:
     return x * x if y.ndim <= x.ndim and y.size == 1 and y == 2 else np.float_power(x, y)
 
 
-def _matmul(x: Array, y: Array) -> Any:
+def matmul(x: Array, y: Array) -> Any:
     """With a matrix on the right, one product of all the rows is several times faster."""
     if x.ndim > 2 and y.ndim == 2 and x.size:
         return (x.reshape(-1, x.shape[-1]) @ y).reshape(*x.shape[:-1], y.shape[1])
@@ -75,7 +75,7 @@ def _matmul_integer(_: Facts, x: Array, y: Array, *zeros: Array | None) -> Any:
     """Float64 holds these sums exactly, and NumPy has no fast product of integers."""
     x_zero, y_zero = (np.zeros(()) if zero is None else zero for zero in (*zeros, None, None)[:2])
     x_zero = x_zero[:, None] if x_zero.ndim == 1 and x_zero.size > 1 else x_zero
-    return _matmul(x.astype(float) - x_zero, y.astype(float) - y_zero).astype(np.int64)
+    return matmul(x.astype(float) - x_zero, y.astype(float) - y_zero).astype(np.int64)
 
 
 def softmax_axes(facts: Facts) -> slice:
@@ -282,7 +282,7 @@ KERNELS: dict[str, Kernel] = {
     "Identity": lambda _, x: x,
     "LRN": _local_norm,
     "LogSoftmax": _softmax,
-    "MatMul": _plain(_matmul),
+    "MatMul": _plain(matmul),
     "MatMulInteger": _matmul_integer,
     "Max": _folding(np.maximum),
     "MaxPool": lambda facts, x: windows.max_pool(facts.attrs, x, facts.has_output(1)),

@@ -10,13 +10,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TypeProto
+from onnx import AttributeProto, TypeProto, helper
 
+from lockstep.arrays import Array
+from lockstep.ir import grids
+from lockstep.ir.grids import Grid
 from lockstep.sources.onnx.definitions import (
     DEFINITIONS as STANDARD,
 )
 from lockstep.sources.onnx.definitions import (
     FLOAT,
+    INTEGER,
     WINDOW,
     Define,
     Input,
@@ -118,9 +122,28 @@ def _attention(
     past: Optional,
     score_bias: Optional,
 ) -> Any:
+    projected = w.plus(w.MatMul(x, weights), bias)
+    return _from_projected(w, x, projected, weights.shape[1] // 3, mask, past, score_bias)
+
+
+def _quantised_attention(w: Writer, *inputs: Any) -> Any:
+    x, weights, bias, x_scale, scale, mask, x_zero, zero, past = _padded(inputs, 9)
+    projected = _integer_matmul(w, x, weights, x_scale, scale, x_zero, zero, bias)
+    return _from_projected(w, x, projected, weights.shape[1] // 3, mask, past, None)
+
+
+def _from_projected(
+    w: Writer,
+    x: Input,
+    all_three: str,
+    width: int,
+    mask: Optional,
+    past: Optional,
+    score_bias: Optional,
+) -> Any:
     w.refuse(**w.picked("do_rotary", "past_present_share_buffer"))
-    widths = w.attrs.get("qkv_hidden_sizes", [weights.shape[1] // 3] * 3)
-    parts = w.Split(w.plus(w.MatMul(x, weights), bias), widths, count=3, axis=2)
+    widths = w.attrs.get("qkv_hidden_sizes", [width] * 3)
+    parts = w.Split(all_three, widths, count=3, axis=2)
     query, *others = (_by_head(w, part) for part in parts)
     if past:
         others = [w.Concat(w.Gather(past, np.int64(at)), others[at], axis=2) for at in (0, 1)]
@@ -161,6 +184,113 @@ def _multi_head_attention(
     return _attend(w, sides, sizes, mask, score_bias), *sides[1:]
 
 
+def _rotated(w: Writer, x: str, places: str, cosines: Input, sines: Input, is_paired: int) -> Any:
+    """`x` is by head. The tables say how many of a head's values turn."""
+    own = {"interleaved": is_paired, "rotary_embedding_dim": 2 * cosines.shape[1]}
+    return w.RotaryEmbedding(x, cosines, sines, places, **own)
+
+
+def _rotary(w: Writer, x: Input, places: Input, cosines: Input, sines: Input) -> Any:
+    w.refuse(scale=w.attrs.get("scale", 1) != 1, **w.picked("is_packed_batching"))
+    batch, count, at = x.shape[0], x.shape[-2], places
+    if math.prod(places.shape) == 1:  # It is the position of the first token.
+        at = w.Add(w.Reshape(places, [1, 1]), np.tile(np.arange(count), (batch, 1)))
+    if len(x.shape) == 4:
+        return _rotated(w, x, at, cosines, sines, w.attrs.get("interleaved", 0))
+    heads = w.attrs.get("num_heads") or x.shape[2] // (2 * cosines.shape[1])
+    by_head = w.Transpose(w.Reshape(x, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+    found = _rotated(w, by_head, at, cosines, sines, w.attrs.get("interleaved", 0))
+    return w.Reshape(w.Transpose(found, perm=[0, 2, 1, 3]), x.shape)
+
+
+def _grouped_attention(w: Writer, *inputs: Any) -> Any:
+    """Row `b` has `lengths[b] + 1` keys. A first prompt may have padding after those, and any other
+    call puts its new keys last among them. The rest of the cache that it returns is zero."""
+    x, key, value, *past, lengths, total, cosines, sines, places, bias = _padded(inputs, 11)[:11]
+    w.refuse(
+        **{"these inputs": any(inputs[11:])}, smooth_softmax=w.attrs.get("smooth_softmax", 0) > 0
+    )
+    w.refuse(**w.picked("qk_output"))
+    heads, groups, (batch, count) = w.attrs["num_heads"], w.attrs["kv_num_heads"], x.shape[:2]
+    size = x.shape[2] // (heads if key else heads + 2 * groups)
+    sides = (
+        (x, key, value)
+        if key
+        else w.Split(x, [n * size for n in (heads, groups, groups)], count=3, axis=2)
+    )
+    query, *new = (
+        w.Transpose(w.Reshape(own, [0, 0, -1, size]), perm=[0, 2, 1, 3]) for own in sides
+    )
+    ends, total = w.Add(w.Reshape(w.cast(lengths, INTEGER), [-1, 1]), [1]), w.cast(total, INTEGER)
+    total = w.Reshape(total, [1])
+    starts = w.Mul(w.Sub(ends, [count]), w.cast(w.Greater(total, [count]), INTEGER))
+    own_places = w.Add(starts, np.arange(count))
+    if w.attrs.get("do_rotary"):
+        how = places or own_places, cosines, sines, w.attrs.get("rotary_interleaved", 0)
+        query, new[0] = (_rotated(w, own, *how) for own in (query, new[0]))
+    before = past[0].shape[2] if past[0] else 0
+    every = w.Range(np.int64(0), w.Squeeze(w.Max(total, [before])), np.int64(1))
+    is_old, is_used = w.Less(every, starts), w.Less(every, w.Add(starts, [count]))
+    index = w.Min(
+        w.Where(is_old, every, w.Add(w.Sub(every, starts), [before])), [before + count - 1]
+    )
+    index = w.Expand(w.Unsqueeze(index, [1, 3]), [batch, groups, 1, size])
+    joined = (
+        w.Concat(old, own, axis=2) if old else own for old, own in zip(past, new, strict=True)
+    )
+    present = [
+        w.Where(w.Unsqueeze(is_used, [1, 3]), w.GatherElements(own, index, axis=2), w.number(0))
+        for own in joined
+    ]
+    keys, values = (w.Gather(own, np.arange(heads) // (heads // groups), axis=1) for own in present)
+    scores = w.MatMul(query, w.Transpose(keys, perm=[0, 1, 3, 2]))
+    scores = w.scaled(scores, w.attrs.get("scale") or 1 / math.sqrt(size))
+    if cap := w.attrs.get("softcap"):
+        scores = w.scaled(w.Tanh(w.scaled(scores, 1 / cap)), cap)
+    behind = w.Unsqueeze(w.Sub(w.Unsqueeze(own_places, [2]), every), [1])
+    seen = w.And(w.GreaterOrEqual(behind, [0]), w.Unsqueeze(w.Less(every, ends), [1, 2]))
+    if (window := w.attrs.get("local_window_size", -1)) > 0:
+        seen = w.And(seen, w.Less(behind, [window]))
+    result = w.MatMul(w.Softmax(w.Where(seen, w.plus(scores, bias), w.number(-np.inf))), values)
+    return w.Reshape(w.Transpose(result, perm=[0, 2, 1, 3]), [0, 0, -1]), *present
+
+
+def _gather_blocks(w: Writer, table: Input, ids: Input, scales: Input, zeros: Optional) -> Any:
+    """A table of `uint8` has several numbers in each byte. By default its zero is the middle."""
+    rank, bits, is_packed = len(table.shape), w.attrs.get("bits", 4), table.dtype == np.uint8
+    is_usual = (
+        w.attrs.get("gather_axis", 0) % rank
+        == 0
+        < w.attrs.get("quantize_axis", 1) % rank
+        == rank - 1
+    )
+    w.refuse(**{"these axes": not is_usual})
+
+    def rows(own: str) -> Any:
+        found = w.Gather(own, ids)
+        return w.cast(
+            w.Unpack(found, domain=OWN_DOMAIN, bits=bits) if is_packed else found, w.dtype
+        )
+
+    steps, how = (
+        rows(table),
+        {"domain": OWN_DOMAIN, "axis": -1, "block_size": w.attrs.get("block_size", 128)},
+    )
+    zero = w.Spread(steps, rows(zeros), **how) if zeros else w.number(2 ** (bits - 1) * is_packed)
+    return w.Mul(w.Sub(steps, zero), w.Spread(steps, w.Gather(scales, ids), **how))
+
+
+def few_bits(facts: Facts, packed: Any, scales: Any, zeros: Any) -> tuple[Grid, Array]:
+    """The weights of `MatMulNBits`, with a column for each result."""
+    bits, rows, depth = facts.attrs.get("bits", 4), facts.attrs["N"], facts.attrs["K"]
+    step, block = scales.reshape(rows, -1), np.arange(depth) // facts.attrs["block_size"]
+    zero = np.full(step.shape, 2 ** (bits - 1)) if zeros is None else zeros.reshape(rows, -1)
+    zero = grids.unpacked(zero, bits) if zero.dtype == np.uint8 else zero
+    step, zero = (own[:, block].T.astype(np.float32) for own in (step, zero))
+    whole = grids.unpacked(packed.reshape(rows, -1), bits)[:, :depth].T
+    return Grid(step, zero, (0, 2**bits - 1)), whole
+
+
 def _matmul_bits(
     w: Writer,
     x: Input,
@@ -199,22 +329,33 @@ def _dynamic_matmul(
     return _integer_matmul(w, steps, y, x_scale, scale, x_zero, zero, bias)
 
 
-def _quantised_pair(w: Writer, *inputs: Any) -> Any:
-    """`QLinearAdd` and `QLinearMul`."""
-    sides = w.DequantizeLinear(*inputs[:3]), w.DequantizeLinear(*inputs[3:6])
-    result = getattr(w, w.facts.type[-3:])(*sides)
-    return w.quantised(w.Div(result, inputs[6]), (*inputs, None)[7])
+IN_FLOAT: dict[str, tuple[str, tuple[int, ...], int]] = {
+    **{f"QLinear{name}": (name, (0, 3), 6) for name in ("Add", "Mul")},
+    **{
+        f"QLinear{name}": (name, (0,), 3)
+        for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
+    },
+}
+"""For an op on integers: the float op, the places of the integer inputs, and the place of the
+result's scale. A scale and a zero point follow each integer input."""
 
 
-def _quantised_pool(
-    w: Writer, x: Input, x_scale: Input, x_zero: Input, scale: Input, zero: Input
-) -> Any:
-    axes = list(range(len(x.shape)))[
-        slice(1, -1) if w.attrs.get("channels_last") else slice(2, None)
-    ]
-    return w.quantised(
-        w.Div(w.ReduceMean(w.DequantizeLinear(x, x_scale, x_zero), axes), scale), zero
-    )
+def float_attributes(facts: Facts) -> list[AttributeProto]:
+    return [own for own in facts.node.attribute if own.name not in ("channels_last", "opset")]
+
+
+def _in_float(w: Writer, *inputs: Any) -> Any:
+    own, kind = [*inputs, None], w.facts.node.op_type
+    name, places, result = IN_FLOAT.get(kind, ("Concat", range(2, len(inputs), 3), 0))
+    reals = [w.DequantizeLinear(*own[at : at + 3]) for at in places]
+    attrs = {own.name: helper.get_attribute_value(own) for own in float_attributes(w.facts)}
+    if w.attrs.get("channels_last"):
+        last = len(inputs[0].shape) - 1
+        found = getattr(w, name)(w.Transpose(reals[0], perm=[0, last, *range(1, last)]), **attrs)
+        found = w.Transpose(found, perm=[0, *range(2, last + 1), 1])
+    else:
+        found = getattr(w, name)(*reals, **attrs)
+    return w.quantised(w.Div(found, own[result]), own[result + 1])
 
 
 def _quantised_gemm(w: Writer, *inputs: Any) -> Any:
@@ -237,13 +378,15 @@ _DEFINITIONS: dict[str, Define] = {
     "FusedGemm": _fused_gemm,
     "FusedMatMul": _fused_matmul,
     "Gelu": lambda w, x: w.Gelu(x),
+    "GatherBlockQuantized": _gather_blocks,
+    "GroupQueryAttention": _grouped_attention,
+    "QAttention": _quantised_attention,
+    "RotaryEmbedding": _rotary,
     "MatMulIntegerToFloat": _integer_matmul,
     "MatMulNBits": _matmul_bits,
     "MultiHeadAttention": _multi_head_attention,
     "QGemm": _quantised_gemm,
-    "QLinearAdd": _quantised_pair,
-    "QLinearGlobalAveragePool": _quantised_pool,
-    "QLinearMul": _quantised_pair,
+    **dict.fromkeys([*IN_FLOAT, "QLinearConcat"], _in_float),
     "QuantizeLinear": quantise,
     "QuickGelu": lambda w, x: w.Mul(x, w.Sigmoid(w.scaled(x, w.attrs.get("alpha", 1.702)))),
     "SkipLayerNormalization": _skip_norm,
@@ -255,7 +398,10 @@ _RESULTS: dict[str, Sequence[int | type]] = {
     "DequantizeLinear": [1],
     "EmbedLayerNormalization": [2, np.int32, 2],
     "MatMulIntegerToFloat": [2],
+    "GatherBlockQuantized": [2],
+    "QAttention": [2, 2],
     "QGemm": [8],
+    "QLinearConcat": [1],
     "QuantizeLinear": [2],
     "SimplifiedLayerNormalization": [1, np.float32],
     "SkipLayerNormalization": [0, np.float32, np.float32, 0],

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
+import os
 import re
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TypeProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper
 
-from lockstep.arrays import Array, DType, is_inexact, is_real_float
+from lockstep.arrays import Array, DType, is_inexact, is_real_float, widen
 from lockstep.errors import first_line
-from lockstep.ir import rules
+from lockstep.ir import grids, rules
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import (
     HANDLE,
@@ -55,7 +57,10 @@ class NodeOp(Op):
         self.facts, self.type, self.name = facts, facts.type, facts.node.name
         self.input_types = [*map(nodes.dtype_of, given)]
         self.output_types = [*map(nodes.dtype_of, made)]
-        self.traits = op_rules.traits_of(facts)
+        self.traits, self.result_names = (
+            op_rules.traits_of(facts),
+            [*filter(None, facts.node.output)],
+        )
 
     @functools.cached_property
     def site(self) -> Site | None:  # type: ignore[override]
@@ -68,6 +73,16 @@ class NodeOp(Op):
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return [tensor.value for tensor in Interpreter().step(self, [*map(Tensor, inputs)])]
+
+    def unrounded(self) -> Op:
+        if not any(map(_is_half, (*self.input_types, *self.output_types))) or self.regions:
+            return self
+        other = copy.copy(self)
+        other.input_types, other.output_types = (
+            [definitions.FLOAT if _is_half(dtype) else dtype for dtype in side]
+            for side in (self.input_types, self.output_types)
+        )
+        return other
 
     def failure(self, error: Exception) -> ProgramError:
         return ProgramError(f"{self.facts}: {first_line(error.__cause__ or error)}", self.name)
@@ -145,7 +160,18 @@ class Defined(NodeOp):
         super().__init__(facts, given, made)
         self._blocks: dict[object, Block] = {}
         if microsoft.may_quantise_inputs(facts):
-            self.role, self.rule = Role.COMPUTE, rules.UNLISTED
+            self.role, self.rule, self.traits = Role.COMPUTE, rules.UNLISTED, Trait.QUANTISES
+
+    def leeway(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
+        """For `MatMulNBits`, whose input may be rounded to 1/127 of each row's largest value."""
+        placed, x = [*self.facts.placed(inputs), None][:4], widen(inputs[0])
+        grid, whole = microsoft.few_bits(self.facts, *placed[1:])
+        (exact,) = self.widened().run([widen(v) if is_inexact(v.dtype) else v for v in inputs])
+        step = np.abs(x).max(-1, keepdims=True, initial=0) / 127
+        deviation = step / 12**0.5 * np.linalg.norm(grid.real(whole), axis=0)
+        return exact, grids.DEVIATIONS * deviation + np.abs(
+            np.spacing(exact.astype(inputs[0].dtype))
+        )
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         results = Interpreter().call(self.callee(inputs), [*map(Tensor, inputs)])
@@ -173,6 +199,68 @@ class Defined(NodeOp):
         builder = Builder(own.opsets, types)
         builder.add_nodes(own.nodes)
         return Block(own.arguments, builder.nodes, own.results)
+
+
+class Borrowed(NodeOp):
+    """An op that the reference has no kernel for. ONNX Runtime runs it, with its optimiser off."""
+
+    rule, borrowed_from = rules.OPAQUE, "onnxruntime"
+
+    def __init__(self, facts: Facts, types: Mapping[str, TypeProto]) -> None:
+        """Raises `Unsupported` if ONNX Runtime lacks it too."""
+        self._given = {name: types[name] for name in nodes.reads(facts.node)}
+        self.facts = facts
+        made = [_type_named(own.type) for own in self._session.get_outputs()]
+        super().__init__(facts, [types[name] for name in nodes.reads(facts.node)], made)
+        self.made = made
+
+    @functools.cached_property
+    def _session(self) -> Any:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        node = self.facts.node
+        taken = [helper.make_value_info(*item) for item in self._given.items()]
+        made = [*map(helper.make_empty_tensor_value_info, filter(None, node.output))]
+        imports = [helper.make_opsetid(*item) for item in self.facts.opsets.items()]
+        model = helper.make_model(
+            helper.make_graph([node], "one", taken, made), opset_imports=imports, ir_version=10
+        )
+        try:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level, options.intra_op_num_threads = 4, 1
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            return onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+        except Exception:  # Its errors have no common base of their own.
+            raise Unsupported(
+                f"Neither Lockstep nor ONNX Runtime can run the op {self.facts}."
+            ) from None
+
+    def widened(self) -> Op:
+        return self
+
+    def unrounded(self) -> Op:
+        return self
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        given = (nodes.decoded(x) if isinstance(x, np.ndarray) else x for x in inputs)
+        try:
+            found = self._session.run(
+                None, dict(zip(nodes.reads(self.facts.node), given, strict=True))
+            )
+        except Exception as error:
+            raise self.failure(error) from None
+        return [*map(_typed, found, self.output_types)]
+
+
+def _type_named(name: str) -> TypeProto:
+    """From ONNX Runtime's name of a type, such as `seq(tensor(float))`."""
+    kind, _, inner = name.removesuffix(")").partition("(")
+    if kind == "seq":
+        return helper.make_sequence_type_proto(_type_named(inner))
+    return helper.make_tensor_type_proto(TensorProto.DataType.Value(inner.upper()), None)
 
 
 class Branch(NodeOp):
@@ -288,7 +376,11 @@ class Builder:
         elif facts.type == "Loop" or (facts.type == "Scan" and facts.version > 8):
             op, made = self._repeat(facts, given)
         else:
-            op = self._op(facts, given, made := _result_types(facts, given))
+            try:
+                op = self._op(facts, given, made := _result_types(facts, given))
+            except Unsupported:
+                op = Borrowed(facts, self.types)
+                made = op.made
         if len(made) != len(outputs):
             raise Invalid(f"{facts} names {len(outputs)} results, and has {len(made)}.")
         self.nodes.append(Node(op, inputs, outputs))

@@ -26,7 +26,7 @@ from lockstep.ir.program import (
     Values,
 )
 from lockstep.sources import file_scripts
-from lockstep.sources.onnx import nodes
+from lockstep.sources.onnx import nodes, real_numbers
 from lockstep.sources.onnx.ops import Builder, NodeOp
 
 _SAVED = "without_weights.onnx"
@@ -57,6 +57,11 @@ class OnnxProgram(Program):
         builder = Builder(nodes.opsets_of(self._model), types)
         results = builder.add_graph(graph)
         return Block([value.name for value in graph.input], builder.nodes, results)
+
+    def in_real_numbers(self, values: Values) -> Block:
+        slots = zip(self.main.arguments, self.slots, values, strict=True)
+        weights = {n: v for n, slot, v in slots if v is not None and slot.kind != "argument"}
+        return real_numbers.rewritten(self.main, weights)
 
     def cut(self, block: Block, **fields: Any) -> Program:
         """Values get new names, which no subgraph can be using."""

@@ -128,7 +128,7 @@ def _rnn(w: Writer, x: str, weights: str, recurrent: str, bias: str, hidden: str
 
 def _lstm(w: Writer, x: str, *others: Any) -> Any:
     """Each kind of weight is given for the input gate, the forget gate, the cell and the output."""
-    own = [*others, *[None] * 4]
+    own: list[Any] = [*others, *[None] * 4]
     weights, recurrent, biases, norms = own[:4], own[4:8], own[11:15], own[19:23]
     peepholes, (projection, shift) = [*own[8:10], None, own[10]], own[15:17]
     sizes = [(-1, w.shapes[recurrent[1]][axis]) for axis in (1, 0)]

@@ -65,9 +65,6 @@ _STEPS = {"HARD_SWISH": 2.0, "LOG_SOFTMAX": 2.0, "RESIZE_BILINEAR": 2.0}
 _TABLE_STEPS = 64
 """A function of 16-bit values interpolates in a table, and is off by up to this many steps."""
 
-_DEVIATIONS = 6
-"""A product whose input is quantised on each call is off by up to this many standard deviations."""
-
 _MAX_SHAPES = 16
 """How many sets of shapes an op's definition is remembered for."""
 
@@ -103,6 +100,7 @@ class LiteRtOp(Op):
         self.output_types = [own.dtype for own in facts.made]
         self.input_grids = {at: own.grid for at, own in enumerate(taken) if own.grid}
         self.grids = {at: own.grid for at, own in enumerate(facts.made) if own.grid}
+        self.result_names = [own.name for own in facts.made]
         self.traits, self.attrs = _TRAITS.get(self.type, Trait(0)), _attrs(self.type, facts.options)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -163,7 +161,7 @@ class Computed(LiteRtOp):
 
     def unrounded(self) -> Op:
         other = copy.copy(self)
-        other._rounds = False
+        other._rounds, other._blocks = False, {}
         return other
 
     def callee(self, inputs: Sequence[Array]) -> Block:
@@ -187,8 +185,9 @@ class Computed(LiteRtOp):
     def _inner_rounding(self) -> dict[str, Callable[[Array], Array]]:
         if self._is_hybrid:
             return {"product": functools.partial(grids.rounded_to_8_bits, axes=(-1,))}
-        found, cell = {"hidden": self.grids[0].rounded}, next(iter(self.facts.taken[19:]), None)
-        return {**found, "cell": cell.grid.rounded} if cell and cell.grid else found
+        cell = next(iter(self.facts.taken[19:]), None)
+        found = {"hidden": self.grids[0], "cell": cell and cell.grid}
+        return {name: grid.rounded for name, grid in found.items() if grid}
 
     def _placed(self, given: Sequence[Any]) -> list[Any]:
         values = iter(given)
@@ -249,16 +248,13 @@ class Computed(LiteRtOp):
         return results
 
     def leeway(self, inputs: Sequence[Array]) -> tuple[Array, Array]:
-        plain = self.unrounded()
-        assert isinstance(plain, Computed)
-        plain._blocks = {}
-        wide, given = plain.widened(), self._on_grids(inputs)
+        wide, given = self.unrounded().widened(), self._on_grids(inputs)
         given = [widen(x) if is_inexact(x.dtype) else x for x in given]
         (exact,), grid = wide.run(given), self.grids.get(0)
         exact, step = (grid.clipped(exact), float(grid.step)) if grid else (exact, 0.0)
         if Trait.HIDES_GRIDS in self.traits:
             own = np.sqrt(np.mean((self.run(inputs)[0] - exact) ** 2))
-            return exact, np.asarray(2 * _DEVIATIONS * own + step)
+            return exact, np.asarray(2 * grids.DEVIATIONS * own + step)
         if grid:
             has_table = grid.limits[1] > 255 and self._rule.kind in (Kind.FUNCTION, Kind.DIVISION)
             return exact, np.asarray(
@@ -271,7 +267,7 @@ class Computed(LiteRtOp):
         squares[self._data] = np.broadcast_to((largest / 127) ** 2 / 12, x.shape)
         squares[self._data + 2 - bool(self._data) :] = []
         variance = kernels.KERNELS[self.type][1](self.facts.options, *squares)
-        return exact, np.asarray(_DEVIATIONS * np.sqrt(variance))
+        return exact, np.asarray(grids.DEVIATIONS * np.sqrt(variance))
 
     def decision_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
         is_arg = self.rule in (rules.ARGMAX, rules.ARGMIN)

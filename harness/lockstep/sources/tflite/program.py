@@ -156,12 +156,12 @@ def _function(
     order = builder.inputs
     taken, given = sorted(inputs, key=lambda name: order.index(inputs[name])), sorted(outputs)
     builder.inputs, builder.outputs = [inputs[n] for n in taken], [outputs[n] for n in given]
-    builder.weights = weights = {}
+    builder.weights = weights = dict[str, tuple[Storage, Array]]()
     builder.add_all()
     if missing := builder.held.keys() - file.initial.keys():
         raise Invalid(
-            f'It uses the variable "{min(missing)}", which it never initialises. The converter does '
-            "that to Keras 3 variables that tf.saved_model.save wrote. Save the model with "
+            f'It uses the variable "{min(missing)}", which it never initialises. The converter '
+            "does that to Keras 3 variables that tf.saved_model.save wrote. Save the model with "
             "model.export() instead."
         )
     variables, written = list(builder.held), tuple(builder.written)

@@ -165,10 +165,8 @@ class Builder:
         elif kind == "HASHTABLE":
             self.handles[outputs[0]] = f"table {options.tableId}"
         elif kind == "HASHTABLE_IMPORT":
-            parts = [
-                (self.storage(n), own) for n in inputs[1:] if (own := self.constant(n)) is not None
-            ]
-            file.tables[self.handles[inputs[0]]] = parts
+            arrays = ((self.storage(index), self.constant(index)) for index in inputs[1:])
+            file.tables[self.handles[inputs[0]]] = [(s, x) for s, x in arrays if x is not None]
         elif kind == "READ_VARIABLE":
             file.variables.setdefault(name := self.handles[inputs[0]], self.storage(outputs[0]))
             self._names[outputs[0]] = self.variable(name)

@@ -64,7 +64,11 @@ class Storage:
     @functools.cached_property
     def grid(self) -> Grid | None:
         """A computed tensor with several scales has none: no runtime passes it as real numbers."""
-        if self.scales is None or not (self.is_weight or self.scales.size == 1):
+        if (
+            self.scales is None
+            or self.zeros is None
+            or not (self.is_weight or self.scales.size == 1)
+        ):
             return None
         axis = -1 if self.block else min(self.axis, len(self.shape) - 1)
         step, zero = (
@@ -109,6 +113,7 @@ def storage_of(tensor: Any, is_weight: bool, constant: Callable[[int], Array | N
     found = Storage(name, kind, shape, signature, is_state=tensor.isVariable, is_weight=is_weight)
     if not own or "int" not in kind:
         return found
+    scales: Any
     scales, zeros, block = own.scale, own.zeroPoint, 0
     if own.detailsType == schema.QuantizationDetails.BlockwiseQuantization:
         scales, block = constant(own.details.scales), own.details.blockSize

@@ -80,11 +80,11 @@ class _File:
         for name, storage in _uses(block):
             users.setdefault(name, storage)
         values = {block.arguments[at]: value for at, value in held.items()}
-        for at, (name, given) in enumerate(zip(block.arguments, arguments, strict=True)):
+        for at, (name, stated) in enumerate(zip(block.arguments, arguments, strict=True)):
             if at not in held:
-                storage = users.get(name, given)
+                storage = users.get(name, stated)
                 if fits:
-                    storage = dataclasses.replace(storage, shape=given.shape, signature=())
+                    storage = dataclasses.replace(storage, shape=stated.shape, signature=())
                 own.graph.inputs.append(own.tensor(storage))
                 places[name] = own.widened(storage, own.graph.inputs[-1])
 

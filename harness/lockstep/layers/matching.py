@@ -11,13 +11,16 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lockstep.arrays import Array, dot
-from lockstep.backends.layers.file_graph import FileGraph, Key
+from lockstep.ir.ops import ProgramError, Trait
+from lockstep.ir.trace import TURN, Value
+from lockstep.layers.network import Network
+from lockstep.layers.reference_values import ReferenceValue
 
 EXACT_DB = 200.0
 """The signal-to-noise ratio that is reported where there is no error at all."""
@@ -28,18 +31,6 @@ _ROUNDING_DB = 110.0
 
 _SAME_DB = 60.0
 _SAMPLED, _ALTERNATIVES = 512, 3
-
-
-@dataclass(frozen=True)
-class ReferenceValue:
-    """One value of the reference's run. They are listed in execution order."""
-
-    name: str
-    op: str
-    parents: Sequence[int]
-    is_weight: bool
-    """No argument changes it."""
-    array: Array
 
 
 @dataclass(frozen=True)
@@ -76,9 +67,18 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def plain_name(name: str) -> str:
-    """Without the calls that it is inside, its output's number, or what tf2onnx appends."""
+    """Without the calls that it is inside, its output's number, its turn of a loop, or what
+    tf2onnx appends."""
     name = re.sub(r"(?:^|(?<=/))(?:Stateful)?PartitionedCall(?:_\d+)?/", "", name)
-    return re.sub(r"(?:__\d+)?(?::\d+)?$", "", name)
+    return re.sub(rf"(?<=.)(?:(?<!_)__\d+)?(?:{TURN}\d+)?(?::\d+)?$", "", name)
+
+
+def without_turn(name: str) -> str:
+    return name.removesuffix(_turn(name))
+
+
+def _turn(name: str) -> str:
+    return "".join(re.findall(rf"{TURN}\d+$", name))
 
 
 def layouts(shape: Sequence[int], wanted: Sequence[int]) -> Iterator[tuple[int, ...] | None]:
@@ -92,31 +92,36 @@ def layouts(shape: Sequence[int], wanted: Sequence[int]) -> Iterator[tuple[int, 
 
 
 class Matcher:
-    """`given` are the file's inputs, and `outputs` the reference's index for each output."""
+    """`given` are the file's inputs, and `outputs` has the match of each output."""
 
     def __init__(
         self,
-        file: FileGraph,
+        file: Network,
         references: Sequence[ReferenceValue],
-        given: dict[Key, Array],
-        outputs: Sequence[int],
+        given: dict[Value, Array],
+        outputs: Mapping[Value, Match],
     ) -> None:
         self._file, self._references, self._given = file, references, given
-        self._outputs = dict(zip(file.outputs, outputs, strict=True))
-        self.matches: dict[Key, Match] = {}
+        self._outputs = outputs
+        self.matches: dict[Value, Match] = {}
         self.known = dict(given)
         """The right value of each input and each matched tensor, as the file lays it out."""
-        self._options: dict[Key, list[Match]] = {}
-        self._by_size: defaultdict[int, list[int]] = defaultdict(list)
+        self._options: dict[Value, list[Match]] = {}
+        self._by_size: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
         self._by_name: defaultdict[str, list[int]] = defaultdict(list)
         self._samples: dict[tuple[int, ...], tuple[list[Match], Array, Array]] = {}
         for index, value in enumerate(references):
-            if not value.is_weight and value.array.dtype.kind == "f" and value.array.size:
-                self._by_size[value.array.size].append(index)
+            if not value.is_weight and value.array.dtype.kind in "fiub" and value.array.size:
+                self._by_size[value.array.size, value.array.dtype.kind == "f"].append(index)
                 for name in self._spellings(value.name.partition(";")[0]):
-                    self._by_name[name].append(index)
+                    self._by_name[name + _turn(value.name)].append(index)
+        self._sizes: set[Value] = set()
+        """The values that are worked out from shapes alone."""
+        for step in file.steps:
+            if Trait.IGNORES_VALUES in step.op.traits or self._sizes.issuperset(file.takes[step]):
+                self._sizes.update(step.results)
 
-    def match(self, built_up: dict[Key, Array]) -> None:
+    def match(self, built_up: dict[Value, Array]) -> None:
         """`built_up` are the tensors when the file runs from its inputs."""
         values = self._propose()
         self._drop_steps_within_ops(built_up)
@@ -125,11 +130,16 @@ class Matcher:
         changed = [self._test(key, values[key]) for key in renamed]
         # Backwards, so that blame that moves to an earlier tensor can move on from there.
         keys = (key for key in reversed(self._file.producers) if key not in self._outputs)
-        changed += [self._test(key, values[key]) for key in keys if values[key].dtype.kind == "f"]
+        changed += [
+            self._test(key, values[key]) for key in keys if self._is_layer(key, values[key])
+        ]
         if any(changed):
             self._propose()  # Tensors after a wrong match could not be recognised.
 
-    def _has_better(self, key: Key, options: Sequence[Match]) -> bool:
+    def _is_layer(self, key: Value, value: Array) -> bool:
+        return value.dtype.kind in ("f" if key in self._sizes else "fiub") and bool(value.size)
+
+    def _has_better(self, key: Value, options: Sequence[Match]) -> bool:
         """Whether the likest value, which comes last, fits far better than the named one."""
         if len(options) < 2 or key not in self.matches:
             return False
@@ -139,15 +149,17 @@ class Matcher:
         )
         return bool(4 * likest[1] < named[1])
 
-    def _propose(self) -> dict[Key, Array]:
+    def _propose(self) -> dict[Value, Array]:
         values = dict(self._given)
-        for op in self._file.ops:
-            for key, value in self._file.results(op, values).items():
+        for step in self._file.steps:
+            for key, value in self._file.results(step, values).items():
                 if key in self._outputs:
-                    if self._references[self._outputs[key]].array.size == value.size:
-                        self._choose(key, Match(self._outputs[key]), value)
+                    if self._references[self._outputs[key].index].array.size == value.size:
+                        self._choose(key, self._outputs[key], value)
                 elif (
-                    key not in self._options and key not in self.matches and value.dtype.kind == "f"
+                    key not in self._options
+                    and key not in self.matches
+                    and self._is_layer(key, value)
                 ):
                     if options := self._candidates(key, value):
                         self._options[key] = options
@@ -155,7 +167,7 @@ class Matcher:
                 values[key] = self.known.get(key, value)
         return values
 
-    def _drop_steps_within_ops(self, built_up: dict[Key, Array]) -> None:
+    def _drop_steps_within_ops(self, built_up: dict[Value, Array]) -> None:
         """A converter may split one op into many, and name each after it. Only the last of them
         has its result, so an earlier one that holds other numbers is no match."""
         last: dict[int, Array] = {}
@@ -167,7 +179,7 @@ class Matcher:
                 self._choose(key, None, own)
                 self._options[key] = []
 
-    def _choose(self, key: Key, match: Match | None, like: Array) -> None:
+    def _choose(self, key: Value, match: Match | None, like: Array) -> None:
         if match:
             self.matches[key], self.known[key] = match, match.laid_out(self._references, like)
         elif self.matches.pop(key, None):
@@ -179,41 +191,46 @@ class Matcher:
         name = plain_name(name)
         return [name, *([f"*/{name.partition('/')[2]}"] if name.count("/") > 1 else [])]
 
-    def _named(self, name: str) -> set[int]:
+    def _named(self, key: Value) -> set[int]:
         """TFLite joins the names of fused ops with `;`, and adds digits to make one unique."""
         found: set[int] = set()
-        for part in name.split(";"):
+        step = self._file.producers[key]
+        for part in f"{self._file.name_of(key)};{step.op.name.removesuffix('_quant')}".split(";"):
             stems = (
                 part[: len(part) - cut]
                 for cut in range(len(part) - len(part.rstrip("0123456789")) + 1)
             )
-            names = (own for stem in stems for own in self._spellings(stem))
+            names = (own + _turn(step.name) for stem in stems for own in self._spellings(stem))
             found.update(next((self._by_name[own] for own in names if own in self._by_name), ()))
         return found
 
-    def _sampled(self, shape: tuple[int, ...]) -> tuple[list[Match], Array, Array]:
+    def _sampled(self, shape: tuple[int, ...], is_float: bool) -> tuple[list[Match], Array, Array]:
         """Every match that a tensor of this shape can have, some places, and their values there."""
-        if shape not in self._samples:
+        if (key := (is_float, *shape)) not in self._samples:
             size, matches, rows = math.prod(shape), [], []
             random = np.random.default_rng(0)
             places = random.integers(0, size, _SAMPLED) if size > _SAMPLED else np.arange(size)
-            for index in self._by_size[size]:
+            for index in self._by_size[size, is_float]:
                 array = self._references[index].array
                 for axes in layouts(array.shape, shape):
                     matches.append(Match(index, axes))
                     rows.append((array if axes is None else array.transpose(axes)).flat[places])
             table = np.nan_to_num(np.array(rows, float).reshape(len(rows), len(places)))
-            self._samples[shape] = matches, places, table
-        return self._samples[shape]
+            self._samples[key] = matches, places, table
+        return self._samples[key]
 
-    def _candidates(self, key: Key, value: Array) -> list[Match]:
+    def _candidates(self, key: Value, value: Array) -> list[Match]:
         """The last op in its name comes first. Without one, the likest value does."""
-        matches, places, table = self._sampled(value.shape)
+        matches, places, table = self._sampled(value.shape, value.dtype.kind == "f")
         own = np.nan_to_num(value.reshape(-1)[places].astype(float))
         scores = dict(zip(matches, np.square(table - own).sum(1).tolist(), strict=True))
-        named = self._named(self._file.tensors[key].name)
+        named = self._named(key)
         latest = max(
-            (self.matches[k].index for k in self._file.producers[key].inputs if k in self.matches),
+            (
+                self.matches[k].index
+                for k in self._file.takes[self._file.producers[key]]
+                if k in self.matches
+            ),
             default=0,
         )
         ranked = sorted(scores, key=lambda m: (scores[m], m.index not in named, m.index < latest))
@@ -230,25 +247,25 @@ class Matcher:
             options += [Match(index)] * (shape == value.squeeze().shape and not is_clear) + [best]
         return list(dict.fromkeys(options + alike))
 
-    def local_snr(self, key: Key) -> float:
+    def local_snr(self, key: Value) -> float:
         try:
             value = self._file.compute(key, self.known)
-        except (RuntimeError, ValueError):  # A wrong match gave it inputs that it refuses.
+        except ProgramError:  # A wrong match gave it inputs that it refuses.
             return -EXACT_DB
         right = self.known[key]
         return decibels(*powers(right, value)) if value.shape == right.shape else -EXACT_DB
 
-    def _next_matched(self, key: Key) -> list[Key]:
-        found, pending = dict[Key, None](), [key]
+    def _next_matched(self, key: Value) -> list[Value]:
+        found, pending = dict[Value, None](), [key]
         for name in pending:
-            for output in (o for op in self._file.consumers[name] for o in op.outputs):
+            for output in (o for step in self._file.consumers[name] for o in step.results):
                 if output in self.matches:
                     found[output] = None
                 elif output not in pending:
                     pending.append(output)
         return list(found)[:_ALTERNATIVES]
 
-    def _values_before(self, following: Sequence[Key], like: Array) -> list[Match]:
+    def _values_before(self, following: Sequence[Value], like: Array) -> list[Match]:
         """The unmatched values of this size that the reference computes on its way to these.
 
         A tensor may be too wrong to be recognised, or the file may lack an op after it. The fault
@@ -259,14 +276,14 @@ class Matcher:
         for index in found:
             parents = self._references[index].parents
             found += [parent for parent in parents if parent not in taken and parent not in found]
-        alike = set(found[len(following) :]) & set(self._by_size[like.size])
+        alike = set(found[len(following) :]) & set(self._by_size[like.size, like.dtype.kind == "f"])
         return [
             Match(index, axes)
             for index in sorted(alike)[-3 * _ALTERNATIVES :]
             for axes in layouts(self._references[index].array.shape, like.shape)
         ]
 
-    def _test(self, key: Key, like: Array) -> bool:
+    def _test(self, key: Value, like: Array) -> bool:
         """Takes another match, or none, if that makes the next layers clearly better."""
         first, following = self.matches.get(key), self._next_matched(key)
         if not following or all(

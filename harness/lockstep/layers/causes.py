@@ -3,13 +3,14 @@
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lockstep.arrays import Array, dot
-from lockstep.backends.layers.file_graph import FileTensor, Weight
-from lockstep.backends.layers.matching import ReferenceValue, layouts
+from lockstep.layers.matching import layouts
+from lockstep.layers.network import Range, Weight
+from lockstep.layers.reference_values import ReferenceValue
 
 
 class Kind(enum.StrEnum):
@@ -20,7 +21,8 @@ class Kind(enum.StrEnum):
     CLIPPING = "clipping"
     OUTLIERS = "a range wasted on outliers"
     ROUNDING = "rounding, which later layers magnify"
-    ACCELERATOR = "the accelerator"
+    RUNTIME = "the runtime"
+    OVERFLOW = "an overflow"
 
 
 class Cause(NamedTuple):
@@ -29,16 +31,10 @@ class Cause(NamedTuple):
     is_far_off: bool = False
     """A matrix and its layer's result are both off by `_FAR` times the matrix's rounding."""
 
-    @classmethod
-    def from_json(cls, data: Sequence[Any]) -> "Cause":
-        return cls(Kind(data[0]), str(data[1]), bool(data[2]))
-
     @property
     def text(self) -> str:
         far = ", which is far more than rounding" * self.is_far_off
-        return (
-            self.details if self.kind is Kind.ACCELERATOR else f"{self.kind}: {self.details}{far}"
-        )
+        return self.details if self.kind is Kind.RUNTIME else f"{self.kind}: {self.details}{far}"
 
 
 _FAR = 4.0
@@ -47,7 +43,7 @@ _FAR = 4.0
 _SAMPLED = 1 << 18
 
 
-def range_causes(tensor: FileTensor, right: Array, error: Array) -> list[Cause]:
+def range_causes(tensor: Range, right: Array, error: Array) -> list[Cause]:
     """`right` is the reference's value of a quantised tensor, and `error` the layer's own."""
     finite = np.isfinite(right) & np.isfinite(error)
     right, total = right[finite].astype(float), float(np.sum(error[finite].astype(float) ** 2))

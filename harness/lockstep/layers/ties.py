@@ -8,12 +8,14 @@ near-tie in a count excuses a difference of one, and no more.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.backends.layers.file_graph import FileGraph, Key
-from lockstep.backends.layers.scheme_noise import DRAWS, Simulation
+from lockstep.ir.trace import Value
+from lockstep.layers.network import Network
+from lockstep.layers.scheme_noise import DRAWS, Simulation
 
 _TRIES = 400
 
@@ -22,27 +24,27 @@ _COUNT = {"SUM", "CUMSUM", "REDUCESUM"}
 
 
 def unexplained(
-    file: FileGraph, inputs: Sequence[Array], outputs: Sequence[tuple[int, Array, Array]]
+    file: Network, inputs: Sequence[Array], outputs: Sequence[tuple[Any, ...]]
 ) -> list[int]:
     """Takes each output's number, the reference's value and the file's. Returns for each how many
     of its differences are no ties."""
-    simulation = Simulation(file, generated=True)  # One sample says little of the ranges.
-    exact = simulation.run_exact(inputs)
+    simulation = Simulation(generated=True)  # One sample says little of the ranges.
+    exact = simulation.run_exact(file, inputs)
     deciding = [_deciding(file, exact, file.outputs[number]) for number, *_ in outputs]
     squares = {key: np.zeros(exact[key].shape) for own in deciding for key in own}
     for seed in range(DRAWS):
-        (rounded,) = simulation.run_rounded([inputs], seed)
+        rounded = simulation.rounding(file, seed)(inputs)
         for key in (key for key in squares if rounded[key].shape == exact[key].shape):
             error = np.subtract(rounded[key], exact[key], dtype=float)
             squares[key] += np.where(np.isfinite(error), error, 0) ** 2 / DRAWS
-    reach = {key: _reach(own, file.tensors[key].step) for key, own in squares.items()}
+    reach = {key: _reach(own, file.ranges[key].step) for key, own in squares.items()}
     return [
-        _count(simulation.exact, exact, {k: reach[k] for k in keys}, file.outputs[number], sides)
+        _count(file.in_float(), exact, {k: reach[k] for k in keys}, file.outputs[number], sides)
         for keys, (number, *sides) in zip(deciding, outputs, strict=True)
     ]
 
 
-def _deciding(file: FileGraph, values: Mapping[Key, Array], output: Key) -> list[Key]:
+def _deciding(file: Network, values: Mapping[Value, Array], output: Value) -> list[Value]:
     """The last tensors before the output that hold more than whole numbers."""
     pending, found = [output], []
     for key in pending:
@@ -50,7 +52,7 @@ def _deciding(file: FileGraph, values: Mapping[Key, Array], output: Key) -> list
         if value.dtype.kind == "f" and (value != np.round(value)).any():
             found.append(key)
         elif key in file.producers:
-            pending += [name for name in file.producers[key].inputs if name not in pending]
+            pending += [name for name in file.takes[file.producers[key]] if name not in pending]
     return found
 
 
@@ -61,17 +63,17 @@ def _reach(squares: Array, step: float) -> Array:
 
 
 def _count(
-    file: FileGraph,
-    values: Mapping[Key, Array],
-    reach: Mapping[Key, Array],
-    output: Key,
+    file: Network,
+    values: Mapping[Value, Array],
+    reach: Mapping[Value, Array],
+    output: Value,
     sides: Sequence[Array],
 ) -> int:
     differ = sides[0] != sides[1]
     if not reach:
         return int(differ.sum())
     known = {key: values[key] for key in (*file.inputs, *reach)}
-    kinds = {op.type.upper() for op in file.ops_for(output, known)}
+    kinds = {step.op.type.upper() for step in file.steps_for(output, known)}
     # A count takes every step between its extremes. An index takes only the values that it is
     # seen to take.
     is_amount = kinds.isdisjoint(_GIVE_INDICES) or not kinds.isdisjoint(_COUNT)

@@ -1,1 +1,0 @@
-"""Looks inside a `.tflite` or an `.onnx` file, in the worker that runs it. It needs only NumPy."""
