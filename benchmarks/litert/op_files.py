@@ -11,6 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import io
+import multiprocessing
 import re
 from pathlib import Path
 
@@ -59,6 +60,25 @@ def convert(case, folder):
             (folder / f"{stem}.{kind}.tflite").write_bytes(converter.convert())
 
 
+def untried(folder, pattern):
+    cases = (
+        own for own in all_cases() if not own.edge and own.dtype in (own.op.dtypes[0], "int32")
+    )
+    markers = {case: folder / f"{case.name.replace('/', '-')}.tried" for case in cases}
+    return {
+        case: own
+        for case, own in markers.items()
+        if re.search(pattern, own.stem) and not own.exists()
+    }
+
+
+def convert_all(folder, pattern):
+    for case, marker in untried(folder, pattern).items():
+        marker.touch()
+        with contextlib.suppress(Exception):  # The converter lacks many ops.
+            convert(case, folder)
+
+
 def judge(path, backends):
     """Yields a group, and the text of any result that needs a look."""
     stem, kind = path.stem.rsplit(".", 1)
@@ -88,13 +108,11 @@ def main():
     arguments = parser.parse_args()
     folder, counts = arguments.folder, collections.Counter()
     folder.mkdir(exist_ok=True)
-    for case in all_cases():
-        marker = folder / f"{case.name.replace('/', '-')}.tried"
-        is_plain = not case.edge and case.dtype in (case.op.dtypes[0], "int32")
-        if is_plain and re.search(arguments.match, marker.stem) and not marker.exists():
-            marker.touch()
-            with contextlib.suppress(Exception):  # The converter lacks many ops.
-                convert(case, folder)
+    # The converter crashes on some ops. The next process goes on after that one.
+    while untried(folder, arguments.match):
+        process = multiprocessing.Process(target=convert_all, args=(folder, arguments.match))
+        process.start()
+        process.join()
     usual = registry.spec_of("tflite", Settings())
     backends = [usual, dataclasses.replace(usual.with_options(xnnpack=False), name="builtin")]
     for path in sorted(folder.glob("*.tflite")):

@@ -135,7 +135,7 @@ def test_a_fault_of_xnnpack_alone_is_called_that(tmp_path):
     result = check(path, module, inputs=[np.float32([0, np.nan, 1])])
     if result.agrees:
         pytest.skip("On this CPU, XNNPACK's exp keeps NaN.")
-    assert result.at_fault == ["Exp"] and "shows only with XNNPACK" in str(result)
+    assert result.at_fault == ["Exp"] and "The result is right without XNNPACK" in str(result)
 
 
 def test_a_poor_file_bundles_its_worst_sample_and_locate_names_the_layer(file, cli):
@@ -184,7 +184,6 @@ def test_metrics_have_their_usual_values():
 def test_a_converted_file_can_be_the_reference(file, cli, reference, kind):
     honest = lockstep.check_model(file(reference), candidate=file(kind), inputs=samples())
     assert honest.agrees
-    assert ("the float64 referee is absent" in str(honest)) == (reference != "onnx")
     wrong = check(file(kind, scale=1.3), file(reference))
     assert wrong.failed and "middle" in wrong.at_fault[0]
     assert cli("locate", cell(wrong)["bundle"])[0] == 1

@@ -209,20 +209,19 @@ def test_generated_inputs_fit_the_range_that_follows_their_normalisation(tmp_pat
     assert facts["low"] == pytest.approx(calibration.min(), abs=0.5)
 
 
-def test_a_file_whose_ops_cannot_be_run_one_by_one_is_undecided(tmp_path):
-    """The ops pass a sequence between them, which is no array."""
+def test_a_sequence_between_ops_does_not_stop_the_fair_bar(tmp_path):
     nodes = [
         *[("MatMul", "x w", "a"), ("SplitToSequence", "a", "rows", {"axis": 1})],
         ("ConcatFromSequence", "rows", "out", {"axis": 1}),
     ]
     source = onnx_file(tmp_path / "m.onnx", nodes, {"w": BOXES})
-    options = {"candidate": static_int8(source), "inputs": inputs(8)}
-    result = lockstep.check_model(source, **options)
-    assert "no fair bar could be worked out" in result.undecided["candidate"]
-    assert lockstep.check_model(source, min_snr=20, **options)
+    result = lockstep.check_model(source, candidate=static_int8(source), inputs=inputs(8))
+    assert (
+        result.agrees and result.to_json()["functions"]["predict"]["candidate"]["min_snr_db"] > 25
+    )
 
 
-def test_a_poor_file_with_ranges_inside_a_loop_is_undecided(tmp_path):
+def test_a_range_inside_a_loop_is_judged_as_any_other(tmp_path):
     def looped(name, step=None):
         nodes = [helper.make_node("Identity", ["go"], ["again"])]
         nodes.append(helper.make_node("Tanh", ["h"], ["t" if step else "next"]))
@@ -245,8 +244,9 @@ def test_a_poor_file_with_ranges_inside_a_loop_is_undecided(tmp_path):
 
     source = looped("m.onnx")
     poor = static_int8(looped("poor.onnx", 0.3), op_types_to_quantize=["MatMul"])
-    result = lockstep.check_model(source, candidate=poor, inputs=inputs(8))
-    assert "ranges inside a loop" in result.undecided.get("candidate", ""), result
+    result = lockstep.check_model(source, candidate=poor, inputs=inputs(8), layers=True)
+    assert result.failed and result.at_fault[0] == "next", result
+    assert lockstep.check_model(source, candidate=looped("fine.onnx", 1 / 127), inputs=inputs(8))
 
 
 def encoder(path):

@@ -102,7 +102,7 @@ DOUBLING = "".join(FUNCTION % (n, f"b = my.f{n + 1}(a) c = my.f{n + 1}(b)") for 
         ("{ z = Cast<to = 7>(x) y = Add(x, z) }", 'is not valid ONNX. Add "y"'),
         ("{ y = If(x) }", "is not valid ONNX. It lacks an attribute"),
         ('{ y = Loop("", "", x) <body = b (i, c, s) => (c, s) {}> }', "so it never ends"),
-        ("{ y = my.Mystery(x) }", 'no reference for the op my.Mystery "y". Pass it as --candidate'),
+        ("{ y = my.Mystery(x) }", 'nor ONNX Runtime can run the op my.Mystery "y"'),
         ("{ y = my.f0(x) }" + FUNCTION % (0, "c = my.f0(a)"), "Its functions call themselves"),
         ("{ y = my.f0(x) }" + DOUBLING, "more than 1,000,000 nodes"),
     ],
@@ -138,3 +138,15 @@ def test_a_weight_that_claims_more_than_it_holds_is_refused(write, cli):
     model.graph.initializer[0].dims[0] = 10**12
     onnx.save(model, path)
     assert 'The data of "w" does not fit its type and shape' in refusal(cli, path)
+
+
+def test_a_sparse_weight_is_read(write):
+    model = onnx.load(path := write("(float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }"))
+    parts = (
+        onnx.numpy_helper.from_array(np.float32([5, 7]), "w"),
+        onnx.numpy_helper.from_array(np.int64([1, 5])),
+    )
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2, 3]))
+    onnx.save(model, path)
+    result = lockstep.compare_backends(lockstep.load_model(path), np.ones([2, 3]))
+    assert result.agrees and result.outputs["numpy"]["y"].tolist() == [[1, 6, 1], [1, 1, 8]]

@@ -29,6 +29,8 @@ f32, u8, i8, MS = np.float32, np.uint8, np.int8, "com.microsoft."
 IMAGE, TOKENS, MASK = floats(2, 4, 9, 8), floats(2, 5, 8), np.int32([[1] * 5, [1, 1, 1, 0, 0]])
 STEPS, LENGTHS = whole(u8, 2, 4, 6, 6), np.int32([4, 2])
 
+TURNS = np.cos(floats(12, 8)), np.sin(floats(12, 8))
+
 CASES = [
     case("Conv", IMAGE, floats(6, 2, 3, 2), floats(6), group=2, strides=[2, 1], dilations=[1, 2]),
     case("Conv", IMAGE, floats(8, 1, 3, 3), group=4, auto_pad="SAME_LOWER", strides=[2, 2]),
@@ -289,6 +291,78 @@ CASES = [
     case(
         MS + "QLinearGlobalAveragePool", STEPS, f32(0.11), u8(7), f32(0.07), u8(60), channels_last=0
     ),
+    *(
+        case(MS + f"QLinear{name}", STEPS, f32(0.03), u8(99), f32(0.007), u8(6), **attrs)
+        for name, attrs in (
+            ("Sigmoid", {}),
+            ("LeakyRelu", {"alpha": 0.2}),
+            ("GlobalAveragePool", {"channels_last": 1}),
+        )
+    ),
+    case(
+        MS + "QLinearConcat",
+        f32(0.2),
+        u8(9),
+        STEPS,
+        f32(0.11),
+        u8(7),
+        STEPS,
+        f32(0.23),
+        u8(99),
+        axis=1,
+        fed=3,
+    ),
+    *(
+        case(MS + "RotaryEmbedding", floats(*shape), np.int64(places), *TURNS, **attrs)
+        for shape, places, attrs in (
+            ((2, 3, 32), [4], {}),
+            ((2, 2, 3, 16), [[0, 1, 2], [5, 3, 9]], {"interleaved": 1}),
+            ((1, 3, 64), [[0, 1, 2]], {"num_heads": 2, "rotary_embedding_dim": 16}),
+        )
+    ),
+    *(
+        case(
+            MS + "GroupQueryAttention",
+            *(floats(len(lengths), count, 16 * heads) for heads in (4, 2, 2)),
+            *(floats(len(lengths), 2, past, 16) for _ in "kv"),
+            np.int32(lengths),
+            np.int32(max(lengths) + 1),
+            *(TURNS if "do_rotary" in attrs else ()),
+            outputs=3,
+            num_heads=4,
+            kv_num_heads=2,
+            **attrs,
+        )
+        for count, past, lengths, attrs in (
+            (5, 0, [4, 4], {}),
+            (1, 6, [6, 3], {"do_rotary": 1}),
+            (3, 4, [6], {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 2.0}),
+            (6, 0, [5], {"local_window_size": 3}),
+        )
+    ),
+    case(
+        MS + "GatherBlockQuantized",
+        np.arange(160, dtype="u1").reshape(5, 32),
+        np.int64([[4, 1]]),
+        floats(5, 2),
+        block_size=32,
+        fed=2,
+    ),
+    case(
+        MS + "QAttention",
+        np.arange(96, dtype="u1").reshape(2, 6, 8),
+        (np.arange(192) * 7).astype("u1").reshape(8, 24),
+        floats(24),
+        *(f32(0.02), f32(0.003), np.int32([6, 4]), u8(40), u8(128)),
+        num_heads=2,
+    ),
+    case(
+        MS + "MatMulNBits",
+        floats(40, 64),
+        (np.arange(768) * 37).astype("u1").reshape(24, 2, 16),
+        floats(48),
+        **{"K": 64, "N": 24, "bits": 4, "block_size": 32, "accuracy_level": 4},
+    ),
 ]
 
 
@@ -353,3 +427,28 @@ def test_a_tie_inside_an_op_may_be_tipped_by_the_reference(one_node):
         lockstep.load_model(path), *args, backends=["openvino"], audit=True
     )
     assert result.agrees, result
+
+
+def test_a_sequence_is_passed_as_a_stack_and_compared_with_its_shapes(write, cli):
+    text = """(seq(float[2]) xs) => (seq(float[N]) ys) <int64[2] sizes = {%s}> {
+        joined = ConcatFromSequence<axis = 0>(xs)
+        ys = SplitToSequence(joined, sizes) }"""
+    path = write(text % "1, 5")
+    result = lockstep.compare_backends(lockstep.load_model(path), x := floats(3, 2), audit=True)
+    assert result.agrees, result
+    own = result.outputs["onnxruntime"]
+    assert own["ys (shapes)"].tolist() == [1, 5] and (own["ys"] == x.ravel()).all()
+    code, output, _ = cli(
+        "check", path, "--candidate", write(text % "2, 4", name="b"), "--shape=3,2"
+    )
+    assert code == 1 and "ys (shapes)" in output
+
+
+def test_an_op_that_only_the_runtime_has_cannot_pass_on_that_runtime(write, cli):
+    text = """(float[N, 8] x) => (float[N, 8] y) <float k = {%s}> {
+        h = Mul(x, k)
+        y = com.microsoft.Trilu(h) }"""
+    code, output, _ = cli("check", path := write(text % 2))
+    assert code == 3 and "no kernel for com.microsoft.Trilu" in output, output
+    assert cli("check", path, "--candidate", write(text % 2, name="same"))[0] == 0
+    assert cli("check", path, "--candidate", write(text % 2.01, name="other"))[0] == 1

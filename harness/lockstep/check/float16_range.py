@@ -59,8 +59,7 @@ class Float16Range:
         Returns text if the check broke off, which leaves the file undecided.
         """
         backend, outcome = self._backend, run.outcomes[self._backend]
-        has_halves = outcome.scheme or suspects.computes_in_float16(run.call.program)
-        if not (has_halves and self._is_checked(run)):
+        if not self._is_checked(run):
             return None
         if isinstance(file := own_file(run.runners, run.call, backend), str):
             is_half = outcome.scheme.startswith("float16")

@@ -19,7 +19,7 @@ from lockstep.engine.views import NO_MASK, View
 from lockstep.ir.trace import Value
 from lockstep.layers import measuring, network
 from lockstep.layers.causes import Cause, Kind
-from lockstep.layers.matching import EXACT_DB, Match, decibels, plain_name, powers
+from lockstep.layers.matching import EXACT_DB, Match, decibels, plain_name, powers, without_turn
 from lockstep.layers.reference_values import ReferenceValue, reference_values
 from lockstep.outcome import Failure
 
@@ -194,8 +194,8 @@ def _layer(run: Run, row: measuring.Row, values: Sequence[ReferenceValue]) -> La
         row.only_moves,
         row.matrices,
         plain_name(values[row.steps[0]].name),
-        row.range_from and plain_name(row.range_from.name),
-        plain_name(row.key.name),
+        row.range_from and without_turn(row.range_from.name),
+        without_turn(row.key.name),
     )
 
 
@@ -230,7 +230,7 @@ def analyse(
         for row in measured.rows:
             # The turns of a loop are one layer. Later samples count only with the first's matches.
             key = (
-                plain_name(row.key.name) + row.key.name.rpartition(":")[2],
+                without_turn(row.key.name),
                 plain_name(values[row.steps[-1]].name),
             )
             if run is first and key not in layers:

@@ -74,7 +74,8 @@ def plain_name(name: str) -> str:
 
 
 def without_turn(name: str) -> str:
-    return name.removesuffix(_turn(name))
+    """Of a step's name, or a value's."""
+    return re.sub(rf"{TURN}\d+(?=(?::\d+)?$)", "", name)
 
 
 def _turn(name: str) -> str:

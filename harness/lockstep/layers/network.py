@@ -159,7 +159,10 @@ class Network:
     def _op_of(self, step: Step) -> Op:
         if (op := step.op) not in self._ops:
             is_corrected = any(v.name in self._corrected for v in (*step.inputs, *step.results))
-            is_inside = not op.grids or (Trait.HIDES_GRIDS in op.traits and not is_corrected)
+            has_ranges = any(
+                self.ranges[v].step for v in (*step.inputs, *step.results) if v in self.ranges
+            )
+            is_inside = not has_ranges or (Trait.HIDES_GRIDS in op.traits and not is_corrected)
             self._ops[op] = (
                 op if self._rounds or (self._seed >= 0 and is_inside) else op.unrounded()
             )

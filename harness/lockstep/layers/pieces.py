@@ -42,7 +42,7 @@ def along_axes(
         steps.append(file.ranges[key].step)
         if not (step := file.producers.get(key)):
             return None
-        given, kind = dict(values), step.op.type.upper()
+        given, kind = dict(values), step.op.type.rpartition(".")[2].upper()
         floats = [name for name in file.takes[step] if values[name].dtype == np.float32]
         if kind in _JOINS:
             for name in floats:

@@ -15,7 +15,7 @@ from lockstep.arrays import Array
 from lockstep.compare.parts import AxisFacts
 from lockstep.ir.trace import Value
 from lockstep.layers import pieces
-from lockstep.layers.matching import plain_name
+from lockstep.layers.matching import without_turn
 from lockstep.layers.network import Network, Range, held
 
 
@@ -79,10 +79,10 @@ class Simulation:
                 clipped = np.sum(
                     (value < tensor.low - tensor.step) | (value > tensor.high + tensor.step)
                 )
-                low, high, *counts = self._seen.get(plain_name(key.name), np.zeros(6))
+                low, high, *counts = self._seen.get(without_turn(key.name), np.zeros(6))
                 ends = np.fmin(low, value.min()), np.fmax(high, value.max())
                 own = np.array([clipped, value.size, share * clipped, share * value.size])
-                self._seen[plain_name(key.name)] = np.array([*ends, *(own + counts)])
+                self._seen[without_turn(key.name)] = np.array([*ends, *(own + counts)])
         return values
 
     def rounding(self, file: Network, seed: int) -> Callable[[Sequence[Array]], dict[Value, Array]]:
@@ -91,7 +91,7 @@ class Simulation:
         ranges = {
             key: own if own.step in fixed else _fair_range(own, facts, self._limits)
             for key, own in file.ranges.items()
-            if own.step and (facts := self._seen.get(plain_name(key.name))) is not None
+            if own.step and (facts := self._seen.get(without_turn(key.name))) is not None
         }
         noisy = file.rounded_again(
             seed, {k.name for k, own in ranges.items() if own != file.ranges[k]}

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from lockstep.arrays import Array, Spec, dtype_name
@@ -29,6 +30,8 @@ OLDEST_OPSET = 7
 
 MAX_BYTES = 2**31
 """No protocol buffer is larger. External data does not count."""
+
+MAX_SPARSE_VALUES = 2**28
 
 MAX_NODES, MAX_CALL_DEPTH = 1_000_000, 100
 """The nodes are counted with each call of a function replaced by the function's own."""
@@ -62,6 +65,7 @@ def program_of(model: ModelProto, path: Path, stamp: str) -> tuple[OnnxProgram, 
     """It takes the model apart."""
     _check_versions(model)
     sequences.pass_as_tensors(model)
+    _make_dense(model.graph, path.parent)
     graph = model.graph
     held = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in held]
@@ -134,6 +138,17 @@ def _load(tensor: TensorProto, folder: Path) -> TensorProto:
             f"It must be a plain file in {folder.absolute()}: copy it there."
         ) from None
     return tensor
+
+
+def _make_dense(graph: GraphProto, folder: Path) -> None:
+    for own in graph.sparse_initializer:
+        if not 0 <= math.prod(own.dims) <= MAX_SPARSE_VALUES:
+            raise Unsupported(f'"{own.values.name}" has more than {MAX_SPARSE_VALUES:,} values.')
+        values, places = (nodes.to_array(_load(part, folder)) for part in (own.values, own.indices))
+        dense = np.zeros(own.dims, values.dtype)
+        (dense if places.ndim > 1 else dense.reshape(-1))[tuple(np.atleast_2d(places.T))] = values
+        graph.initializer.append(nodes.to_tensor(own.values.name, dense))
+    del graph.sparse_initializer[:]
 
 
 def _take_weights(model: ModelProto, folder: Path) -> dict[str, Array]:

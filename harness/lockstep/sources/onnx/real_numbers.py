@@ -270,14 +270,24 @@ class _Rewriter:
         assert isinstance(product.op, NodeOp)
         x, weights, x_zero, zero = [*product.op.facts.placed(product.inputs), None, None][:4]
         x_scale, scale = sorted(makers["Mul"].inputs, key=self._known.__contains__)
-        if not (real := self._quantised_now(x, x_scale, x_zero)):
-            return False
         like = copy.copy(product.op)
         like.output_types, like.result_names = op.output_types, op.result_names
-        return self._dynamic(like, real, [weights, scale, zero], None, output)
+        if real := self._quantised_now(x, x_scale, x_zero):
+            return self._dynamic(like, real, [weights, scale, zero], None, output)
+        # The rows of a quantised table go straight into a product.
+        rows = self._read(like, [x, x_scale, x_zero], -1) if x not in self._known else None
+        return bool(
+            rows and self._dynamic(like, rows[0], [weights, scale, zero], None, output, False)
+        )
 
     def _dynamic(
-        self, op: NodeOp, x: str, weights: Sequence[Any], bias: str | None, output: str
+        self,
+        op: NodeOp,
+        x: str,
+        weights: Sequence[Any],
+        bias: str | None,
+        output: str,
+        quantises_input: bool = True,
     ) -> bool:
         is_conv = op.type == "ConvInteger"
         scale = self._known.get(weights[1], np.zeros(()))
@@ -287,7 +297,7 @@ class _Rewriter:
             return False
         function = functools.partial(windows.convolve, op.facts.attrs) if is_conv else _product
         inputs = [(x, None), real, *([(bias, None)] if bias else [])]
-        return self._emit(op, function, inputs, output, quantises_input=True)
+        return self._emit(op, function, inputs, output, None, quantises_input)
 
     def _few_bits(self, op: NodeOp, names: list[Any], output: str) -> bool:
         """`MatMulNBits` has a row for each result, and several numbers in each byte."""

@@ -40,7 +40,7 @@ _DAMAGE = (
     TypeError,
     ValueError,
     AttributeError,
-    OverflowError,
+    ArithmeticError,
     ProgramError,
 )
 """What reading a damaged flatbuffer raises, as its Python code checks nothing."""
