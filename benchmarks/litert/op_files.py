@@ -20,7 +20,7 @@ import numpy as np
 import lockstep
 from lockstep.backends import registry
 from lockstep.corpus.ops import all_cases
-from lockstep.settings import Settings
+from lockstep.settings import resolve
 
 
 def convert(case, folder):
@@ -91,6 +91,12 @@ def judge(path, backends):
         return
     if kind == "plain":
         pairs = [(own, arrays[key]) for key, own in result.outputs[result.reference].items()]
+        pairs = [
+            (a.astype(complex), b.view(a.dtype).astype(complex))
+            if b.itemsize == a.itemsize
+            else (a, b)
+            for a, b in pairs
+        ]
         is_right = all(a.shape == b.shape and np.allclose(a, b, 1e-3, 1e-4, True) for a, b in pairs)
         yield (
             f"the reference {'gives' if is_right else 'differs from'} TensorFlow's result",
@@ -113,7 +119,7 @@ def main():
         process = multiprocessing.Process(target=convert_all, args=(folder, arguments.match))
         process.start()
         process.join()
-    usual = registry.spec_of("tflite", Settings())
+    usual = registry.spec_of("tflite", resolve())
     backends = [usual, dataclasses.replace(usual.with_options(xnnpack=False), name="builtin")]
     for path in sorted(folder.glob("*.tflite")):
         for group, text in judge(path, backends) if re.search(arguments.match, path.name) else ():

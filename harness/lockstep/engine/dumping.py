@@ -89,7 +89,9 @@ class Dumper:
             piece = slicing.reuse(slicing.cut(trace, trace.steps, computed), self._programs)
             while len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
-            call = Call(piece.program, piece.args, piece.state, {})
+            # A variable is fed, so that a call which changes it does not compile again.
+            is_fixed = all(slot.kind != "variable" for slot in trace.program.slots)
+            call = Call(piece.program, piece.args, piece.state, piece.state if is_fixed else {})
             try:
                 outcome = runners.run_again(call, [backend]).outcomes[backend]
             except UnavailableError as error:
