@@ -1,15 +1,17 @@
 """Runs ONNX's own node tests on the reference, and on backends through Lockstep's verdict.
 
-    python benchmarks/onnx/node_tests.py [--backends=onnxruntime] [--every=10] [--match=conv]
+    python benchmarks/onnx/node_tests.py [--match=conv]
+    python benchmarks/onnx/node_tests.py --out=FOLDER --backends=onnxruntime,openvino [--every=10]
 
-A result is right if it is the test's expected output, within the test's own tolerance.
+A result is right if it is the test's expected output, within the test's own tolerance. A run on
+backends goes on where the last one with that FOLDER stopped. Each wrong result and each crash
+leaves a bundle there. `scoreboard.py` reduces those, and writes the table.
 """
 
 import argparse
 import collections
 import json
 import re
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from onnx.backend.test.case.node import collect_testcases
 import lockstep
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Block, ProgramError, Tensor
+from lockstep.model_source import SHAPES
 from lockstep.sources.onnx import nodes
 from lockstep.sources.onnx.kernels import Present
 from lockstep.sources.onnx.ops import Builder
@@ -75,39 +78,58 @@ def on_reference(case):
     return "It draws random numbers." if draws else "It gives another result."
 
 
-def on_backends(case, backends, folder):
-    """For each backend: Lockstep's verdict, whether the result is right, and any message."""
+def as_sequence(outputs, name):
+    """Lockstep gives a sequence as the values of all its items, and their shapes."""
+    return outputs[name], outputs[name + SHAPES]
+
+
+def as_given(items):
+    shapes = np.array([size for item in items for size in item.shape], np.int64)
+    return np.concatenate([*map(np.ravel, items)] or [np.zeros(0, np.float32)]), shapes
+
+
+def on_backend(case, backend, folder):
+    """Lockstep's verdict, whether the result is right, and any message."""
     onnx.save(case.model, path := folder / f"{case.name}.onnx")
     inputs, expected = ([*map(as_value, side)] for side in case.data_sets[0])
+    if any(
+        x is None or (isinstance(x, list) and len({own.shape for own in x}) != 1) for x in inputs
+    ):
+        return "not opened", None, "An input is left out, or its items differ in shape."
     try:
-        result = lockstep.compare_backends(lockstep.load_model(path), *inputs, backends=backends)
+        given = (np.stack(x) if isinstance(x, list) else x for x in inputs)
+        result = lockstep.compare_backends(lockstep.load_model(path), *given, backends=[backend])
     except lockstep.UsageError as error:
-        return dict.fromkeys(backends, ("not opened", None, str(error)))
-    found = {}
-    for name in backends:
-        if failure := result.failures.get(result.reference):
-            found[name] = "not opened", None, failure.summary
-        elif failure := result.failures.get(name):
-            found[name] = (
-                "crashed" if failure.stage == "crash" else "refused",
-                None,
-                failure.summary,
-            )
+        return "not opened", None, str(error)
+    if failure := result.failures.get(result.reference):
+        return "not opened", None, failure.summary
+    if (failure := result.failures.get(backend)) and failure.stage != "crash":
+        return "refused", None, failure.summary
+    if result.failed:
+        result.save(folder / "bundles" / f"{case.name}-{backend}")
+    if failure:
+        return "crashed", None, failure.summary
+    outputs, right = result.outputs[backend], True
+    for value, own in zip(case.model.graph.output, expected, strict=True):
+        if isinstance(own, list):
+            right &= is_right(case, [*as_sequence(outputs, value.name)], [*as_given(own)])
         else:
-            verdict = "failed" if name in result.failed else "passed"
-            verdict = "undecided" if name in result.undecided else verdict
-            actual = [result.outputs[name][value.name] for value in case.model.graph.output]
-            right = is_right(case, actual, expected)
-            found[name] = verdict, right, "" if verdict == "passed" else str(result)
-    return found
+            right &= is_right(case, outputs[value.name], own)
+    verdict = "failed" if result.failed else "undecided" if result.undecided else "passed"
+    return verdict, bool(right), str(result) * (verdict != "passed" or not right)
+
+
+def rows_of(path):
+    lines = path.read_text().splitlines() if path.exists() else ()
+    return {row["test"]: row for row in map(json.loads, lines)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backends", default="", help="Without any, it runs the reference.")
+    parser.add_argument("--out", type=Path, default=Path("node_tests"), metavar="FOLDER")
     parser.add_argument("--every", type=int, default=1, help="Takes only every nth test.")
     parser.add_argument("--match", default="", help="A pattern for the tests' names.")
-    parser.add_argument("--json", type=Path, help="Writes each test's result here.")
     arguments = parser.parse_args()
     cases = [case for case in all_cases() if re.search(arguments.match, case.name)]
     cases, backends = cases[:: arguments.every], [*filter(None, arguments.backends.split(","))]
@@ -115,20 +137,17 @@ def main():
         wrong = {case.name: why for case in cases if (why := on_reference(case))}
         print(*(f"{name}: {why}" for name, why in wrong.items()), sep="\n")
         print(f"The reference is right on {len(cases) - len(wrong)} of {len(cases)} tests.")
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        rows = {case.name: on_backends(case, backends, Path(folder)) for case in cases}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(rows, indent=1))
-    for name in backends:
-        groups = collections.defaultdict(list)
-        for test, row in rows.items():
-            verdict, right, _ = row[name]
-            groups[verdict + {None: "", True: ", right", False: ", wrong"}[right]].append(test)
-        print(f"{name}, {len(rows)} tests")
-        for group, tests in sorted(groups.items()):
-            is_usual = group in ("passed, right", "refused", "not opened")
-            print(f"  {group}: {len(tests)}", *([] if is_usual else tests))
+    for backend in backends:
+        arguments.out.mkdir(exist_ok=True)
+        done = rows_of(path := arguments.out / f"{backend}.jsonl")
+        with path.open("a") as file:
+            for case in (case for case in cases if case.name not in done):
+                found = on_backend(case, backend, arguments.out)
+                row = dict(zip(("verdict", "right", "message"), found, strict=True), test=case.name)
+                print(json.dumps(row), file=file, flush=True)
+        counts = collections.Counter((r["verdict"], r["right"]) for r in rows_of(path).values())
+        for (verdict, right), count in counts.most_common():
+            print(f"{backend}: {count} {verdict}", {True: "right", False: "wrong"}.get(right, ""))
 
 
 if __name__ == "__main__":

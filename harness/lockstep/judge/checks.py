@@ -57,6 +57,20 @@ def exact(case: Case) -> Ruling:
     return Ruling(Answer.FAIL) if is_exact else _NO_ANSWER
 
 
+def narrowed(case: Case) -> Ruling:
+    """The backend has no float64, and its error would be too small to matter in float32."""
+    quirk, sides = quirks.NARROWED_FLOAT64, (case.evidence.expected, case.actual)
+    if quirk not in case.quirks or not all(x.dtype == np.float64 for x in sides):
+        return _NO_ANSWER
+    with np.errstate(all="ignore"):
+        expected, actual = (x.astype(np.float32) for x in sides)
+    is_in_range = np.allclose(expected, sides[0], limits.HARMLESS, 0, equal_nan=True)
+    if not is_in_range or without_referee(expected, actual) is not Answer.PASS:
+        return _NO_ANSWER
+    note = f"{case.path} has only float32's digits, as this backend {quirk.habit}"
+    return Ruling(Answer.PASS, notes=(note,), sharpness=2 * limits.HARMLESS)
+
+
 def tie(case: Case) -> Ruling:
     """The result is a decision's answer, and rounding could have tipped each one that differs."""
     evidence, actual = case.evidence, case.actual
@@ -151,6 +165,7 @@ def poorest_kernel(case: Case) -> Ruling:
 CHECKS: tuple[Callable[[Case], Ruling], ...] = (
     equal,
     exact,
+    narrowed,
     tie,
     like_the_reference,
     good_kernel,

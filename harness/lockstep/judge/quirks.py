@@ -138,8 +138,17 @@ FLUSHED_FLOAT16 = Quirk(
     f"flushes float16 values below {FLOAT16_LEAST_NORMAL:.1e} to zero",
     "IREE and XNNPACK do so on aarch64. Such a backend sets `Info.may_flush_float16`.",
 )
+NARROWED_FLOAT64 = Quirk(
+    "narrowed_float64",
+    ("openvino",),
+    (),
+    ("float64",),
+    "computes float64 in float32",
+    "Its CPU device has no float64 kernels, so even a float64 Identity rounds to float32.",
+)
 
 QUIRKS = (
+    NARROWED_FLOAT64,
     NARROW_PRODUCTS,
     NARROW_WHEN_FUSED,
     RECOMPUTED_INPUTS,

@@ -68,6 +68,13 @@ def _transposed(o: Any, shape: Array, weights: Array, x: Array, bias: Array | No
     return _channels_first(windows.convolve_transposed, attrs, x, weights.transpose(order), bias)
 
 
+def _transposed_with_bias(o: Any, x: Array, weights: Array, bias: Array) -> Any:
+    """MediaPipe's custom op, which XNNPACK has a kernel for."""
+    sides = zip(x.shape[1:3], (o.strideH, o.strideW), weights.shape[1:3], strict=True)
+    sizes = [(n - 1) * step + size - o.is_same * max(size - step, 0) for n, step, size in sides]
+    return _transposed(o, np.array([0, *sizes, 0]), weights, x, bias)
+
+
 def _pooling(function: Callable[..., Any]) -> Kernel:
     def kernel(o: Any, x: Array) -> Any:
         attrs = _window(o, kernel_shape=[o.filterHeight, o.filterWidth], count_include_pad=0)
@@ -84,7 +91,8 @@ def _matmul(x: Array, y: Array) -> Any:
 
 
 def _dense(o: Any, x: Array, weights: Array, bias: Array | None = None) -> Any:
-    rows = x if o and o.keepNumDims else x.reshape(-1, weights.shape[1])
+    count = -1 if weights.shape[1] else math.prod(x.shape[:-1])
+    rows = x if o and o.keepNumDims else x.reshape(count, weights.shape[1])
     return _with_bias(_matmul(rows, weights.T), bias)
 
 
@@ -468,6 +476,7 @@ _TABLE: dict[Rule, dict[str, Kernel]] = {
         "CONV_2D": _convolve,
         "CONV_3D": _convolve_3d,
         "CONV_3D_TRANSPOSE": _transposed,
+        "Convolution2DTransposeBias": _transposed_with_bias,
         "DEPTHWISE_CONV_2D": _convolve_by_channel,
         "FULLY_CONNECTED": _dense,
         "TRANSPOSE_CONV": _transposed,

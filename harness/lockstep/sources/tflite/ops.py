@@ -6,6 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,12 @@ _RESCALES = frozenset(
 _STEPS = {"HARD_SWISH": 2.0, "LOG_SOFTMAX": 2.0, "RESIZE_BILINEAR": 2.0}
 """An integer kernel is within one step of the unrounded result, apart from these."""
 
-_TABLE_STEPS = 64
-"""A function of 16-bit values interpolates in a table, and is off by up to this many steps."""
+_TABLE_STEPS, _TABLE_CELL = 64, 128
+"""A function of 16-bit values interpolates in a table, whose cells are the second number of steps
+wide. It is off by up to the first number of steps, and by how much it bends within a cell."""
+
+_DEQUANTISING_EPS = 4
+"""A kernel may scale a value and its zero point apart, and so round at the size of the range."""
 
 _MAX_SHAPES = 16
 """How many sets of shapes an op's definition is remembered for."""
@@ -87,6 +92,9 @@ class Facts:
 
     @property
     def options(self) -> Any:
+        if self.code.customCode == b"Convolution2DTransposeBias":  # They are a C struct.
+            padding, width, height = np.frombuffer(bytes(self.operator.customOptions), "<i4", 3)
+            return SimpleNamespace(padding=0, is_same=padding == 1, strideW=width, strideH=height)
         return self.operator.builtinOptions or self.operator.builtinOptions2
 
 
@@ -149,7 +157,9 @@ class Computed(LiteRtOp):
         )
         """It takes floats and integer weights, and quantises the floats on each call."""
         self.rule = self._rule
-        if self._is_hybrid or (self.grids and (is_activated or not self._copies)):
+        self._dequantises = self.type == "DEQUANTIZE" and bool(self._edges)
+        is_rescaled = self.grids and (is_activated or not self._copies)
+        if self._is_hybrid or self._dequantises or is_rescaled:
             self.rule, self.traits = rules.UNLISTED, self.traits | Trait.QUANTISES
             if self.type in definitions.RECURRENT:
                 self.traits |= Trait.HIDES_GRIDS
@@ -255,11 +265,18 @@ class Computed(LiteRtOp):
         if Trait.HIDES_GRIDS in self.traits:
             own = np.sqrt(np.mean((self.run(inputs)[0] - exact) ** 2))
             return exact, np.asarray(2 * grids.DEVIATIONS * own + step)
+        if self._dequantises:
+            reach = np.abs(self.input_grids[0].clipped(np.array([-np.inf, np.inf]))).max()
+            return exact, np.asarray(_DEQUANTISING_EPS * np.finfo(np.float32).eps * reach)
+        if grid and grid.limits[1] > 255 and self._rule.kind in (Kind.FUNCTION, Kind.DIVISION):
+            bend = np.zeros(())
+            if self._rule.elementwise and len(given) == len(self.input_grids) == 1:
+                cell = _TABLE_CELL * float(self.input_grids[0].step)
+                ends = (grid.clipped(wide.run([given[0] + way])[0]) for way in (-cell, cell))
+                bend = np.nan_to_num(np.abs(sum(ends) - 2 * exact), nan=step * grid.limits[1])
+            return exact, np.asarray(step * _TABLE_STEPS + bend)
         if grid:
-            has_table = grid.limits[1] > 255 and self._rule.kind in (Kind.FUNCTION, Kind.DIVISION)
-            return exact, np.asarray(
-                step * (_TABLE_STEPS if has_table else _STEPS.get(self.type, 1))
-            )
+            return exact, np.asarray(step * _STEPS.get(self.type, 1))
         # The coarsest kernels take 255 steps from minus the largest value to plus that.
         x = given[self._data]
         largest = np.abs(x).max(self._shared_axes(x), keepdims=True, initial=0)
@@ -319,7 +336,8 @@ def has_subgraphs(op_type: str) -> bool:
 def has_reference(op_type: str, facts: Facts) -> bool:
     tensors = [own for own in (*facts.taken, *facts.made) if own]
     unusual = "weightsFormat", "kernelType", "diagonalRecurrentTensors"
-    if facts.code.customCode or any(getattr(facts.options, name, 0) for name in unusual):
+    is_named_like_built_in = facts.code.customCode and op_type.isupper()
+    if is_named_like_built_in or any(getattr(facts.options, name, 0) for name in unusual):
         return False
     if any(own.scales is not None and not own.grid for own in tensors):
         return False

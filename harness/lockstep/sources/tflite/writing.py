@@ -257,12 +257,15 @@ class Borrowed(LiteRtOp):
         )
         held = {at: x for at, x in enumerate(inputs) if taken[at].is_weight or taken[at].is_state}
         shapes = [Storage.of_array("", x.dtype, x.shape) for x in inputs]
+        # XNNPACK has the only kernel for some custom ops.
+        kinds, is_custom = OpResolverType, self.facts.code.customCode
+        resolver = kinds.AUTO if is_custom else kinds.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         try:
             file = Interpreter(
                 model_content=file_of(
                     Block(names, [Node(self, names, results)], results), shapes, held
                 ),
-                experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+                experimental_op_resolver_type=resolver,
             )
             file.allocate_tensors()
             fed = (at for at in range(len(inputs)) if at not in held)
