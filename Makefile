@@ -40,4 +40,6 @@ $(VENV)/installed: setup.cfg constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit("Lockstep needs Python 3.11 or later: set PYTHON." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	@# Where PYTHONDONTWRITEBYTECODE is set, each worker would otherwise compile the package again.
+	$(BIN)/python -m compileall -q harness
 	touch $@

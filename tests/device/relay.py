@@ -6,6 +6,7 @@ It appends the size of each piece that it sends to FOLDER/sent. FOLDER/fault, if
 `KIND DIRECTION BYTES`: the fault comes after that many more bytes, and only once.
 """
 
+import contextlib
 import os
 import select
 import subprocess
@@ -35,5 +36,6 @@ with (folder / "sent").open("a", buffering=1) as log:
                 flipped = data[:-1] + bytes([data[-1] ^ 1])
                 data = flipped if kind == "flip" else b"Broadcast message from root\n" + data
             log.write(f"{len(data)}\n" * (direction == "up"))
-            while data:
-                data = data[os.write(target, data) :]
+            with contextlib.suppress(BrokenPipeError):  # The command's own exit status follows.
+                while data:
+                    data = data[os.write(target, data) :]

@@ -95,7 +95,8 @@ def test_a_layers_effect_is_what_it_alone_does_to_the_float_file(write):
     held = {own.name: onnx.numpy_helper.to_array(own) for own in onnx.load(path).graph.initializer}
     table = (held["words_quantized"] - np.float32(held["words_zero_point"])) * held["words_scale"]
     alone = check(model, encoder(write, "alone", words=table), min_snr=0)
-    assert result.layers[0]["effect_db"] == pytest.approx(cell(alone)["snr_db"], abs=1.5)
+    (layer,) = (own for own in result.layers if own["name"] == "table")
+    assert layer["effect_db"] == pytest.approx(cell(alone)["snr_db"], abs=1.5)
 
 
 def test_the_users_own_metric_decides(write):

@@ -16,7 +16,7 @@ from typing import Any
 from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends.interface import Info, Program
-from lockstep.backends.process import WorkerProcess, describe_exit, signal_name
+from lockstep.backends.process import OWN_SERVER, WorkerProcess, describe_exit, signal_name
 from lockstep.backends.registry import (
     BackendSpec,
     built_in_among,
@@ -198,10 +198,8 @@ class Client(Connection):
     """The connection to one backend."""
 
     def __init__(self, spec: BackendSpec) -> None:
-        is_iree = spec.family.startswith("iree_")
-        super().__init__(
-            spec.python, ["tensorflow"] if spec.needs_tensorflow else ["iree"] * is_iree
-        )
+        usual = "iree" if spec.family.startswith("iree_") else OWN_SERVER
+        super().__init__(spec.python, ["tensorflow" if spec.needs_tensorflow else usual])
         self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
         self.ready: Ready | None = None

@@ -18,6 +18,9 @@ from lockstep.backends.wire import Channel
 
 LOG_BYTES = 64 << 10
 
+OWN_SERVER = "lockstep"
+"""The server that a command makes of its own process, when its model needs no slow framework."""
+
 # The janitor reads lines until its pipe closes, which happens however this process ends, SIGKILL
 # included. It is a shell and not a thread in the worker, because a backend that hangs in native
 # code can hold Python's lock for ever. Each line is the whole list of living process groups.
@@ -119,7 +122,7 @@ def _fork_worker(
 ) -> forkserver.Child | None:
     """`None` if no server is worth starting for these imports. One that was killed is replaced."""
     for _ in range(2 if imports else 0):
-        if imports[0] == "iree" and "iree" not in _helpers.servers:
+        if imports[0] in ("iree", OWN_SERVER) and imports[0] not in _helpers.servers:
             break
         try:
             server = fork_server(imports)

@@ -249,6 +249,11 @@ class Recorded(Backend):
         version, device = f"pack {pack.manifest['id']}", f"recorded on {pack.device}"
         return Info(version, device, may_flush_float16=True)
 
+    def describe(self, program: Program) -> Mapping[str, Any]:
+        if not self._file:
+            return {}
+        return {**self._file.describe(program), "file": self._file.options["file"]}
+
     def compile(self, program: Program) -> Executable:
         file = self._file.compile(program) if self._file else None
         return _Playback(self._pack, program, file)
@@ -275,9 +280,6 @@ class _Playback(Executable):
         # Samples with equal inputs take turns, so that each one's outputs are judged.
         self._turns = {digest: itertools.cycle(own) for digest, own in alike.items()}
         self._in_order = iter(self._samples)
-
-    def current_file(self, inputs: Sequence[Array]) -> Executable:
-        return self.file or self
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         digest = digest_of(inputs)

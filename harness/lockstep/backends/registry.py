@@ -125,8 +125,8 @@ class BackendSpec:
 
     @property
     def has_layers(self) -> bool:
-        """Whether it runs a file that `--layers` can open."""
-        is_file = self.is_shipped_file and not self.factory.endswith(("VmfbFile", RECORDED))
+        """Whether it may run a file that `--layers` can open."""
+        is_file = self.is_shipped_file and not self.factory.endswith("VmfbFile")
         return is_file or self.family in ("tflite", "onnxruntime")
 
     def with_options(self, **options: Any) -> "BackendSpec":

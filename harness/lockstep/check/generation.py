@@ -12,6 +12,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact
 from lockstep.check.input_files import find_name
 from lockstep.check.input_roles import Roles
+from lockstep.check.open_sizes import Rejection, Shapes, accepted_shapes
 from lockstep.errors import UsageError
 from lockstep.settings.options import read_ends, read_sizes
 
@@ -120,11 +121,14 @@ class Choice:
     """The ends are the extremes of centred data. Even draws would overdrive every later layer."""
     is_guess: bool = False
     """Nothing is known of the input, so other ranges may be tried."""
+    shapes: str = ""
 
     def __str__(self) -> str:
         numbers = (str(n) if isinstance(n, int) else f"{n:.6g}" for n in (self.low, self.high))
         text = self.why if self.why == _MASK else f"{' to '.join(numbers)}{self.why}"
-        return "; ".join([text, *(f"in column {n}, {own}" for n, own in self.columns.items())])
+        return "; ".join(
+            [text + self.shapes, *(f"in column {n}, {own}" for n, own in self.columns.items())]
+        )
 
 
 def _choose(
@@ -242,22 +246,63 @@ class Generator:
         self,
         recipe: Recipe,
         specs: Sequence[Spec],
-        rejection: Callable[[Sequence[Array]], str | None],
+        rejection: Callable[[Sequence[Array]], Rejection | None],
         find_roles: Callable[[Sequence[Array]], Roles | None],
         stated: Ranges,
     ) -> None:
         self.recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
         self.choices: dict[str, Choice] = {}
-        self.roles = Roles()
-        # Any table has a row 0. Where that is no valid index, counting starts at 1.
-        for value in (0, 1):
-            zeros = self._draw(0, Roles(), 1)
-            probe = [a + a.dtype.type(value) if a.dtype.kind in "iu" else a for a in zeros]
-            if found := find_roles(probe):
-                self.roles = found
-                break
+        self._find_roles, self._found_shapes = find_roles, dict[str, list[tuple[int, ...]]]()
+        self._choose_ways()
+
+    def _probes(self, recipe: Recipe) -> Iterator[list[Array]]:
+        """Any table has a row 0. Where that is no valid index, counting starts at 1."""
+        specs = self._specs
+        choices = (_choose(recipe, s, specs, Roles(), self._stated, 1) for s in specs)
+        zeros = [_draw(recipe, s, specs, 0, own) for s, own in zip(specs, choices, strict=True)]
+        yield zeros
+        if any(a.dtype.kind in "iu" for a in zeros):
+            yield [a + a.dtype.type(1) if a.dtype.kind in "iu" else a for a in zeros]
+
+    def _choose_ways(self) -> None:
+        self.roles = next(filter(None, map(self._find_roles, self._probes(self.recipe))), Roles())
         ways = [self.roles, Roles()] if self.roles != Roles() else [Roles()]
         self._ways = [(roles, limit) for roles in ways for limit in INTEGER_LIMITS]
+
+    def _find_shapes(self) -> bool:
+        """For the open dimensions that the user has not set. Returns whether it found any."""
+        recipe, specs = self.recipe, self._specs
+        free = [
+            s
+            for s in specs
+            if None in (s.shape or ()) and recipe.key_for(s, specs, recipe.shapes) is None
+        ]
+
+        def rejection(shapes: Shapes) -> Rejection | None:
+            own = {**recipe.shapes, **{name: [shape] for name, shape in shapes.items()}}
+            found = []
+            for probe in self._probes(replace(recipe, shapes=own)):
+                if not (why := self._rejection(probe)):
+                    return None
+                found.append(why)
+            return max(found, key=lambda why: why.place)
+
+        first = {spec.name: _shape(recipe, spec, specs, 0) for spec in free}
+        if not (free and (found := accepted_shapes(free, first, rejection))):
+            return False
+        self._found_shapes = {name: [shapes[name] for shapes in found] for name in first}
+        self.recipe = replace(recipe, shapes={**recipe.shapes, **self._found_shapes})
+        self._choose_ways()
+        return True
+
+    @property
+    def described(self) -> Mapping[str, Choice]:
+        """The choices, with any shapes that had to be searched for."""
+        found = dict(self.choices)
+        for name, shapes in self._found_shapes.items():
+            listed = " and ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
+            found[name] = replace(found[name], shapes=f", as {listed}, which the model accepts")
+        return found
 
     def _draw(self, sample: int, roles: Roles, limit: int) -> tuple[Array, ...]:
         recipe, specs = self.recipe, self._specs
@@ -275,6 +320,16 @@ class Generator:
             wanted = math.ceil(min(16, table.high + 1 - table.low) / count)
             self.recipe = replace(recipe, samples=max(self.recipe.samples, wanted))
 
+    def count_rows_as_samples(
+        self, run: Callable[[Sequence[Array]], Sequence[Array] | None]
+    ) -> None:
+        """Where every input and output has a batch, each of its rows tells as much as a sample."""
+        recipe, specs = self.recipe, self._specs
+        if specs and not recipe.shapes and all((s.shape or (0,))[0] is None for s in specs):
+            outputs = run(first := self._accepted(0)) or ()
+            if {value.shape[:1] for value in (*first, *outputs)} == {(2,)}:
+                self.recipe = replace(self.recipe, samples=math.ceil(recipe.samples / 2))
+
     def redraw(self, number: int, choices: Sequence[Choice]) -> tuple[Array, ...]:
         """A further sample, with the shapes of the first."""
         recipe = replace(self.recipe, seed=self.recipe.seed + number + 1)
@@ -289,11 +344,15 @@ class Generator:
                 return drawn
             tried.append(self.choices)
             self._ways.pop(0)
+        if self._find_shapes():
+            return self._accepted(sample)
         specs = self._specs
         ranges = [f"--range={s.name}=LOW,HIGH" for s in specs if dtype_named(s.dtype).kind in "iu"]
         shapes = [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape]
         fix = " or ".join([*ranges[:1], *shapes[:1], "--inputs"])
-        raise UsageError(f"The reference rejects the generated inputs. {why}\nSet {fix}.")
+        raise UsageError(
+            f"The reference rejects the generated inputs. {why and why.text}\nSet {fix}."
+        )
 
     def __iter__(self) -> Iterator[tuple[str, tuple[Array, ...]]]:
         yield "sample 1", (first := self._accepted(0))

@@ -16,6 +16,7 @@ from lockstep.check.datasets import Dataset
 from lockstep.check.file_limits import Limits, in_batches, limits_of
 from lockstep.check.generation import Recipe
 from lockstep.check.input_roles import Roles
+from lockstep.check.open_sizes import Rejection
 from lockstep.check.request import CheckRequest
 from lockstep.check.searching import Search
 from lockstep.compare.quality import FEW_VALUES
@@ -184,11 +185,13 @@ def _generated(
 ) -> Samples:
     model, binding = session.model, session.model.signature_binding(function)
 
-    def rejection(args: Sequence[Array]) -> str | None:
+    def rejection(args: Sequence[Array]) -> Rejection | None:
         """A crash or a hang is no rejection: the check itself will report it."""
         source = session.runners.source(session.reference)
         failure = source.run(_call(binding, args)).failure
-        return f"In {function}: {failure.summary}" if failure and failure.error else None
+        return (
+            Rejection.of(function, binding.program, failure) if failure and failure.error else None
+        )
 
     for name, value in limits.fixed.items():
         if value is None and not any(
@@ -219,6 +222,8 @@ def _generated(
         outcome = session.runners.run(_call(binding, args), [reference]).outcomes[reference]
         return None if outcome.failure else outcome.outputs
 
+    if limits.is_quantised and searches and not is_count_stated:
+        generator.count_rows_as_samples(run)
     variety, has_padding = (
         Variety(list(binding.program.outputs)),
         Trait.NOT_EQUAL in binding.program.traits,
@@ -230,7 +235,7 @@ def _generated(
         itertools.chain([next(items)], items),
         None if recipe.edge_values else generator.recipe.samples,
         generator.roles,
-        lambda: generator.choices,
+        lambda: generator.described,
         variety,
         lambda: search.untested,
     )

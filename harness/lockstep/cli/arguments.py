@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lockstep import console
+from lockstep.backends import process
 from lockstep.backends.client import start_workers
 from lockstep.backends.registry import CONVERTERS, BackendSpec
 from lockstep.report.outputs import FILES
@@ -52,14 +53,18 @@ def load_engine(
 
     The workers start meanwhile. A framework's start-up noise is shown only with `--verbose`.
     """
-    sources = list(sources)
-    later = CONVERTERS if "tensorflow" in sources else ()
-    start_workers({name: spec for name, spec in specs.items() if spec.family not in later})
     from lockstep.engine import source_worker
     from lockstep.sources import opening
 
-    known = (opening.formats().get(name) for name in sources)
-    formats = [own for own in known if own and own.preload and own.is_installed]
+    sources = list(sources)
+    known = [own for own in map(opening.formats().get, sources) if own and own.is_installed]
+    formats = [own for own in known if own.preload]
+    if known and not formats and arguments.owns_process:
+        for own in known:
+            own.import_framework()
+        process.fork_server([process.OWN_SERVER], may_copy=True)
+    later = CONVERTERS if "tensorflow" in sources else ()
+    start_workers({name: spec for name, spec in specs.items() if spec.family not in later})
     for own in formats:
         is_first = not own.is_imported
         with contextlib.nullcontext() if arguments.verbose else console.without_native_output():

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import shlex
 import sys
@@ -85,6 +86,8 @@ _TAKE_DASHES = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        gc.freeze()  # Otherwise each collection, and the exit, goes through all the modules.
     parser = argparse.ArgumentParser(
         prog="lockstep",
         description="Tests whether a model computes the same thing on every backend.",
@@ -106,6 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
     words = sys.argv[1:] if argv is None else argv
     arguments = parser.parse_args(_join_values(words))
+    arguments.owns_process = argv is None
     arguments.typed = shlex.join(["lockstep", *words])
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0" if arguments.verbose else "3")
     try:

@@ -34,6 +34,8 @@ OF_PLACE = *LAUNCHER_KEYS, "xnnpack", "delegate", "delegate_options"
 
 _OF_RUNTIME = *OF_PLACE, "graph_optimizations", "disabled_optimizers"
 
+_NO_LAYERS = "Only a .tflite or an .onnx file can be opened layer by layer."
+
 CANNOT_RUN = ProgramError, OutOfSteps, TooLarge
 """What running a file op by op may raise."""
 
@@ -105,8 +107,9 @@ class OwnFile:
 
     @property
     def has_runtime(self) -> bool:
-        """False for a model that its own framework runs."""
-        return self.binding.program.format in ("onnx", "tflite")
+        """False for a model that its own framework runs, and for a device's recorded outputs."""
+        is_recorded = self.spec.factory == registry.RECORDED
+        return not is_recorded and self.binding.program.format in ("onnx", "tflite")
 
     def runners(self, like: Runners) -> Runners:
         """Its reference, and its runtime as a backend that takes any program."""
@@ -172,7 +175,7 @@ def own_file(runners: Runners, call: Call, backend: str) -> OwnFile | str:
     """Returns why not, as text."""
     spec, runner = runners.backends[backend], runners.backend(backend)
     if not spec.has_layers:
-        return "Only a .tflite or an .onnx file can be opened layer by layer."
+        return _NO_LAYERS
     if isinstance(plan := runner.plan(call), Failure):
         return plan.summary
     known = _known.setdefault(runner, {})
@@ -198,7 +201,9 @@ def _binding(path: Path, signature: str) -> Binding | str:
 
 
 def _of_shipped(spec: BackendSpec, facts: Mapping[str, Any]) -> OwnFile | str:
-    path = Path(spec.options["file"])
+    if not (file := spec.options.get("file") or facts.get("file")):
+        return _NO_LAYERS
+    path = Path(file)
     if not facts:
         return f"Its runtime cannot load {path}."
     if isinstance(binding := _binding(path, facts.get("signature", "")), str):

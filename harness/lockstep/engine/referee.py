@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from lockstep.arrays import Array, same_bits
 from lockstep.backends.registry import TF, family_of
+from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer, Ruling
 from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
@@ -172,7 +173,9 @@ class Referee:
         exact = own.evaluation(own.run.reference).exact.results
         stated = file.as_models(run, [exact[name] for name in paths])[at]
         expected, actual = (run.results(name)[path] for name in (run.reference, backend))
-        if stated.shape != expected.shape or stated.dtype != expected.dtype:
+        again = file.as_models(run, own.run.outcomes[backend].outputs)[at]
+        # A second run says nothing of the first, unless it gives the same result.
+        if check_type("", expected, stated) or not compare_tightly(again, actual).agrees:
             return first
         sides = (own.run.results(name)[own_path] for name in (own.run.reference, backend))
         of_runtime = (

@@ -375,6 +375,7 @@ class Runners:
         """A shipped file's outputs as the reference gives them: see `adapting`."""
         spec = self.backends[name]
         is_file = spec.is_shipped_file or spec.options.get("input_type") == "float16"
+        is_file = is_file and spec.factory != registry.RECORDED  # A pack states the model's own.
         is_fitted = is_file and spec.has_layers and name != self.reference
         if not (is_fitted and reference) or own.failure or reference.failure:
             return own

@@ -216,7 +216,7 @@ class Format(abc.ABC):
         return first_line(error)
 
     def import_framework(self) -> None:  # noqa: B027
-        """For a format with `preload`: imports those modules, and starts no thread."""
+        """Imports what its workers are forked with, such as its `preload`. It starts no thread."""
 
     def has_started(self) -> bool:
         """Whether the framework has made threads in this process, which a fork would lose."""

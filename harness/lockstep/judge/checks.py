@@ -65,7 +65,10 @@ def narrowed(case: Case) -> Ruling:
     with np.errstate(all="ignore"):
         expected, actual = (x.astype(np.float32) for x in sides)
     is_in_range = np.allclose(expected, sides[0], limits.HARMLESS, 0, equal_nan=True)
-    if not is_in_range or without_referee(expected, actual) is not Answer.PASS:
+    # A value near zero is often a difference of larger ones. The largest may be a mask.
+    least = limits.HARMLESS / 10 * min(np.abs(expected[np.isfinite(expected)]).max(initial=0), 1)
+    is_near = np.allclose(actual, expected, limits.HARMLESS, least, equal_nan=True)
+    if not (is_in_range and (is_near or without_referee(expected, actual) is Answer.PASS)):
         return _NO_ANSWER
     note = f"{case.path} has only float32's digits, as this backend {quirk.habit}"
     return Ruling(Answer.PASS, notes=(note,), sharpness=2 * limits.HARMLESS)

@@ -1,6 +1,7 @@
 """Says why a layer is wrong, where a measurement shows that."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -40,7 +41,8 @@ class Cause(NamedTuple):
 _FAR = 4.0
 """Methods that tune the rounding, or move scales between layers, stay below this."""
 
-_SAMPLED = 1 << 18
+_SAMPLED, _FOR_LAYOUT = 1 << 18, 1 << 11
+"""How many weights are compared: to measure a difference, and to choose a layout first."""
 
 
 def range_causes(tensor: Range, right: Array, error: Array) -> list[Cause]:
@@ -103,22 +105,27 @@ def weight_causes(
 
 def _difference(stored: Array, original: Array, scales: Sequence[Array]) -> float:
     """The least relative difference, in any layout, with or without a scale folded in."""
-    places = np.arange(stored.size)
-    if stored.size > _SAMPLED:
-        places = np.random.default_rng(0).integers(0, stored.size, _SAMPLED)
-    own, least = stored.flat[places].astype(float), np.inf
-    for folded in _with_scales(original, scales):
-        splits = (
-            folded.reshape(int(np.prod(folded.shape[:n])), -1).T for n in range(1, folded.ndim)
-        )
-        turned = (
-            folded if a is None else folded.transpose(a)
-            for a in layouts(folded.shape, stored.shape)
-        )
-        for laid_out in (*turned, *splits):
-            right = laid_out.flat[places].astype(float)
-            least = min(least, _size(own - right) / (_size(right) or 1.0))
-    return float(least)
+
+    def measured(laid_out: Array, count: int) -> float:
+        places = _places(stored.size, count)
+        own, right = (side.flat[places].astype(float) for side in (stored, laid_out))
+        return _size(own - right) / (_size(right) or 1.0)
+
+    def ways() -> Iterator[Array]:
+        for folded in _with_scales(original, scales):
+            for axes in layouts(folded.shape, stored.shape):
+                yield folded if axes is None else folded.transpose(axes)
+            for n in range(1, folded.ndim):
+                yield folded.reshape(math.prod(folded.shape[:n]), -1).T
+
+    return measured(min(ways(), key=lambda way: measured(way, _FOR_LAYOUT)), _SAMPLED)
+
+
+@functools.lru_cache(16)
+def _places(size: int, count: int) -> Array | slice:
+    return (
+        np.sort(np.random.default_rng(0).integers(0, size, count)) if size > count else slice(None)
+    )
 
 
 def _with_scales(original: Array, scales: Sequence[Array]) -> Iterator[Array]:

@@ -288,6 +288,8 @@ class _Measurer:
     def _to_keep_float(self, key: Value) -> list[str]:
         """A tensor stays in float only if the ops that make it and that use it all do."""
         file, found = self._file, [key]
+        if not file.ranges[key].step:
+            return []
         for name in found:
             for step in (
                 file.consumers[name] if file.ranges[name].step == file.ranges[key].step else ()
@@ -295,7 +297,7 @@ class _Measurer:
                 found += [output for output in step.results if output not in found]
         made = [step.results[0] for step in file.steps_for(key, self._known)]
         names = (file.name_of(n) for n in (*made, *found) if file.ranges[n].step)
-        return list(dict.fromkeys(names)) if file.ranges[key].step else []
+        return list(dict.fromkeys(names))
 
 
 def _mean_square(error: Array) -> float:

@@ -38,7 +38,9 @@ _FEW_VALUES = 64
 
 _FIXED_RANGE = "LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"
 
-DRAWS, _MANY_WEIGHTS = 4, 1 << 20
+DRAWS, _MANY_WEIGHTS, _MANY_STEPS = 4, 1 << 20, 100
+"""The weights are rounded afresh several times, unless they are many. In a file with many steps,
+the draws share the samples out between them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,9 +124,14 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
                 found = _pieces(file, values, outputs, sample, path)
                 axes.update({(path, *own): found[own[0]] for own in new})
     totals, sums = dict[str, Array](), {at: np.zeros((2, at[2])) for at in axes}
-    for seed in range(1 if first.weight_count > _MANY_WEIGHTS else DRAWS):
+    draws, pairs = (
+        1 if first.weight_count > _MANY_WEIGHTS else DRAWS,
+        [*zip(samples, clean, strict=True)],
+    )
+    is_shared = len(first.steps) > _MANY_STEPS and len(samples) >= draws
+    for seed in range(draws):
         rounding = functools.lru_cache(1)(functools.partial(simulation.rounding, seed=seed))
-        for sample, wanted in zip(samples, clean, strict=True):
+        for sample, wanted in pairs[seed::draws] if is_shared else pairs:
             file, share = network(sample), sample.share
             for path, own in sample.view(file.outputs_in(rounding(file)(sample.inputs))).items():
                 right = wanted[path]

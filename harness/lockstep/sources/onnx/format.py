@@ -1,5 +1,6 @@
 """Finds `.onnx` files."""
 
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ class Onnx(Format):
     suffixes = (".onnx",)
     folder = "onnx"
     backends = ("onnxruntime",)
+
+    def import_framework(self) -> None:
+        importlib.import_module("lockstep.sources.onnx.files")
 
     def open(self, path: Path, options: OpenOptions) -> Any:
         from lockstep.sources.onnx import files

@@ -212,8 +212,12 @@ class Facts:
     def placed(self, given: Sequence[Any]) -> list[Any]:
         """The values of its inputs, with `None` for each that is left out before another."""
         values = iter(given)
-        found = [next(values) if name else None for name in self.node.input]
-        while found and not self.has_input(len(found) - 1):
+        return [next(values) if is_given else None for is_given in self._given]
+
+    @functools.cached_property
+    def _given(self) -> list[bool]:
+        found = [*map(bool, self.node.input)]
+        while found and not found[-1]:
             found.pop()
         return found
 

@@ -102,7 +102,10 @@ class Simple(NodeOp):
         return kernels.kernel_for(self.facts, [*self.input_types, *self.output_types])
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        if self.rule.kind is not rules.Kind.MOVEMENT and self.rule is not rules.OPAQUE:
+        # NumPy compares float16 values several times slower than it widens them.
+        is_picked = self.rule is rules.PICK and self.type != "Clip"  # Its limits go by its type.
+        is_moved = self.rule.kind is rules.Kind.MOVEMENT and not is_picked
+        if not is_moved and self.rule is not rules.OPAQUE:
             pairs = zip(inputs, self.input_types, strict=True)
             inputs = [x.astype(np.float32) if _is_half(dtype) else x for x, dtype in pairs]
         try:
@@ -138,7 +141,7 @@ class Simple(NodeOp):
 
 
 def _is_half(dtype: DType) -> bool:
-    return is_real_float(dtype) and dtype.itemsize == 2
+    return dtype.itemsize == 2 and is_real_float(dtype)
 
 
 def _typed(value: Any, dtype: DType) -> Any:

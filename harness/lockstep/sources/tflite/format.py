@@ -1,5 +1,6 @@
 """Finds `.tflite` files."""
 
+import importlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ class LiteRt(Format):
     suffixes = (".tflite",)
     folder = "litert"
     backends = ("tflite",)
+
+    def import_framework(self) -> None:
+        importlib.import_module("lockstep.sources.tflite.program")
 
     def open(self, path: Path, options: OpenOptions) -> Any:
         from lockstep.sources.tflite import program
