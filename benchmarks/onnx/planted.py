@@ -39,7 +39,7 @@ SIZES = {"float32": 0.05, "float16": 0.05, "int8": 0.5, "4-bit": 0.5}
 
 
 def in_onnx(path, kind, fault, draw):
-    """The faulty file, and the names that are right for its layer. `None` if it has no such copy."""
+    """The faulty file, or `None` if it has no such copy. Then the right names for its layer."""
     model = published.with_initializers(path)
     uses = collections.Counter(name for node in model.graph.node for name in node.input)
     weights = {t.name: t for t in model.graph.initializer if t.data_type == t.FLOAT}

@@ -12,7 +12,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec, dtype_named, is_inexact
 from lockstep.check.input_files import find_name
 from lockstep.check.input_roles import Roles
-from lockstep.check.open_sizes import Rejection, Shapes, accepted_shapes
+from lockstep.check.open_sizes import Axes, Rejection, Shapes, accepted_shapes
 from lockstep.errors import UsageError
 from lockstep.settings.options import read_ends, read_sizes
 
@@ -37,6 +37,8 @@ class Recipe:
     shapes: Mapping[str, Sequence[tuple[int, ...]]] = field(default_factory=dict)
     ranges: Ranges = field(default_factory=dict)
     edge_values: bool = False
+    batch: Axes = frozenset()
+    """The open axes that hold a batch."""
 
     def key_for(self, spec: Spec, specs: Sequence[Spec], table: Mapping[str, object]) -> str | None:
         names = [other.name for other in specs]
@@ -101,7 +103,9 @@ def _shape(recipe: Recipe, spec: Spec, specs: Sequence[Spec], sample: int) -> tu
     # Images must outlast a few strides. The other sizes only have to differ.
     inner = (32, 48) if len(spec.shape) > 3 else (8, 11)
     return tuple(
-        (inner if axis else (2, 3))[sample % 2] if size is None else size
+        size
+        if size is not None
+        else (inner if axis and (spec.name, axis) not in recipe.batch else (2, 3))[sample % 2]
         for axis, size in enumerate(spec.shape)
     )
 
@@ -288,7 +292,7 @@ class Generator:
             return max(found, key=lambda why: why.place)
 
         first = {spec.name: _shape(recipe, spec, specs, 0) for spec in free}
-        if not (free and (found := accepted_shapes(free, first, rejection))):
+        if not (free and (found := accepted_shapes(free, first, recipe.batch, rejection))):
             return False
         self._found_shapes = {name: [shapes[name] for shapes in found] for name in first}
         self.recipe = replace(recipe, shapes={**recipe.shapes, **self._found_shapes})

@@ -35,6 +35,8 @@ class Roles:
     indices: dict[Part, Indices] = field(default_factory=dict)
     masks: set[str] = field(default_factory=set)
     """The integer arguments that are subtracted from 1, or cast to booleans."""
+    settings: dict[str, list[int]] = field(default_factory=dict)
+    """For an argument that is one integer: the constants that it is tested for, such as a rate."""
 
 
 def find_roles(program: Program, values: Values) -> Roles:
@@ -70,7 +72,12 @@ def find_dependence(program: Program, values: Values) -> list[list[int]]:
         return {numbers[value.name]} if is_argument else sources.get(value, set())
 
     for step in (step for step in trace.steps if Trait.IGNORES_VALUES not in step.op.traits):
-        sources.update(dict.fromkeys(step.results, set().union(*map(of, step.inputs))))
+        # An exporter keeps an unused integer input by multiplying it by zero.
+        is_product = step.op.rule is rules.MULTIPLY and step.op.output_types[0].kind in "iu"
+        if not (
+            is_product and any(v.origin == "literal" and not v.array.any() for v in step.inputs)
+        ):
+            sources.update(dict.fromkeys(step.results, set().union(*map(of, step.inputs))))
     return [sorted(of(trace.named[path])) for path in program.outputs]
 
 
@@ -93,6 +100,8 @@ class _Search:
                     self.follow(inner)
             elif Trait.INDEXES in step.op.traits:
                 self._add_indices(step, held)
+            elif step.op.rule is rules.EQUAL:
+                self._add_settings(step, held)
             self.roles.masks.update(name for name, _ in _used_as_mask(step, held))
             if passed := _passed_on(step, held):
                 self.known.update({v.tensor: passed for v in step.outputs.values()})
@@ -108,6 +117,13 @@ class _Search:
             )
             if found.low <= found.high and not (before and before.high <= found.high):
                 self.roles.indices[part] = found
+
+    def _add_settings(self, step: Step, held: Sequence[_Offsets]) -> None:
+        is_single = all(v.array.size == 1 and v.array.dtype.kind in "iu" for v in step.inputs)
+        for offsets, other in zip(held, step.inputs[::-1], strict=True) if is_single else ():
+            for (name, column), shift in offsets.items() if other.origin != "computed" else ():
+                if column is None and shift == (0, 0):
+                    self.roles.settings.setdefault(name, []).append(other.array.item())
 
     def _split_into_columns(self, step: Step) -> None:
         """Running the op on the columns' numbers shows which of them each result holds."""

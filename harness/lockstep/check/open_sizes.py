@@ -15,13 +15,15 @@ from lockstep.ir.program import Program
 from lockstep.outcome import Failure
 
 Shapes = Mapping[str, tuple[int, ...]]
+Axes = frozenset[tuple[str, int]]
+"""Each is an input's name, and the number of one of its axes."""
 
 MAX_TRIES, MAX_VALUES = 400, 1 << 22
 """How many runs a search may take, and how large one of its inputs may be."""
 
 _USUAL_SIZES = 64, 48, 96, 128, 224, 256, 512, 1024, 16_000, 16, 1
 _LARGE_ROW = 100_000
-"""Samples whose rows have more values than this get batches of one and two."""
+"""A sample whose rows have more values than this gets a batch of one, if the model takes that."""
 
 
 @dataclass(frozen=True)
@@ -50,40 +52,56 @@ class Rejection:
         return cls(f"In {function}: {failure.summary}", place, hints)
 
 
-def _groups(specs: Sequence[Spec]) -> list[frozenset[tuple[str, int]]]:
+def batch_axes(specs: Sequence[Spec], names: Mapping[tuple[str, int], str]) -> Axes:
+    """The open first axes, and any others that have the name of one, as an RNN's state has."""
+    first = {(spec.name, 0) for spec in specs if spec.shape and spec.shape[0] is None}
+    own = {names[axis] for axis in first if axis in names}
+    return frozenset(first | {axis for axis, name in names.items() if name in own})
+
+
+def _groups(specs: Sequence[Spec], batch: Axes) -> list[Axes]:
     """Sets of open axes that may have to change together, such as the lengths of two inputs."""
     axes = [(s.name, at) for s in specs for at, size in enumerate(s.shape or ()) if size is None]
-    inner = [own for own in axes if own[1]]
-    alike = ([own for own in axes if own[1] == at] for _, at in inner)
-    groups = *alike, inner, *([own] for own in inner), {*axes} - {*inner}, axes
+    inner = [own for own in axes if own not in batch]
+    alike = ([own for own in inner if own[1] == at] for _, at in inner)
+    groups = *alike, inner, *([own] for own in inner), batch, axes
     return list(dict.fromkeys(frozenset(own) for own in groups if own))
 
 
-def _resized(
-    shapes: Shapes, axes: frozenset[tuple[str, int]], size: Callable[[int], int]
-) -> Shapes:
+def _resized(shapes: Shapes, axes: Axes, times: int = 0, plus: int = 0) -> Shapes:
     return {
-        name: tuple(size(n) if (name, at) in axes else n for at, n in enumerate(shape))
+        name: tuple(n * times + plus if (name, at) in axes else n for at, n in enumerate(shape))
         for name, shape in shapes.items()
     }
 
 
-def _changes(specs: Sequence[Spec], shapes: Shapes, why: Rejection) -> Iterator[Shapes]:
-    own = (size for shape in shapes.values() for size in shape[:1])
-    for size in dict.fromkeys([*why.hints, *_USUAL_SIZES, *own]):
-        for axes in _groups(specs):
-            changed = _resized(shapes, axes, lambda _: size)  # noqa: B023
-            if changed != shapes and max(map(math.prod, changed.values())) <= MAX_VALUES:
+def _largest(shapes: Shapes) -> int:
+    return max(map(math.prod, shapes.values()))
+
+
+def _changes(
+    shapes: Shapes, groups: Sequence[Axes], batch: Axes, why: Rejection
+) -> Iterator[Shapes]:
+    rows = [shapes[name][at] for name, at in sorted(batch) if name in shapes][:1]
+    for size in dict.fromkeys([*rows, *why.hints, *_USUAL_SIZES]):
+        for axes in groups if size == 1 else (own for own in groups if own != batch):
+            changed = _resized(shapes, axes, plus=size)
+            if _largest(single := _resized(changed, batch, plus=1)) > _LARGE_ROW:
+                changed = single
+            if changed != shapes and _largest(changed) <= MAX_VALUES:
                 yield changed
 
 
 def accepted_shapes(
-    specs: Sequence[Spec], first: Shapes, rejection: Callable[[Shapes], Rejection | None]
+    specs: Sequence[Spec],
+    first: Shapes,
+    batch: Axes,
+    rejection: Callable[[Shapes], Rejection | None],
 ) -> tuple[Shapes, Shapes] | None:
     """Those of two samples, which differ if they can. `first` are the usual ones of the first."""
-    shapes, why, tries = first, rejection(first), 0
+    shapes, why, tries, groups = first, rejection(first), 0, _groups(specs, batch)
     while why:
-        for changed in _changes(specs, shapes, why):
+        for changed in _changes(shapes, groups, batch, why):
             if (tries := tries + 1) > MAX_TRIES:
                 return None
             if not (other := rejection(changed)) or other.place > why.place:
@@ -91,12 +109,7 @@ def accepted_shapes(
                 break
         else:
             return None
-    batch = frozenset(own for axes in _groups(specs) for own in axes if not own[1])
-    if max(math.prod(shape[1:]) for shape in shapes.values()) > _LARGE_ROW:
-        single = _resized(shapes, batch, lambda _: 1)
-        if single != shapes and not rejection(single):
-            return single, shapes
-    more = _resized(shapes, batch, lambda size: size + 1)
-    longer = (_resized(more, own - batch, lambda size: 2 * size) for own in _groups(specs))
-    others = (own for own in (*longer, more) if max(map(math.prod, own.values())) <= MAX_VALUES)
-    return shapes, next((own for own in others if own != shapes and not rejection(own)), shapes)
+    more = _resized(shapes, batch, 1, 1)
+    others = *(_resized(more, axes - batch, 2) for axes in groups if axes - batch), more
+    small = (own for own in others if own != shapes and _largest(own) <= 2 * _LARGE_ROW)
+    return shapes, next((own for own in small if not rejection(own)), shapes)

@@ -100,10 +100,9 @@ class PooledVerdicts:
         samples = [comparison for _, comparison in pool.worst_samples()]
         if samples[0].call.program.written:  # The file's ops are run from its first variables.
             samples = [self._first[0]]
-        if bars:
+        report = layers.analyse(samples[:1], pool.backend, False, only_weights=True)
+        if bars and report.may_be_wrong:  # Measuring every layer's effect takes far longer.
             report = layers.analyse(samples, pool.backend, True, max(bars.values()))
-        else:
-            report = layers.analyse(samples[:1], pool.backend, False, only_weights=True)
         if report.why_not and (bars or quantised.is_poor(quality)):
             quality.unknown = f"its weights could not be checked. {report.why_not.rstrip('.')}"
         if bars and report.proves_fault:

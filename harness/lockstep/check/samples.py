@@ -16,7 +16,7 @@ from lockstep.check.datasets import Dataset
 from lockstep.check.file_limits import Limits, in_batches, limits_of
 from lockstep.check.generation import Recipe
 from lockstep.check.input_roles import Roles
-from lockstep.check.open_sizes import Rejection
+from lockstep.check.open_sizes import Rejection, batch_axes
 from lockstep.check.request import CheckRequest
 from lockstep.check.searching import Search
 from lockstep.compare.quality import FEW_VALUES
@@ -208,7 +208,7 @@ def _generated(
         return _sample(model, function, label, own)
 
     generator = generation.Generator(
-        recipe,
+        replace(recipe, batch=batch_axes(limits.specs, binding.program.size_names)),
         limits.specs,
         rejection,
         lambda args: _find_roles(session, binding, args),

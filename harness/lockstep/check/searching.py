@@ -54,7 +54,11 @@ class Search:
         yield from samples
         choices = [self._generator.choices[spec.name] for spec in self._specs]
         lengths = [n for n, own in enumerate(choices) if _may_be_length(first[n], own)]
-        added = *self._short_lengths(first, choices, lengths), *self._padded(first, choices)
+        added = [*self._short_lengths(first, choices, lengths), *self._padded(first, choices)]
+        for n in (n for n in lengths if choices[n].is_guess):
+            for value in self._settings(n):
+                args = *first[:n], np.full_like(first[n], value), *first[n + 1 :]
+                added.append((f"a sample with {self._specs[n].name}={value}", args))
         yield from ((label, args) for label, args in added if self._run(args) is not None)
         if not self._variety.count:  # The samples are being collected, and none has run yet.
             self._is_new(first)
@@ -84,6 +88,11 @@ class Search:
                 f"no generated value of {name} changes any output, as with a length past the end "
                 f"of its sequence. Give values that do, with --inputs or --range={name}=LOW,HIGH."
             )
+
+    def _settings(self, number: int) -> list[int]:
+        spec = self._specs[number]
+        ends, found = np.iinfo(spec.dtype), self._generator.roles.settings.get(spec.name, ())
+        return [value for value in dict.fromkeys(found) if ends.min <= value <= ends.max]
 
     def _is_new(self, args: Args) -> bool:
         return (outputs := self._run(args)) is not None and self._variety.add(outputs)
@@ -118,7 +127,8 @@ class Search:
 
     def _has_effect(self, first: Args, number: int, choice: Choice) -> bool:
         """Whether any output changes with this one input, over the values that it was given."""
-        ends = *((1, 2, 4) if choice.is_guess else ()), choice.low, choice.high
+        usual = (1, 2, 4, *self._settings(number)) if choice.is_guess else ()
+        ends = *usual, choice.low, choice.high
         before = self._run(first)
         for end in ends if choice.low < choice.high or choice.is_guess else ():
             args = *first[:number], np.full_like(first[number], end), *first[number + 1 :]

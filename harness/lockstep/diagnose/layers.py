@@ -99,6 +99,8 @@ class LayerReport:
     unmatched: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     why_not: str = ""
+    may_be_wrong: bool = False
+    """Whether any layer has a cause that `proves_fault` if that layer is the worst."""
 
     @property
     def proves_fault(self) -> bool:
@@ -226,6 +228,7 @@ def analyse(
         if isinstance(found := _measure(view, file, on_runtime, only_weights), str):
             return LayerReport(why_not=found)
         (measured, values), effects = found, dict[Layer, Array]()
+        report.may_be_wrong |= measured.may_be_wrong
         count += sum(value.array.size for value in values if not value.is_weight)
         for row in measured.rows:
             # The turns of a loop are one layer. Later samples count only with the first's matches.

@@ -211,6 +211,11 @@ class Program(abc.ABC):
         return [types[name] for name in block.results]
 
     @property
+    def size_names(self) -> Mapping[tuple[str, int], str]:
+        """For an argument and one of its open axes, its file's name for that size, if any."""
+        return {}
+
+    @property
     def holds_stablehlo(self) -> bool:
         """Whether the user wrote some of it in StableHLO, as with `jax.jit`."""
         return False

@@ -60,6 +60,8 @@ class Measured:
     unmatched: list[str] = field(default_factory=list)
     matrices: int = 0
     """How many of all the file's steps take a matrix of weights."""
+    may_be_wrong: bool = False
+    """Whether any layer has weights that differ from the model's, or lacks an op."""
 
 
 View = Callable[[Mapping[Value, Array]], Sequence[Array]]
@@ -126,11 +128,13 @@ class _Measurer:
         keys = [key for key in keys if built_up[key].dtype.kind in "fiub"]
         errors = {key: self._own_error(key, file) for key in keys}
         rows = {key: self._row(key, errors[key]) for key in keys}
-        suspects = {
-            key
-            for key in keys
-            if any(cause.is_far_off for cause in self._weight_causes(key, rows[key].ratio))
-        }
+        of_weights = {key: self._weight_causes(key, rows[key].ratio) for key in keys}
+        suspects = {key for key in keys if any(cause.is_far_off for cause in of_weights[key])}
+        may_be_wrong = any(
+            c.kind is Kind.WEIGHTS for own in of_weights.values() for c in own
+        ) or any(
+            self._missing_op(key, self._known[key] + errors[key], rows[key].ratio) for key in keys
+        )
         order = sorted(suspects if only_weights else keys, key=lambda key: -rows[key].ratio)
         self._add_effects(
             rows, errors, sorted(order, key=lambda key: key not in suspects), suspects
@@ -148,7 +152,8 @@ class _Measurer:
             row.keep_float, row.range_from = self._to_keep_float(key), self._range_source(key)
         floats = (key for key in file.producers if built_up[key].dtype.kind == "f")
         unmatched = [file.name_of(key) for key in floats if key not in rows]
-        return Measured(list(rows.values()), unmatched, sum(map(self._has_matrix, file.steps)))
+        matrices = sum(map(self._has_matrix, file.steps))
+        return Measured(list(rows.values()), unmatched, matrices, may_be_wrong)
 
     def _own_error(self, key: Value, file: Network) -> Array:
         """A layer rounds its inputs as the layers before it did. That error is theirs."""

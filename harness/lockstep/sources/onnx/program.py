@@ -58,6 +58,12 @@ class OnnxProgram(Program):
         results = builder.add_graph(graph)
         return Block([value.name for value in graph.input], builder.nodes, results)
 
+    @property
+    def size_names(self) -> Mapping[tuple[str, int], str]:
+        shapes = ((own.name, own.type.tensor_type.shape.dim) for own in self._model.graph.input)
+        found = {(name, at): n.dim_param for name, dims in shapes for at, n in enumerate(dims)}
+        return {axis: name for axis, name in found.items() if name.isidentifier()}
+
     def in_real_numbers(self, values: Values) -> Block:
         slots = zip(self.main.arguments, self.slots, values, strict=True)
         weights = {n: v for n, slot, v in slots if v is not None and slot.kind != "argument"}
