@@ -1,7 +1,11 @@
 """Writes the models of docs/guides/onnx.md into the current folder."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
+import tensorflow as tf
+from onnxruntime import quantization
 
 HEADER = '<ir_version: 8, opset_import: ["" : 13]> main (float[N, 16] x) => (float[N, 4] y)'
 
@@ -47,3 +51,15 @@ save("model.onnx", wide + DENSE, scale=scale, weights=weights)
 save("half.onnx", half + DENSE, scale=scale, weights=weights)
 save("odd_norm.onnx", ODD_NORM + DENSE, scale=scale, weights=weights)
 save("folded.onnx", wide + "y = MatMul(normed, weights)", weights=scale[:, None] * weights)
+save("wrong.onnx", wide + DENSE, scale=scale * 1.01, weights=weights)
+quantization.quantize_dynamic("model.onnx", "int8.onnx", weight_type=quantization.QuantType.QUInt8)
+
+
+@tf.function(input_signature=[tf.TensorSpec([None, 16], name="x")])
+def same_model(x):
+    return {"y": x / tf.sqrt(tf.reduce_mean(x * x, -1, keepdims=True)) * scale @ weights}
+
+
+functions = [same_model.get_concrete_function()]
+converter = tf.lite.TFLiteConverter.from_concrete_functions(functions, same_model)
+Path("model.tflite").write_bytes(converter.convert())

@@ -101,10 +101,11 @@ def test_the_onnx_pages_commands_do_what_it_says(root, python, tmp_path):
     for line in "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).splitlines():
         tool, *words = shlex.split(line, comments=True)
         words = [str(next(tmp_path.glob(word))) if "*" in word else word for word in words]
-        start = ["-m", tool] if tool == "lockstep" else [root / words.pop(0)]
+        words = [root / word if word.startswith("examples/") else word for word in words]
+        start = ["-m", tool] if tool == "lockstep" else []
         code, output = python(*start, *words, LOCKSTEP_ARTIFACTS_DIR=tmp_path / ".lockstep")
         assert code == line.endswith("# exits 1"), output
         printed += output
     shown = re.findall(r"\n```\n(  .*?)\n```", text, re.DOTALL)
-    assert len(shown) == 2 and all(part in printed for part in shown), printed
+    assert len(shown) == 3 and all(part in printed for part in shown), printed
     assert python("-c", blocks(page)[0])[0] == 0

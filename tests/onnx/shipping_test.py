@@ -173,6 +173,20 @@ def test_a_later_and_larger_sample_is_checked_in_float16_too(write):
     assert "square" in result.at_fault and "which its type cannot hold" in str(result)
 
 
+def test_a_weight_that_the_converter_clipped_is_named(write):
+    model = write(
+        """(float[N, 32] x) => (float[N, 32] y) {
+        h = MatMul(x, w) [norm] n = BatchNormalization(h, ones, ones, ones, variance)
+        y = MatMul(n, v) }""",
+        w=WEIGHTS["w"] * 3000,
+        v=WEIGHTS["v"],
+        ones=np.ones(32, np.float32),
+        variance=np.linspace(1e6, 9e6, 32, dtype=np.float32),
+    )
+    result = lockstep.check_model(model, candidate=half(model), layers=True, seed=1)
+    assert result.at_fault == ["norm"] and "variance reach 9.0e+06" in str(result), result
+
+
 def remedied(model, candidate, inputs, tmp_path):
     """Runs the lines that the remedy prints, and checks the file that they write."""
     result = check(model, candidate, inputs=inputs, remedy=(path := tmp_path / "good.onnx"))

@@ -275,3 +275,38 @@ def test_a_range_check_that_times_out_leaves_the_candidate_undecided(write, cli,
     narrow = write(NORM % (400, 10), 13, "narrow")
     code, output, _ = cli("check", write(NORM % (400, 1), 13), f"--candidate={narrow}", "--seed=1")
     assert code == 3 and "could not be computed in float16" in output, output
+
+
+def test_float16_ops_that_take_their_inputs_unrounded_pass_an_audit(write):
+    """Among this many sums that cancel, a few simulations are lucky on some."""
+    sums = (f"a{n} = Mul(h, k{n}) b{n} = Mul(a{n}, near) s{n} = Sub(a{n}, b{n})" for n in range(6))
+    path = write(
+        f"""(float[N, 32] x) => (float16[N, 32] y) {{ h = Cast<to = 10>(x) {" ".join(sums)}
+        y = Sum({", ".join(f"s{n}" for n in range(6))}) }}""",
+        near=np.float16(np.where(np.arange(32) % 8, 0.1, 0.97)),
+        **{f"k{n}": np.float16(1.1 + n / 7) for n in range(6)},
+    )
+    x = np.random.default_rng(0).standard_normal([2000, 32])
+    result = lockstep.compare_backends(lockstep.load_model(path), x, audit=True)
+    assert result.agrees, result
+
+
+def test_a_file_that_overflows_is_blamed_and_its_runtime_is_not(write):
+    path = write(
+        """(float[N, 32] x) => (float[N, 32] y) { h = Cast<to = 10>(x) [square] s = Mul(h, h)
+        m = ReduceMean(s) r = Sqrt(m) u = Div(h, r) y = Cast<to = 1>(u) }"""
+    )
+    result = lockstep.compare_backends(lockstep.load_model(path), X * 400)
+    assert result.failed and "The file is at fault" in str(result), result
+    assert 'Mul "square" overflows' in str(result) and "On its own inputs" not in str(result)
+
+
+def test_only_a_backend_that_lacks_float64_may_keep_float32s_digits(write):
+    text = "(double[N, 32] x) => (double[N, 32] y) { %s }"
+    model = lockstep.load_model(write(text % "y = Tanh(x)"))
+    x = np.random.default_rng(0).standard_normal([4, 32])
+    result = lockstep.compare_backends(model, x, backends=["openvino"])
+    assert result.agrees and "only float32's digits" in str(result), result
+    assert lockstep.compare_backends(model, x * 1e-60, backends=["openvino"]).failed
+    narrow = write(text % "t = Tanh(x) n = Cast<to = 1>(t) y = Cast<to = 11>(n)", name="narrow")
+    assert not lockstep.check_model(write(text % "y = Tanh(x)"), candidate=narrow).agrees

@@ -291,6 +291,43 @@ def test_an_op_that_only_the_runtime_has_cannot_pass_on_that_runtime(write, cli)
     assert code == 3 and "no kernel for BITCAST" in output, output
 
 
+@pytest.mark.parametrize("function", [tf.exp, tf.math.log, tf.math.rsqrt])
+def test_a_table_of_16_bit_values_and_a_dequantisation_agree(write, function):
+    x = np.geomspace(0.01, 8, 500, dtype=np.float32)
+    converter = converter_of(lambda x: function(x), [tf.TensorSpec(x.shape, name="x")])
+    converter.representative_dataset = [[x]].__iter__
+    wide = tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
+    converter.optimizations, converter.target_spec.supported_ops = (
+        [tf.lite.Optimize.DEFAULT],
+        [wide],
+    )
+    result = compare(write(converter.convert()), "tflite", "tflite_plain", x=x, audit=True)
+    assert result.agrees, result
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_mediapipes_transposed_convolution_has_a_reference(write, padding):
+    size = 16 + (padding == "VALID")
+
+    def grow(x):
+        return (
+            tf.nn.conv2d_transpose(x, KERNEL.swapaxes(2, 3), [1, size, size, 48], 2, padding) + BIAS
+        )
+
+    def to_custom(model):
+        (op,), (code,) = model.subgraphs[0].operators, model.operatorCodes
+        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+        code.customCode, code.version = b"Convolution2DTransposeBias", 1
+        op.inputs, op.builtinOptions, op.builtinOptionsType = op.inputs[[2, 1, 3]], None, 0
+        op.customOptions = np.int32([1 + (padding == "VALID"), 2, 2]).view(np.uint8)
+
+    data = converter_of(grow, [tf.TensorSpec(IMAGES.shape[1:], name="x")]).convert()
+    result = compare(write(data, to_custom))
+    assert result.agrees, result
+    (found,) = result.outputs["numpy"].values()
+    np.testing.assert_allclose(found, grow(IMAGES[0]), 0, 1e-5)
+
+
 def test_a_test_class_bench_and_dumps_take_a_file(write, run_case, cli, tmp_path):
     path = write(converted(net, "int8"))
 

@@ -122,7 +122,8 @@ def int8_share(path: str) -> float:
 def scheme_of(model: bytes | str, halves_count: bool) -> str:
     """How a file is quantised, if it is. `halves_count` is off for a model that is float16."""
     parsed, kinds = parse(model, False), import_extra("onnx").TensorProto
-    ops = {node.op_type for graph in _graphs(parsed) for node in graph.node}
+    nodes = [node for graph in _graphs(parsed) for node in graph.node]
+    ops = {node.op_type for node in nodes}
     if any(op.startswith("DynamicQuantize") for op in ops):
         return "dynamic range"
     if any(op == "QuantizeLinear" or op.startswith("QLinear") for op in ops):
@@ -130,7 +131,12 @@ def scheme_of(model: bytes | str, halves_count: bool) -> str:
     if ops & {"DequantizeLinear", "GatherBlockQuantized", "MatMulBnb4", "MatMulNBits"}:
         return "integer weights"
     types = {tensor.data_type for tensor in _constants(parsed)}
-    return "float16 weights" * (halves_count and bool(types & {kinds.FLOAT16, kinds.BFLOAT16}))
+    if types & {kinds.FLOAT16, kinds.BFLOAT16}:
+        return "float16 weights" * halves_count
+    casts = (own for node in nodes if node.op_type == "Cast" for own in node.attribute)
+    return "float16" * (
+        halves_count and any(c.name == "to" and c.i == kinds.FLOAT16 for c in casts)
+    )
 
 
 def has_weights_of(model: bytes | str, other: str) -> bool:

@@ -335,6 +335,9 @@ class OnnxFile(_Shipped):
                 raise StageError(Stage.COMPILE, summary)
         if found.scheme.endswith("weights") and served.kind == "onnx" and served.is_unchanged:
             found.scheme *= not onnx_runtime.has_weights_of(file.model, served.path)
+        if found.scheme == "float16":  # Only an ONNX model shows whether these casts are its own.
+            is_known = served.kind == "onnx" and served.is_unchanged
+            found.scheme *= is_known and not onnx_runtime.scheme_of(served.path, True)
         types = [value.type for value in (*file.session.get_inputs(), *file.session.get_outputs())]
         if "tensor(float16)" in types and _halves_count(program):
             found.scheme = found.scheme or "float16 weights"

@@ -86,6 +86,7 @@ class _Onnx(Converter):
         "int8": ("int8", "dynamic", "float16"),
         "dynamic range": ("dynamic", "float16"),
         "integer weights": ("dynamic", "float16"),
+        "float16": ("float16",),
         "float16 weights": ("float16",),
     }
 

@@ -1,17 +1,19 @@
 """Judges a function's files on all its samples together, and looks at their layers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from lockstep.check.pooled_quality import PooledQuality
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult, Tally
+from lockstep.compare.parts import SLIGHT
 from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
 from lockstep.engine import quantised
 from lockstep.engine.own_file import OwnFile, own_file
 from lockstep.engine.runners import Run
 from lockstep.engine.views import View
+from lockstep.ir import rules
 from lockstep.outcome import Stage
 
 FOR_BARS = 16
@@ -60,7 +62,14 @@ class PooledVerdicts:
         tally.warnings.update(dict.fromkeys(quantised.warnings_of(quality)))
         tally.worst_samples = pool.listing()
         tally.unknown = tally.unknown or next(iter(quality.doubts().values()), "")
-        missed = [f"{own.path}: {own.text}" for own in quality.shortfalls(tally.scheme)]
+        shortfalls = quality.shortfalls(tally.scheme)
+        for path in self._silent(pool, {own.path for own in shortfalls}):
+            shortfalls = [own for own in shortfalls if own.path != path]
+            tally.unknown = (
+                f"the generated inputs keep {path}, a probability, below {SLIGHT:g} on both sides, "
+                "so its SNR says nothing. Give inputs that raise it, with --inputs."
+            )
+        missed = [f"{own.path}: {own.text}" for own in shortfalls]
         if missed := missed + wrong_layers:
             lines = [
                 f"Disagreements with {session.reference} in {self._function}, over all samples",
@@ -86,6 +95,23 @@ class PooledVerdicts:
                 tally.fields = filed.cells[name]
             tally.stage, tally.message = Stage.MISMATCH, "\n".join(lines)
             self._result.messages.append(tally.message)
+
+    def _silent(self, pool: PooledQuality, paths: Collection[str]) -> list[str]:
+        """Those of these outputs that are a sigmoid's and stay near zero, as a detector's does on
+        noise. The user's own metric or inputs decide whatever they show."""
+        program, quality = self._first[0].call.program, pool.quality
+        if not paths or self._result.seed is None or quality.thresholds.stated:
+            return []
+        makers = {name: node for node in program.main.nodes for name in node.outputs}
+        found = []
+        for path, name in zip(program.outputs, program.main.results, strict=True):
+            while name in makers and makers[name].op.rule in (rules.RESHAPE, rules.TRANSPOSE):
+                name = makers[name].inputs[0]
+            peaks = [axis.most.max() for (own, *_), axis in quality.axes.items() if own == path]
+            is_sigmoid = name in makers and makers[name].op.rule is rules.SIGMOID
+            if path in paths and is_sigmoid and max(peaks, default=1) < SLIGHT:
+                found.append(path)
+        return found
 
     def _wrong_layers(self, pool: PooledQuality) -> list[str]:
         """A wrong weight can hide in the rounding of the other layers, and can lower the fair bar.

@@ -120,7 +120,7 @@ class Tally:
     def quality_lines(self, label: str) -> list[str]:
         details = self.quality and self.size is None and self.quality.details()
         lines = [f"Quality: {label}: {details}."] if details else []
-        if len(self.worst_samples) > 1:
+        if len(self.worst_samples) > 1 and (self.scheme or self.stage or self.size is None):
             worst = (
                 f"{row['name']} ({', '.join(_figure(*item) for item in list(row.items())[1:])})"
                 for row in self.worst_samples

@@ -27,7 +27,7 @@ _FEW, _WIDE = 8, 16
 """With fewer values a part has no variance to speak of. From this many channels, an output is
 taken for features or classes, of which a few may rightly be faint."""
 
-_SLIGHT = 0.02
+SLIGHT = 0.02
 """Of a probability, or of the range of a ReLU's features: an error that a rare class or a rarely
 active feature may have, though it is larger than their own values."""
 
@@ -110,10 +110,10 @@ class Axis:
             text = f"the piece {label} {self._state(places, snr)}"
             if step and np.ptp([self.least[0, places], self.most[0, places]]) < 16 * step:
                 text += f". The joined tensor has steps of {step:.3g}: make the piece an output"
-            is_faint = self.least[0, places].min() >= 0 and self.most[0, places].max() < _SLIGHT
+            is_faint = self.least[0, places].min() >= 0 and self.most[0, places].max() < SLIGHT
             if count < _FEW and not is_flat:
                 yield Problem(f"{text}. It has too few values to judge. Add samples.", False)
-            elif is_faint and 0 < step < _SLIGHT:
+            elif is_faint and 0 < step < SLIGHT:
                 yield Problem(f"{text}. Use inputs that make its values larger.", False)
             elif active >= _FEW or active == count:
                 yield Problem(text)
@@ -148,7 +148,7 @@ class Axis:
                 yield Problem(self._of_channels(places[wrong], snr[wrong].min(), fair))
         is_flat = (most[1] == least[1]) & (active >= 2 * _FEW) & (others > 10)
         lost = (snr < min(LEAST_CHANNEL_SNR, cap)) & ((snr < others - _spread(active)) | is_flat)
-        is_slight = shares_scale & (noise < (_SLIGHT * scale) ** 2) & ~is_clear
+        is_slight = shares_scale & (noise < (SLIGHT * scale) ** 2) & ~is_clear
         lost &= ~is_slight & has_signal
         if (judged := lost & (active >= _FEW)).any():
             text = self._of_channels(places[judged], snr[judged].min())

@@ -166,6 +166,7 @@ class Quality:
             values[COSINE], values[KL] = float(cosines.mean()), _divergence(rows, theirs)
             scores[WORST_COSINE] = self._note_worst(WORST_COSINE, path, -float(cosines.min()))
             is_named = _SCORES.search(path) or not (_FEATURES.search(path) or expected.ndim > 2)
+            is_named = is_named and self.thresholds.stated.isdisjoint({OVERLAP, WORST_COSINE})
             self._are_scores[path] = bool(is_named or _are_probabilities(rows))
             room = MOST_NEIGHBOURS - sum(len(own) for own, _ in self._rows.get(path, ()))
             is_wanted = self.thresholds.min_overlap is not None or not self._are_scores[path]

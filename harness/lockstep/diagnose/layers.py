@@ -40,6 +40,9 @@ _ANOTHER_NETWORK = (
     "model's does. Check that the file was made from this model, with these weights."
 )
 
+_ONLY_ROUNDS_DB = 50.0
+"""A float16 layer that is right has a higher SNR of its own than this."""
+
 _LEAST_SHARE = 1e4
 """A layer matters if the whole error's power is less than this many times its effect."""
 
@@ -298,7 +301,11 @@ def _at_fault(layers: Sequence[Layer], error: float, bar: float | None) -> list[
     # One such error is enough to fail a quantised file, and two to spoil any.
     enough = 10 ** (-max(bar, USUAL_SNR + 3) / 10) if bar is not None else wrong[0].effect / 1000
     least = min(enough, error / 4, wrong[0].effect if wrong[0].effect > error / 16 else np.inf)
-    return [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / _LEAST_SHARE)]
+    found = [layer for layer in wrong if layer.effect >= max(least, min(error, 1) / _LEAST_SHARE)]
+    # In a file that one layer has ruined, the others' rounding can be magnified without limit.
+    slight = (own for own in found if own.local_snr > _ONLY_ROUNDS_DB and not own.causes)
+    cleared = {own for own in slight if bar is not None and 100 * own.effect < wrong[0].effect}
+    return [layer for layer in found if layer not in cleared]
 
 
 def _add_range_sources(at_fault: list[Layer], by_key: dict[Any, Layer]) -> None:

@@ -150,8 +150,9 @@ class Evaluation:
             is_huge = max(v.size for v in arrays if v is not None) >= limits.HUGE_OPERAND
             runs = limits.FEW_RUNS if is_huge else runs
         # Only the poorest kernels have the losses of a quirk.
-        kernels = Kernels(False, kernels.fused, tuple(q for q in kernels.quirks if not q.loss))
-        task = simulation.typical_errors, run, self._rounded, kernels, runs
+        own = tuple(quirk for quirk in kernels.quirks if not quirk.loss)
+        kernels = Kernels(False, kernels.fused, own, kernels.runs)
+        task = simulation.typical_errors, run, self._rounded, kernels, kernels.runs or runs
         return self._once(kernels, "simulating a good kernel", *task)  # type: ignore[no-any-return]
 
     def worst(self, kernels: Kernels, runs: int) -> Mapping[str, Array]:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from lockstep.arrays import Array, same_bits
+from lockstep.arrays import Array, is_inexact, same_bits
 from lockstep.backends.registry import TF, family_of
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer, Ruling
@@ -15,7 +15,7 @@ from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.engine.own_file import own_file
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError, first_line
-from lockstep.judge import checks, float64, quirks, suspects
+from lockstep.judge import checks, float64, limits, quirks, residuals, suspects
 from lockstep.judge.audits import Audit
 from lockstep.judge.case import Case, drew_others
 from lockstep.judge.evidence import CannotJudge, Evidence
@@ -31,6 +31,11 @@ _KERNELS_OF_FILES = {
     "Recorded": "iree_llvmcpu",
 }
 """For each class that runs a shipped file, the built-in backend whose quirks it has."""
+
+_RUINED = (
+    "The file is at fault: in the float16 that it states, its result is far from float64's. This "
+    "backend is near float64, as it computes in a wider type."
+)
 
 _NO_SOURCE = (
     "this bundle holds no ops, so there is no float64 run to tell rounding from a fault. Run "
@@ -134,6 +139,8 @@ class Referee:
         self.budget.begin(
             f"{raw.differing} of {raw.total} values of {path} differ on {backend}{size}"
         )
+        if (ruling := self._of_hidden_overflow(backend, path)).answer is Answer.FAIL:
+            return ruling
         ruling = self._rule_on(backend, path)
         if ruling.answer is not Answer.PASS and self._runners.backends[backend].is_shipped_file:
             found = _unknown_on_error(
@@ -150,6 +157,32 @@ class Referee:
             }
             return dataclasses.replace(other, reference_is_off=True, **figures)  # type: ignore[arg-type]
         return ruling if other.answer is Answer.PASS else other
+
+    def _of_hidden_overflow(self, backend: str, path: str) -> Ruling:
+        """For a file that float16 ruins as it is stated. No op of the backend is to blame."""
+        run, source = self.run, self._call.program.source
+        is_file = source and source.kind in ("onnx", "tflite")
+        expected, actual = (run.results(name)[path] for name in (run.reference, backend))
+        if not (
+            is_file and self._runners.backends[run.reference].is_source and is_inexact(actual.dtype)
+        ):
+            return Ruling(Answer.UNKNOWN)
+
+        def by_float64() -> Ruling:
+            exact = self.evaluation(backend).exact.results[path].astype(actual.dtype)
+            is_near = residuals.relative_error(actual, exact) <= limits.BLUNT
+            is_ruined = residuals.special_values_differ(expected, exact).any() or (
+                residuals.relative_error(expected, exact) > 2 * limits.BLUNT
+            )
+            return Ruling(Answer.FAIL if is_near and is_ruined else Answer.UNKNOWN, _RUINED)
+
+        is_narrow = suspects.computes_in_float16(self._call.program)
+        is_far = is_narrow and without_referee(expected, actual) is Answer.FAIL
+        return (
+            _unknown_on_error(by_float64)
+            if is_far and self.out_of_range
+            else Ruling(Answer.UNKNOWN)
+        )
 
     def _with_own_referee(self, backend: str, path: str, first: Ruling) -> Ruling:
         """For a shipped file that the model's referee has not passed. Two questions replace that

@@ -143,6 +143,8 @@ class Evidence:
     fused: bool = False
     tipped: Array | None = None
     """Takes the place of the float64 result, once the backend's ties are known."""
+    simulations: int = 0
+    """See `Kernels.runs`."""
 
     def replace(self, **changes: Any) -> Evidence:
         return dataclasses.replace(self, **changes)
@@ -179,7 +181,7 @@ class Evidence:
         return is_deep and self.exact.size >= limits.LARGE_OUTPUT
 
     def _kernels(self, poorest: bool) -> Kernels:
-        return Kernels(poorest, self.fused, self.quirks)
+        return Kernels(poorest, self.fused, self.quirks, self.simulations)
 
     @functools.cached_property
     def size(self) -> residuals.Unit:

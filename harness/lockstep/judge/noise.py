@@ -21,6 +21,8 @@ class Kernels:
     fused: bool = False
     """A product may be added before it is rounded."""
     quirks: tuple[Quirk, ...] = ()
+    runs: int = 0
+    """How many runs to simulate good ones in, if not the usual number."""
 
 
 def roundoff_of(dtype: DType) -> tuple[float, float]:

@@ -203,7 +203,7 @@ class OpCase:
         is_like = like_reference.passes and like_reference.sharpness <= limits.BLUNT
         if is_like and actual.size >= limits.LARGE_OUTPUT:  # That needed no simulation.
             return OpReport(sharpness=like_reference.sharpness)
-        fit = evidence.against_good_kernel(actual, slack=limits.OP_SLACK)
+        fit = self._against_good_kernel(actual)
         if fit.passes and evidence.reference_is_off:
             # The backend is near float64 and the reference is not. One of the two is still wrong.
             return (
@@ -225,6 +225,15 @@ class OpCase:
                 return self.without_float64(actual, f"{self.reference} is far from float64 too")
             return self.fault(actual, beyond)
         return self._less_precise(actual, fit)
+
+    def _against_good_kernel(self, actual: Array) -> Fit:
+        """In 16 bits, most of an op's error can be that of inputs which it took unrounded."""
+        fit = self.evidence.against_good_kernel(actual, slack=limits.OP_SLACK)
+        is_typical = fit.residual and fit.residual.rms <= limits.rms_expected(actual.size)
+        if fit.passes or actual.itemsize > 2 or not is_typical:
+            return fit
+        closer = self.evidence.replace(simulations=limits.CLOSER_RUNS)
+        return closer.against_good_kernel(actual, slack=limits.OP_SLACK)
 
     def _beyond_any_kernel(self, actual: Array) -> Array:
         """A flat mask of the values that no honest kernel could give."""

@@ -41,6 +41,9 @@ class Cause(NamedTuple):
 _FAR = 4.0
 """Methods that tune the rounding, or move scales between layers, stay below this."""
 
+_LARGEST_HALF = 10_000
+"""Where ONNX's older converter clips. ONNX Runtime's does at 65504."""
+
 _SAMPLED, _FOR_LAYOUT = 1 << 18, 1 << 11
 """How many weights are compared: to measure a difference, and to choose a layout first."""
 
@@ -68,6 +71,19 @@ def range_causes(tensor: Range, right: Array, error: Array) -> list[Cause]:
         small = f"{_percent(share)} of the values that are not zero are within two steps of it"
         return [Cause(Kind.OUTLIERS, f"{steps}, and {small}")]
     return [Cause(Kind.ROUNDING, steps)]
+
+
+def clipped_weights(weights: Sequence[Weight], references: Sequence[ReferenceValue]) -> list[Cause]:
+    """Converters clip a weight to float16's range, often without a word."""
+    sizes = {own.value.size for own in weights if (np.abs(own.value) >= _LARGEST_HALF).any()}
+    alike = (own for own in references if own.array.size in sizes and own.array.dtype.kind == "f")
+    reaches = ((own.name, float(np.abs(own.array).max())) for own in alike)
+    held = max((float(np.abs(own.value).max(initial=0)) for own in weights), default=0)
+    return [
+        Cause(Kind.OVERFLOW, f"the weights {name} reach {most:.1e}, and float16 ends at 65504")
+        for name, most in reaches
+        if most > 1.01 * held and held <= 65504
+    ][:1]
 
 
 def weight_causes(

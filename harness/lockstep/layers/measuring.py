@@ -13,7 +13,7 @@ from lockstep.ir.trace import Step, Value
 from lockstep.layers import causes
 from lockstep.layers.causes import Cause, Kind
 from lockstep.layers.matching import Match, Matcher, plain_name, powers
-from lockstep.layers.network import Network, held
+from lockstep.layers.network import Network, Weight, held
 from lockstep.layers.reference_values import ReferenceValue
 
 EFFECT_SECONDS = 30.0
@@ -224,6 +224,8 @@ class _Measurer:
             return [
                 Cause(Kind.OVERFLOW, f"its values reach {ends:.1e}, which its type cannot hold")
             ]
+        if ratio > _NEGLIGIBLE and (clipped := causes.clipped_weights(*self._weights(key))):
+            return clipped
         if missing := self._missing_op(key, right + error, ratio):
             return [Cause(Kind.MISSING_OP, missing)]
         steps = file.steps_for(key, self._known)
@@ -244,12 +246,14 @@ class _Measurer:
         return differing + [cause for cause in found if not is_wrong or cause.kind is Kind.CLIPPING]
 
     def _weight_causes(self, key: Value, ratio: float) -> list[Cause]:
-        if ratio < _NEGLIGIBLE:
-            return []
+        return [] if ratio < _NEGLIGIBLE else causes.weight_causes(*self._weights(key), ratio**0.5)
+
+    def _weights(self, key: Value) -> tuple[list[Weight], list[ReferenceValue]]:
+        """Those that a layer takes: in the file, and in the reference."""
         steps = self._file.steps_for(key, self._known)
-        weights = [weight for step in steps for weight in self._file.weights_of(step)]
         used = (self._references[index] for index in self._reference_steps(key))
-        return causes.weight_causes(weights, [v for v in used if v.is_weight], ratio**0.5)
+        own = [weight for step in steps for weight in self._file.weights_of(step)]
+        return own, [value for value in used if value.is_weight]
 
     def _missing_op(self, key: Value, value: Array, ratio: float) -> str:
         match, references = self._matches[key], self._references
@@ -258,7 +262,7 @@ class _Measurer:
             earlier = references[index]
             if not earlier.is_weight and earlier.array.shape == last.array.shape:
                 signal, noise = powers(Match(index, match.axes).laid_out(references, value), value)
-                if 30 * noise < ratio * signal:
+                if 30 * noise < min(ratio, 10) * signal:
                     given = plain_name(earlier.name)
                     return f"it gives {given}, with no {last.op} after it"
         return ""
