@@ -29,6 +29,13 @@ from typing import IO, Any, NoReturn
 _NUMBER = struct.Struct("<i")
 _MAX_DESCRIPTORS = 8
 
+BLAS_SETTINGS = {
+    "OPENBLAS_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // 2, 1)),
+    "OPENBLAS_THREAD_TIMEOUT": "16",
+}
+"""For Lockstep's own processes, which run side by side. By default NumPy's BLAS takes every core,
+spins on each while idle, and is several times slower when another process has one of them."""
+
 
 class ServerLost(OSError):
     pass

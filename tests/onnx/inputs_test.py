@@ -36,9 +36,7 @@ def test_a_second_sample_keeps_to_the_multiples_that_the_model_needs(write):
 
 
 def test_a_state_has_the_batch_that_its_name_says(write):
-    path = write(
-        "(float[batch, 4] x, float[3, batch, 4] state) => (float[3, batch, 4] y) { y = Add(x, state) }"
-    )
+    path = write("(float[B, 4] x, float[3, B, 4] h) => (float[3, B, 4] y) { y = Add(x, h) }")
     result = lockstep.check_model(path)
     assert result.agrees and "which the model accepts" not in str(result), result
 
@@ -47,6 +45,19 @@ def test_sizes_that_cannot_be_found_are_asked_for(write):
     text = "(float[N, T] x) => (float[7, 1009] y) <int64[2] to = {7, 1009}> { y = Reshape(x, to) }"
     with pytest.raises(lockstep.UsageError, match=r"(?s)rejects the generated inputs.*--shape=x="):
         lockstep.check_model(write(text.replace("[N, T]", "[N, T, 2]")))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = ReverseSequence(x, lengths)",
+        "n = Cast<to = 6>(lengths) y = GRU<hidden_size = 2>(x, w, r, , n)",
+    ],
+)
+def test_lengths_stay_within_their_sequence(write, node):
+    text = f"(float[12, 3, 5] x, int64[3] lengths) => (y) {{ {node} }}"
+    result = lockstep.check_model(write(text, w=normal(1, 6, 5), r=normal(1, 6, 2)), seed=1)
+    assert result.agrees, result
 
 
 RATE = """(float[N, 4] x, int64 rate) => (float[N, 4] y) <int64 usual = {16000}> {

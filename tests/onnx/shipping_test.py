@@ -12,6 +12,7 @@ from onnxruntime import quantization
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 import lockstep
+from lockstep.ir.grids import rounded_to_float16
 
 random = np.random.default_rng(2)
 
@@ -185,6 +186,27 @@ def test_a_weight_that_the_converter_clipped_is_named(write):
     )
     result = lockstep.check_model(model, candidate=half(model), layers=True, seed=1)
     assert result.at_fault == ["norm"] and "variance reach 9.0e+06" in str(result), result
+
+
+def test_an_epsilon_that_float16_cannot_hold_is_named(write):
+    model = write(
+        """(float[N, 32] x) => (float[N, 32] y) <float tiny = {1e-10}> {
+        r = Relu(x) [safe] s = Add(r, tiny) l = Log(s) y = MatMul(l, v) }""",
+        v=WEIGHTS["v"],
+    )
+    result = lockstep.check_model(model, candidate=half(model), layers=True, seed=1)
+    assert result.failed and "an underflow: tiny is 1.0e-10" in str(result), result
+
+
+def test_the_fast_rounding_to_float16_is_numpys():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(all="ignore"):
+        middles = (halves[1:] + halves[:-1]) / 2
+        x = np.concatenate(
+            [halves, middles, np.nextafter(middles, 0), np.float32([65520, -1e9, 3e38])]
+        )
+        np.testing.assert_array_equal(rounded_to_float16(x), x.astype(np.float16))
+    assert rounded_to_float16(np.array(0.1, np.float32)) == np.float16(0.1)
 
 
 def remedied(model, candidate, inputs, tmp_path):

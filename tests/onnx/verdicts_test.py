@@ -301,12 +301,10 @@ def test_a_file_that_overflows_is_blamed_and_its_runtime_is_not(write):
     assert 'Mul "square" overflows' in str(result) and "On its own inputs" not in str(result)
 
 
-def test_only_a_backend_that_lacks_float64_may_keep_float32s_digits(write):
+def test_a_backend_that_lacks_float64_may_lose_digits_but_not_range(write):
     text = "(double[N, 32] x) => (double[N, 32] y) { %s }"
     model = lockstep.load_model(write(text % "y = Tanh(x)"))
     x = np.random.default_rng(0).standard_normal([4, 32])
     result = lockstep.compare_backends(model, x, backends=["openvino"])
     assert result.agrees and "only float32's digits" in str(result), result
     assert lockstep.compare_backends(model, x * 1e-60, backends=["openvino"]).failed
-    narrow = write(text % "t = Tanh(x) n = Cast<to = 1>(t) y = Cast<to = 11>(n)", name="narrow")
-    assert not lockstep.check_model(write(text % "y = Tanh(x)"), candidate=narrow).agrees

@@ -114,7 +114,7 @@ def running_server() -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    return {"TF_CPP_MIN_LOG_LEVEL": "2", "OPENBLAS_THREAD_TIMEOUT": "16", **os.environ}
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", **forkserver.BLAS_SETTINGS, **os.environ}
 
 
 def _fork_worker(

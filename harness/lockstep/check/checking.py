@@ -121,7 +121,7 @@ class _FunctionCheck:
         self._failing: dict[str, Run] = {}
         self._flips = {name: quantised.Flips() for name in self._row}
         self._float16 = {
-            name: Float16Range(name)
+            name: Float16Range(name, result.seed is not None)
             for name, spec in result.session.backends.items()
             if name in self._row
             and spec.has_layers

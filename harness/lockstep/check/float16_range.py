@@ -10,7 +10,7 @@ from lockstep.engine.runners import Run
 from lockstep.judge import residuals, suspects
 from lockstep.outcome import Failure, Stage
 
-SAMPLES = 16
+SAMPLES, GENERATED_SAMPLES = 16, 4
 """How many of the first samples are checked in this way. So is each later one that has a larger
 value in some input or output than all of those before it."""
 
@@ -44,14 +44,15 @@ def _largest(value: Array) -> float:
 class Float16Range:
     """For one backend that runs a file."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, is_generated: bool) -> None:
+        self._first = GENERATED_SAMPLES if is_generated else SAMPLES
         self._backend, self._count, self._most = backend, 0, np.zeros(())
 
     def _is_checked(self, run: Run) -> bool:
         sizes = [*map(_largest, (*run.call.args, *run.outcomes[run.reference].outputs))]
         is_larger, self._count = bool((sizes > self._most).any()), self._count + 1
         self._most = np.maximum(self._most, sizes)
-        return self._count <= SAMPLES or is_larger
+        return self._count <= self._first or is_larger
 
     def look_at(self, run: Run) -> OutOfRange | str | None:
         """`run` is of one sample, which the file has given a result for.

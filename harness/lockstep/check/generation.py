@@ -257,6 +257,8 @@ class Generator:
         self.recipe, self._specs, self._rejection, self._stated = recipe, specs, rejection, stated
         self.choices: dict[str, Choice] = {}
         self._find_roles, self._found_shapes = find_roles, dict[str, list[tuple[int, ...]]]()
+        self._fitting: set[tuple[tuple[int, ...], ...]] = set()
+        """The shapes of the samples that the reference has accepted."""
         self._choose_ways()
 
     def _probes(self, recipe: Recipe) -> Iterator[list[Array]]:
@@ -344,7 +346,12 @@ class Generator:
         tried, why = [], None
         while self._ways:
             drawn = self._draw(sample, *self._ways[0])
+            shapes = tuple(value.shape for value in drawn)
+            # With floats alone, no other way would draw other values.
+            if shapes in self._fitting and all(is_inexact(value.dtype) for value in drawn):
+                return drawn
             if self.choices not in tried and not (why := self._rejection(drawn)):
+                self._fitting.add(shapes)
                 return drawn
             tried.append(self.choices)
             self._ways.pop(0)

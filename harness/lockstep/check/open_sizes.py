@@ -21,7 +21,7 @@ Axes = frozenset[tuple[str, int]]
 MAX_TRIES, MAX_VALUES = 400, 1 << 22
 """How many runs a search may take, and how large one of its inputs may be."""
 
-_USUAL_SIZES = 64, 48, 96, 128, 224, 256, 512, 1024, 16_000, 16, 1
+_USUAL_SIZES = 64, 48, 96, 128, 224, 256, 512, 1024, 16_000, 16
 _LARGE_ROW = 100_000
 """A sample whose rows have more values than this gets a batch of one, if the model takes that."""
 
@@ -82,8 +82,9 @@ def _largest(shapes: Shapes) -> int:
 def _changes(
     shapes: Shapes, groups: Sequence[Axes], batch: Axes, why: Rejection
 ) -> Iterator[Shapes]:
+    """The smallest sizes come last, as an op may take those only by broadcasting them."""
     rows = [shapes[name][at] for name, at in sorted(batch) if name in shapes][:1]
-    for size in dict.fromkeys([*rows, *why.hints, *_USUAL_SIZES]):
+    for size in dict.fromkeys([*why.hints, *_USUAL_SIZES, *rows, 1]):
         for axes in groups if size == 1 else (own for own in groups if own != batch):
             changed = _resized(shapes, axes, plus=size)
             if _largest(single := _resized(changed, batch, plus=1)) > _LARGE_ROW:

@@ -119,11 +119,11 @@ class PooledQuality:
             )
 
     def for_bars(self, first: Sequence[Comparison]) -> dict[View, float]:
-        """The first samples and the worst, each with how many samples it stands for."""
+        """The first samples and then the worst, each with how many samples it stands for."""
         worst = [own.comparison for own in self._ranked()[2][:4]]
         usual = [own for own in first if own not in worst and self.backend in own.verdicts]
         share = (self._count - len(worst)) / max(len(usual), 1)
-        return {self.view(own): 1.0 if own in worst else share for own in (*usual, *worst)}
+        return {self.view(own): 1.0 if own in worst else share for own in (*usual, *worst[::-1])}
 
     def _ranked(self) -> tuple[str, str, list[_Scored]]:
         """By the first metric that falls short, or else by the noise."""

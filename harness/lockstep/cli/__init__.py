@@ -2,5 +2,7 @@
 
 import os
 
-# By default, NumPy's idle BLAS threads spin for 2**26 cycles, on cores that the workers need.
-os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+from lockstep.forkserver import BLAS_SETTINGS
+
+# NumPy reads these as it is imported.
+os.environ.update({name: os.environ.get(name, value) for name, value in BLAS_SETTINGS.items()})

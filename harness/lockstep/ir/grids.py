@@ -67,3 +67,18 @@ def rounded_to_8_bits(x: Array, axes: tuple[int, ...] | None) -> Array:
     low, high = x.min(axes, keepdims=True, initial=0), x.max(axes, keepdims=True, initial=0)
     step = np.where(high > low, (high - low) / 255, 1).astype(np.float32)
     return Grid(step, np.rint(-low / step).astype(np.float32), (0, 255)).rounded(x)
+
+
+def rounded_to_float16(x: Array) -> Array:
+    """A float32 array's values as float16 holds them, several times faster than two casts.
+
+    Adding and subtracting 1.5 * 2**13 times a value's power of two drops its last 13 bits.
+    """
+    powers = np.clip(x.view(np.uint32) & np.uint32(0x7F800000), 0x38800000, 0x47000000)
+    shift = (powers + np.uint32(0x06C00000)).view(np.float32)
+    found = np.asarray(x + shift)
+    found -= shift
+    np.copysign(found, x, out=found)
+    if not max(found.max(initial=0), -found.min(initial=0)) <= 65504:
+        found[np.abs(found) > 65504] *= np.inf
+    return found

@@ -24,6 +24,7 @@ class Kind(enum.StrEnum):
     ROUNDING = "rounding, which later layers magnify"
     RUNTIME = "the runtime"
     OVERFLOW = "an overflow"
+    UNDERFLOW = "an underflow"
 
 
 class Cause(NamedTuple):
@@ -41,8 +42,8 @@ class Cause(NamedTuple):
 _FAR = 4.0
 """Methods that tune the rounding, or move scales between layers, stay below this."""
 
-_LARGEST_HALF = 10_000
-"""Where ONNX's older converter clips. ONNX Runtime's does at 65504."""
+_LARGEST_HALF, _LEAST_HALF = (1e4, 65504), 2e-7
+"""Converters clip a weight at one of the first two, and raise a tiny one to just below the last."""
 
 _SAMPLED, _FOR_LAYOUT = 1 << 18, 1 << 11
 """How many weights are compared: to measure a difference, and to choose a layout first."""
@@ -74,16 +75,26 @@ def range_causes(tensor: Range, right: Array, error: Array) -> list[Cause]:
 
 
 def clipped_weights(weights: Sequence[Weight], references: Sequence[ReferenceValue]) -> list[Cause]:
-    """Converters clip a weight to float16's range, often without a word."""
-    sizes = {own.value.size for own in weights if (np.abs(own.value) >= _LARGEST_HALF).any()}
-    alike = (own for own in references if own.array.size in sizes and own.array.dtype.kind == "f")
-    reaches = ((own.name, float(np.abs(own.array).max())) for own in alike)
-    held = max((float(np.abs(own.value).max(initial=0)) for own in weights), default=0)
-    return [
-        Cause(Kind.OVERFLOW, f"the weights {name} reach {most:.1e}, and float16 ends at 65504")
-        for name, most in reaches
-        if most > 1.01 * held and held <= 65504
-    ][:1]
+    """Converters move a weight into float16's range, often without a word."""
+    for weight in (own for own in weights if own.value.size):
+        held = float(np.abs(weight.value).max())
+        alike = (own for own in references if own.array.size == weight.value.size)
+        reaches = {own.name: float(np.abs(own.array).max()) for own in alike}
+        if not reaches or any(most <= 1.01 * held <= 2 * most for most in reaches.values()):
+            continue  # It is one of the model's own.
+        name, most = max(reaches.items(), key=lambda item: item[1])
+        if held in _LARGEST_HALF and most > held:
+            return [
+                Cause(
+                    Kind.OVERFLOW, f"the weights {name} reach {most:.1e}, and float16 ends at 65504"
+                )
+            ]
+        name, least = min(reaches.items(), key=lambda item: item[1])
+        if held < _LEAST_HALF and 0 < least < _LEAST_HALF:
+            return [
+                Cause(Kind.UNDERFLOW, f"{name} is {least:.1e}, and float16 has made it {held:.1e}")
+            ]
+    return []
 
 
 def weight_causes(

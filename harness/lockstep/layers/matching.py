@@ -122,8 +122,9 @@ class Matcher:
             if Trait.IGNORES_VALUES in step.op.traits or self._sizes.issuperset(file.takes[step]):
                 self._sizes.update(step.results)
 
-    def match(self, built_up: dict[Value, Array]) -> None:
-        """`built_up` are the tensors when the file runs from its inputs."""
+    def match(self, built_up: dict[Value, Array], is_quick: bool) -> None:
+        """`built_up` are the tensors when the file runs from its inputs. If it `is_quick`, it does
+        not test a match on which the name and the values agree."""
         values = self._propose()
         self._drop_steps_within_ops(built_up)
         # A misleading name goes first, or the layers after it would be tested on wrong inputs.
@@ -131,11 +132,16 @@ class Matcher:
         changed = [self._test(key, values[key]) for key in renamed]
         # Backwards, so that blame that moves to an earlier tensor can move on from there.
         keys = (key for key in reversed(self._file.producers) if key not in self._outputs)
+        keys = (key for key in keys if not (is_quick and self._is_plain(key)))
         changed += [
             self._test(key, values[key]) for key in keys if self._is_layer(key, values[key])
         ]
         if any(changed):
             self._propose()  # Tensors after a wrong match could not be recognised.
+
+    def _is_plain(self, key: Value) -> bool:
+        match = self.matches.get(key)
+        return bool(match and self._options.get(key) == [match] and match.index in self._named(key))
 
     def _is_layer(self, key: Value, value: Array) -> bool:
         return value.dtype.kind in ("f" if key in self._sizes else "fiub") and bool(value.size)

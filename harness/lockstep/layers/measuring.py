@@ -77,7 +77,11 @@ def measure_layers(
     only_weights: bool = False,
 ) -> Measured:
     with np.errstate(all="ignore"):
-        return _Measurer(file, inputs, references, outputs, view).measure(only_weights)
+        given = file, inputs, references, outputs, view
+        # A quick look clears most files. It accuses none, as a name may have misled it.
+        if only_weights and not (found := _Measurer(*given, True).measure(True)).may_be_wrong:
+            return found
+        return _Measurer(*given, False).measure(only_weights)
 
 
 class _Measurer:
@@ -88,13 +92,14 @@ class _Measurer:
         references: Sequence[ReferenceValue],
         outputs: Mapping[Value, Match],
         view: View,
+        is_quick: bool,
     ) -> None:
         self._file, self._inputs, self._references, self._view = file, inputs, references, view
         self._exact, stated = file.in_float(), file.as_stated()
         given = dict(zip(file.inputs, map(held, inputs), strict=True))
         matcher = Matcher(stated, references, given, outputs)
         self._built_up = file.run_all(inputs)
-        matcher.match(stated.run_all(inputs) if file.on_runtime else self._built_up)
+        matcher.match(stated.run_all(inputs) if file.on_runtime else self._built_up, is_quick)
         self._matches, self._known = matcher.matches, matcher.known
         self._taken = {match.index for match in self._matches.values()}
         self._rounded = {key: file.ranges[key].rounded(v) for key, v in self._known.items()}

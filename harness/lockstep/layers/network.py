@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact, is_real_float
+from lockstep.ir import grids
 from lockstep.ir.grids import Grid
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Op, Role, Tensor, Trait
 from lockstep.ir.program import Program, Values
+from lockstep.ir.rules import Kind
 from lockstep.ir.trace import MAX_STEPS as MAX_OPS
 from lockstep.ir.trace import Step, TooLarge, Trace, Value, trace_call
 
@@ -102,6 +104,7 @@ class Network:
         """For a value's name: what the runtime gave, and what the same inputs should give."""
         self._rounds, self._seed, self._corrected = True, -1, frozenset[str]()
         self._ops: dict[Op, Op] = {}
+        self._wide: dict[Op, Op] = {}
         self._constants: dict[Value, Array] = {}
 
     def _add(self, step: Step) -> None:
@@ -193,14 +196,20 @@ class Network:
         return self._grids[value].step if value in self._grids else _narrow_steps(value.array)
 
     def results(self, step: Step, values: Mapping[Value, Array]) -> dict[Value, Array]:
-        op, given = self._op_of(step), []
-        for value, dtype in zip(step.inputs, op.input_types, strict=False):
+        stated, given = self._op_of(step), []
+        op = self._wide.get(stated) or self._wide.setdefault(stated, _in_float32(stated))
+        for value, dtype, own in zip(step.inputs, op.input_types, stated.input_types, strict=False):
             x = values[value] if value in self.consumers else self._constant(value)
+            if own != dtype and not (self._seed >= 0 and value.producer):
+                x = grids.rounded_to_float16(x.astype(dtype, copy=False))
             is_cast = is_inexact(x.dtype) and is_inexact(dtype) and not value.opaque
             given.append(x[()] if value.opaque else x.astype(dtype, copy=False) if is_cast else x)
         with np.errstate(all="ignore"):
             made = Interpreter(budget=MAX_OPS).step(op, [*map(Tensor, given)])
             found = {value: held(made[at].value) for at, value in step.outputs.items()}
+            for at, value in step.outputs.items() if op.rule.kind is not Kind.MOVEMENT else ():
+                if stated.output_types[at] != op.output_types[at]:
+                    found[value] = grids.rounded_to_float16(found[value])
             return {value: self._as_on_runtime(value, x) for value, x in found.items()}
 
     def _as_on_runtime(self, value: Value, x: Array) -> Array:
@@ -251,6 +260,14 @@ class Network:
             given = {own: known[own] if own in known else made[own] for own in self.takes[step]}
             made.update(self.results(step, given))
         return made[value]
+
+
+def _in_float32(op: Op) -> Op:
+    """An op that rounds once to float16 as one that leaves that to its caller. Any other stays."""
+    types = *op.input_types, *op.output_types
+    rounds_once = op.role is Role.COMPUTE and not (op.traits & Trait.QUANTISES or op.grids)
+    is_half = np.float16 in types and not any(own.name == "bfloat16" for own in types)
+    return op.unrounded() if is_half and rounds_once and op.rule.decision is None else op
 
 
 def _narrow_steps(value: Array) -> Array:

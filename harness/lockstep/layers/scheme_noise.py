@@ -39,8 +39,12 @@ _FEW_VALUES = 64
 _FIXED_RANGE = "LOGISTIC", "TANH", "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"
 
 DRAWS, _MANY_WEIGHTS, _MANY_STEPS = 4, 1 << 20, 100
-"""The weights are rounded afresh several times, unless they are many. In a file with many steps,
-the draws share the samples out between them."""
+"""The weights are rounded afresh several times, unless they are many. In a file with many steps or
+values, the draws share the samples out between them."""
+
+_MANY_VALUES, _FEWEST = 50_000_000, 2
+"""It takes samples until their layers hold this many values, and at least this many of the first
+and of the worst."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,8 +117,10 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
     axes: dict[tuple[str, int, int], AxisFacts] = {}
 
     def network(sample: Sample) -> Network:
-        return first if first.is_fixed or sample is samples[0] else sample.network()
+        return first if first.is_fixed or sample.network is samples[0].network else sample.network()
 
+    size = sum(value.array.size for value in first.producers if not value.opaque)
+    samples = _fewer(samples, max(_MANY_VALUES // max(size, 1), 2 * _FEWEST))
     for sample in samples:
         values = simulation.run_exact(file := network(sample), sample.inputs, sample.share)
         clean.append(sample.view(outputs := file.outputs_in(values)))
@@ -128,7 +134,8 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
         1 if first.weight_count > _MANY_WEIGHTS else DRAWS,
         [*zip(samples, clean, strict=True)],
     )
-    is_shared = len(first.steps) > _MANY_STEPS and len(samples) >= draws
+    is_long = len(first.steps) > _MANY_STEPS or size > _MANY_WEIGHTS
+    is_shared = is_long and len(samples) >= draws
     for seed in range(draws):
         rounding = functools.lru_cache(1)(functools.partial(simulation.rounding, seed=seed))
         for sample, wanted in pairs[seed::draws] if is_shared else pairs:
@@ -153,6 +160,15 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
         if count.all()
     }
     return Prediction(powers, noisy, first.hides_ranges)
+
+
+def _fewer(samples: Sequence[Sample], count: int) -> Sequence[Sample]:
+    """The worst samples come last. The first then stand for those that are left out."""
+    if len(samples) <= count:
+        return samples
+    first = samples[: count - _FEWEST]
+    share = sum(own.share for own in samples[:-_FEWEST]) / len(first)
+    return [*(dataclasses.replace(own, share=share) for own in first), *samples[-_FEWEST:]]
 
 
 def _pieces(

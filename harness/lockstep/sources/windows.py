@@ -1,7 +1,7 @@
 """The kernels that slide a window over an image: convolutions and pools.
 
 Their attributes have ONNX's names, and channels come before rows. Each takes one place of
-the window at a time, so it needs no more memory than its result.
+the window at a time, or a few rows, so it needs little more memory than its result.
 """
 
 from __future__ import annotations
@@ -19,6 +19,9 @@ from lockstep.arrays import Array, is_real_float
 Attrs = Mapping[str, Any]
 Pads = list[tuple[int, int]]
 
+_GATHERED = 1 << 18
+"""How many of an image's values a convolution copies for one matrix product. They fit a cache."""
+
 
 class _Window:
     def __init__(self, attrs: Attrs, shape: Sequence[int], sizes: Sequence[int]) -> None:
@@ -28,6 +31,10 @@ class _Window:
         self._attrs, self._shape, self._sizes, ones = attrs, shape, sizes, [1] * len(shape)
         self.strides = self._attrs.get("strides", ones)
         self._dilations = self._attrs.get("dilations", ones)
+        if min(*self.strides, *self._dilations) < 1 or len(self.strides) != len(shape):
+            raise ValueError(
+                f"Its strides are {self.strides}, and its dilations {self._dilations}."
+            )
         self.spans = [(n - 1) * d + 1 for n, d in zip(shape, self._dilations, strict=True)]
         self.is_same = self._attrs.get("auto_pad", "").startswith("SAME")
 
@@ -68,10 +75,17 @@ class _Window:
             parts = (slice(at * d, at * d + (n - 1) * s + 1, s) for at, d, s, n in axes)
             yield (..., *place), (..., *parts)
 
+    def all_places(self, padded: Array) -> Array:
+        """A view whose axes are the images, the channels, the window's, and then the result's."""
+        outer, inner = padded.strides[:2], np.array(padded.strides[2:])
+        shape = *padded.shape[:2], *self._shape, *self.counts
+        strides = *outer, *inner * self._dilations, *inner * self.strides
+        return np.lib.stride_tricks.as_strided(padded, shape, strides, writeable=False)
+
     def padded(self, x: Array, fill: Any, beyond: Any) -> Array:
         """With `ceil_mode` a window may reach past the padding, where it finds `beyond`."""
         outer = [(0, 0)] * (x.ndim - len(self._shape))
-        if any(map(any, self.pads)):
+        if any(map(any, self.pads)):  # NumPy refuses a negative one.
             x = np.pad(x, [*outer, *self.pads], constant_values=fill)
         if self._attrs.get("ceil_mode"):
             x = np.pad(x, [*outer, *((0, s) for s in self.strides)], constant_values=beyond)
@@ -96,11 +110,31 @@ def _product(weights: Array, x: Array) -> Any:
 def convolve(attrs: Attrs, x: Array, weights: Array, bias: Array | None = None) -> Array:
     window, groups = _Window(attrs, weights.shape[2:], x.shape[2:]), attrs["group"]
     padded, grouped = window.padded(x, 0, 0), weights.reshape(groups, -1, *weights.shape[1:])
-    flat = len(x), groups, x.shape[1] // groups, math.prod(window.counts)
-    total = np.zeros((*flat[:2], grouped.shape[1], flat[3]), x.dtype)
-    for place, part in window.places(window.counts):
-        total += _product(grouped[place], padded[part].reshape(flat))
+    if weights.shape[1] * groups != x.shape[1]:
+        raise ValueError(
+            f"Its weights take {weights.shape[1] * groups} channels, not {x.shape[1]}."
+        )
+    total = np.zeros((len(x), *grouped.shape[:2], *window.counts), x.dtype)
+    if grouped.shape[1:3] == (1, 1):  # A depthwise convolution needs no matrix product.
+        by_channel = weights.reshape(groups, *[1] * len(window.counts), *weights.shape[2:])
+        for place, part in window.places(window.counts):
+            total[:, :, 0] += by_channel[place] * padded[part]
+    elif total.size:
+        _convolve_by_rows(window.all_places(padded), grouped, total)
     return _with_bias(total.reshape(len(x), len(weights), *window.counts), bias)
+
+
+def _convolve_by_rows(places: Array, grouped: Array, total: Array) -> None:
+    """Each product takes all the places of the window, for some images or some rows of one."""
+    matrix = grouped.reshape(*grouped.shape[:2], -1)
+    rows = total.shape[3]
+    count = max(_GATHERED * len(total) * rows // max(places.size, 1), 1)
+    images, before = max(count // rows, 1), (slice(None),) * (grouped.ndim - 2)
+    for image, row in itertools.product(range(0, len(total), images), range(0, rows, count)):
+        batch, part = slice(image, image + images), slice(row, row + count)
+        result = total[batch, :, :, part]
+        shape = *result.shape[:2], matrix.shape[2], math.prod(result.shape[3:])
+        result[...] = (matrix @ places[batch, *before, part].reshape(shape)).reshape(result.shape)
 
 
 def convolve_integers(attrs: Attrs, x: Array, weights: Array, *zeros: Array | None) -> Array:

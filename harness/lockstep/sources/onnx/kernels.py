@@ -217,6 +217,17 @@ def _insert(items: list[Array], new: Array, position: Array | None = None) -> An
     return [*items[:at], new, *items[at:]]
 
 
+def _checked_lengths(lengths: Array, most: int) -> Array:
+    if ((lengths < 0) | (lengths > most)).any():
+        raise ValueError(f"Its lengths must be from 0 to {most}, and reach {lengths.max()}.")
+    return lengths
+
+
+def _reverse_sequence(facts: Facts, x: Array, lengths: Array) -> Any:
+    lengths = _checked_lengths(lengths, x.shape[facts.attrs["time_axis"]])
+    return by_evaluator(facts)(facts, x, lengths)
+
+
 def _to_text(x: Array) -> Any:
     names = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
     texts = (f"{float(v):.8g}" if is_real_float(x.dtype) else str(int(v)) for v in x.flat)
@@ -299,6 +310,7 @@ KERNELS: dict[str, Kernel] = {
     "Relu": lambda _, x: np.maximum(x, 0),
     "Reshape": _reshape,
     "Resize": resizing.resize,
+    "ReverseSequence": _reverse_sequence,
     "Round": _plain(np.rint),
     "SequenceInsert": _plain(_insert),
     "Sigmoid": _plain(_sigmoid),
@@ -318,6 +330,7 @@ KERNELS: dict[str, Kernel] = {
     "ai.onnx.ml.Scaler": _scale,
     "ai.onnx.ml.ZipMap": _zip_map,
     "com.microsoft.DequantizeLinear": _dequantise,
+    f"{OWN_DOMAIN}.Lengths": lambda facts, x: _checked_lengths(x, facts.attrs["most"]),
     f"{OWN_DOMAIN}.Saturate": _saturate,
     f"{OWN_DOMAIN}.Spread": _spread,
     f"{OWN_DOMAIN}.Unpack": lambda facts, x: grids.unpacked(x, facts.attrs["bits"]),

@@ -20,7 +20,7 @@ _OPS = {
         OptionalGetElement OptionalHasElement Pad ReverseSequence SequenceAt SequenceConstruct
         SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Size Slice SpaceToDepth
         Split SplitToSequence TensorScatter Tile Trilu Where ai.onnx.ml.ArrayFeatureExtractor
-        ai.onnx.ml.ZipMap lockstep.Saturate lockstep.Spread""",
+        ai.onnx.ml.ZipMap lockstep.Lengths lockstep.Saturate lockstep.Spread""",
     r.RESHAPE: "Flatten Identity Reshape Squeeze Unsqueeze",
     r.TRANSPOSE: "Transpose",
     r.PICK: "Clip GlobalMaxPool Max Min ReduceMax ReduceMin Relu",
