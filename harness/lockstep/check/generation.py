@@ -359,8 +359,8 @@ class Generator:
             return self._accepted(sample)
         specs = self._specs
         ranges = [f"--range={s.name}=LOW,HIGH" for s in specs if dtype_named(s.dtype).kind in "iu"]
-        shapes = [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape]
-        fix = " or ".join([*ranges[:1], *shapes[:1], "--inputs"])
+        sizes = [f"--shape={s.name}=..." for s in specs if not s.shape or None in s.shape]
+        fix = " or ".join([*ranges[:1], *sizes[:1], "--inputs"])
         raise UsageError(
             f"The reference rejects the generated inputs. {why and why.text}\nSet {fix}."
         )
