@@ -104,7 +104,7 @@ def check(*arguments):
 def shown(cell):
     why = "\n".join([cell.get("undecided") or "", *cell.get("messages", ())]).strip()
     print(why, end="\n" * bool(why), file=sys.stderr)
-    ratio = f", {cell['snr_db']:.0f} dB" if "snr_db" in cell else ""
+    ratio = f", {cell['snr_db']:.0f} dB" if cell.get("snr_db") is not None else ""
     return f"{cell['verdict']}{ratio} ({cell['seconds']:.0f} s)"
 
 

@@ -60,6 +60,12 @@ def test_lengths_stay_within_their_sequence(write, node):
     assert result.agrees, result
 
 
+def test_a_fixed_state_fixes_the_batch(write):
+    text = "(float[T, B, 5] x, float[1,1,2] h) => (y) { y = GRU<hidden_size=2>(x, w, r, , , h) }"
+    result = lockstep.check_model(write(text, w=normal(1, 6, 5), r=normal(1, 6, 2)))
+    assert result.agrees and "as [2, 1, 5]" in str(result), result
+
+
 RATE = """(float[N, 4] x, int64 rate) => (float[N, 4] y) <int64 usual = {16000}> {
     is_usual = Equal(rate, usual) other = Neg(x) own = %s(x) y = Where(is_usual, own, other) }"""
 

@@ -42,7 +42,7 @@ FOR_CALIBRATION, FOR_REMEDY = 500, 400
 KEPT_BYTES = 512 << 20
 """How many of the first samples stay in memory for each purpose, and their size at most."""
 
-
+_MAY_BE_INVALID = "If the model is not meant for these inputs, pass --shape, --range or --inputs."
 _GENERATED = (
     "it was calibrated on generated inputs, whose ranges are not those of real ones. Pass --inputs"
 )
@@ -318,6 +318,8 @@ class _FunctionCheck:
         filed, failed = comparison.file(f"check.{self._function}"), comparison.failed
         causes = ((name, switches.cause_of(comparison, name)) for name in failed)
         found = "".join(f"\n  {name}: {cause}" for name, cause in causes if cause)
+        if Stage.RUN in failed.values() and self._result.seed is not None:
+            found += f"\n  {_MAY_BE_INVALID}"
         message = f"{filed.message}{found}\n  Inputs: {label}\n\n{filed.ending}"
         self._result.messages.append(message)
         self._failing.update(dict.fromkeys(failed, comparison))

@@ -18,6 +18,7 @@ from lockstep.compare.quality import (
     USUAL_SNR,
     Quality,
     Thresholds,
+    decibels,
 )
 from lockstep.compare.tolerance import ANY_FINITE
 from lockstep.compare.verdict import Finding
@@ -33,13 +34,16 @@ CALIBRATION_SAMPLES = 100
 _STATE_FACTOR = 4.0
 """The noise is predicted for one call. Variables carry it on, to about this many times as much."""
 
+_NEAR_DB, _MORE_DRAWS, _UNLUCKY_DB = 6.0, 10, 2.0
+"""A file that misses its bar by less than the first gets more draws. It may then be below the worst
+of those by the last."""
 
 _MOST_TIES = 1 / 3
 """Of an integer output's values. If more of them flip, the scores behind them say too little."""
 
 
 def _predict(
-    views: Mapping[View, float], backend: str, generated: bool
+    views: Mapping[View, float], backend: str, generated: bool, full_draws: int = 0
 ) -> scheme_noise.Prediction | str:
     first = next(iter(views)).run
     if isinstance(file := own_file.own_file(first.runners, first.call, backend), str):
@@ -58,7 +62,7 @@ def _predict(
 
     alike = (pair for pair in views.items() if pair[0].run.call.program is first.call.program)
     try:
-        return scheme_noise.expected_noise([sample(*pair) for pair in alike], generated)
+        return scheme_noise.expected_noise([sample(*pair) for pair in alike], generated, full_draws)
     except own_file.CANNOT_RUN as error:
         return own_file.why(error)
 
@@ -96,7 +100,24 @@ def set_fair_bars(
             if path in quality.paths:
                 carried = _STATE_FACTOR * max(1, quality.signal(path) / (signal or 1))
                 bars[path] = quality.fair_bar(path, noise * (carried if program.written else 1))
+        is_near = any(0 < bar - quality.snr_of(path) < _NEAR_DB for path, bar in bars.items())
+        if is_near and not program.written:
+            bars = _after_more_draws(
+                quality, bars, _predict(views, backend, generated, _MORE_DRAWS)
+            )
         quality.thresholds = dataclasses.replace(limits, bars=bars)
+
+
+def _after_more_draws(
+    quality: Quality, bars: dict[str, float], found: scheme_noise.Prediction | str
+) -> dict[str, float]:
+    """A file's weights were rounded once. In some models, that draw decides much of the error."""
+    lowered = dict(bars)
+    for path, noise in () if isinstance(found, str) else found.worst.items():
+        if path in bars and noise:
+            unlucky = decibels(quality.signal(path), noise) - _UNLUCKY_DB
+            lowered[path] = min(bars[path], round(max(unlucky, LEAST_SNR), 1))
+    return lowered
 
 
 def summary(quality: Quality, scheme: str) -> str:

@@ -192,4 +192,12 @@ class Fusion:
                     return Gap(
                         Answer.PASS, min(sharpness, 1 if is_tiny else limits.BLUNT), reason=note
                     )
+        # In 16 bits, a deep model's small probabilities are visibly off in the reference too.
+        own, theirs = (
+            residuals.measure(side, evidence.exact, evidence.size)
+            for side in (actual, evidence.expected)
+        )
+        is_better = own.rms <= min(theirs.rms, limits.BLUNT / 2) and own.largest <= theirs.largest
+        if is_better and own.relative <= limits.YARDSTICK_ERROR:
+            return Gap(Answer.PASS, limits.BLUNT, reason=note)
         return Gap(Answer.UNKNOWN, reason=UNSTABLE)

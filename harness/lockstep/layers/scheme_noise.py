@@ -67,6 +67,8 @@ class Prediction:
     axes: dict[tuple[str, int, int], AxisFacts]
     """For an output, the number of an axis, and its size."""
     hides_ranges: bool
+    worst: dict[str, float]
+    """For each output, its mean squared error in the unluckiest draw."""
 
 
 class Simulation:
@@ -112,7 +114,8 @@ class Simulation:
         return run
 
 
-def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
+def expected_noise(samples: Sequence[Sample], generated: bool, full_draws: int = 0) -> Prediction:
+    """With `full_draws`, it makes that many, each on every sample."""
     simulation, first, clean = Simulation(generated), samples[0].network(), []
     axes: dict[tuple[str, int, int], AxisFacts] = {}
 
@@ -135,8 +138,9 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
         [*zip(samples, clean, strict=True)],
     )
     is_long = len(first.steps) > _MANY_STEPS or size > _MANY_WEIGHTS
-    is_shared = is_long and len(samples) >= draws
-    for seed in range(draws):
+    is_shared, worst = is_long and len(samples) >= draws and not full_draws, dict[str, float]()
+    for seed in range(full_draws or draws):
+        before = dict(totals)
         rounding = functools.lru_cache(1)(functools.partial(simulation.rounding, seed=seed))
         for sample, wanted in pairs[seed::draws] if is_shared else pairs:
             file, share = network(sample), sample.share
@@ -152,6 +156,9 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
                     others = tuple(n for n in range(error.ndim) if n != axis)
                     sums[path, axis, size][0] += share * squares.mean(others)
                     sums[path, axis, size][1] += share
+        for path, total in totals.items():
+            _, noise, count = total - before.get(path, 0)
+            worst[path] = max(worst.get(path, 0), noise / count if count else 0)
     powers = dict.fromkeys(clean[0], (0.0, 0.0))
     powers |= {path: (a / count, b / count) for path, (a, b, count) in totals.items() if count}
     noisy = {
@@ -159,7 +166,7 @@ def expected_noise(samples: Sequence[Sample], generated: bool) -> Prediction:
         for at, (noise, count) in sums.items()
         if count.all()
     }
-    return Prediction(powers, noisy, first.hides_ranges)
+    return Prediction(powers, noisy, first.hides_ranges, worst)
 
 
 def _fewer(samples: Sequence[Sample], count: int) -> Sequence[Sample]:

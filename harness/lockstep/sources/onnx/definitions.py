@@ -332,6 +332,11 @@ def _recurrent(w: Writer, x: Input, weights: Input, recurrent: Input, *others: I
     is_batch_first, swap = w.attrs.get("layout", 0), {"perm": [1, 0, 2]}
     steps, batch = x.shape[1::-1] if is_batch_first else x.shape[:2]
     given, sides = w.Transpose(x, **swap) if is_batch_first else x, []
+    sizes = (batch, weights.shape[0]) if is_batch_first else (weights.shape[0], batch)
+    state_shape = [*sizes, recurrent.shape[2]]
+    for own, shape in ((lengths, [batch]), *((own, state_shape) for own in first)):
+        if own and list(own.shape) != shape:
+            raise ValueError(f"It has an input of shape {list(own.shape)}, and needs {shape}.")
     lengths = lengths and w.Lengths(lengths, domain=OWN_DOMAIN, most=steps)
     for side in range(weights.shape[0]):
         cell, zeros = _Cell(w, side, weights, recurrent, bias, peepholes), w.number(0)

@@ -45,6 +45,8 @@ LEAST_WEIGHTS = 64
 _MAX_SHAPES = 16
 """How many sets of shapes an op's definition is remembered for."""
 
+_COUNTS_BEYOND = "ceil_mode", "count_include_pad"
+
 _DEFINITIONS = {**definitions.DEFINITIONS, **microsoft.DEFINITIONS}
 
 Types = MutableMapping[str, TypeProto]
@@ -133,6 +135,8 @@ class Simple(NodeOp):
             return "interpolates integers, which it may round or truncate"
         if self.type == "Dropout" and self.facts.has_output(1) and self.facts.version < 12:
             return "returns a mask, though it drops nothing"
+        if self.rule is rules.AVERAGE_POOL and all(map(self.facts.attrs.get, _COUNTS_BEYOND)):
+            return "may or may not count the places of a window that lie beyond its padding"
         if self.type == "TopK" and not self.facts.attrs.get("sorted", True):
             return "may give its values in any order"
         if self.rule is rules.PICK and is_real_float(inputs[0].dtype) and np.isnan(inputs[0]).any():
