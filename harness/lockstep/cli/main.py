@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import importlib
 import os
 import shlex
 import sys
@@ -10,22 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lockstep.cli import (
-    backends,
-    bench,
-    bisect,
-    cache,
-    check,
-    debugging,
-    device,
-    dump,
-    fuzz,
-    gate,
-    ops,
-    pack,
-    report,
-    test,
-)
 from lockstep.cli.arguments import BACKEND_OPTIONS
 from lockstep.console import progress
 from lockstep.errors import UsageError
@@ -34,34 +19,22 @@ from lockstep.settings import Settings, resolve
 from lockstep.settings.options import OPTIONS
 from lockstep.version import __version__
 
-
-def _of(module: Any) -> tuple[Any, ...]:
-    return module.__doc__, module.add_arguments, module.OPTIONS, module.run
-
-
-def _on_bundle(run: Any, add_arguments: Any = debugging.add_bundle) -> tuple[Any, ...]:
-    return run.__doc__, add_arguments, BACKEND_OPTIONS, run
+_COMMANDS = """backends check pack test report replay locate reduce bisect bench gate fuzz ops dump
+    device cache""".split()
 
 
-# For each: its description, what adds its flags, the settings that it takes, and what runs it.
-_COMMANDS = {
-    "backends": _of(backends),
-    "check": _of(check),
-    "pack": _of(pack),
-    "test": _of(test),
-    "report": _of(report),
-    "replay": _on_bundle(debugging.replay),
-    "locate": _on_bundle(debugging.locate),
-    "reduce": _on_bundle(debugging.reduce, debugging.add_reduce_arguments),
-    "bisect": _of(bisect),
-    "bench": _of(bench),
-    "gate": _of(gate),
-    "fuzz": _of(fuzz),
-    "ops": _of(ops),
-    "dump": _of(dump),
-    "device": _of(device),
-    "cache": _of(cache),
-}
+def _command(name: str) -> tuple[Any, ...]:
+    """Its description, what adds its flags, the settings that it takes, and what runs it.
+
+    Importing all the commands would take longer than checking a small file.
+    """
+    is_on_bundle = name in ("replay", "locate", "reduce")
+    module = importlib.import_module(f"lockstep.cli.{'debugging' if is_on_bundle else name}")
+    if not is_on_bundle:
+        return module.__doc__, module.add_arguments, module.OPTIONS, module.run
+    add_arguments = module.add_reduce_arguments if name == "reduce" else module.add_bundle
+    return (run := getattr(module, name)).__doc__, add_arguments, BACKEND_OPTIONS, run
+
 
 _REPORTS = "--results", "--junit_xml"
 
@@ -86,15 +59,15 @@ _TAKE_DASHES = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:
-        gc.freeze()  # Otherwise each collection, and the exit, goes through all the modules.
     parser = argparse.ArgumentParser(
         prog="lockstep",
         description="Tests whether a model computes the same thing on every backend.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (text, add_arguments, options, run) in _COMMANDS.items():
+    words = sys.argv[1:] if argv is None else argv
+    for name in [word for word in words[:1] if word in _COMMANDS] or _COMMANDS:
+        text, add_arguments, options, run = _command(name)
         command = commands.add_parser(name, help=text, description=text)
         command.set_defaults(run=run)
         command.add_argument("--json", action="store_true", help="Print the result as JSON.")
@@ -107,7 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_argument(
                 f"--{option}", action=action, default=None, help=OPTIONS[option].help
             )
-    words = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        gc.freeze()  # Otherwise each collection, and the exit, goes through all the modules.
     arguments = parser.parse_args(_join_values(words))
     arguments.owns_process = argv is None
     arguments.typed = shlex.join(["lockstep", *words])

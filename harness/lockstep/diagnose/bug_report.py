@@ -206,7 +206,7 @@ def _write_own_script(
 ) -> _Script | None:
     """Writes the script that shows the fault without Lockstep, if the backend can have one."""
     runners, name = probe.comparison.runners, probe.signature.backend
-    spec, plan = runners.backends[name], explanation.stablehlo_plan(probe)
+    spec, plan = runners.backends[name], explanation.mlir_plan(probe)
     is_sources = owner is Owner.REFERENCE and runners.backends[runners.reference].is_source
     if plan and not is_sources and "iree_flags" in (facts := runners.backend(name).describe(plan)):
         _write_script(folder, probe, plan, facts)

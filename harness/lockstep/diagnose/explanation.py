@@ -73,7 +73,7 @@ def explain_failures(
     return Locations({name: summarise(locate(comparison, name, progress)) for name in backends})
 
 
-def stablehlo_plan(probe: Probe) -> ProgramPlan | None:
+def mlir_plan(probe: Probe) -> ProgramPlan | None:
     """The program that the backend was given, if that is StableHLO for fixed shapes."""
     plan = probe.comparison.runners[probe.signature.backend].made_plan(probe.comparison.call)
     return plan if plan and plan.program.template and plan.program.arguments is None else None
@@ -199,7 +199,7 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.BACKEND, f"XLA's, and so {backend}'s: {why}."
     if cause := switches.cause_of(comparison, backend):
         return Owner.BACKEND, f"{backend}'s. {cause}"
-    if not (plan := stablehlo_plan(probe)) or plan.program.form != STABLEHLO:
+    if not (plan := mlir_plan(probe)) or plan.program.form != STABLEHLO:
         return Owner.BACKEND, f"{backend}'s: {why}."
     program, inputs = plan.program, plan.inputs(call.values(backend))
     task = _run_stablehlo, call, "xla", program.stablehlo, inputs, program.outputs

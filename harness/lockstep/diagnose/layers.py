@@ -1,6 +1,7 @@
 """Names the layers of a converted or quantised file that are at fault."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -219,8 +220,10 @@ def analyse(
     layers: dict[tuple[str, str], Layer] = {}
     usual = Thresholds(mask=None if first.outcomes[backend].scheme else NO_MASK)
     limits, matrices, of_runtime = first.quality.get(backend, usual), 0, ""
+    deadline = time.monotonic() + measuring.EFFECT_SECONDS / 2
     for run in runs[:MAX_SAMPLES]:
-        if run.call.program is not first.call.program or count > VALUES:
+        is_enough = count > VALUES or (run is not first and time.monotonic() > deadline)
+        if run.call.program is not first.call.program or is_enough:
             break
         if isinstance(file := own_file.own_file(run.runners, run.call, backend), str):
             return LayerReport(why_not=file)
