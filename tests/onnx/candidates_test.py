@@ -220,6 +220,15 @@ def test_a_wrong_integer_is_not_blamed_on_the_transposed_convolution_beside_it(w
     assert result.at_fault == ["halved"], result
 
 
+def test_layers_whose_names_differ_only_in_tf2onnxs_number_are_told_apart(write):
+    nodes = " ".join(f"[Gemm__{n}] x{n + 1} = Gemm(x{n}, w{n})" for n in range(6))
+    text = f"(float[N, 16] x0) => (float[N, 16] x6) {{ {nodes} }}"
+    weights = {f"w{n}": np.roll(W, n) for n in range(6)}
+    wrong = write(text, name="wrong", **(weights | {"w1": weights["w1"] * 1.05}))
+    result = lockstep.check_model(write(text, **weights), candidate=wrong, layers=True)
+    assert result.at_fault == ["Gemm__1"], result
+
+
 def test_external_data_travels_with_a_pack(write, cli, tmp_path):
     model = onnx.load(write(DENSE, w=W, v=V))
     onnx.save(model, path := tmp_path / "split.onnx", save_as_external_data=True, location="w.bin")

@@ -67,10 +67,9 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def plain_name(name: str) -> str:
-    """Without the calls that it is inside, its output's number, its turn of a loop, or what
-    tf2onnx appends."""
+    """Without the calls that it is inside, its output's number, or its turn of a loop."""
     name = re.sub(r"(?:^|(?<=/))(?:Stateful)?PartitionedCall(?:_\d+)?/", "", name)
-    return re.sub(rf"(?<=.)(?:(?<!_)__\d+)?(?:{TURN}\d+)?(?::\d+)?$", "", name)
+    return re.sub(rf"(?<=.)(?:{TURN}\d+)?(?::\d+)?$", "", name)
 
 
 def without_turn(name: str) -> str:
@@ -194,9 +193,9 @@ class Matcher:
 
     @staticmethod
     def _spellings(name: str) -> list[str]:
-        """A converter may have traced the model under another name of its own."""
-        name = plain_name(name)
-        return [name, *([f"*/{name.partition('/')[2]}"] if name.count("/") > 1 else [])]
+        """tf2onnx appends a number, and a converter may trace the model under another name."""
+        stem = re.sub(r"(?<=[^_])__\d+$", "", name := plain_name(name))
+        return [name, stem, *([f"*/{stem.partition('/')[2]}"] if stem.count("/") > 1 else [])]
 
     def _named(self, key: Value) -> set[int]:
         """TFLite joins the names of fused ops with `;`, and adds digits to make one unique."""
