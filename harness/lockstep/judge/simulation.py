@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lockstep.arrays import Array, DType, dot, is_inexact, wide_type, widen
+from lockstep.arrays import Array, DType, dot, is_inexact, same_bits, wide_type, widen
 from lockstep.compare.precision import chunks, precision
 from lockstep.ir import rules
 from lockstep.ir.ops import Op, Tensor, Trait, Variable
@@ -243,25 +243,36 @@ class _Simulator(Evaluator):
                 return self.execute(op, inputs)
             if not self._recorded(number := next(numbers), op, inputs) or number not in rooms:
                 return self.execute(op, inputs)
-            rule, value = op.rule, self._deciding(op, inputs)
-            moved = tip.moved(rule, number, value, rooms[number])
-            outputs, given = self.execute(op, inputs), list(inputs)
-            if rule.decision in _DIVISIONS and rule.step:
-                steps = np.where(np.isfinite(value), rule.step(moved), 0)
-                x, y = (tensor.array for tensor in inputs)
-                answer = steps if rule.decision is Decision.QUOTIENT else x - steps * y
-                keeps = (moved == value) | ~np.isfinite(value) | ~np.isfinite(answer)
-                before = outputs[0].array
-                keeps |= np.abs(answer - before) < (1 if answer is steps else np.abs(y)) / 2
-                return [Tensor(np.where(keeps, before, answer))]
-            if rule.decision in BETWEEN_TWO:
-                x, y = (tensor.array for tensor in inputs[:2])
-                moved = np.where((moved == value) | ~np.isfinite(value), x, y + moved)
-            given[rule.deciding[0]] = Tensor(moved)
-            tipped = self.execute(op, given)
-            return [*outputs[:-1], tipped[-1]] if rule.decision is Decision.RANKING else tipped
+            return self._tip(op, inputs, tip, number, rooms[number])
 
-        return self.results(apply, self._exact)
+        def changes(number: int) -> bool:
+            op, inputs = self._decisions[number]
+            sides = self.execute(op, inputs), self._tip(op, inputs, tip, number, rooms[number])
+            return not all(same_bits(a.array, b.array) for a, b in zip(*sides, strict=True))
+
+        # Most calls have no tie at all, and the decisions alone show that.
+        return self.results(apply, self._exact) if any(map(changes, rooms)) else self._exact.results
+
+    def _tip(
+        self, op: Op, inputs: list[Tensor], tip: ties.Tip, number: int, room: Array
+    ) -> list[Tensor]:
+        rule, value = op.rule, self._deciding(op, inputs)
+        moved = tip.moved(rule, number, value, room)
+        outputs, given = self.execute(op, inputs), list(inputs)
+        if rule.decision in _DIVISIONS and rule.step:
+            steps = np.where(np.isfinite(value), rule.step(moved), 0)
+            x, y = (tensor.array for tensor in inputs)
+            answer = steps if rule.decision is Decision.QUOTIENT else x - steps * y
+            keeps = (moved == value) | ~np.isfinite(value) | ~np.isfinite(answer)
+            before = outputs[0].array
+            keeps |= np.abs(answer - before) < (1 if answer is steps else np.abs(y)) / 2
+            return [Tensor(np.where(keeps, before, answer))]
+        if rule.decision in BETWEEN_TWO:
+            x, y = (tensor.array for tensor in inputs[:2])
+            moved = np.where((moved == value) | ~np.isfinite(value), x, y + moved)
+        given[rule.deciding[0]] = Tensor(moved)
+        tipped = self.execute(op, given)
+        return [*outputs[:-1], tipped[-1]] if rule.decision is Decision.RANKING else tipped
 
     def _round(
         self, op: Op, inputs: list[Tensor], noise: Noise, may_nudge: bool = True
