@@ -62,6 +62,17 @@ def outputs_of(path, samples):
     return [IterationResult(dict(zip(names, run, strict=True))) for run in runs]
 
 
+def is_ruined(pairs):
+    """Whether the runtime's own tool made a copy whose error is over half of its signal."""
+    for name in pairs[0][0]:
+        own, right = (
+            np.concatenate([run[name].ravel() for run in side]) for side in zip(*pairs, strict=True)
+        )
+        if not np.mean((own - right) ** 2) <= right.var() / 4:
+            return True
+    return False
+
+
 def polygraphy(model, copy, samples):
     """Whether it passes the copy by default, and its seconds."""
     code = "import sys; from polygraphy.tools import main; sys.exit(main())"
@@ -98,15 +109,19 @@ def main():
         collections.Counter(),
         collections.defaultdict(list),
     )
-    for model, kind, copy, is_faulty in trials(arguments):
+    for model, kind, copy, is_planted in trials(arguments):
         samples = samples_of(model, arguments.seed)
         cell = published.check(model, f"--candidate={copy}", f"--inputs={samples}")
+        if cell["verdict"] == "crash":
+            print(f"Left out: ONNX Runtime crashes on {copy.name}.")
+            continue
         by_default, seconds = polygraphy(model, copy, samples)
         verdicts = {
             "Lockstep": cell["verdict"],
             "Polygraphy": "agrees" if by_default else "mismatch",
         }
         pairs = list(zip(outputs_of(copy, samples), outputs_of(model, samples), strict=True))
+        is_faulty = is_planted or is_ruined(pairs)
         for tolerance in TOLERANCES:
             compare = CompareFunc.simple(atol=tolerance, rtol=tolerance)
             passes = all(all(compare(*pair).values()) for pair in pairs)
