@@ -21,7 +21,7 @@ import numpy as np
 import onnxruntime
 import planted
 import published
-from polygraphy.comparator import CompareFunc, IterationResult
+from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 TOLERANCES = 1e-4, 1e-3, 1e-2, 1e-1
@@ -104,11 +104,9 @@ def trials(arguments):
 
 def main():
     arguments, G_LOGGER.module_severity = published.parse_arguments(__doc__), G_LOGGER.CRITICAL
-    wrong, counts, times = (
-        collections.Counter(),
-        collections.Counter(),
-        collections.defaultdict(list),
-    )
+    onnxruntime.set_default_logger_severity(3)
+    wrong, counts = collections.Counter(), collections.Counter()
+    times = collections.defaultdict(list)
     for model, kind, copy, is_planted in trials(arguments):
         samples = samples_of(model, arguments.seed)
         cell = published.check(model, f"--candidate={copy}", f"--inputs={samples}")
@@ -123,7 +121,7 @@ def main():
         pairs = list(zip(outputs_of(copy, samples), outputs_of(model, samples), strict=True))
         is_faulty = is_planted or is_ruined(pairs)
         for tolerance in TOLERANCES:
-            compare = CompareFunc.simple(atol=tolerance, rtol=tolerance)
+            compare = SimpleCompareFunc(atol=tolerance, rtol=tolerance)
             passes = all(all(compare(*pair).values()) for pair in pairs)
             verdicts[f"Polygraphy at {tolerance:g}"] = "agrees" if passes else "mismatch"
         for judge, verdict in verdicts.items():

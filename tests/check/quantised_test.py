@@ -186,6 +186,11 @@ def test_rare_classes_and_rarely_active_features_may_be_zero(count):
     assert judged(features, rounded(features, features.max() / 255)) == ("", "")
 
 
+def test_inputs_that_change_no_output_prove_nothing():
+    stuck = np.tile(normal(1, 1, 20), (8, 1))
+    assert "a file that ignored its inputs" in judged(stuck, rounded(stuck, 1e-4))[1]
+
+
 def test_an_error_larger_than_the_effect_of_the_inputs_is_no_pass(tmp_path):
     module = module_of(lambda x: x @ (BOXES / 50) + 100 * normal(3, 4, 4))
     path = int8(module, tmp_path / "m.tflite")

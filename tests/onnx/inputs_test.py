@@ -77,6 +77,14 @@ def test_the_value_that_an_input_is_tested_for_is_tried(write):
     assert result.failed and "a sample with rate=16000" in str(result), result
 
 
+def test_floats_that_are_cast_to_the_places_of_a_one_hot_reach_every_place(write):
+    model = write("""(float[1,64] x) => (float[1,64,9] y)
+        <int64 depth = {9}, float[2] ends = {0, 1}> {
+        places = Cast<to=7>(x) y = OneHot(places, depth, ends) }""")
+    chosen = lockstep.check_model(model).to_json()["inputs"]["predict"]
+    assert "0 to 8, the indices of" in str(chosen)
+
+
 def test_an_input_that_is_only_multiplied_by_zero_is_no_untested_length(write):
     path = write(
         """(float[N, 4] x, int64 rate) => (float[N, 4] y) <int64 zero = {0}> {

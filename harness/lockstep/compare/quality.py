@@ -305,12 +305,13 @@ class Quality:
     def doubts(self) -> dict[str, str]:
         """For each output that a good ratio does not settle: why, and what would settle it."""
         found = {path: f"in {path}, {text}" for path, text in self._part_problems(False).items()}
+        is_stuck = all(own.count > 1 and not own.variance for own in self._spreads.values())
         for path, (count, *_, errors) in self._sums.items():
             # A stated ratio is for the whole output, so it settles no doubt about a part.
             if not errors or self.thresholds.min_snr is not None:
                 continue
             # A large bias counts as signal, so a file that ignores its inputs can have a high SNR.
-            if 0 < self._spreads[path].variance < errors / count:
+            if is_stuck or 0 < self._spreads[path].variance < errors / count:
                 found[path] = (
                     f"the error in {path} is larger than its change from one input to the next, so "
                     f"a file that ignored its inputs would do as well. Use more varied inputs, or "

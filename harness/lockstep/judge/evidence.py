@@ -335,8 +335,8 @@ class Evidence:
     ) -> Array:
         """A flat mask of the values that are further from float64, and from the reference, than
         this many times what the poorest kernels did."""
-        if runs > limits.WORST_RUNS[0] and actual.size >= limits.LARGE_OUTPUT:
-            # More runs only clear more values, and on a large tensor they are slow.
+        if runs > limits.WORST_RUNS[0]:
+            # More runs only clear more values, and in a large call they are slow.
             if not (mask := self.beyond_poorest_kernel(actual, limits.WORST_RUNS[0], factor)).any():
                 return mask
         flat, worst, mask = actual.reshape(-1), self.worst(runs), np.empty(actual.size, bool)

@@ -16,6 +16,7 @@ import numpy as np
 from lockstep.arrays import Array, DType, dot, is_inexact, same_bits, wide_type, widen
 from lockstep.compare.precision import chunks, precision
 from lockstep.ir import rules
+from lockstep.ir.interpreter import OutOfSteps
 from lockstep.ir.ops import Op, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values
 from lockstep.ir.rules import BETWEEN_TWO, Decision, Kind, Rule, Use
@@ -170,7 +171,8 @@ class _Simulator(Evaluator):
     def with_rounding(
         self, noise: Noise, watch: Callable[[int, Array], None] | None = None
     ) -> dict[str, Array]:
-        """`watch` is told how far rounding moved the value that each decision is made on."""
+        """`watch` is told how far rounding moved the value that each decision is made on. With it,
+        the run ends at the last decision, and has no results."""
         numbers, _ = itertools.count(), self._decisions
         self._summed.clear()
 
@@ -186,6 +188,8 @@ class _Simulator(Evaluator):
             if watch:
                 moved = np.abs(self._noisy_input - self._deciding(op, exact))
                 watch(number, np.nan_to_num(moved, nan=0, posinf=0))
+                if number == len(self._decisions) - 1:
+                    raise OutOfSteps
             fixed = [exact[n] if n in rule.deciding else x for n, x in enumerate(inputs)]
             if rule.decision is Decision.REMAINDER:
                 (x, y), (noisy_x, noisy_y) = ([t.array for t in side] for side in (exact, inputs))

@@ -82,7 +82,7 @@ _TRAITS = {
         Tile Transpose Unsqueeze""",
     Trait.PASSES_ALL: "Concat Max Min Where",
     Trait.PICKS: "Gather Slice Split",
-    Trait.INDEXES: "Gather GatherElements com.microsoft.EmbedLayerNormalization",
+    Trait.INDEXES: "Gather GatherElements GatherND OneHot com.microsoft.EmbedLayerNormalization",
     Trait.IGNORES_VALUES: "Shape Size",
 }
 _TRAITS_OF = traits_by_op(_TRAITS)

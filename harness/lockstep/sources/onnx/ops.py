@@ -93,6 +93,11 @@ class NodeOp(Op):
         if self.role is Role.COMPOSITE:
             table = 1 + self.facts.has_input(1)
             return Indexing(0, len(inputs[table]), table)
+        if self.type == "OneHot":
+            return Indexing(0, int(inputs[1].item()), None)
+        if self.type == "GatherND":
+            indexed = inputs[0].shape[self.facts.attrs.get("batch_dims", 0) :]
+            return Indexing(1, min(indexed[: inputs[1].shape[-1]], default=0), 0)
         return Indexing(1, inputs[0].shape[self.facts.attrs["axis"]], 0)
 
 
