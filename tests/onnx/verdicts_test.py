@@ -218,6 +218,32 @@ def test_no_process_imports_tensorflow_or_openvinos_telemetry(write, python, tmp
     assert code == 0 and output.count("agrees") == 3, output
 
 
+SUITE = """
+import numpy as np
+from absl.testing import absltest
+from lockstep import tf_test_utils
+
+@tf_test_utils.compile_modules(net=lambda: tf_test_utils.load_model(%r))
+class NetTest(tf_test_utils.SavedModelTestCase):
+    def test_predict(self):
+        self.modules.net.all.predict(np.random.rand(4)).assert_all_close()
+
+if __name__ == "__main__":
+    absltest.main()
+"""
+
+
+@pytest.mark.parametrize("runner", [(), ("-m", "lockstep", "test")], ids=["script", "suite"])
+def test_a_test_class_runs_where_tensorflow_cannot_be_imported(write, python, tmp_path, runner):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "tensorflow.py").write_text("raise ImportError('blocked')")
+    model = write("(float[4] x) => (float[4] y) { y = Exp(x) }")
+    (file := tmp_path / "net_test.py").write_text(SUITE % str(model))
+    site = os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])
+    code, output = python(*runner, file, "--target_backends=onnxruntime", PYTHONPATH=site)
+    assert code == 0 and "onnxruntime" in output, output
+
+
 def four_bits(write, name, form, spoil=1.0):
     """The weight `w` in blocks of 16, for `MatMulNBits` or for `DequantizeLinear`."""
     blocks = WEIGHTS["w"].T.reshape(32, 2, 16)

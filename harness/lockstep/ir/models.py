@@ -211,6 +211,9 @@ class Format(abc.ABC):
         """Where a model's constructor runs. With a `seed`, it draws the same weights each time."""
         return contextlib.nullcontext()
 
+    def seed(self, seed: int) -> None:  # noqa: B027
+        """Seeds the framework's random numbers."""
+
     def error_text(self, error: BaseException) -> str:
         """The cause in an error that a model's constructor raised."""
         return first_line(error)

@@ -6,11 +6,14 @@ import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import random
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lockstep.errors import UsageError, unknown
 from lockstep.ir.models import (
@@ -172,6 +175,14 @@ def _without_bytecode() -> Iterator[None]:
         yield
     finally:
         sys.dont_write_bytecode = before
+
+
+def set_random_seed(seed: int = 0) -> None:
+    """Seeds Python, NumPy, and each framework that has been imported."""
+    random.seed(seed)
+    np.random.seed(seed)
+    for own in imported_formats():
+        own.seed(seed)
 
 
 @contextlib.contextmanager

@@ -11,14 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from lockstep.errors import LockstepError, UndecidedError, UsageError, VerdictError
 from lockstep.ir.models import Model
 from lockstep.record.folders import check_writable
 from lockstep.run_state import Record, run_state
 from lockstep.sources import opening
-from lockstep.sources.tensorflow.runtime import keep_off_gpus
 from lockstep.suite.survey import why_tests_were_missed
 from lockstep.testing.active_test import ExpectedStop, TestRun, trim_traceback
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration, declarations_of
@@ -28,7 +25,15 @@ from lockstep.testing.selection import select
 # unittest and pytest leave the frames of a module that has this name out of tracebacks.
 __unittest = True
 
-keep_off_gpus()
+try:
+    import tensorflow as tf
+except ImportError:
+    from absl.testing.absltest import TestCase
+else:
+    from lockstep.sources.tensorflow.runtime import keep_off_gpus
+
+    TestCase = tf.test.TestCase
+    keep_off_gpus()
 
 
 @atexit.register
@@ -96,8 +101,9 @@ class _IfNoOtherTest:
         return test_class_has_tests
 
 
-class SavedModelTestCase(tf.test.TestCase):  # type: ignore[misc]
-    """A `tf.test.TestCase` whose `self.modules` holds the modules of `compile_modules`.
+class SavedModelTestCase(TestCase):  # type: ignore[misc]
+    """A `tf.test.TestCase` whose `self.modules` holds the modules of `compile_modules`. Without
+    TensorFlow, it is an `absltest.TestCase`.
 
     It hooks unittest's own steps, not `setUp`, so that a subclass which forgets `super()` cannot
     switch off the judging of results.

@@ -50,7 +50,8 @@ def start_workers_early() -> None:
             selected = run_state.in_this_job(registry.selected_names(settings))
             specs = registry.specs_of(settings, selected)
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
-    source_worker.start_servers([opening.formats()["tensorflow"]])
-    if specs:
-        source_worker.worker_for("tensorflow").start()
-        start_workers(specs)
+    with contextlib.suppress(ImportError):  # Other sources' models need no TensorFlow.
+        source_worker.start_servers([opening.formats()["tensorflow"]])
+        if specs:
+            source_worker.worker_for("tensorflow").start()
+            start_workers(specs)

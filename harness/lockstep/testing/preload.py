@@ -3,13 +3,18 @@ threads and devices would not survive a fork. That is why `tf_test_utils` is not
 
 # ruff: noqa: F401
 
+import contextlib
+
 import absl.testing.absltest
 import absl.testing.parameterized
-import keras  # type: ignore[import-untyped]
 
-from lockstep.corpus import calls, known
-from lockstep.sources.tensorflow import tracing
-from lockstep.sources.tensorflow.runtime import register_kernels
 from lockstep.testing import flags, job, proxies
 
-register_kernels()
+with contextlib.suppress(ImportError):  # Other sources' models need no TensorFlow.
+    import keras  # type: ignore[import-untyped]
+
+    from lockstep.corpus import calls, known
+    from lockstep.sources.tensorflow import tracing
+    from lockstep.sources.tensorflow.runtime import register_kernels
+
+    register_kernels()

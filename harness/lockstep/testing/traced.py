@@ -16,9 +16,8 @@ from lockstep.compare.tolerance import Tolerance
 from lockstep.engine.runners import Run
 from lockstep.errors import MismatchError, UsageError
 from lockstep.session import Session
-from lockstep.sources.opening import load_model
+from lockstep.sources.opening import load_model, set_random_seed
 from lockstep.sources.tensorflow import files
-from lockstep.sources.tensorflow.seeding import set_random_seed
 from lockstep.testing.active_test import TestRun
 from lockstep.testing.case import SavedModelTestCase
 from lockstep.testing.declarations import MARKERS, Declaration, ModuleDeclaration

@@ -66,6 +66,11 @@ class TensorFlow(Format):
         with contextlib.nullcontext() if seed is None else seeding.seeded(seed), runtime.on_cpu():
             yield
 
+    def seed(self, seed: int) -> None:
+        from lockstep.sources.tensorflow import seeding
+
+        seeding.seed_all(seed)
+
     def error_text(self, error: BaseException) -> str:
         from lockstep.sources.tensorflow import runtime
 

@@ -1,21 +1,16 @@
 """Seeds every generator that a model may draw its weights from."""
 
 import contextlib
-import random
 import sys
 from collections.abc import Iterator
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from lockstep.ir.models import seeded_python
 
 
-def set_random_seed(seed: int = 0) -> None:
-    """Seeds Python, NumPy, TensorFlow and Keras."""
-    random.seed(seed)
-    np.random.seed(seed)
+def seed_all(seed: int) -> None:
     tf.random.set_seed(seed)
     if keras := sys.modules.get("keras"):
         keras.utils.set_random_seed(seed)
@@ -27,7 +22,7 @@ def seeded(seed: int) -> Iterator[None]:
     eager = context.context()
     saved = eager._seed, getattr(eager, "_rng", None)
     with seeded_python(seed):
-        set_random_seed(seed)
+        seed_all(seed)
         try:
             yield
         finally:
