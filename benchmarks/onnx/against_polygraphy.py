@@ -1,7 +1,7 @@
 """Runs Polygraphy and Lockstep on the same honest and faulty copies of published models.
 
     pip install polygraphy onnx_ir
-    python benchmarks/onnx/against_polygraphy.py FOLDER [--match=magika] [--tuning]
+    python benchmarks/onnx/against_polygraphy.py FOLDER [--match=magika] [--set=1]
 
 Both get the same eight samples, and are timed as commands. Polygraphy needs two: one saves the
 model's outputs, and one compares the copy's with those. Its other tolerances are tried through its
@@ -90,7 +90,7 @@ def polygraphy(model, copy, samples):
 
 def trials(arguments):
     """Each model, the kind of a copy, the copy, and whether a fault was planted in it."""
-    for name, origin in (published.TUNING if arguments.tuning else published.HELD_OUT).items():
+    for name, origin in published.SETS[arguments.set].items():
         for kind in ("float32", *published.COPIES):
             if re.search(arguments.match, label := f"{name} {kind}", re.IGNORECASE):
                 model = published.fetch(arguments.folder, name, *origin)

@@ -1,6 +1,6 @@
 """Plants one fault at a time in published files, and counts how often `--layers` names its layer.
 
-    python benchmarks/onnx/planted.py FOLDER [--match=tflite] [--tuning]
+    python benchmarks/onnx/planted.py FOLDER [--match=tflite] [--set=1]
 
 Each kind of fault goes into one random layer that has a matrix of weights, in a float copy of each
 model and in an int8 copy of each ONNX model. Every fault counts, however little it changes.
@@ -86,9 +86,7 @@ def in_litert(path, kind, fault, draw):
 
 
 def trials(arguments):
-    sets = published.TUNING, LITERT_TUNING
-    if not arguments.tuning:
-        sets = published.HELD_OUT, LITERT_HELD_OUT
+    sets = published.SETS[arguments.set], LITERT_TUNING if arguments.set == 1 else LITERT_HELD_OUT
     for models, plant, kinds in zip(
         sets, (in_onnx, in_litert), (["float32", "int8"], ["float32"]), strict=True
     ):

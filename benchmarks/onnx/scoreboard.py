@@ -51,7 +51,7 @@ def reduced(bundle):
     """The ops and the inputs that `lockstep reduce` leaves."""
     if not (bundle / "reduced").exists():
         with contextlib.redirect_stdout(io.StringIO()):
-            lockstep(["reduce", str(bundle), "--time_budget=3"])
+            lockstep(["reduce", str(bundle), "--time_budget=3", "--backend_timeout=15"])
     if not (file := bundle / "reduced" / "reduced.onnx").exists():
         return "not reduced", ""
     graph = onnx.load(file).graph

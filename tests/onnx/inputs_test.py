@@ -85,6 +85,17 @@ def test_floats_that_are_cast_to_the_places_of_a_one_hot_reach_every_place(write
     assert "0 to 8, the indices of" in str(chosen)
 
 
+def test_a_float16_copy_that_overflows_only_in_a_range_that_was_tried_is_undecided(write):
+    text = """(float[8,32] x) => (float[8,32] y) <float least = {20}> {
+        loud = Max(x, least) own = Cast<to=%d>(loud) twice = Mul(own, own) most = Mul(twice, own)
+        y = Cast<to=1>(most) }"""
+    model, half = write(text % 1), write(text % 10, name="half")
+    result = lockstep.check_model(model, candidate=half)
+    assert not result.failed and "State the real one" in result.undecided["candidate"], result
+    assert lockstep.check_model(model, candidate=half, range="0,255").failed
+    assert lockstep.check_model(model, candidate=half, range="0,30").agrees
+
+
 def test_an_input_that_is_only_multiplied_by_zero_is_no_untested_length(write):
     path = write(
         """(float[N, 4] x, int64 rate) => (float[N, 4] y) <int64 zero = {0}> {

@@ -22,6 +22,7 @@ from lockstep.check.pooled_verdicts import FOR_BARS, PooledVerdicts
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult, Tally
 from lockstep.check.samples import Sample, Samples
+from lockstep.check.searching import doubt_about
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.comparison import Comparison
@@ -248,6 +249,14 @@ class _FunctionCheck:
                 self._pools[name] = PooledQuality(name, self._thresholds, *how)
                 tally.quality = self._pools[name].quality
         comparison = Comparison.of(run, rules=run.rules_with(rules))
+        if doubt := doubt_about(sample.label, self._result.seed):
+            wrong = [
+                n for n in comparison.verdicts if n in comparison.failed and run.outcomes[n].scheme
+            ]
+            for name in wrong:
+                self._row[name].unknown = self._row[name].unknown or doubt
+            kept = {name: own for name, own in run.outcomes.items() if name not in wrong}
+            comparison = Comparison.of(comparison, outcomes=kept) if wrong else comparison
         run_state.count_plain_call(comparison, comparison.verdicts)
         taken = {}
         for name, verdict in comparison.verdicts.items():
@@ -279,6 +288,9 @@ class _FunctionCheck:
             return
         if not found.spoiled:
             tally.notes.setdefault(f"{found.sentences[0]} The outputs barely change with that")
+            return
+        if doubt := doubt_about(label, self._result.seed):
+            tally.unknown = tally.unknown or f"{doubt} {found.sentences[0]}"
             return
         lines = [
             f"{name} spoils {', '.join(found.spoiled)} when it is computed in float16",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from lockstep.check.pooled_quality import PooledQuality
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult, Tally
+from lockstep.check.searching import doubt_about
 from lockstep.compare.parts import SLIGHT
 from lockstep.comparison import Comparison
 from lockstep.diagnose import layers
@@ -69,6 +70,9 @@ class PooledVerdicts:
                 f"the generated inputs keep {path}, a probability, below {SLIGHT:g} on both sides, "
                 "so its SNR says nothing. Give inputs that raise it, with --inputs."
             )
+        if shortfalls and tally.scheme and not quality.thresholds.stated:
+            if doubt := doubt_about(pool.worst_samples()[0][0], self._result.seed):
+                shortfalls, tally.unknown = [], doubt
         missed = [f"{own.path}: {own.text}" for own in shortfalls]
         if missed := missed + wrong_layers:
             lines = [

@@ -28,6 +28,20 @@ _LENGTHS, _SEQUENCES = 4, 3
 have every remainder of the usual strides."""
 
 
+_OTHER_RANGE = "a further sample with "
+
+
+def doubt_about(label: str, seed: int | None) -> str:
+    """A copy with fewer bits is made for some range of inputs. So if this sample has a range that
+    was only tried, this says why the copy's failure on it proves nothing."""
+    if seed is None or not label.startswith(_OTHER_RANGE):
+        return ""
+    return (
+        f"it is far off on {label}. That range was tried only because the usual one left an output "
+        "constant. State the real one with --range, or give --inputs."
+    )
+
+
 class Search:
     """`run` gives the reference's outputs, or `None` if it rejects the inputs. `dependence` gives
     the inputs that each output is computed from. `has_padding` says that zeros may mark padding."""
@@ -76,7 +90,7 @@ class Search:
                 if self._is_new(args := self._generator.redraw(2 * number + turn, own)):
                     changed = zip(self._specs, own, choices, strict=True)
                     ranges = ", ".join(f"{s.name} from {a}" for s, a, b in changed if a != b)
-                    yield f"a further sample{' with ' * bool(ranges)}{ranges}", args
+                    yield f"{_OTHER_RANGE}{ranges}" if ranges else "a further sample", args
         if unchanged := self._variety.describe():
             self.untested = (
                 f"the generated inputs leave {unchanged}, in every range that was tried, so a "
