@@ -96,6 +96,22 @@ def test_a_float16_copy_that_overflows_only_in_a_range_that_was_tried_is_undecid
     assert lockstep.check_model(model, candidate=half, range="0,30").agrees
 
 
+DECODER = """(float[4,64] x) => (float[12,4,64] y) <int64 turns = {12}, bool on = {1}> {
+    last, y = Loop(turns, on, x) <body = step (int64 n, bool go, float[4,64] h) =>
+        (bool again, float[4,64] next, float[4,64] out) {
+        again = Identity(go) %s out = MatMul(h, w) best = ArgMax<axis=1, keepdims=0>(out)
+        next = Gather(table, best) }> }"""
+
+
+def test_a_decoder_that_a_flipped_tie_leads_astray_is_undecided(write):
+    weights, table = normal(64, 1) + 2e-4 * normal(64, 64), normal(64, 64)
+    model = write(DECODER % "", w=weights, table=table)
+    half = write(DECODER % "w = Cast<to=1>(v)", name="half", v=weights.astype("f2"), table=table)
+    result = lockstep.check_model(model, candidate=half)
+    assert not result.failed and "chooses inside a loop" in result.undecided["candidate"], result
+    assert lockstep.check_model(model, candidate=half, min_snr=20).failed
+
+
 def test_an_input_that_is_only_multiplied_by_zero_is_no_untested_length(write):
     path = write(
         """(float[N, 4] x, int64 rate) => (float[N, 4] y) <int64 zero = {0}> {

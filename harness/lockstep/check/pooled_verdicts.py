@@ -15,6 +15,8 @@ from lockstep.engine.own_file import OwnFile, own_file
 from lockstep.engine.runners import Run
 from lockstep.engine.views import View
 from lockstep.ir import rules
+from lockstep.ir.ops import Role
+from lockstep.ir.program import Program
 from lockstep.outcome import Stage
 
 FOR_BARS = 16
@@ -27,6 +29,19 @@ _LATE = (
     "No layer is named. The first call passes, and only it can be run layer by layer. Look at how "
     "the file updates its variables."
 )
+
+
+def _feeds_back(program: Program) -> str:
+    """Why a low SNR may be no fault, if the program decodes step by step."""
+    loops = (op for op in program.ops() if op.role in (Role.LOOP, Role.REPEAT))
+    inside = (op for loop in loops for block in loop.regions for op in block.ops())
+    if not (op := next((op for op in inside if op.rule in (rules.ARGMAX, rules.TOP_K)), None)):
+        return ""
+    return (
+        f"its SNR is low, but {program.describe_op(op.name)} chooses inside a loop, where one "
+        "flipped near-tie changes all that follows. Judge what it decodes, with --after and "
+        "--min_match, or state --min_snr."
+    )
 
 
 class PooledVerdicts:
@@ -71,7 +86,8 @@ class PooledVerdicts:
                 "so its SNR says nothing. Give inputs that raise it, with --inputs."
             )
         if shortfalls and tally.scheme and not quality.thresholds.stated:
-            if doubt := doubt_about(pool.worst_samples()[0][0], self._result.seed):
+            doubt = doubt_about(pool.worst_samples()[0][0], self._result.seed)
+            if doubt := doubt or _feeds_back(self._first[0].call.program):
                 shortfalls, tally.unknown = [], doubt
         missed = [f"{own.path}: {own.text}" for own in shortfalls]
         if missed := missed + wrong_layers:

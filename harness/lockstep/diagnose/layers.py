@@ -153,7 +153,10 @@ def runtime_fault(view: View, file: OwnFile) -> str:
     if not (10 * own < error and decibels(1, error) < ROUNDING_DB):
         return ""
     snr = "has no error" if not own else f"has an SNR of {decibels(1, own):.1f} dB"
-    cause = switches.cause_of(Judged.of(file.run_alone(run)), backend)
+    # One flipped tie can part two honest runs, so the file's own referee has to agree.
+    if backend not in (alone := Judged.of(file.run_alone(run))).failed:
+        return ""
+    cause = switches.cause_of(alone, backend)
     return f"The runtime is at fault: computed as it is stated, the file {snr}. {cause}".strip()
 
 
