@@ -57,11 +57,7 @@ def reduced(bundle):
     graph = onnx.load(file).graph
     ops = [node.op_type for node in graph.node if node.op_type != "Constant"]
     types = (onnx.helper.printable_type(value.type).lower() for value in graph.input[:1])
-    shape = ",".join(
-        str(n.dim_value) for v in graph.input[:1] for n in v.type.tensor_type.shape.dim
-    )
-    shown = ", ".join(ops) if len(ops) <= 4 else f"{len(ops)} ops"
-    return shown, "".join(f"`{own}[{shape}]`" for own in types)
+    return ", ".join(ops) if len(ops) <= 4 else f"{len(ops)} ops", "".join(types)
 
 
 def symptom(row):
@@ -83,7 +79,7 @@ def main():
         print(f"| {op} |", *(f"{entry([own[n] for n in names])} |" for own in results.values()))
     for backend, rows in results.items():
         print(f"\n## Wrong results and crashes on `{backend}`\n")
-        print("| Reduced to | First input | Result | Tests |\n|---|---|---|---|")
+        print("| Reduced to | Its first input | The first test gives | Tests |\n|---|---|---|---|")
         groups = collections.defaultdict(list)
         for name in (name for name, row in rows.items() if kind_of(row) in ("wrong", "crash")):
             ops, taken = reduced(folder / "bundles" / f"{name}-{backend}")

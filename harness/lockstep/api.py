@@ -14,6 +14,7 @@ from lockstep.engine import source_worker
 from lockstep.ir.sites import calling_file
 from lockstep.run_state import run_state
 from lockstep.session import Session
+from lockstep.settings.options import OPTIONS
 from lockstep.sources import opening
 from lockstep.sources.opening import load_model
 
@@ -41,17 +42,22 @@ def compare_backends(
     """Runs `fn(*args)` on the reference and on each backend, and compares the results.
 
     Args:
-        fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, or a Keras model.
+        fn: A Python function of tensors, a `tf.function`, a `jax.jit` function, a Keras model, a
+            PyTorch module or an `ExportedProgram`.
         backends: Those to compare with the reference. The default is the usual selection.
         tolerances, rtol, atol: Limits to judge by, in place of the referee.
-        **settings: Any setting of docs/reference/settings.md, by its name.
+        **settings: Any setting of docs/reference/settings.md, by its name. Any other keyword that
+            is a parameter of `fn` is passed to it.
 
     A backend's failure is in the result, and is not raised. Bad usage raises `UsageError`.
     """
     source_worker.start_servers()
-    model = opening.model_of_function(fn)
+    model = opening.model_of_function(fn, [*args, *settings.values()])
+    ((name, function),) = model.functions.items()
+    own = (key for key in list(settings) if key not in OPTIONS and key in function.parameters)
+    kwargs = {key: settings.pop(key) for key in own}
     with Session(model, backends, tolerances=tolerances, rtol=rtol, atol=atol, **settings) as one:
-        return one.call(next(iter(model.functions)), *args)
+        return one.call(name, *args, **kwargs)
 
 
 def check_model(

@@ -27,6 +27,7 @@ from lockstep.backends.wire import PROTOCOL_VERSION, Message
 from lockstep.errors import first_line, unknown
 from lockstep.judge import quirks
 from lockstep.outcome import Failure, Signature, Stage
+from lockstep.sources import opening
 
 MIN_START_SECONDS = 180
 """Starting may mean importing TensorFlow, which a short --backend_timeout is not meant for."""
@@ -198,8 +199,8 @@ class Client(Connection):
     """The connection to one backend."""
 
     def __init__(self, spec: BackendSpec) -> None:
-        usual = "iree" if spec.family.startswith("iree_") else OWN_SERVER
-        super().__init__(spec.python, ["tensorflow" if spec.needs_tensorflow else usual])
+        source = opening.formats().get(spec.server)
+        super().__init__(spec.python, source.preload if source else [spec.server or OWN_SERVER])
         self.spec, self.name = spec, spec.name
         self.compiled = self.cached = 0
         self.ready: Ready | None = None

@@ -162,7 +162,9 @@ class Switch:
     options: Mapping[str, Any]
     """The backend's options that turn it off."""
     setting: str
-    """How users turn it off in their own code."""
+    """How users turn it off in their own code. Empty if it is only an experiment."""
+    step: str = "optimiser"
+    """The step of the route that it is part of, such as `conversion` or `runtime`."""
 
 
 @dataclass(frozen=True)
@@ -263,6 +265,7 @@ class Backend(abc.ABC):
         """The optimisations that change this program, with the smallest first.
 
         After a wrong result, Lockstep turns each off in turn, and names the first that cures it.
+        One with no options comes last, and is what is left if none does.
         """
         return ()
 

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_named
-from lockstep.backends import onnx_quantising
+from lockstep.backends import from_torch, onnx_quantising
 from lockstep.backends.adapting import Adapted, Fit
 from lockstep.backends.interface import (
     Backend,
@@ -31,6 +31,7 @@ from lockstep.backends.interface import (
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
+from lockstep.ir.program import TORCH_EXPORT
 from lockstep.model_source import SHAPES
 from lockstep.outcome import Stage
 
@@ -254,11 +255,12 @@ def _for_runtime(value: Array) -> Array:
 
 
 class OnnxRuntime(Backend):
-    form = "onnx", "saved_model"
+    form = "onnx", "saved_model", TORCH_EXPORT
     defaults: ClassVar[Mapping[str, Any]] = {
         "opset": 18,
         "graph_optimizations": True,
         "disabled_optimizers": [],
+        "optimize_export": True,
         "quantize": "",
         "keep_float": [],
         "input_type": "float32",
@@ -283,7 +285,7 @@ class OnnxRuntime(Backend):
         )
 
     def switches(self, program: Program) -> Sequence[Switch]:
-        is_plain = program.form == "onnx" and not self.options["quantize"]
+        is_plain = program.form != "saved_model" and not self.options["quantize"]
         if not is_plain or not self.options["graph_optimizations"]:
             return ()
         own = list(self.options["disabled_optimizers"])
@@ -293,10 +295,22 @@ class OnnxRuntime(Backend):
                 {"disabled_optimizers": [*own, name]},
                 f'give InferenceSession disabled_optimizers=["{name}"]',
             )
-            for name in _passes_that_change(program.onnx_file)
+            for name in _passes_that_change(self._file_of(program))
         ]
         setting = "set graph_optimization_level to ORT_DISABLE_ALL in the SessionOptions"
-        return [*found, Switch("the optimiser", {"graph_optimizations": False}, setting)]
+        found.append(Switch("the optimiser", {"graph_optimizations": False}, setting))
+        if program.form == TORCH_EXPORT and self.options["optimize_export"]:
+            setting = "give torch.onnx.export optimize=False"
+            options = {"optimize_export": False, "graph_optimizations": False}
+            found.append(Switch("the optimiser of torch.onnx.export", options, setting))
+        return found
+
+    def _file_of(self, program: Program) -> str:
+        """PyTorch's exporter keeps its own opset, unless the user names one."""
+        if program.form == "onnx":
+            return program.onnx_file
+        opset = self.options["opset"] if self.options["opset"] != self.defaults["opset"] else None
+        return from_torch.to_onnx(program, self.context, self.options["optimize_export"], opset)
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"graph_optimizations": not self.options["graph_optimizations"]}]
@@ -314,7 +328,8 @@ class OnnxRuntime(Backend):
                 program.source and (program.source.inputs, program.source.outputs),
             )
         else:
-            model = self._convert(program)
+            is_torchs = program.form == TORCH_EXPORT
+            model = self._file_of(program) if is_torchs else self._convert(program)
             names = (
                 tuple(_numbered("input", program.inputs)),
                 tuple(_numbered("output", program.outputs)),

@@ -9,8 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array
-from lockstep.backends.interface import Backend, Executable, Info, Program, StageError
+from lockstep.backends import from_torch
+from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.errors import first_line
+from lockstep.ir.program import TORCH_EXPORT
+from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
 
@@ -34,16 +37,18 @@ def _refusal(stage: Stage, error: Exception) -> StageError:
 
 
 class _Compiled(Executable):
-    def __init__(self, model: Any, program: Program) -> None:
+    def __init__(self, model: Any, places: Sequence[int], order: Sequence[int]) -> None:
+        """`places` are the program's inputs that the model takes, and `order` its outputs."""
+        self._request, self._places, self._order = model.create_infer_request(), places, order
+
+    @classmethod
+    def of_file(cls, model: Any, file: str, source: Source | None) -> "_Compiled":
         """OpenVINO leaves out an input that nothing uses, so inputs are found by their names."""
-        graph = importlib.import_module("onnx").load(program.onnx_file, None, False).graph
+        graph = importlib.import_module("onnx").load(file, None, False).graph
         taken, given = ([own.name for own in side] for side in (graph.input, graph.output))
-        source, self._request = program.source, model.create_infer_request()
         taken = list(source.inputs) if source else taken
-        self._places = [
-            next(n for n, x in enumerate(taken) if x in own.names) for own in model.inputs
-        ]
-        self._order = [*map(given.index, source.outputs if source else given)]
+        places = [next(n for n, x in enumerate(taken) if x in own.names) for own in model.inputs]
+        return cls(model, places, [*map(given.index, source.outputs if source else given)])
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
         given = [np.array(inputs[at]) for at in self._places]
@@ -58,8 +63,8 @@ class _Compiled(Executable):
 
 
 class OpenVino(Backend):
-    form = "onnx"
-    defaults: ClassVar[Mapping[str, Any]] = {"precision": "f32"}
+    form = "onnx", TORCH_EXPORT
+    defaults: ClassVar[Mapping[str, Any]] = {"precision": "f32", "through_onnx": False}
 
     def probe(self) -> Info:
         self._openvino = import_openvino()
@@ -72,7 +77,35 @@ class OpenVino(Backend):
             if not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", spec.dtype):
                 raise StageError(Stage.COMPILE, f"Lockstep cannot pass {spec.dtype} to OpenVINO.")
         config = {"INFERENCE_PRECISION_HINT": self.options["precision"]}
+        if program.form == TORCH_EXPORT and not self.options["through_onnx"]:
+            return self._of_module(program, config)
+        is_file = program.form == "onnx"
+        file = program.onnx_file if is_file else from_torch.to_onnx(program, self.context)
         try:
-            return _Compiled(self._core.compile_model(program.onnx_file, "CPU", config), program)
+            return _Compiled.of_file(
+                self._core.compile_model(file, "CPU", config), file, program.source
+            )
         except Exception as error:  # Each of its front ends has errors of its own.
             raise _refusal(Stage.COMPILE, error) from None
+
+    def _of_module(self, program: Program, config: Mapping[str, str]) -> Executable:
+        callee = from_torch.callee_of(program)
+        try:
+            model = self._openvino.convert_model(callee.exported(is_open=True))
+        except Exception as error:
+            own = _refusal(Stage.COMPILE, error)
+            raise from_torch.refusal("OpenVINO", ValueError(f"{own}\n{error}"), callee) from None
+        try:
+            compiled = self._core.compile_model(model, "CPU", config)
+        except RuntimeError as error:
+            raise _refusal(Stage.COMPILE, error) from None
+        return _Compiled(compiled, range(len(compiled.inputs)), range(len(compiled.outputs)))
+
+    def switches(self, program: Program) -> Sequence[Switch]:
+        if program.form != TORCH_EXPORT or self.options["through_onnx"]:
+            return ()
+        setting = "export the module to ONNX, and give OpenVINO that file"
+        return [
+            Switch("OpenVINO's reader of PyTorch", {"through_onnx": True}, setting, "conversion"),
+            Switch("OpenVINO's compiler or kernels", {}, "", "runtime"),
+        ]

@@ -17,7 +17,8 @@ from lockstep.settings.options import OPTIONS, Option, command
 
 ENTRY_POINTS = "lockstep.backends"
 TF, NUMPY = "tf", "numpy"
-"""The reference's two names. It is `numpy` for a model that is all StableHLO."""
+REFERENCES = TF, NUMPY, "torch"
+"""The reference's names. Each source has one, and any of them stands for that of the model."""
 JAX = "jax"
 
 ALIASES = {"iree_vmvx": "iree_interpreter"}
@@ -32,6 +33,8 @@ BUILT_IN = {
     "tflite": "lockstep.backends.tflite:TfLite",
     "onnxruntime": "lockstep.backends.onnx_runtime:OnnxRuntime",
     "openvino": "lockstep.backends.openvino_cpu:OpenVino",
+    "inductor": "lockstep.backends.inductor:Inductor",
+    "executorch": "lockstep.backends.executorch_cpu:ExecuTorch",
     "iree_llvmcpu_arm64": "lockstep.backends.arm64:LlvmCpuArm64",
     "tflite_arm64": "lockstep.backends.arm64:TfLiteArm64",
 }
@@ -79,12 +82,12 @@ class Options(Mapping[str, Any]):
 
 
 class ByBackend(dict[str, Any]):
-    """A value for each backend, where `tf` also finds the reference that is named `numpy`."""
+    """A value for each backend, where `tf` also finds a reference that has another name."""
 
     def __missing__(self, name: str) -> Any:
-        if name != TF or NUMPY not in self:
+        if name != TF or not (own := self.keys() & set(REFERENCES)):
             raise KeyError(name)
-        return self[NUMPY]
+        return self[min(own)]
 
 
 @dataclass(frozen=True)
@@ -120,13 +123,21 @@ class BackendSpec:
         return not self.python and uses_tensorflow(self.family)
 
     @property
+    def server(self) -> str:
+        """The package that its worker is forked with, if a server has that."""
+        converts = self.family in ("onnxruntime", "openvino") and _has_torch_model()
+        if converts or self.family in ("inductor", "executorch"):
+            return "torch"
+        return "tensorflow" if self.needs_tensorflow else "iree" * self.family.startswith("iree_")
+
+    @property
     def is_shipped_file(self) -> bool:
         return self.factory.startswith(("lockstep.backends.shipped:", RECORDED))
 
     @property
     def has_layers(self) -> bool:
         """Whether it may run a file that `--layers` can open."""
-        is_file = self.is_shipped_file and not self.factory.endswith("VmfbFile")
+        is_file = self.is_shipped_file and not self.factory.endswith(("VmfbFile", "PteFile"))
         return is_file or self.family in ("tflite", "onnxruntime")
 
     def with_options(self, **options: Any) -> "BackendSpec":
@@ -168,6 +179,10 @@ def uses_tensorflow(family: str) -> bool:
     return family == "tf_xla" or (family in CONVERTERS and bool(sys.modules.get("tensorflow")))
 
 
+def _has_torch_model() -> bool:
+    return "lockstep.sources.pytorch.program" in sys.modules
+
+
 def family_of(built_in: str) -> str:
     return built_in.removesuffix("_arm64")
 
@@ -197,8 +212,9 @@ def known_names(settings: Settings) -> list[str]:
 
 
 def unaliased(name: str, settings: Settings) -> str:
-    """`tf` and `numpy` both stand for the name that is true of the model."""
-    if name in (TF, NUMPY) and not (NUMPY in settings.config.variants or NUMPY in _plugins()):
+    """Each name of the reference stands for the one that is true of the model."""
+    is_taken = {*settings.config.variants, *_plugins()} & {NUMPY if name == TF else name}
+    if name in REFERENCES and not is_taken:
         return settings.own_reference
     return ALIASES.get(name, name)
 
@@ -248,7 +264,11 @@ def spec_of(name: str, settings: Settings) -> BackendSpec:
                 raise UsageError(f"{origin}: its bases form a loop: {' -> '.join([*chain, base])}.")
             chain.append(base)
     if factory is None:
-        factory = {NUMPY: "", settings.own_reference: "", **_plugins(), **BUILT_IN}[chain[-1]]
+        factory = {
+            **dict.fromkeys([*REFERENCES, settings.own_reference], ""),
+            **_plugins(),
+            **BUILT_IN,
+        }[chain[-1]]
     if not factory:
         if options or python:
             raise UsageError(f"{origin}: tf is TensorFlow itself, which has no options.")

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec, dtype_name
-from lockstep.backends import adapting, arm64, litert, onnx_runtime
+from lockstep.backends import adapting, arm64, executorch_cpu, litert, onnx_runtime
 from lockstep.backends.adapting import Adapted, refusal
 from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
@@ -364,6 +364,31 @@ def _onnx_spec(value: Any) -> Spec:
     shape = [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
     is_tensor = value.type.startswith("tensor")
     return Spec(value.name, onnx_runtime.type_named(value.type), tuple(shape) * is_tensor)
+
+
+class PteFile(_Shipped):
+    """Its inputs and outputs have no names, so they are in the order of the model's."""
+
+    package = "executorch"
+
+    def open(self) -> Info:
+        version = executorch_cpu.version()
+        try:
+            self._names = sorted(executorch_cpu.load_file(self.contents).method_names)
+        except RuntimeError as error:
+            raise self.unreadable("ExecuTorch", error) from None
+        return Info(version, "CPU")
+
+    def load(self, program: Program) -> Executable:
+        name = self.entry_point(program, self._names)
+        found = executorch_cpu.PteExecutable(self.contents, name, len(program.outputs))
+        if (count := found.method.metadata.num_inputs()) != len(program.inputs):
+            raise refusal(f"The file takes {count} inputs, and the model {len(program.inputs)}.")
+        found.scheme = executorch_cpu.scheme_of(self.contents, name)
+        return found
+
+    def facts(self, program: Program) -> Mapping[str, Any]:
+        return {"scheme": self.load(program).scheme}
 
 
 class _OnItsFramework(Executable):

@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lockstep.arrays import Array, Spec
-from lockstep.backends import adapting, litert
+from lockstep.backends import adapting, litert, litert_torch
 from lockstep.backends.cache import file_digest
 from lockstep.backends.delegates import Delegate
 from lockstep.backends.interface import (
@@ -33,6 +33,7 @@ from lockstep.backends.interface import (
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
+from lockstep.ir.program import TORCH_EXPORT
 from lockstep.model_source import Source, files_of
 from lockstep.outcome import Stage
 
@@ -47,11 +48,13 @@ _CALIBRATED = "int8", "int16"
 _EDGE_TYPES = {"int8": ("int8", "uint8"), "int16": ("int16",)}
 INT16_OPS = "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"
 
+_DELEGATE = "runtime's delegate"
+
 _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
 
 class TfLite(Backend):
-    form = "tflite", "saved_model"
+    form = "tflite", "saved_model", TORCH_EXPORT
     defaults: ClassVar[Mapping[str, Any]] = {
         "xnnpack": True,
         "float16_weights": False,
@@ -101,24 +104,28 @@ class TfLite(Backend):
 
     def switches(self, program: Program) -> Sequence[Switch]:
         found = []
-        if program.form == "tflite" and (delegate := Delegate.of(self.options)):
+        if program.form != "saved_model" and (delegate := Delegate.of(self.options)):
             without = {"delegate": "", "delegate_options": {}}
-            found.append(Switch(f"the delegate {delegate.name}", without, "do not load it"))
-        if program.form == "tflite" and self.options["xnnpack"]:
+            found.append(
+                Switch(f"the delegate {delegate.name}", without, "do not load it", _DELEGATE)
+            )
+        if program.form != "saved_model" and self.options["xnnpack"]:
             setting = "give the Interpreter the op resolver BUILTIN_WITHOUT_DEFAULT_DELEGATES"
-            found.append(Switch("XNNPACK", {"xnnpack": False}, setting))
+            found.append(Switch("XNNPACK", {"xnnpack": False}, setting, _DELEGATE))
         return found
+
+    @functools.cached_property
+    def _of_torch(self) -> litert_torch.Converter:
+        return litert_torch.Converter(self.context)
 
     @functools.cached_property
     def _tf(self) -> Any:
         return import_tensorflow()
 
     def compile(self, program: Program) -> Executable:
-        if program.form == "tflite":
+        if program.form != "saved_model":
             if self.options["quantize"] or self.options["float16_weights"]:
-                summary = (
-                    "It quantises a TensorFlow model, and a .tflite file is converted already."
-                )
+                summary = "It quantises only a TensorFlow model. Check your file as a --candidate."
                 raise StageError(Stage.COMPILE, summary)
             return self.load(program)
         return _OfFile(self, program) if program.source else self.load(program)
@@ -134,6 +141,8 @@ class TfLite(Backend):
         source = program.source or _own_source(program)
         if program.form == "tflite":
             return Path(source.path).read_bytes()
+        if program.form == TORCH_EXPORT:
+            return self._of_torch.convert(program)
 
         def convert() -> bytes:
             if calibrates_only or not self.options["keep_float"]:
@@ -186,7 +195,11 @@ class TfLite(Backend):
         kept = self._denylist(self._converted(program, shapes, True)) if kept else ()
         names = source.inputs, source.outputs
         executable.converted = Converted(file.model, ".tflite", *names, file.signature, kept)
-        return executable
+        return (
+            litert_torch.Narrowed(executable, program)
+            if program.form == TORCH_EXPORT
+            else executable
+        )
 
     def _versions(self, source: Source) -> list[str]:
         keras = [importlib.import_module(source.kind).__version__] if "keras" in source.kind else []
@@ -252,9 +265,10 @@ def _calibration(source: Source, file: Path) -> Iterator[Any]:
 
 
 def _own_source(program: Program) -> Source:
+    taken = "args" if program.form == TORCH_EXPORT else "input"
     inputs, outputs = (
         tuple(f"{stem}_{number}" for number in range(len(specs)))
-        for stem, specs in (("input", program.inputs), ("output", program.outputs))
+        for stem, specs in ((taken, program.inputs), ("output", program.outputs))
     )
     path = str(program.saved_model or f"{program.folder}/model.tflite")
     return Source("saved_model", path, "", inputs, outputs, _SIGNATURE, ("serve",))

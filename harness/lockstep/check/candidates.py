@@ -22,7 +22,12 @@ from lockstep.sources import opening
 CANDIDATE = "candidate"
 """The name of the only candidate. Several are named after their files."""
 
-FILE_CLASSES = {".tflite": "TfLiteFile", ".onnx": "OnnxFile", ".vmfb": "VmfbFile"}
+FILE_CLASSES = {
+    ".tflite": "TfLiteFile",
+    ".onnx": "OnnxFile",
+    ".vmfb": "VmfbFile",
+    ".pte": "PteFile",
+}
 
 _ROUNDS, _ROUND_SECONDS = 7, 0.03
 
@@ -68,7 +73,8 @@ def backend_for(name: str, file: Path, settings: Settings) -> BackendSpec:
     kind = FILE_CLASSES.get(file.suffix.lower()) if file.is_file() else None
     if not (kind or (file.exists() and opening.likely_formats(file))):
         raise UsageError(
-            f"--candidate takes a .tflite, .onnx or .vmfb file, or a saved model. {file} is none."
+            f"--candidate takes a .tflite, .onnx, .pte or .vmfb file, or a saved model. "
+            f"{file} is none."
         )
     factory = f"lockstep.backends.shipped:{kind or 'ModelFile'}"
     # A file that is rebuilt under the same name must get a worker of its own.

@@ -20,7 +20,7 @@ from lockstep.settings.options import OPTIONS
 from lockstep.version import __version__
 
 _COMMANDS = """backends check pack test report replay locate reduce bisect bench gate fuzz ops dump
-    device cache""".split()
+    device setup cache""".split()
 
 
 def _command(name: str) -> tuple[Any, ...]:

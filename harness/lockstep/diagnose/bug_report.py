@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.arrays import Array, to_bytes
-from lockstep.backends import registry
+from lockstep.backends import litert_torch, registry
+from lockstep.backends.executorch_cpu import ExecuTorch
 from lockstep.backends.iree import parameters, runtime
 from lockstep.backends.onnx_runtime import OnnxRuntime
 from lockstep.backends.openvino_cpu import OpenVino
@@ -174,6 +175,7 @@ _DEFAULTS = {
     "tflite": TfLite.defaults,
     "onnxruntime": OnnxRuntime.defaults,
     "openvino": OpenVino.defaults,
+    "executorch": ExecuTorch.defaults,
 }
 
 _START_SECONDS = 60
@@ -233,6 +235,8 @@ def _write_own_script(
     options, script = {**_DEFAULTS.get(built_in, {}), **spec.options}, folder / _PYTHON_SCRIPT
     if not (tools := code and code.write_script(script, built_in, options, _threshold(probe))):
         return None
+    if "litert-torch" in tools:
+        return _Script(script.name, tools, str(litert_torch.python_in(runners.settings.cache_dir)))
     runs_here = not (ready and ready.info.is_remote)
     return _Script(script.name, tools, spec.python or sys.executable, {}, runs_here)
 

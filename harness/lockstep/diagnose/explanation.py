@@ -21,6 +21,7 @@ from lockstep.diagnose.locate import Location, locate
 from lockstep.diagnose.probes import Probe, Progress
 from lockstep.engine import messages, plans
 from lockstep.engine.judged import Judged
+from lockstep.engine.own_file import own_file
 from lockstep.engine.plans import ProgramPlan
 from lockstep.engine.referee import Referee
 from lockstep.engine.runners import Run
@@ -156,6 +157,27 @@ def as_stablehlo(probe: Probe) -> Exported | Failure:
     return lowered
 
 
+def _by_converted_file(comparison: Judged, backend: str) -> tuple[Owner, str] | None:
+    """Has Lockstep's own reference run the file that the backend made of another format."""
+    if backend not in comparison.verdicts or not comparison.runners.backends[backend].has_layers:
+        return None
+    file = own_file(comparison.runners, comparison.call, backend)
+    if isinstance(file, str) or file.binding.program.format == comparison.call.program.format:
+        return None
+    if file.binding.program.borrowed or isinstance(stated := file.as_stated(comparison), Failure):
+        return None
+    right, own = (comparison.outcomes[name].outputs for name in (comparison.reference, backend))
+    start = f"computed as it is stated, the converted {file.path.suffix} file gives"
+    if _alike(stated, right) and not _alike(stated, own):
+        return Owner.BACKEND, f"{backend}'s: {start} the right answer. The runtime is at fault."
+    if _alike(stated, own) and not _alike(stated, right):
+        return (
+            Owner.BACKEND,
+            f"{backend}'s: {start} the same wrong answer. The conversion is at fault.",
+        )
+    return None
+
+
 def whose_bug(probe: Probe) -> tuple[Owner, str]:
     """The owner, and a sentence that says how that is known."""
     comparison, backend = probe.comparison, probe.signature.backend
@@ -199,6 +221,8 @@ def whose_bug(probe: Probe) -> tuple[Owner, str]:
         return Owner.BACKEND, f"XLA's, and so {backend}'s: {why}."
     if cause := switches.cause_of(comparison, backend):
         return Owner.BACKEND, f"{backend}'s. {cause}"
+    if answer := _by_converted_file(comparison, backend):
+        return answer
     if not (plan := mlir_plan(probe)) or plan.program.form != STABLEHLO:
         return Owner.BACKEND, f"{backend}'s: {why}."
     program, inputs = plan.program, plan.inputs(call.values(backend))

@@ -18,6 +18,7 @@ from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.judged import Judged
+from lockstep.engine.referee import EXPORT
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError
 from lockstep.ir import slicing
@@ -87,6 +88,9 @@ def locate(failed: Run, backend: str, progress: Progress = lambda _: None) -> Lo
         if unknown := refereed.undecided.get(backend):
             why = f"It fails the test's tolerance. Cannot tell whether that is rounding: {unknown}"
         return Location(backend, True, why)
+    rulings = (own.ruling for own in again.verdicts[backend].findings) if not failure else ()
+    if ruling := next((own for own in rulings if own and own.check == EXPORT), None):
+        return Location(backend, True, ruling.reason)
     if runners.backends[backend].factory == RECORDED:
         why = "The outputs were recorded on a device, where Lockstep cannot run single ops."
         return Location(backend, True, why)

@@ -13,10 +13,18 @@ def cause_of(failed: Judged, backend: str) -> str:
     spec = runners.backends[backend]
     if spec.is_source or backend == failed.reference or failed.stage(backend) is not Stage.MISMATCH:
         return ""
+    tried: list[str] = []
     for switch in runners.backend(backend).switches(call):
+        blame = f"The {switch.step} is at fault"
+        if not switch.options:
+            return (
+                f"{blame}, in {switch.name}: it is wrong without {tried[-1]} too." if tried else ""
+            )
         specs = [runners.backends[failed.reference], spec.with_options(**switch.options)]
         run = Runners(runners.settings, specs).run(call)
         again = Judged.of(replace(run, rules=failed.rules, audits=False))
         if not (again.failed or again.undecided):
-            return f"The result is right without {switch.name}. To turn that off, {switch.setting}."
+            how = f" To turn that off, {switch.setting}." * bool(switch.setting)
+            return f"The result is right without {switch.name}.{how} {blame}."
+        tried = [switch.name] * (again.stage(backend) is Stage.MISMATCH)
     return ""

@@ -141,11 +141,12 @@ class Auditor:
         self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
     ) -> dict[Value, Array]:
         """StableHLO's broadcasts are ops of their own, which LiteRT can only fold into their users
-        in float16. If it cannot return them, they are made here from the backend's values."""
+        in float16. XNNPACK folds transposes. If a backend cannot return the results of such ops,
+        they are made here from its values, and a fault in one then shows in the op after it."""
         try:
             return self._values(trace, steps, values)
         except CannotAudit as error:
-            spreading = [step for step in steps if Trait.BROADCASTS in step.op.traits]
+            spreading = [step for step in steps if audits.only_rearranges(step)]
             made = {value for step in spreading for value in step.results} - {*trace.results}
             if not (error.is_final and made and (rest := [v for v in values if v not in made])):
                 raise

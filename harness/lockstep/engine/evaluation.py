@@ -11,6 +11,7 @@ from typing import Any
 
 from lockstep import console
 from lockstep.arrays import Array
+from lockstep.engine import source_worker
 from lockstep.engine.runners import Runners
 from lockstep.ir import rules
 from lockstep.judge import float64, limits, repeats, simulation, ties
@@ -137,6 +138,12 @@ class Evaluation:
         if failure := self._outcome.failure:
             raise cannot_judge("the reference gives no result from this backend's values", failure)
         return results_by_path(self.call.program, self._outcome)
+
+    @property
+    def op_by_op(self) -> Mapping[str, Array]:
+        """The results of the program's ops, in their own types."""
+        task = source_worker.run_op_by_op
+        return self._once(task, "running the call op by op", task)  # type: ignore[no-any-return]
 
     @property
     def exact(self) -> Exact:

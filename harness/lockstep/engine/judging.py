@@ -150,7 +150,7 @@ def _judge_backend(run: Run, referee: Referee, backend: str) -> Verdict:
             *referee.out_of_range,
         ]
         notes += outcome.known_limits
-    notes += _reference_notes(reference, findings)
+    notes += [*_reference_notes(reference, findings), *run.call.program.remarks]
     return Verdict(tuple(findings), tuple(dict.fromkeys(notes)), tuple(warnings))
 
 

@@ -221,14 +221,15 @@ def _of_converted(spec: BackendSpec, file: Converted) -> OwnFile | str:
     if isinstance(binding := _binding(path := Path(str(file.contents)), file.signature), str):
         return binding
     taken, made = binding.program.names
-    halves = {own.name for own in binding.program.arguments if own.dtype == "float16"}
+    narrow = {own.name: own.dtype for own in binding.program.arguments}
+    narrow = {name: dtype for name, dtype in narrow.items() if dtype in ("float16", "int32")}
     inputs = adapting.match_names(file.inputs or taken, taken) or taken
     if (outputs := adapting.match_names(file.outputs or made, made)) is None:
         return adapting.unmatched("outputs", made, file.outputs)
     return OwnFile(
         path,
         binding,
-        [Fit(name, None, "float16" * (name in halves)) for name in inputs],
+        [Fit(name, None, narrow.get(name, "")) for name in inputs],
         [*map(made.index, outputs)],
         spec,
         file.keep_float,

@@ -19,7 +19,7 @@ from lockstep.backends.process import scratch_folder
 from lockstep.backends.registry import BackendSpec
 from lockstep.engine.source_worker import worker_for
 from lockstep.ir.program import (
-    ONNX_MLIR,
+    IMPORTED_MLIR,
     OPEN_STABLEHLO,
     SAVED_MODEL,
     STABLEHLO,
@@ -107,7 +107,7 @@ def plan_for(
     if not (form := _form_for(source, ready)):
         title = opening.formats()[source.format].title
         summary = f"It takes {' or '.join(ready.forms)}, which a model of {title} cannot become."
-        if ONNX_MLIR in ready.forms and ONNX_MLIR in source.forms:
+        if set(IMPORTED_MLIR) & set(ready.forms) & set(source.forms):
             return Failure(Stage.IMPORT, f"A model of {title} needs --iree_shapes=static.")
         return Failure(Stage.IMPORT, f"{summary} Select another backend.")
     embedded = tuple(
@@ -128,7 +128,7 @@ def plan_for(
             return "file", form
         if form in (OPEN_STABLEHLO, interface.SIGNATURE):
             return form, embedded
-        baked = sorted(known.baked) if form == STABLEHLO else ()
+        baked = sorted(known.baked) if form != SAVED_MODEL else ()
         constants = tuple((i, v.tobytes()) for i in baked if (v := values[i]) is not None)
         return form, tuple(v if v is None else v.shape for v in values), embedded, constants
 
@@ -154,7 +154,7 @@ def _form_for(source: Program, ready: Ready) -> str:
     """The first that the backend takes and the program has, or that another source can give."""
     is_open = ready.info.shapes == "dynamic"
     forms = [OPEN_STABLEHLO if is_open and form == STABLEHLO else form for form in ready.forms]
-    forms = [form for form in forms if not (is_open and form == ONNX_MLIR)]
+    forms = [form for form in forms if not (is_open and form in IMPORTED_MLIR)]
     own = (form for form in forms if form in (*source.forms, interface.SIGNATURE))
     return next(own, "") or next((form for form in forms if opening.adopter_of(source, form)), "")
 
@@ -198,7 +198,7 @@ def _exported(
     timeout: float,
 ) -> ProgramPlan | Failure:
     adopter = None if form in source.forms else opening.adopter_of(source, form)
-    folder = None if form in (STABLEHLO, ONNX_MLIR) else scratch_folder("model")
+    folder = None if form in (STABLEHLO, *IMPORTED_MLIR) else scratch_folder("model")
     fed, is_open = _fed(source, values, form, embedded), form == OPEN_STABLEHLO
     made = worker_for(adopter.name if adopter else source.format).perform(
         export,

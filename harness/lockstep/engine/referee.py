@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from lockstep.arrays import Array, is_inexact, same_bits
+from lockstep.arrays import Array, is_inexact, same_bits, widen
 from lockstep.backends.registry import TF, family_of
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer, Ruling
@@ -28,9 +28,13 @@ _KERNELS_OF_FILES = {
     "OnnxFile": "onnxruntime",
     "ModelFile": TF,
     "VmfbFile": "iree_llvmcpu",
+    "PteFile": "executorch",
     "Recorded": "iree_llvmcpu",
 }
 """For each class that runs a shipped file, the built-in backend whose quirks it has."""
+
+EXPORT = "export"
+"""The name of the check that blames the export of the user's code."""
 
 _RUINED = (
     "The file is at fault: in the float16 that it states, its result is far from float64's. This "
@@ -141,6 +145,10 @@ class Referee:
         )
         if (ruling := self._of_hidden_overflow(backend, path)).answer is Answer.FAIL:
             return ruling
+        if self._call.program.exporter and self._runners.backends[reference].is_source:
+            ruling = _unknown_on_error(functools.partial(self._of_export, backend, path))
+            if ruling.answer is not Answer.PASS:
+                return ruling
         ruling = self._rule_on(backend, path)
         if ruling.answer is not Answer.PASS and self._runners.backends[backend].is_shipped_file:
             found = _unknown_on_error(
@@ -157,6 +165,36 @@ class Referee:
             }
             return dataclasses.replace(other, reference_is_off=True, **figures)  # type: ignore[arg-type]
         return ruling if other.answer is Answer.PASS else other
+
+    def _of_export(self, backend: str, path: str) -> Ruling:
+        """Passes if the program's ops give what the user's own code gives, up to rounding.
+
+        Otherwise float64 runs another function than the reference does, and can clear nothing.
+        """
+        evidence = Evidence(evaluation := self.evaluation(backend), path)
+        expected, by_ops = evidence.expected, evaluation.op_by_op[path]
+        if not check_type("", expected, by_ops):
+            if compare_tightly(expected, by_ops).agrees or evidence.random_op:
+                return Ruling(Answer.PASS)
+            is_gross = without_referee(expected, by_ops) is Answer.FAIL
+            if is_inexact(expected.dtype):
+                is_off = evidence.reference_is_off or compare_tightly(expected, by_ops).misplaced
+            else:
+                is_off = is_gross or not evidence.causes
+            if not is_off:
+                return Ruling(Answer.PASS)
+        actual, tool = self.run.results(backend)[path], self._call.program.exporter
+        changes = f"{tool} changes the result: its ops do not give what your code gives"
+        if by_ops.shape == actual.shape:
+            to_ops, to_code = (
+                residuals.relative_error(actual, widen(x)) for x in (by_ops, expected)
+            )
+            if to_ops < to_code or not compare_tightly(by_ops, actual).differing:
+                reason = f"The export is at fault. {changes}, and this backend is nearer to them."
+                return Ruling(Answer.FAIL, reason, check=EXPORT)
+        if without_referee(expected, actual) is Answer.FAIL:
+            return Ruling(Answer.FAIL, f"{changes} too.", check="far off")
+        raise CannotJudge(f"{changes}, so float64 is no guide")
 
     def _of_hidden_overflow(self, backend: str, path: str) -> Ruling:
         """For a file that float16 ruins as it is stated. No op of the backend is to blame."""

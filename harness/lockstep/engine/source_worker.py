@@ -27,10 +27,10 @@ from lockstep.backends import process, worker
 from lockstep.backends.client import Connection, WorkerFailed
 from lockstep.backends.wire import Message
 from lockstep.errors import first_line
-from lockstep.ir.interpreter import runner_for
+from lockstep.ir.interpreter import Interpreter, runner_for
 from lockstep.ir.models import Format
 from lockstep.ir.ops import ProgramError
-from lockstep.ir.program import ExportError, Program, Runner
+from lockstep.ir.program import ExportError, Program, Runner, Values
 from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 from lockstep.sources import opening
 
@@ -41,9 +41,10 @@ def start_servers(formats: Iterable[Format] | None = None) -> None:
     """For these sources, or else for those whose framework has been imported.
 
     Call this before a framework runs anything here, when starting its server costs least.
+    Otherwise the server starts with the first worker that needs it.
     """
     for own in opening.imported_formats() if formats is None else formats:
-        if own.preload:
+        if own.preload and not (own.is_imported and own.has_started()):
             own.import_framework()
             may_copy = not any(other.has_started() for other in opening.imported_formats())
             process.fork_server([*own.preload, __name__], may_copy)
@@ -278,6 +279,10 @@ def _runner(program: Program, is_timed: bool) -> Runner:
 
 def run_program(program: Program, args: Sequence[Array], state: State) -> Outcome:
     return _runner(program, False).run(args, state)
+
+
+def run_op_by_op(program: Program, values: Values) -> dict[str, Array]:
+    return {path: own.array for path, own in Interpreter().run(program, values).items()}
 
 
 def time_program(

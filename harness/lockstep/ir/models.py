@@ -177,6 +177,9 @@ class Format(abc.ABC):
     def claims(self, path: Path) -> bool:
         return path.is_file() and path.suffix.lower() in self.suffixes
 
+    def refuse(self, path: Path) -> None:  # noqa: B027
+        """Raises `UsageError` for a file that it claims only to say what to do with it."""
+
     def as_function(self, value: Any) -> Function | None:
         """For an object that is a function of this framework."""
         return value if isinstance(value, Function) and value.format == self.name else None
@@ -199,8 +202,8 @@ class Format(abc.ABC):
         """Whether it is a built model, and not a class or a function that builds one."""
         return not isinstance(value, type) and bool(self.functions_of(value, False))
 
-    def trace(self, function: Callable[..., Any]) -> Function | None:
-        """For a Python function that no format has taken as its own."""
+    def trace(self, function: Callable[..., Any], args: Sequence[Any]) -> Function | None:
+        """For a Python function that no format has taken as its own, and its arguments."""
         return None
 
     def adopt(self, program: Program, values: Values) -> Program:

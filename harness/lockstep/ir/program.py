@@ -21,7 +21,11 @@ from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
 ONNX, ONNX_MLIR, TFLITE = "onnx", "onnx in mlir", "tflite"
+TORCH_MODULE, TORCH_EXPORT, TORCH_MLIR = "torch module", "torch export", "torch in mlir"
 """The forms that the built-in backends take. A source and a backend may agree on any other."""
+
+IMPORTED_MLIR = ONNX_MLIR, TORCH_MLIR
+"""The forms that IREE's own importers give, as text for fixed shapes."""
 
 Values = Sequence[Array | None]
 """One value for each slot of a program. A `resource` slot has none."""
@@ -224,6 +228,16 @@ class Program(abc.ABC):
     def why_closed(self) -> str:
         """Why a StableHLO module in it cannot be opened, if there is such a module."""
         return ""
+
+    @property
+    def exporter(self) -> str:
+        """If its `runner` runs the user's own code: the tool that made its ops from that code."""
+        return ""
+
+    @property
+    def remarks(self) -> Sequence[str]:
+        """Notes for every verdict on it, on something that the user may not have meant."""
+        return ()
 
     @property
     def may_be_undefined(self) -> bool:

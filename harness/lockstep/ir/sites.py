@@ -15,7 +15,7 @@ from lockstep.ir.ops import Site
 _FRAMEWORKS = tuple(
     f"{os.sep}{name}{os.sep}"
     for name in """_pytest absl equinox flax haiku jax jaxlib keras optax optree pluggy tensorflow
-    tf_keras""".split()
+    tf_keras torch""".split()
 )
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -25,8 +25,11 @@ _MAX_SOURCE_BYTES, _MAX_CODE_LENGTH = 64 << 20, 200
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
-    if file.startswith(("<frozen", _PACKAGE)) or "__autograph_generated_file" in file:
+def is_users(file: str) -> bool:
+    if (
+        file.startswith(("<frozen", "<eval_with_key", "<lockstep>", _PACKAGE))
+        or "__autograph_generated_file" in file
+    ):
         return False
     _, installed, rest = file.rpartition("-packages")
     if installed:
@@ -42,7 +45,7 @@ def site_among(frames: Iterable[tuple[str, int]]) -> Site | None:
     for file, line in frames:
         if file.startswith(_PACKAGE):
             break
-        if _is_users(file):
+        if is_users(file):
             is_source = file.lower().endswith(_SOURCES) and os.path.isfile(file)
             is_source = is_source and os.path.getsize(file) <= _MAX_SOURCE_BYTES
             code = linecache.getline(file, line) if is_source or file in linecache.cache else ""
@@ -62,7 +65,7 @@ def raised_at(error: BaseException) -> str:
     frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
     # AutoGraph gives the lines of the code that it converted in the message instead.
     frames += re.findall(r'File "([^"]+)", line (\d+)', str(error))
-    users = [f" at {_shorten(file)}:{line}" for file, line in frames if _is_users(file)]
+    users = [f" at {_shorten(file)}:{line}" for file, line in frames if is_users(file)]
     return users[-1] if users else ""
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
 from lockstep.compare.precision import precision
 from lockstep.ir import rules, slicing
+from lockstep.ir.ops import Trait
 from lockstep.ir.rules import Kind
 from lockstep.ir.trace import Step, Trace, Value
 from lockstep.judge import choices, limits, quirks
@@ -95,6 +96,11 @@ def last_steps_before(values: Sequence[Value]) -> list[Step]:
                 steps.append(step)
                 pending += step.inputs
     return steps
+
+
+def only_rearranges(step: Step) -> bool:
+    is_plain = step.op.rule in (rules.RESHAPE, rules.TRANSPOSE) and len(step.inputs) == 1
+    return Trait.BROADCASTS in step.op.traits or (is_plain and not step.inputs[0].opaque)
 
 
 def widens(step: Step) -> bool:

@@ -31,6 +31,7 @@ from lockstep.model_source import files_of, start_of
 from lockstep.settings import Settings
 from lockstep.sources.converted import Converted
 from lockstep.sources.onnx.format import Onnx
+from lockstep.sources.pytorch.format import PyTorch
 from lockstep.sources.stablehlo.format import StableHlo
 from lockstep.sources.tensorflow.format import TensorFlow
 from lockstep.sources.tflite.format import LiteRt
@@ -38,13 +39,14 @@ from lockstep.sources.tflite.format import LiteRt
 ENTRY_POINTS = "lockstep.sources"
 
 _KINDS = (
-    "a SavedModel folder, a .keras, .h5, .onnx, .tflite, .mlir or frozen .pb file, or file.py:Class"
+    "a SavedModel folder, a .keras, .h5, .onnx, .tflite, .pt2, .mlir or frozen .pb file, or "
+    "file.py:Class"
 )
 _SAVED_MODEL_FILES = "saved_model.pb", "saved_model.pbtxt"
 _CHECKPOINT = "A checkpoint holds only weights. Save the whole model, or build it in file.py:Class."
 _ADVICE = {
     ".py": "Name the class: {}:MyModule",
-    ".vmfb": "Pass it as --candidate.",
+    **dict.fromkeys([".vmfb", ".pte"], "Pass it as --candidate."),
     **dict.fromkeys([".ckpt", ".index", ".meta", ".safetensors"], _CHECKPOINT),
     **dict.fromkeys([".gz", ".tar", ".tgz", ".zip"], "Unpack it first."),
 }
@@ -56,7 +58,7 @@ def formats() -> Mapping[str, Format]:
     plugins = [entry.load()() for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
     return {
         own.name: own
-        for own in (StableHlo(), Onnx(), LiteRt(), *plugins, Converted(), TensorFlow())
+        for own in (StableHlo(), Onnx(), LiteRt(), PyTorch(), *plugins, Converted(), TensorFlow())
     }
 
 
@@ -102,7 +104,7 @@ def load_model(
     served_only: bool = False,
 ) -> Any:
     """Opens a SavedModel folder, a Keras file, a frozen graph, `file.py:Class`, or a file of
-    ONNX, LiteRT or StableHLO.
+    ONNX, LiteRT, PyTorch or StableHLO.
 
     Args:
         allow_code: Loads a Keras file that holds Python code (a Lambda layer).
@@ -124,6 +126,7 @@ def load_model(
             raise UsageError(f"There is no {model}. Give {_KINDS}.")
         _refuse_stand_ins(path)
         if own := next((own for own in formats().values() if own.claims(path)), None):
+            own.refuse(path)
             if not own.is_installed:
                 raise UsageError(f"{path} needs {own.install}")
             options = OpenOptions(allow_code, tags, input_names, output_names, served_only)
@@ -239,7 +242,7 @@ def model_of(module: Any) -> Model:
     return build(getattr(module, "__name__", "module"), module)
 
 
-def model_of_function(function: Any) -> Model:
+def model_of_function(function: Any, args: Sequence[Any] = ()) -> Model:
     """A model whose one function is this."""
     if not (found := _as_function(function)):
         if not callable(function) or isinstance(function, type):
@@ -247,7 +250,7 @@ def model_of_function(function: Any) -> Model:
                 f"compare_backends takes a function or a Keras model, not {function!r:.60}. For a "
                 "module's functions use lockstep.Session, and for a file lockstep.check_model."
             )
-        traced = (own.trace(function) for own in formats().values() if own.is_installed)
+        traced = (own.trace(function, args) for own in formats().values() if own.is_installed)
         if not (found := next(filter(None, traced), None)):
             raise UsageError(
                 "A plain function needs TensorFlow. If it is JAX code, wrap it in jax.jit."

@@ -43,7 +43,7 @@ def _expand(words: Sequence[str], open_files: tuple[str, ...] = ()) -> list[str]
 
 
 class IreeBackend(Backend):
-    form = "stablehlo", "onnx in mlir"
+    form = "stablehlo", "onnx in mlir", "torch in mlir"
     defaults: ClassVar[Mapping[str, Any]] = {
         "iree_compile": None,
         "iree_compile_flags": [],
@@ -98,7 +98,7 @@ class IreeBackend(Backend):
             named.add("iree-llvmcpu-target-cpu")
         target = () if named & _TARGET_FLAGS else self.target_flags(program)
         kind = "stablehlo" if program.arguments is None else "stablehlo_xla"
-        kind = kind if program.form == "stablehlo" else "onnx"
+        kind = kind if program.form == "stablehlo" else program.form.removesuffix(" in mlir")
         ours = f"--iree-input-type={kind}", _KEEP_FLOAT64, *target
         return [flag for flag in ours if _flag_name(flag) not in named] + theirs
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class TensorFlow(Format):
 
         return tracing.functions_of(root, seeds)
 
-    def trace(self, function: Callable[..., Any]) -> Function:
+    def trace(self, function: Callable[..., Any], args: Sequence[Any]) -> Function:
         from lockstep.sources.tensorflow import tracing
 
         return tracing.AnyCallable(function)
