@@ -53,11 +53,14 @@ def test_the_index_lists_every_page(root):
 
 @pytest.mark.slow
 def test_the_readmes_examples_are_the_ones_in_examples(root, python):
-    plain, test_class = blocks(root / "README.md")
+    plain, test_class, of_torch = blocks(root / "README.md")
     assert (root / "examples" / "plain_api.py").read_text().endswith(plain)
     assert (root / "examples" / "first_test.py").read_text().endswith(test_class)
     code, output = python(root / "examples" / "plain_api.py")
     assert code == 0 and "Every backend agrees" in output
+    assert (root / "examples" / "torch_module.py").read_text().endswith(of_torch)
+    code, output = python(root / "examples" / "torch_module.py")
+    assert code == 0, output
 
 
 @pytest.mark.slow
@@ -69,11 +72,13 @@ def test_the_api_pages_examples_run(root, python, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_jax_pages_example_prints_what_the_page_shows(root, python, tmp_path):
-    page = root / "docs/guides/jax.md"
-    (tmp_path / "page.py").write_text(blocks(page)[0])
-    shown = re.search(r"```\n(iree_llvmcpu.*?)```", page.read_text(), re.DOTALL)[1]
+@pytest.mark.parametrize("name", ["jax", "pytorch"])
+def test_a_pages_example_prints_what_the_page_shows(root, python, tmp_path, name):
+    page = root / f"docs/guides/{name}.md"
+    (tmp_path / "page.py").write_text("\n".join(blocks(page)))
+    shown = re.search(r"```\n(\w+ \(mismatch.*?)```", page.read_text(), re.DOTALL)[1]
     _, output = python("page.py")
+    assert "Traceback" not in output, output
     assert all(part in output for part in shown.split("  ...\n")), output
 
 

@@ -2,9 +2,9 @@
 
     python benchmarks/pytorch/verdicts.py [--held_out] [--match=attention] [--draw=1]
 
-Each program runs in three types, on each backend that takes it, with four sets of inputs. Faults are
-then planted in one random op at a time. A fault counts if it moves an output by at least twice the
-error of the worst correct backend. An undecided verdict is a false alarm, or a miss.
+Each program runs in three types, on each backend that takes it, with four sets of inputs. Faults
+are then planted in one random op at a time. A fault counts if it moves an output by at least twice
+the error of the worst correct backend. An undecided verdict is a false alarm, or a miss.
 """
 
 import argparse
@@ -121,9 +121,8 @@ def main():
                     label, build, shapes, dtype, random.Random(f"{label} {arguments.draw}"), counts
                 )
                 print(f"{label}: {counts['runs']} runs, {counts['faults']} faults", file=sys.stderr)
-    print(
-        f"| Judge | False alarms in {counts['runs']} | Faults caught of {counts['faults']} |\n|---|---|---|"
-    )
+    print(f"| Judge | False alarms in {counts['runs']} | Faults caught of {counts['faults']} |")
+    print("|---|---|---|")
     for judge in JUDGES:
         print(f"| {judge} | {counts['alarm', judge]} | {counts['caught', judge]} |")
     print(f"\n`locate` names exactly the right line for {counts['named']}.")

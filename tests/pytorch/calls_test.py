@@ -188,6 +188,37 @@ def test_shared_and_parametrised_weights_and_autocast_are_kept(exporter):
     np.testing.assert_array_equal(result.outputs["torch"].astype("f"), right.float().detach())
 
 
+def test_a_function_is_a_model_for_a_session_and_for_a_check(exporter):
+    def halve(x):
+        return torch.div(x, 2)
+
+    with lockstep.Session(halve, exporter()) as session:
+        assert session.call("halve", np.ones(2)).outputs["exported"].tolist() == [0.5, 0.5]
+    result = lockstep.check_model(halve, inputs=[np.ones(2), np.zeros(2)], backends=["openvino"])
+    assert result.agrees and "your own code, through openvino.convert_model" in str(result), result
+
+
+CUSTOM = """
+import torch
+
+@torch.library.custom_op("mine::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() * 2)
+
+twice.register_fake(torch.empty_like)
+"""
+
+
+def test_the_ops_around_a_custom_op_are_judged(exporter, tmp_path, monkeypatch):
+    (tmp_path / "my_custom_op.py").write_text(CUSTOM)
+    monkeypatch.syspath_prepend(tmp_path)
+    from my_custom_op import twice
+
+    spoiled = exporter("aten.sin.default")
+    result = lockstep.compare_backends(lambda x: twice(x).sin(), torch.randn(32), backends=spoiled)
+    assert [op["type"] for op in result.locate().ops] == ["aten.sin.default"], result
+
+
 def test_bad_calls_name_the_cause(exporter):
     with pytest.raises(lockstep.UsageError, match=r"does not take these arguments.*shapes cannot"):
         lockstep.compare_backends(nn.Linear(4, 4), torch.ones(3), backends=exporter())

@@ -85,6 +85,20 @@ def test_a_fault_is_found_inside_a_branch_or_a_loop(exporter, op, where):
     assert [own["type"] for own in found.ops] == [f"aten.{op}.default"] and where in str(found)
 
 
+def test_the_values_of_an_empty_tensor_are_no_fault_and_hide_none(exporter):
+    def filled(x):
+        (y := torch.empty(2, 8))[:] = x
+        return y.sin()
+
+    spoiled = exporter("aten.sin.default")
+    found = lockstep.compare_backends(filled, torch.randn(8), backends=spoiled).locate()
+    assert [op["code"] for op in found.ops] == ["return y.sin()"]
+    result = lockstep.compare_backends(
+        lambda x: x + torch.empty(4096), torch.ones(1), backends=spoiled
+    )
+    assert not result.failed, result
+
+
 COMMON = {
     "norms": lambda x: (
         functional.group_norm(x, 2),

@@ -93,7 +93,8 @@ class ExecuTorch(Backend):
     """Without `runtime`, PyTorch runs the program that ExecuTorch has converted."""
 
     def probe(self) -> Info:
-        return Info(version(), "CPU" + " (XNNPACK)" * self.options["xnnpack"], embeds_weights=True)
+        device = "CPU" + " (XNNPACK)" * self.options["xnnpack"]
+        return Info(version(), device, True, through={TORCH_EXPORT: "to_edge_transform_and_lower"})
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"xnnpack": not self.options["xnnpack"]}]

@@ -42,8 +42,8 @@ def callee_of(program: Program) -> Any:
     try:
         return Callee.handed(program.folder)
     except Unsupported as error:
-        summary = f"{error} Define a custom op in a module that the model's own classes import."
-        raise StageError(Stage.IMPORT, summary) from None
+        summary = f"{error} Define a custom op in a module that a worker can import."
+        raise StageError(Stage.UNAVAILABLE, summary) from None
 
 
 def refusal(

@@ -1,6 +1,7 @@
 """The user's own `torch.compile`, on the CPU."""
 
 import importlib
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -51,6 +52,8 @@ class Inductor(Backend):
     """The arguments of `torch.compile`."""
 
     def probe(self) -> Info:
+        # It then uses the user's own cache. With an empty one, its first compile takes 20 s.
+        tempfile.tempdir = str(self.context.scratch.parents[1])
         self.torch = torch = from_torch.import_torch()
         builder = importlib.import_module("torch._inductor.cpp_builder")
         try:
@@ -64,7 +67,9 @@ class Inductor(Backend):
         torch._dynamo.config.suppress_errors = False
         torch._inductor.config.compile_threads = 1
         self.compiler, self._current = _Compiler(torch, self.options), object()
-        return Info(f"PyTorch {torch.__version__}", "CPU", embeds_weights=True)
+        return Info(
+            f"PyTorch {torch.__version__}", "CPU", True, through={TORCH_MODULE: "torch.compile"}
+        )
 
     def compile(self, program: Program) -> Executable:
         return _Compiled(self, from_torch.callee_of(program))

@@ -56,6 +56,8 @@ class Info:
     """Whether it takes a model on disk as it is, through `Program.source`."""
     opens: Sequence[str] = ()
     """The kinds of `Source` that it runs from their own files, as users would, with no export."""
+    through: Mapping[str, str] = field(default_factory=dict)
+    """For a form that it converts itself: the converter, as the route should name it."""
     calibrates: bool = False
     """Whether it needs samples of a program's inputs to compile it, in `Program.calibration`."""
     is_remote: bool = False

@@ -42,7 +42,7 @@ for line in sys.stdin:
         traceback.print_exc()
         while error.__cause__ and str(error.__cause__):
             error = error.__cause__
-        print(json.dumps([type(error).__name__, str(error).replace("\\\\n", "\\n")]), file=answers)
+        print(json.dumps([type(error).__name__, " ".join(map(str, error.args))]), file=answers)
 """
 
 
@@ -81,7 +81,7 @@ class Converter:
         if not (own / "ready").exists():
             summary = "A PyTorch model needs litert-torch. Run: lockstep setup litert_torch"
             raise StageError(Stage.UNAVAILABLE, summary)
-        callee = from_torch.callee_of(program).of_graph()
+        callee = from_torch.callee_of(program)
         if any(own.dtype == "float64" for own in (*program.inputs, *program.outputs)):
             raise StageError(Stage.COMPILE, "litert-torch would make float64 into float32.")
 

@@ -280,9 +280,8 @@ class OnnxRuntime(Backend):
         self.runner.check_version("onnxruntime", *(v.rpartition(" ")[2] for v in (runtime, here)))
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             runtime += f", tf2onnx {importlib.metadata.version('tf2onnx')}"
-        return self.runner.placed(
-            Info(runtime, "CPU", True, opens=["onnx"], calibrates=scheme == "int8")
-        )
+        how: dict[str, Any] = {"opens": ["onnx"], "through": {TORCH_EXPORT: "torch.onnx.export"}}
+        return self.runner.placed(Info(runtime, "CPU", True, calibrates=scheme == "int8", **how))
 
     def switches(self, program: Program) -> Sequence[Switch]:
         is_plain = program.form != "saved_model" and not self.options["quantize"]

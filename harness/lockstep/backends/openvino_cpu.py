@@ -70,7 +70,8 @@ class OpenVino(Backend):
         self._openvino = import_openvino()
         self._core = self._openvino.Core()
         version = f"OpenVINO {self._openvino.__version__.partition('-')[0]}"
-        return Info(version, "CPU", embeds_weights=True, opens=["onnx"])
+        tool = "torch.onnx.export" if self.options["through_onnx"] else "openvino.convert_model"
+        return Info(version, "CPU", True, opens=["onnx"], through={TORCH_EXPORT: tool})
 
     def compile(self, program: Program) -> Executable:
         for spec in (*program.inputs, *program.outputs):

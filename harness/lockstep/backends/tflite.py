@@ -33,7 +33,7 @@ from lockstep.backends.interface import (
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
-from lockstep.ir.program import TORCH_EXPORT
+from lockstep.ir.program import TORCH_OPS
 from lockstep.model_source import Source, files_of
 from lockstep.outcome import Stage
 
@@ -54,7 +54,7 @@ _UNUSUAL_TYPES = {"f16": "float16", "bf16": "bfloat16", "f64": "float64"}
 
 
 class TfLite(Backend):
-    form = "tflite", "saved_model", TORCH_EXPORT
+    form = "tflite", "saved_model", TORCH_OPS
     defaults: ClassVar[Mapping[str, Any]] = {
         "xnnpack": True,
         "float16_weights": False,
@@ -95,6 +95,7 @@ class TfLite(Backend):
             embeds_weights=True,
             converts_files=True,
             opens=["tflite"],
+            through={TORCH_OPS: "litert_torch.convert"},
             calibrates=scheme in _CALIBRATED,
         )
         return self.runner.placed(info)
@@ -141,7 +142,7 @@ class TfLite(Backend):
         source = program.source or _own_source(program)
         if program.form == "tflite":
             return Path(source.path).read_bytes()
-        if program.form == TORCH_EXPORT:
+        if program.form == TORCH_OPS:
             return self._of_torch.convert(program)
 
         def convert() -> bytes:
@@ -196,9 +197,7 @@ class TfLite(Backend):
         names = source.inputs, source.outputs
         executable.converted = Converted(file.model, ".tflite", *names, file.signature, kept)
         return (
-            litert_torch.Narrowed(executable, program)
-            if program.form == TORCH_EXPORT
-            else executable
+            litert_torch.Narrowed(executable, program) if program.form == TORCH_OPS else executable
         )
 
     def _versions(self, source: Source) -> list[str]:
@@ -265,7 +264,7 @@ def _calibration(source: Source, file: Path) -> Iterator[Any]:
 
 
 def _own_source(program: Program) -> Source:
-    taken = "args" if program.form == TORCH_EXPORT else "input"
+    taken = "args" if program.form == TORCH_OPS else "input"
     inputs, outputs = (
         tuple(f"{stem}_{number}" for number in range(len(specs)))
         for stem, specs in ((taken, program.inputs), ("output", program.outputs))

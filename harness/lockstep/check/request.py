@@ -186,6 +186,8 @@ class CheckRequest:
         found = (
             opening.likely_formats(self.model) if self.is_on_disk else opening.imported_formats()
         )
+        if not self.is_on_disk:
+            found = [own for own in found if own.as_function(self.model)][:1] or found
         return [own.name for own in found]
 
     def __post_init__(self) -> None:
@@ -246,7 +248,7 @@ class CheckRequest:
 
         `outputs` are those of the command that are not part of the request, by flag.
         """
-        if self.is_on_disk:
+        if self.is_on_disk or len(self.likely_sources) == 1:
             settings = opening.with_own_backends(settings, self.likely_sources)
         if "iree_weights" not in settings.origins:
             settings = dataclasses.replace(settings, iree_weights="constant")

@@ -70,7 +70,9 @@ def run(arguments: argparse.Namespace, settings: Settings) -> int:
     if request:
         settings = opening.with_own_backends(settings, sources := request.likely_sources)
         if sources and "tensorflow" not in sources and os.path.isfile(request.model):
-            settings = dataclasses.replace(settings, own_reference=registry.NUMPY)
+            settings = dataclasses.replace(
+                settings, own_reference=opening.formats()[sources[0]].reference
+            )
     specs = registry.specs_of(settings)
     if request and request.candidate:
         settings = request.adjust(settings)

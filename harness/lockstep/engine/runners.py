@@ -212,7 +212,8 @@ class BackendRunner(Runner):
     def job(self, call: Call, explain: bool, failed_exports: dict[object, Failure]) -> Job:
         if isinstance(plan := self.plan(call, failed_exports), Failure):
             return functools.partial(self._with_route, Outcome(failure=plan))
-        return lambda: self._with_route(self._run(call, plan, explain))
+        through = self.ready and self.ready.info.through.get(plan.program.form)
+        return lambda: self._with_route(self._run(call, plan, explain), through or "")
 
     def _run(self, call: Call, plan: ProgramPlan, explain: bool) -> Outcome:
         request, earlier = {"do": "run"}, None
@@ -246,8 +247,11 @@ class BackendRunner(Runner):
             stands_in=bool(why),
         )
 
-    def _with_route(self, outcome: Outcome) -> Outcome:
+    def _with_route(self, outcome: Outcome, converter: str = "") -> Outcome:
         ready, failure, text = self.ready, outcome.failure, outcome.route_text
+        if converter:
+            first, *rest = text.split("; ")
+            text = "; ".join([f"{first}, through {converter}", *rest])
         route = ready.info.shapes if ready else ""
         if failure and route == "dynamic":
             failure = replace(failure, summary=f"{failure.summary} (with dynamic shapes)")

@@ -159,6 +159,8 @@ class Format(abc.ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()
     folder: ClassVar[str] = "program"
     """Its folder in a bundle."""
+    reference: ClassVar[str] = "numpy"
+    """The name of the reference that runs its files."""
     backends: ClassVar[tuple[str, ...]] = ()
     """Those that its models are compared on when the user names none, if not the usual ones."""
     adopts: ClassVar[tuple[str, ...]] = ()

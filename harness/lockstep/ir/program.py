@@ -21,7 +21,8 @@ from lockstep.outcome import Failure, Outcome, Signature, Stage, State
 STABLEHLO, SAVED_MODEL = "stablehlo", "saved_model"
 OPEN_STABLEHLO = "stablehlo with open dimensions"
 ONNX, ONNX_MLIR, TFLITE = "onnx", "onnx in mlir", "tflite"
-TORCH_MODULE, TORCH_EXPORT, TORCH_MLIR = "torch module", "torch export", "torch in mlir"
+TORCH_MODULE, TORCH_EXPORT = "torch module", "torch export"
+TORCH_OPS, TORCH_MLIR = "torch ops", "torch in mlir"
 """The forms that the built-in backends take. A source and a backend may agree on any other."""
 
 IMPORTED_MLIR = ONNX_MLIR, TORCH_MLIR

@@ -193,11 +193,11 @@ QUIRKS = (
     ),
     Quirk(
         "coarse_erf",
-        ("openvino",),
+        ("openvino", "inductor"),
         (rules.ERF,),
         ("float32",),
         "keeps few digits of a small erf",
-        "Where the erf is 0.03700743, it gives 0.03700792.",
+        "Where the erf is 0.03700743, OpenVINO gives 0.03700792. Inductor is off by up to 3e-7.",
         _offset_from_one,
     ),
     Quirk(

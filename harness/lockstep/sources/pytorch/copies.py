@@ -11,6 +11,7 @@ import copyreg
 import functools
 import importlib.machinery
 import io
+import marshal
 import operator
 import pickle
 import sys
@@ -21,6 +22,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch.nn.utils import parametrize
 
 from lockstep.arrays import Array
@@ -35,15 +37,11 @@ def _is_in_own_file(value: Any) -> bool:
     return "-packages" not in file and bool(file) and sites.is_users(file)
 
 
-def _worker_can_import(value: type) -> bool:
+def _worker_can_import(name: str) -> bool:
     """Importing a test file would run it, and pytest gives one a name that no path leads to."""
-    module = sys.modules[value.__module__]
-    is_test = any(
-        getattr(own, "__name__", "").startswith("lockstep") for own in _modules_in(module)
-    )
-    return not is_test and bool(
-        importlib.machinery.PathFinder.find_spec(value.__module__.split(".")[0])
-    )
+    used = (own.__name__ for own in _modules_in(sys.modules[name]))
+    is_test = any(own.startswith("lockstep") for own in used)
+    return not is_test and bool(importlib.machinery.PathFinder.find_spec(name.split(".")[0]))
 
 
 def _modules_in(module: types.ModuleType) -> Iterator[types.ModuleType]:
@@ -54,7 +52,10 @@ def _modules_in(module: types.ModuleType) -> Iterator[types.ModuleType]:
             yield sys.modules[value.__module__]
 
 
-def _op_named(name: str) -> Any:
+def _op_named(name: str, module: str = "") -> Any:
+    """`module` defines a custom op."""
+    if module:
+        importlib.import_module(module)
     return operator.attrgetter(name)(torch.ops)
 
 
@@ -64,12 +65,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType) and _is_in_own_file(value):
             return self._dynamic_function_reduce(value)
-        if isinstance(value, type) and _is_in_own_file(value) and not _worker_can_import(value):
+        if (
+            isinstance(value, type)
+            and _is_in_own_file(value)
+            and not _worker_can_import(value.__module__)
+        ):
             return cloudpickle.cloudpickle._dynamic_class_reduce(value)
         if isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _op_named, (str(value),)
+        if isinstance(value, types.CodeType):  # cloudpickle 3.1 would drop the name of its file.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, CustomOpDef):
+            module = value._init_fn.__module__
+            return _op_named, (str(value._opoverload), module * _worker_can_import(module))
         if isinstance(value, torch._ops._OpNamespace):
             return _op_named, (value.name,)
         return super().reducer_override(value)
@@ -121,7 +131,7 @@ class Copy:
                     found["module"].setdefault(id(value), value)
                 if type(value) in (torch.Tensor, torch.nn.Parameter):
                     kind = "weight"
-                elif isinstance(value, type) and value is not types.FunctionType:
+                elif isinstance(value, type | CustomOpDef) and value is not types.FunctionType:
                     kind = "shared"
                 else:
                     return None
@@ -135,9 +145,10 @@ class Copy:
             pickler.dump(roots := [module for module in modules if id(module) not in inner])
             shared = dumps(here := list(found["shared"].values()))
         except Exception as error:
+            cause = first_line(error).rstrip(".")
             raise UsageError(
-                f"Lockstep runs a copy of {label}, and cannot make one: {first_line(error).rstrip('.')}. "
-                "Remove what cannot be pickled, or pass the result of torch.export.export."
+                f"Lockstep runs a copy of {label}, and cannot make one: {cause}. Remove what "
+                "cannot be pickled, or pass the result of torch.export.export."
             ) from None
         names = {
             id(tensor): prefix + name

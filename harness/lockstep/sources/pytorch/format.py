@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ class PyTorch(Format):
     packages = ("torch",)
     suffixes = ".pt2", ".pt", ".pth"
     folder = "aten"
-    backends = ("inductor",)
+    reference, backends = "torch", ("inductor",)
     preload = "torch", "torch._dynamo", "lockstep.sources.pytorch.program"
 
     def __init__(self) -> None:
@@ -48,9 +50,9 @@ class PyTorch(Format):
         return TorchProgram.load(folder, facts, **fields)
 
     def as_function(self, value: Any) -> Function | None:
-        if not _is_torchs(value):
-            return super().as_function(value)
-        return self.functions_of(value, False)["forward"]
+        if _is_torchs(value):
+            return self.functions_of(value, False)["forward"]
+        return self.trace(value, ()) if _needs_arguments(value) else super().as_function(value)
 
     def functions_of(self, root: Any, seeds: bool) -> dict[str, Function]:
         if not _is_torchs(root):
@@ -90,3 +92,12 @@ class PyTorch(Format):
 def _is_torchs(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return bool(torch and isinstance(value, torch.nn.Module | torch.export.ExportedProgram))
+
+
+def _needs_arguments(value: Any) -> bool:
+    """Whether it is a plain function that cannot be a model's constructor, or a method of one."""
+    if not inspect.isfunction(getattr(value, "func", value) if type(value) is partial else value):
+        return False
+    given = inspect.signature(value).parameters.values()
+    needed = [p.name for p in given if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return needed[:1] not in ([], ["self"])

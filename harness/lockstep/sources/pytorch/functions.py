@@ -61,11 +61,11 @@ def if_it_uses_torch(function: Callable[..., Any], args: Sequence[Any]) -> Funct
         with contextlib.suppress(ValueError):
             named = inspect.getclosurevars(inner)
             held += [*named.globals.values(), *named.nonlocals.values()]
-    is_torchs = str(getattr(inner, "__module__", "")).split(".")[0] == "torch"
-    if is_torchs or any(
-        x is torch or isinstance(x, torch.Tensor | torch.nn.Module)
-        for x in (*held, *leaves.values())
-    ):
+    names = [x.__name__ if inspect.ismodule(x) else getattr(x, "__module__", "") for x in held]
+    has_tensors = any(
+        isinstance(x, torch.Tensor | torch.nn.Module) for x in (*held, *leaves.values())
+    )
+    if has_tensors or any(str(name).split(".")[0] == "torch" for name in names):
         found = Traced(_Source(function), "")
         found.name = str(getattr(inner, "__name__", "function")).strip("<>")
         return found

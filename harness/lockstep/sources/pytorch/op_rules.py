@@ -22,7 +22,7 @@ _OPS = {
     r.MOVE: f"""{_LIKE} _conj _unsafe_index _upsample_nearest_exact1d _upsample_nearest_exact2d
         _upsample_nearest_exact3d as_strided as_strided_scatter broadcast_in_dim cat channel_shuffle
         complex conj conj_physical constant_pad_nd diag_embed diagonal diagonal_scatter embedding
-        empty empty_permuted empty_strided expand eye fill flip full gather im2col imag index
+        expand eye fill flip full gather im2col imag index
         index_fill index_select masked_fill masked_scatter masked_select max_unpool2d max_unpool3d
         nan_to_num narrow neg ones pad pixel_shuffle pixel_unshuffle real reflection_pad1d
         reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
@@ -146,6 +146,11 @@ def draws(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in tags and all(own[key] != 0 for key in keys)
 
 
+def is_uninitialised(node: Node) -> bool:
+    """Its values may be anything, as a random op's may."""
+    return short_name(node).removeprefix("new_").startswith("empty")
+
+
 def _is_last(axis: Any, node: Node) -> bool:
     return axis in (-1, node["rank"] - 1)
 
@@ -157,7 +162,7 @@ def rule_of(node: Node, own: Mapping[str, Any]) -> Rule | None:
         [1] in node["used"],
         own.get("alpha", 1) != 1 or own.get("beta", 1) != 1,
     )
-    if draws(node):
+    if draws(node) or is_uninitialised(node):
         return r.FRESH_DRAW
     if name in _WITH_INDICES.split():
         return r.CHOOSE if uses_indices else r.PICK

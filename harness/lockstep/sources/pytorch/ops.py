@@ -183,7 +183,7 @@ class AtenOp(Op):
         except Exception as error:
             kind = NoKernel if isinstance(error, NotImplementedError) else ProgramError
             raise kind(f"{self.type}: {first_line(error)}", self.name) from None
-        is_empty = self.short_name.removeprefix("new_").startswith("empty")
+        is_empty = op_rules.is_uninitialised(node)
         with np.errstate(all="ignore"):
             arrays = (tensors.to_array(x) if torch.is_tensor(x) else np.asarray(x) for x in results)
             pairs = zip(arrays, self.output_types, strict=True)

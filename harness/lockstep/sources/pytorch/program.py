@@ -21,6 +21,7 @@ from lockstep.ir.program import (
     TORCH_EXPORT,
     TORCH_MLIR,
     TORCH_MODULE,
+    TORCH_OPS,
     Export,
     Exported,
     ExportError,
@@ -58,7 +59,9 @@ class TorchProgram(Program):
     """A sentence on what it does because it is in training mode."""
 
     format: ClassVar[str] = "torch"
-    forms: ClassVar[tuple[str, ...]] = TORCH_MODULE, TORCH_EXPORT, TORCH_MLIR
+    forms: ClassVar[tuple[str, ...]] = TORCH_MODULE, TORCH_EXPORT, TORCH_OPS, TORCH_MLIR
+    """The first is the user's code, for a backend that needs no export. The second is that too,
+    unless it changes tensors. The third is always the graph, which imports none of that code."""
 
     @functools.cached_property
     def graph(self) -> graphs.Graph:
@@ -153,9 +156,10 @@ class TorchProgram(Program):
         if request.form == TORCH_MLIR and sum(x.nbytes for x in values) > _LARGE_WEIGHTS:
             fed = self._without_numbers(range(len(values)))
         takes_weights = any(self.slots[at].kind != "argument" for at in fed)
-        is_users = request.form == TORCH_MODULE or (is_pure and not takes_weights)
+        is_users = is_pure and not takes_weights and request.form != TORCH_OPS
+        is_users = is_users or request.form == TORCH_MODULE
         callee = Callee(self, values, fed, is_users)
-        route = "your own module" if callee.is_users else "its exported ops"
+        route = "your own code" if callee.is_users else "its exported ops"
         text = ""
         if request.form == TORCH_MLIR:
             text, route = callee.as_mlir(), f"{route}, through iree.turbine.aot.export"
@@ -186,13 +190,9 @@ class Callee:
         """For a backend: what `TorchProgram.export` has just written into a private folder."""
         with (folder / _HANDED).open("rb") as file:
             found = cls(*pickle.load(file))
-        if not (found.is_users or found.program.can_run_here):
+        if not found.program.can_run_here:
             _ = found.program.main  # It raises the error that names the op.
         return found
-
-    def of_graph(self) -> Callee:
-        """For a converter that cannot import the user's code."""
-        return Callee(self.program, self.values, self.fed, False)
 
     @functools.cached_property
     def code(self) -> tuple[str, list[int]]:
