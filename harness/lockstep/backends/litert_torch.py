@@ -64,7 +64,7 @@ class Converter:
 
     def _ask(self, folder: Path) -> Any:
         if not self._process or self._process.poll() is not None:
-            command = [python_in(self._context.cache.root), "-I", "-c", _SERVER]
+            command = [str(python_in(self._context.cache.root)), "-I", "-c", _SERVER]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )

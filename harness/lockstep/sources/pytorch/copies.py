@@ -227,7 +227,7 @@ class UsersCall:
             torch.set_default_dtype(before)
 
 
-class Flat(torch.nn.Module):
+class Flat(torch.nn.Module):  # type: ignore[misc]
     """A copy of the user's code, as a module that takes and returns only tensors."""
 
     def __init__(self, call: UsersCall, values: Sequence[Array]) -> None:

@@ -81,7 +81,7 @@ def _read(archive: zipfile.ZipFile, size: int) -> Function:
             ("output", {"user_output"}),
         )
     ]
-    flat = (((0,) * counts[0], {}), (0,) * counts[1])
+    flat: Any = (((0,) * counts[0], {}), (0,) * counts[1])
     specs = [pytree.treespec_dumps(pytree.tree_structure(own)) for own in flat]
     signature = {"inputs": [], "outputs": [], "in_spec": specs[0], "out_spec": specs[1]}
     module["module_call_graph"] = [{"fqn": "", "signature": signature}]

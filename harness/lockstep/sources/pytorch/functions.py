@@ -240,7 +240,7 @@ def _program(
         places.append(own if isinstance(own, int) else len(specs) + len(weights) - 1)
     every = [*specs, *map(Spec.of, weights, weights.values())]
     arguments = [f"unused.{at}" for at in range(len(every))]
-    nodes = []
+    nodes = list[graphs.Node]()
     for at, name in zip(places, graph["arguments"], strict=True):
         if arguments[at].startswith("unused."):
             arguments[at] = name

@@ -21,7 +21,8 @@ from lockstep.errors import first_line
 from lockstep.ir.sites import site_among
 from lockstep.sources.pytorch.tensors import name_of
 
-Graph = Node = dict[str, Any]
+Graph = dict[str, Any]
+Node = dict[str, Any]
 
 
 class Unsupported(Exception):
@@ -71,7 +72,7 @@ def target_of(name: str) -> Callable[..., Any]:
     found = getattr(found, path[-1], None) if path[1:] else None
     if not isinstance(found, torch._ops.OpOverload):
         raise Unsupported(f"This PyTorch has no op {name:.100}.")
-    return found
+    return found  # type: ignore[no-any-return]
 
 
 def expression_of(name: str) -> str:
@@ -83,7 +84,7 @@ def expression_of(name: str) -> str:
 def gives_numbers(node: Node) -> bool:
     if node["op"] in _ON_NUMBERS:
         return True
-    returns = getattr(getattr(target_of(node["op"]), "_schema", None), "returns", ())
+    returns: Any = getattr(getattr(target_of(node["op"]), "_schema", None), "returns", ())
     return bool(returns) and "Tensor" not in str(returns[0].type)
 
 
@@ -101,7 +102,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
     """Its arguments by their names in the op's schema, with the defaults for those left out."""
     declared = getattr(getattr(target_of(node["op"]), "_schema", None), "arguments", ())
     found = {own.name: own.default_value for own in declared}
-    return found | dict(zip(found, node["args"], strict=False)) | node["kwargs"]
+    return found | dict(zip(found, node["args"], strict=False)) | dict(node["kwargs"])
 
 
 def references(value: Any) -> Iterator[dict[str, Any]]:

@@ -96,7 +96,7 @@ class TorchProgram(Program):
         return [self.training] if self.training else []
 
     @functools.cached_property
-    def can_run_here(self) -> bool:  # type: ignore[override]
+    def can_run_here(self) -> bool:
         """A custom op is registered by the user's own imports."""
         for _ in range(2):
             with contextlib.suppress(graphs.Unsupported):
