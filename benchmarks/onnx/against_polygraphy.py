@@ -75,7 +75,8 @@ def is_ruined(pairs):
 
 def polygraphy(model, copy, samples):
     """Whether it passes the copy by default, and its seconds."""
-    code = "import sys; from polygraphy.tools import main; sys.exit(main())"
+    code = "import sys; sys.modules['torch'] = None"  # It would spend seconds on that import.
+    code += "; from polygraphy.tools import main; sys.exit(main())"
     command = sys.executable, "-c", code, "run"
     flags = "--onnxrt", f"--data-loader-script={samples / 'loader.py'}"
     saved, start = model.with_suffix(".outputs.json"), time.monotonic()
