@@ -102,16 +102,8 @@ def writing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-_PACKAGES = (
-    "tensorflow",
-    "keras",
-    "numpy",
-    "iree-base-compiler",
-    "iree-base-runtime",
-    "ai-edge-litert",
-    "onnxruntime",
-    "tf2onnx",
-)
+_PACKAGES = """tensorflow keras numpy iree-base-compiler iree-base-runtime ai-edge-litert
+    onnxruntime tf2onnx onnx openvino jax jaxlib torch onnxscript iree-turbine executorch""".split()
 
 
 def versions() -> dict[str, str]:

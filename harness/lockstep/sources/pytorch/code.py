@@ -58,7 +58,8 @@ class _Writer:
         self._count = itertools.count()
 
     def _fresh(self, stem: str) -> str:
-        return f"{re.sub(r'[^A-Za-z]+', '_', stem).strip('_')[:24] or 'x'}_{next(self._count)}"
+        word = re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9_]", "", stem)[:24].rstrip("_")
+        return f"{word or 'x'}_{next(self._count)}"
 
     def function(
         self,

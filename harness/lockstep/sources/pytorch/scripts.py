@@ -42,8 +42,7 @@ import onnxruntime
 
 file = torch.onnx.export(model, inputs, dynamo=True, optimize={optimize_export}, verbose=False)
 options = onnxruntime.SessionOptions()
-if not {graph_optimizations}:
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{level}
 session = onnxruntime.InferenceSession(
     file.model_proto.SerializeToString(), options, disabled_optimizers={disabled_optimizers}
 )
@@ -64,7 +63,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 from executorch.runtime import Runtime
 
-partitioner = [XnnpackPartitioner()] if {xnnpack} else []
+partitioner = [{partitioner}]
 edge = to_edge_transform_and_lower(torch.export.export(model, inputs), partitioner=partitioner)
 program = Runtime.get().load_program(edge.to_executorch().buffer)
 actual = program.load_method("forward").execute(inputs)"""
@@ -106,7 +105,12 @@ class Script:
         given = {"weights": listed(held), "inputs": listed(self.callee.fed)}
         how = {k: options.get(k) for k in ("backend", "mode", "dynamic", "options", "fullgraph")}
         arguments = ", ".join(f"{key}={value!r}" for key, value in how.items() if value)
-        route = route.format(**options, compile_arguments=arguments).replace("\n", "\n    ")
+        route = route.format(
+            **options,
+            compile_arguments=arguments,
+            level="ORT_ENABLE_ALL" if options.get("graph_optimizations") else "ORT_DISABLE_ALL",
+            partitioner="XnnpackPartitioner()" if options.get("xnnpack") else "",
+        ).replace("\n", "\n    ")
         if stored:
             torch.save(stored, script.with_name("tensors.pt"))
             text += _STORED
