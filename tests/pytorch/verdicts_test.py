@@ -193,6 +193,24 @@ def test_inductor_runs_what_export_refuses():
         assert re.search(r"torch.export refuses it at \S*verdicts_test.py:\d+", str(result))
 
 
+@pytest.mark.slow
+def test_a_function_of_pytorchs_that_the_code_holds_is_compiled():
+    pool = nn.functional.max_pool2d
+    result = lockstep.compare_backends(lambda x: pool(x, 2), image(), backends=["inductor"])
+    assert result.agrees, result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_bfloat16_goes_in_and_comes_out(backend):
+    def function(x, y):
+        return (x.float() * 3).bfloat16(), y.float() + 1, y.clone()
+
+    x, y = torch.randn(2, 3).bfloat16(), torch.tensor(1e30).bfloat16()
+    result = lockstep.compare_backends(function, x, y, backends=[backend])
+    assert result.agrees, result
+
+
 def test_what_torch_compile_leaves_in_eager_mode_is_not_tested():
     class Skipped(nn.Module):
         def forward(self, x):

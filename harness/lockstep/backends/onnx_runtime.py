@@ -1,6 +1,7 @@
 """ONNX Runtime on the CPU, running an `.onnx` file or what tf2onnx makes of a function."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib
@@ -37,8 +38,11 @@ from lockstep.outcome import Stage
 
 _INSTALL = "It needs Lockstep's onnxruntime extra. Run: pip install onnxruntime tf2onnx"
 
-_NO_NUMPY_TYPE = re.compile(r"bfloat16|complex|float\d_|u?int[24]$")
+_NO_NUMPY_TYPE = re.compile(r"complex|float\d_|u?int[24]$")
 """ONNX Runtime's Python API cannot pass these."""
+
+_BFLOAT16 = 16
+"""`onnx.TensorProto.BFLOAT16`. A device may not have that package."""
 
 
 def import_extra(name: str) -> Any:
@@ -194,7 +198,11 @@ class OnnxExecutable(Executable):
         pairs = zip(self.input_names, inputs, strict=True)
         feeds: dict[str, Any] = {n: _for_runtime(value) for n, value in pairs if n in self.inputs}
         feeds |= {n: [*map(np.asarray, feeds[n])] for n in feeds.keys() & self._sequences}
-        return functools.partial(self.session.run, self._asked, feeds)
+        if not any("bfloat16" in own.type for own in self.session.get_outputs()):
+            return functools.partial(self.session.run, self._asked, feeds)
+        wrap = import_extra("onnxruntime").OrtValue.ortvalue_from_numpy
+        feeds = {n: wrap(x) if isinstance(x, np.ndarray) else x for n, x in feeds.items()}
+        return functools.partial(self.session.run_with_ort_values, self._asked, feeds)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
@@ -231,6 +239,11 @@ def _from_runtime(value: Any) -> Array:
     """`ZipMap` gives a map from labels to scores for each row. They become rows of scores."""
     if isinstance(value, list) and all(isinstance(row, dict) for row in value):
         return np.array([[row[label] for label in sorted(row)] for row in value], np.float32)
+    if hasattr(value, "data_ptr"):  # An `OrtValue`, which makes no array of bfloat16.
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        return np.frombuffer(data, dtype_named(type_named(value.data_type()))).reshape(
+            value.shape()
+        )
     return np.asarray(value)
 
 
@@ -249,7 +262,10 @@ def _passes_that_change(model: str) -> list[str]:
     return [name.decode() for name in dict.fromkeys(found)]
 
 
-def _for_runtime(value: Array) -> Array:
+def _for_runtime(value: Array) -> Any:
+    if value.dtype.name == "bfloat16":
+        wrap = import_extra("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
+        return wrap(np.array(value, order="C").view(np.uint16), _BFLOAT16)
     """It takes strings as text, and would otherwise take the `repr` of each."""
     return np.vectorize(bytes.decode, "O")(value) if value.dtype == object else value
 
@@ -319,6 +335,8 @@ class OnnxRuntime(Backend):
             if _NO_NUMPY_TYPE.match(spec.dtype):
                 summary = f"ONNX Runtime's Python API cannot pass {spec.dtype} values."
                 raise StageError(Stage.COMPILE, summary)
+            if spec.dtype == "bfloat16" and program.form == "saved_model":
+                raise StageError(Stage.COMPILE, "tf2onnx would make bfloat16 into float16.")
         how = self.options["graph_optimizations"], self.options["disabled_optimizers"]
         model: bytes | str
         if program.form == "onnx":

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lockstep.arrays import Array
+from lockstep.arrays import Array, dtype_named
 from lockstep.backends import from_torch
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.errors import first_line
@@ -36,6 +36,21 @@ def _refusal(stage: Stage, error: Exception) -> StageError:
     return StageError(stage, summary, str(error), op=op and op[1])
 
 
+def _for_runtime(value: Array) -> Any:
+    """OpenVINO takes and gives the bits of bfloat16 as float16."""
+    if value.dtype.name != "bfloat16":
+        return value
+    openvino = import_openvino()
+    tensor = openvino.Tensor(openvino.Type.bf16, value.shape)
+    tensor.data[...] = value.view(np.float16)
+    return tensor
+
+
+def _from_runtime(tensor: Any) -> Array:
+    value, is_bits = np.array(tensor.data), tensor.element_type.get_type_name() == "bf16"
+    return value.view(dtype_named("bfloat16")) if is_bits else value
+
+
 class _Compiled(Executable):
     def __init__(self, model: Any, places: Sequence[int], order: Sequence[int]) -> None:
         """`places` are the program's inputs that the model takes, and `order` its outputs."""
@@ -51,7 +66,7 @@ class _Compiled(Executable):
         return cls(model, places, [*map(given.index, source.outputs if source else given)])
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
-        given = [np.array(inputs[at]) for at in self._places]
+        given = [_for_runtime(np.array(inputs[at], order="C")) for at in self._places]
         return lambda: self._request.infer(given)
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
@@ -59,7 +74,7 @@ class _Compiled(Executable):
             self.prepare(inputs)()
         except RuntimeError as error:
             raise _refusal(Stage.RUN, error) from None
-        return [self._request.get_output_tensor(at).data.copy() for at in self._order]
+        return [_from_runtime(self._request.get_output_tensor(at)) for at in self._order]
 
 
 class OpenVino(Backend):
@@ -75,7 +90,7 @@ class OpenVino(Backend):
 
     def compile(self, program: Program) -> Executable:
         for spec in (*program.inputs, *program.outputs):
-            if not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", spec.dtype):
+            if not re.fullmatch(r"bool|u?int(8|16|32|64)|b?float(16|32|64)", spec.dtype):
                 raise StageError(Stage.COMPILE, f"Lockstep cannot pass {spec.dtype} to OpenVINO.")
         config = {"INFERENCE_PRECISION_HINT": self.options["precision"]}
         if program.form == TORCH_EXPORT and not self.options["through_onnx"]:

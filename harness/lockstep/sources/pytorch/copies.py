@@ -37,6 +37,14 @@ def _is_in_own_file(value: Any) -> bool:
     return "-packages" not in file and bool(file) and sites.is_users(file)
 
 
+def _is_made_for_its_module(function: types.FunctionType) -> bool:
+    """As `max_pool2d` is. cloudpickle would copy it, and `torch.compile` not know the copy."""
+    home = sys.modules.get(function.__module__)
+    is_installed = "-packages" in (getattr(home, "__file__", None) or "")
+    is_inner = is_installed and "<locals>" in function.__qualname__
+    return is_inner and vars(home).get(function.__name__) is function
+
+
 def _worker_can_import(name: str) -> bool:
     """Importing a test file would run it, and pytest gives one a name that no path leads to."""
     used = (own.__name__ for own in _modules_in(sys.modules[name]))
@@ -65,6 +73,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType) and _is_in_own_file(value):
             return self._dynamic_function_reduce(value)
+        if isinstance(value, types.FunctionType) and _is_made_for_its_module(value):
+            return getattr, (sys.modules[value.__module__], value.__name__)
         if (
             isinstance(value, type)
             and _is_in_own_file(value)
