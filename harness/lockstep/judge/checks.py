@@ -287,12 +287,12 @@ def _fault_of_fusion(case: Case, wrong: Array | None) -> Ruling:
 
 def _narrow_habits(case: Case) -> list[str]:
     """For each type in which this backend may do the call's sums, the words that say so."""
-    quirk = quirks.NARROW_PRODUCTS
+    known = [own for own in quirks.ALWAYS_NARROW if own in case.quirks]
     return sorted(
-        quirk.habit.format(type=dtype)
+        quirks.NARROW_PRODUCTS.habit.format(type=dtype)
         for rule, dtype in case.evidence.runs.exact.ops
         if dtype in quirks.NARROW
-        if rule.is_narrow or (quirk in case.quirks and rule in quirk.ops)
+        if rule.is_narrow or any(rule in own.ops for own in known)
     )
 
 

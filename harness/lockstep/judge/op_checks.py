@@ -275,7 +275,7 @@ class OpCase:
         return self.fault(actual, evidence.beyond_good_kernel(actual), remark)
 
     def _has_narrow_quirk(self, dtype: str) -> bool:
-        known = quirks.NARROW_PRODUCTS, *[quirks.NARROW_WHEN_FUSED] * self.is_fused
+        known = *quirks.ALWAYS_NARROW, *[quirks.NARROW_WHEN_FUSED] * self.is_fused
         return any(quirk in self.quirks and quirk.covers(self.rule, dtype) for quirk in known)
 
     # Each of the next three gives the sharpness of its pass, or 0 if the op is not honest.

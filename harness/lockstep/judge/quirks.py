@@ -92,12 +92,21 @@ _ADDITIONS = rules.ADD, rules.SUBTRACT
 
 NARROW_PRODUCTS = Quirk(
     "narrow_products",
-    _IREE,
+    (*_IREE, "executorch"),
     _PRODUCTS,
     NARROW,
     "accumulates in {type}",
     "A float16 matmul that is 1,024 deep is off by 4.6e-3, and on TensorFlow by 2.1e-4.",
 )
+NARROW_SUMS = Quirk(
+    "narrow_sums",
+    ("executorch",),
+    _SUMS,
+    NARROW,
+    "accumulates in {type}",
+    "A bfloat16 cumsum of 1,024 values is off by 2.6e-2, and an average pool of 128 by 1.6e-2.",
+)
+ALWAYS_NARROW = NARROW_PRODUCTS, NARROW_SUMS
 NARROW_WHEN_FUSED = Quirk(
     "narrow_when_fused",
     _XLA,
@@ -150,6 +159,7 @@ NARROWED_FLOAT64 = Quirk(
 QUIRKS = (
     NARROWED_FLOAT64,
     NARROW_PRODUCTS,
+    NARROW_SUMS,
     NARROW_WHEN_FUSED,
     RECOMPUTED_INPUTS,
     REGROUPED_ADDITIONS,
