@@ -211,6 +211,25 @@ def test_bfloat16_goes_in_and_comes_out(backend):
     assert result.agrees, result
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["iree_llvmcpu", "executorch"])
+def test_a_sum_in_16_bits_is_a_known_habit(backend):
+    x = torch.randn(1, 1, 8, 256).half()
+    result = lockstep.compare_backends(lambda x: x.cumsum(-1), x, backends=[backend])
+    assert result.agrees and "accumulates in float16" in str(result), result
+
+
+@pytest.mark.slow
+def test_a_norm_whose_sum_stalls_fails_and_one_that_is_a_little_off_does_not():
+    def norm(x):
+        return nn.functional.layer_norm(x, x.shape[1:])
+
+    x = torch.randn(8, 1024)
+    assert lockstep.compare_backends(norm, x.bfloat16(), backends=["executorch"]).failed
+    result = lockstep.compare_backends(norm, x.half(), backends=["iree_llvmcpu"])
+    assert not result.failed and "underflows" not in str(result), result
+
+
 def test_what_torch_compile_leaves_in_eager_mode_is_not_tested():
     class Skipped(nn.Module):
         def forward(self, x):

@@ -15,6 +15,7 @@ from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.engine.own_file import own_file
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError, first_line
+from lockstep.ir.program import IMPORTED_MLIR
 from lockstep.judge import checks, float64, limits, quirks, residuals, suspects
 from lockstep.judge.audits import Audit
 from lockstep.judge.case import Case, drew_others
@@ -89,7 +90,8 @@ class Referee:
             return quirks.of_backend(TF * spec.is_source)
         of_file = _KERNELS_OF_FILES.get(spec.factory.partition(":")[2], "") * spec.is_shipped_file
         named = [*ready.info.quirks, *[quirks.FLUSHED_FLOAT16.name] * ready.info.may_flush_float16]
-        return quirks.of_backend(of_file or family_of(ready.built_in), named)
+        is_imported = any(form in IMPORTED_MLIR for form in self._call.program.forms)
+        return quirks.of_backend(of_file or family_of(ready.built_in), named, is_imported)
 
     def evaluation(self, backend: str) -> Evaluation:
         """A backend is judged from its own variables and arguments, if the calls that made them

@@ -161,6 +161,10 @@ EVEN_PEAK, EVEN_FLOOR = 8, 0.25
 """Several roundings in one op err evenly: no value by more than this many times the RMS, unless it
 is under this share of what the poorest kernel does."""
 
+EVEN_RMS = 1 / 3
+"""Of many values, those that pass the poorest kernel's furthest are no luck if the RMS is over this
+share of it too. Honest 16-bit softmaxes reach 0.17, and one with 3% of noise 0.44."""
+
 SAME_ERROR = 3
 """A sum that is this many times more precise when it runs alone did not cause the error."""
 

@@ -266,6 +266,11 @@ class OpCase:
         elif actual.itemsize == 2:
             sharpness = self._several_roundings(actual, residual)
             cause = f"rounds to {dtype} several times"
+            if not sharpness and self._may_hide_a_narrow_sum():
+                return OpReport(
+                    unknown=f"{self.name} is off by {residual.relative:.1e}, and this backend may "
+                    f"do the sum inside it in {dtype}. Give that op float32, or state a tolerance."
+                )
         else:
             sharpness, cause = self._coarse(actual, fit), "is a coarser approximation"
         if sharpness:
@@ -273,6 +278,13 @@ class OpCase:
             return OpReport(imprecise=poor, sharpness=sharpness)
         remark = f" No honest kernel is off by {residual.relative:.1e} of the whole result."
         return self.fault(actual, evidence.beyond_good_kernel(actual), remark)
+
+    def _may_hide_a_narrow_sum(self) -> bool:
+        """Such a sum loses its small terms, which scales the result as a fault would."""
+        inner = (rule for rule, _ in self.evidence.runs.exact.ops)
+        return quirks.NARROW_SUMS in self.quirks and any(
+            rule in (*quirks.NARROW_SUMS.ops, rules.SOFTMAX, rules.LOG_SOFTMAX) for rule in inner
+        )
 
     def _has_narrow_quirk(self, dtype: str) -> bool:
         known = *quirks.ALWAYS_NARROW, *[quirks.NARROW_WHEN_FUSED] * self.is_fused
@@ -300,6 +312,8 @@ class OpCase:
         if rule.kind in (Kind.MOVEMENT, Kind.ARITHMETIC):
             return 0
         if even.largest > max(limits.EVEN_PEAK * even.rms, limits.EVEN_FLOOR):
+            return 0
+        if actual.size >= limits.FEW_VALUES and even.largest > 1 and even.rms > limits.EVEN_RMS:
             return 0
         noise = evidence.slope_deviation * min(max(residual.rms, 1), limits.DEVIATIONS)
         sharpness = limits.BIAS_EPS * own.eps + limits.DEVIATIONS * noise

@@ -31,6 +31,8 @@ class Quirk:
     measured: str
     loss: Loss | None = None
     """Without one, the check that uses the quirk has an experiment for it."""
+    importers: tuple[str, ...] = ()
+    """Backends that have it only for a model that goes through their importer, torch-mlir."""
 
     def covers(self, rule: Rule, dtype: str) -> bool:
         return rule in self.ops and dtype in self.types
@@ -104,7 +106,9 @@ NARROW_SUMS = Quirk(
     _SUMS,
     NARROW,
     "accumulates in {type}",
-    "A bfloat16 cumsum of 1,024 values is off by 2.6e-2, and an average pool of 128 by 1.6e-2.",
+    "A bfloat16 cumsum of 1,024 values is off by 2.6e-2, and an average pool of 128 by 1.6e-2. "
+    "Through torch-mlir, a float16 sum of 1,024 is off by 5.6e-3.",
+    importers=_IREE,
 )
 ALWAYS_NARROW = NARROW_PRODUCTS, NARROW_SUMS
 NARROW_WHEN_FUSED = Quirk(
@@ -250,9 +254,11 @@ QUIRKS = (
 NAMES = tuple(quirk.name for quirk in QUIRKS)
 
 
-def of_backend(built_in: str, declared: Iterable[str] = ()) -> tuple[Quirk, ...]:
+def of_backend(
+    built_in: str, declared: Iterable[str] = (), is_imported: bool = False
+) -> tuple[Quirk, ...]:
     """`built_in` is the built-in backend whose kernels it runs, if there is one."""
-    names = set(declared)
+    names = {*declared, *(q.name for q in QUIRKS if is_imported and built_in in q.importers)}
     return tuple(q for q in QUIRKS if q.name in names or built_in in q.backends)
 
 

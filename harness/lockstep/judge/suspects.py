@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lockstep.compare.precision import FLOAT16_LEAST_NORMAL
+from lockstep.ir import rules
 from lockstep.ir.interpreter import Interpreter, OutOfSteps
 from lockstep.ir.ops import Op, ProgramError, Site, Tensor
 from lockstep.ir.program import Program, Values
@@ -43,6 +44,7 @@ def describe(program: Program, undefined: Sequence[Deed]) -> list[str]:
 
 
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
+_LEAST_FLOAT16 = float(np.finfo(np.float16).smallest_subnormal)
 
 OPS_SHOWN = 8
 
@@ -63,7 +65,10 @@ def beyond_float16(program: Program, values: Values) -> list[tuple[str, float]]:
         for tensor, dtype in zip(outputs, op.output_types, strict=False):
             if dtype == np.float16 and tensor.is_array and op.rule.kind is not Kind.MOVEMENT:
                 size = float(np.abs(tensor.array[np.isfinite(tensor.array)]).max(initial=0))
-                if size > _LARGEST_FLOAT16 or 0 < size < FLOAT16_LEAST_NORMAL:
+                # One number that is cast, such as a norm's epsilon, only has to stay above zero.
+                is_number = op.rule is rules.CAST and tensor.array.size == 1
+                least = _LEAST_FLOAT16 if is_number else FLOAT16_LEAST_NORMAL
+                if size > _LARGEST_FLOAT16 or 0 < size < least:
                     found.setdefault(op.name, size)
 
     if computes_in_float16(program):
