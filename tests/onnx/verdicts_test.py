@@ -216,6 +216,16 @@ def test_no_process_imports_tensorflow_or_openvinos_telemetry(write, python, tmp
     flag = "--target_backends=onnxruntime,openvino,iree_llvmcpu"
     code, output = python("-m", "lockstep", "check", write(BLOCK, **WEIGHTS), flag, PYTHONPATH=site)
     assert code == 0 and output.count("agrees") == 3, output
+    path = write(FOURTH_POWER, 13, "faulty", **WEIGHTS)
+    output = python("-m", "lockstep", "check", path, "--seed=1", PYTHONPATH=site)[1]
+    bundle = re.search(r"lockstep locate (\S+)", output)[1]
+    for status, *command in (
+        (1, "reduce", bundle, "--time_budget=1"),
+        (1, "bisect", bundle, "--flags"),
+        (0, "bench", write(BLOCK, **WEIGHTS), "--seconds=0.1"),
+    ):
+        code, output = python("-m", "lockstep", *command, PYTHONPATH=site)
+        assert code == status, output
 
 
 SUITE = """

@@ -11,6 +11,7 @@ from torch import nn
 
 import lockstep
 from lockstep import tf_test_utils
+from lockstep.sources import opening
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -217,6 +218,12 @@ def test_the_ops_around_a_custom_op_are_judged(exporter, tmp_path, monkeypatch):
     spoiled = exporter("aten.sin.default")
     result = lockstep.compare_backends(lambda x: twice(x).sin(), torch.randn(32), backends=spoiled)
     assert [op["type"] for op in result.locate().ops] == ["aten.sin.default"], result
+
+
+def test_a_timed_call_is_the_users_own():
+    binding = opening.model_of(nn.Softmax(0)).bind("forward", [torch.ones(2)], {})
+    timed = binding.program.runner(True).prepare(binding.args, binding.initial)
+    assert timed().tolist() == [0.5, 0.5]
 
 
 def test_bad_calls_name_the_cause(exporter):

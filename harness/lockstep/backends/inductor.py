@@ -1,5 +1,6 @@
 """The user's own `torch.compile`, on the CPU."""
 
+import functools
 import importlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -104,11 +105,12 @@ class _Compiled(Executable):
         self._backend, self._callee, call = backend, callee, callee.program.call
         self._owner = (call.target.body, call.target.shared) if call else callee.code[0]
 
-    def _prepare(self, inputs: Sequence[Array]) -> Any:
-        return self._callee.prepare(inputs, lambda own: self._backend.compiled(own, self._owner))
+    def _prepare(self, inputs: Sequence[Array], is_timed: bool = False) -> Any:
+        wrap = functools.partial(self._backend.compiled, owner=self._owner)
+        return self._callee.prepare(inputs, wrap, is_timed)
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], object]:
-        return self._prepare(inputs)[0]  # type: ignore[no-any-return]
+        return self._prepare(inputs, True)[0]  # type: ignore[no-any-return]
 
     def run(self, inputs: Sequence[Array]) -> Sequence[Array]:
         (call, read), compiler = self._prepare(inputs), self._backend.compiler

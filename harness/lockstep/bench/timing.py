@@ -10,7 +10,6 @@ from typing import Any
 from lockstep.bench.statistics import MIN_SAMPLES, estimate
 from lockstep.compare.tolerance import Rules
 from lockstep.comparison import Comparison
-from lockstep.corpus.calls import FUNCTION, inputs_of, model_of
 from lockstep.corpus.ops import Case
 from lockstep.engine.runners import Runners
 from lockstep.errors import UsageError
@@ -41,6 +40,8 @@ class Workload:
 
     @classmethod
     def of_case(cls, case: Case, name: str = "") -> "Workload":
+        from lockstep.corpus.calls import FUNCTION, inputs_of, model_of  # It needs TensorFlow.
+
         return cls(
             name or case.name, Call.of(model_of(case.op).bind(FUNCTION, inputs_of(case), {}))
         )

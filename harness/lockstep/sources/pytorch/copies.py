@@ -237,6 +237,9 @@ class UsersCall:
             torch.set_default_dtype(before)
 
 
+_PLAIN = torch.Tensor, int, float, str, types.NoneType
+
+
 class Flat(torch.nn.Module):  # type: ignore[misc]
     """A copy of the user's code, as a module that takes and returns only tensors."""
 
@@ -280,6 +283,20 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
                 raise ValueError(f"It would drop the assignment to the buffer {name}. Use copy_.")
             with torch.no_grad():
                 table[name] = old.copy_(new)
+
+    def bare(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any] | None:
+        """The user's call with none of Lockstep's work around it, if it can be repeated so."""
+        call, function = self._call, self.state().function
+        args, kwargs = tensors.filled(call.form.make(())[0], inputs)
+        has_modes = call.takes_gradients or call.autocast or call.default_type != torch.float32
+        if has_modes or not all(isinstance(x, _PLAIN) for x in (*args, *kwargs.values())):
+            return None  # A cache, say, would grow with each run.
+
+        def run() -> Any:
+            with torch.no_grad():
+                return function(*args, **kwargs)
+
+        return run
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         state, call = self.state(), self._call

@@ -242,11 +242,14 @@ class Callee:
             raise ExportError(f"iree.turbine cannot convert it: {cause_of(error)}") from None
 
     def prepare(
-        self, inputs: Sequence[Array], wrap: Callable[[Any], Any] = lambda function: function
+        self,
+        inputs: Sequence[Array],
+        wrap: Callable[[Any], Any] = lambda function: function,
+        is_timed: bool = False,
     ) -> tuple[Callable[[], Any], Callable[[Any], list[Array]]]:
         """A function that runs a new module on these inputs, and one that reads its results.
 
-        `wrap` is given what the user would give `torch.compile`.
+        `wrap` is given what the user would give `torch.compile`. A run that `is_timed` is not read.
         """
         program, values = self.program, list(self.values)
         for at, value in zip(self.fed, inputs, strict=True):
@@ -277,7 +280,7 @@ class Callee:
                     )
             return [*map(tensors.to_array, results), *(after[at] for at in places)]
 
-        return call, read
+        return (is_timed and self._call and module.bare(args)) or call, read
 
 
 def cause_of(error: BaseException) -> str:
@@ -291,7 +294,7 @@ class _Eager:
     def __init__(self, program: TorchProgram) -> None:
         self._program = program
 
-    def _prepare(self, args: Sequence[Array], state: State) -> Any:
+    def _prepare(self, args: Sequence[Array], state: State, is_timed: bool = False) -> Any:
         program, sizes = self._program, dict[str, int]()
         shapes = {
             spec.name: value.shape for spec, value in zip(program.arguments, args, strict=True)
@@ -303,10 +306,12 @@ class _Eager:
                 raise ProgramError(f"Axis {axis} of {name} has size {size}, and must be {wanted}.")
         values: list[Any] = program.values(args, state)
         fed = program._without_numbers(range(len(values)))
-        return Callee(program, values, fed, True).prepare([values[at] for at in fed])
+        return Callee(program, values, fed, True).prepare(
+            [values[at] for at in fed], is_timed=is_timed
+        )
 
     def prepare(self, args: Sequence[Array], state: State) -> Callable[[], object]:
-        return self._prepare(args, state)[0]  # type: ignore[no-any-return]
+        return self._prepare(args, state, True)[0]  # type: ignore[no-any-return]
 
     def run(self, args: Sequence[Array], state: State) -> Outcome:
         call, read = self._prepare(args, state)
