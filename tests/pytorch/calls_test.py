@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import importlib
 import threading
 
 import numpy as np
@@ -218,6 +219,40 @@ def test_the_ops_around_a_custom_op_are_judged(exporter, tmp_path, monkeypatch):
     spoiled = exporter("aten.sin.default")
     result = lockstep.compare_backends(lambda x: twice(x).sin(), torch.randn(32), backends=spoiled)
     assert [op["type"] for op in result.locate().ops] == ["aten.sin.default"], result
+
+
+def test_the_module_of_an_exported_program_is_a_model(exporter):
+    module = torch.export.export(nn.Linear(3, 3), (torch.ones(2, 3),)).module()
+    result = lockstep.compare_backends(module, np.ones((2, 3)), backends=exporter())
+    assert result.agrees, result
+    np.testing.assert_array_equal(result.outputs["torch"], module(torch.ones(2, 3)).detach())
+
+
+def test_a_quantised_graph_that_differs_is_undecided(exporter):
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    ops, grid = torch.ops.quantized_decomposed, (0.01, 0, -128, 127, torch.int8)
+
+    def function(x):
+        return ops.dequantize_per_tensor(ops.quantize_per_tensor(x.sin(), *grid), *grid)
+
+    spoiled = exporter("aten.sin.default", 1.01)
+    result = lockstep.compare_backends(function, torch.randn(64), backends=spoiled)
+    assert "as its candidate" in result.undecided["exported"], result
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.LazyLinear(3), "Call it once"),
+        (lambda: torch.jit.script(nn.ReLU()), "TorchScript"),
+        (lambda: lambda x: None, "nothing to compare"),
+        (lambda: nn.Linear(4, 4), r"arguments\. RuntimeError: mat1"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_cannot_be_compared_is_refused(exporter, build, message):
+    with pytest.raises(lockstep.UsageError, match=message):
+        lockstep.compare_backends(build(), torch.ones(3), backends=exporter())
 
 
 def test_a_timed_call_is_the_users_own():

@@ -62,7 +62,10 @@ def calling_file() -> Path | None:
 
 def raised_at(error: BaseException) -> str:
     """` at file:line`, for the innermost line of the user's that an error came through."""
-    frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+    stack = traceback.extract_tb(error.__traceback__)  # A tracer may make a lambda with `eval`.
+    frames = [
+        (f.filename, f.lineno) for f in stack if (f.filename, f.name) != ("<string>", "<lambda>")
+    ]
     # AutoGraph gives the lines of the code that it converted in the message instead.
     frames += re.findall(r'File "([^"]+)", line (\d+)', str(error))
     users = [f" at {_shorten(file)}:{line}" for file, line in frames if is_users(file)]

@@ -247,7 +247,7 @@ def model_of_function(function: Any, args: Sequence[Any] = ()) -> Model:
     if not (found := _as_function(function)):
         if not callable(function) or isinstance(function, type):
             raise UsageError(
-                f"compare_backends takes a function or a Keras model, not {function!r:.60}. For a "
+                f"compare_backends takes a function or a model, not {function!r:.60}. For a "
                 "module's functions use lockstep.Session, and for a file lockstep.check_model."
             )
         traced = (own.trace(function, args) for own in formats().values() if own.is_installed)

@@ -149,7 +149,9 @@ def text_of(graph: Graph, values: Sequence[Any], fed: Sequence[int]) -> tuple[st
     held |= {names[at]: f"({_literal(values[at].item())!r})" for at in baked}
     numbers = {names[at]: values[at].dtype.name for at in baked}
     (writer := _Writer()).function("forward", graph, "    ", held, numbers)
-    return _IMPORTS + _CLASS + "\n".join(writer.lines) + "\n", weights
+    text = _IMPORTS + _CLASS + "\n".join(writer.lines) + "\n"
+    needed = "import torch.ao.quantization.fx._decomposed\n" * ("quantized_decomposed" in text)
+    return text.replace("import torch\n", f"import torch\n{needed}", 1), weights
 
 
 def function_of(graph: Graph, is_condition: bool = False) -> Any:

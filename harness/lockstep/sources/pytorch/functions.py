@@ -22,7 +22,7 @@ from lockstep.ir.models import Binding, FixedFunction, Function, building_lock
 from lockstep.ir.program import Slot
 from lockstep.sources.pytorch import graphs, op_rules, tensors, tracing
 from lockstep.sources.pytorch.copies import Copy, UsersCall, Weight, after_the_call
-from lockstep.sources.pytorch.program import TorchProgram
+from lockstep.sources.pytorch.program import TorchProgram, cause_of
 from lockstep.sources.pytorch.tracing import Recording
 
 REFERENCE = "torch"
@@ -36,8 +36,18 @@ _NO_LIMIT = 2**63 - 1
 def functions_of(root: Any) -> dict[str, Function]:
     """A module's `forward`, and the other public methods that the user's classes give it."""
     if isinstance(root, torch.export.ExportedProgram):
-        return dict.fromkeys(["forward"], _Lazy(root))
+        return {"forward": _Lazy(root)}
     root = getattr(root, "_orig_mod", root)  # What `torch.compile` wraps.
+    if isinstance(root, torch.jit.ScriptModule):
+        raise UsageError(
+            "torch.export takes no TorchScript. Pass the module that it was made from."
+        )
+    if any(map(torch.nn.parameter.is_lazy, (*root.parameters(), *root.buffers()))):
+        raise UsageError("A lazy module has no weights until its first call. Call it once first.")
+    if isinstance(root, torch.fx.GraphModule) and any(
+        isinstance(node.target, torch._ops.OpOverload) for node in root.graph.nodes
+    ):
+        return {"forward": _OfGraph(root)}
     source = _Source(root)
     classes = (own for own in type(root).__mro__ if not own.__module__.startswith("torch."))
     methods = (n for own in classes for n, x in vars(own).items() if inspect.isfunction(x))
@@ -166,6 +176,10 @@ class Traced(Function):
             cause = f"{type(error).__name__}{sites.raised_at(error)}: {first_line(error)}"
             raise UsageError(f"{label} does not take these arguments. {cause}") from None
         state = module.state()
+        if not (state.paths or recording.updates):
+            raise UsageError(
+                f"{label} returns no tensor or number, so there is nothing to compare."
+            )
         held = {own.name: x for own, x in zip(call.target.weights, weights, strict=True)}
         program, initial = _program(label, recording, specs, held, state.paths)
         training = _in_training(
@@ -387,3 +401,28 @@ class _Lazy(Function):
 
     def bind(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
         return self._function.bind(label, args, kwargs)
+
+
+class _OfGraph(Function):
+    """An exported program's `module()`, or what a quantiser makes of one. No pickle keeps it."""
+
+    format, reference, name = TorchProgram.format, REFERENCE, "forward"
+
+    def __init__(self, module: Any) -> None:
+        self._module, self._functions = module, dict[str, _Lazy]()
+
+    def bind(self, label: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
+        def own(name: str, value: Any) -> torch.Tensor:
+            return tensors.to_own_tensor(_as_array(name, value, False))
+
+        given = tensors.mapped((tuple(args), dict(kwargs)), own, "")
+        key = repr(tensors.mapped(given, lambda _, x: (x.dtype, x.shape), ""))
+        if key not in self._functions:
+            try:
+                with building_lock, tracing.quietly():
+                    self._functions[key] = _Lazy(torch.export.export(self._module, *given))
+            except Exception as error:
+                raise UsageError(
+                    f"{label} does not take these arguments. {cause_of(error)}"
+                ) from None
+        return self._functions[key].bind(label, *given)

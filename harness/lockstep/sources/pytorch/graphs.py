@@ -8,6 +8,7 @@ something takes.
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
 import re
@@ -65,6 +66,8 @@ def target_of(name: str) -> Callable[..., Any]:
     if _REACHES_OUT.match(name):
         raise Unsupported(f"Lockstep does not run {name}, which reaches outside the model.")
     found = None
+    if space == "quantized_decomposed":
+        importlib.import_module("torch.ao.quantization.fx._decomposed")
     if re.fullmatch(r"\w+\.\w+(\.\w+)?", name, re.ASCII):
         found = getattr(getattr(torch.ops, space, None), path[0], None)
     if space == "higher_order" and found and path[0] in _CONTROL and not path[1:]:

@@ -24,6 +24,11 @@ _MAX_SHAPES, _MAX_DEPTH = 16, 8
 
 _FLOAT32 = np.dtype(np.float32)
 
+_QUANTISED = (
+    "a backend runs quantised ops in integers, and rounds their biases too. Give the float module, "
+    "with the quantised file as its candidate"
+)
+
 _KEEP_THEIR_INPUTS = rules.CAST, rules.SCATTER_ADD, rules.UNLISTED, rules.COMPOSITE
 
 
@@ -153,6 +158,8 @@ class AtenOp(Op):
         return block_of({**graph, "nodes": nodes}, self.input_types, narrow, self._depth + 1)[0]
 
     def widened(self) -> Op:
+        if self.type.startswith("quantized_decomposed.quantize"):
+            raise ProgramError(_QUANTISED, self.name)
         is_fixed = self.rule is rules.BITCAST or self.short_name == "nan_to_num"
         return self if is_fixed or self.rule.kind is Kind.OPAQUE else super().widened()
 
