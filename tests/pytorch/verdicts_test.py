@@ -230,6 +230,18 @@ def test_a_norm_whose_sum_stalls_fails_and_one_that_is_a_little_off_does_not():
     assert not result.failed and "underflows" not in str(result), result
 
 
+@pytest.mark.slow
+def test_a_batch_norm_whose_channels_round_unevenly_agrees():
+    module = nn.BatchNorm2d(64).eval()
+    module.running_var.uniform_(0.5, 2)
+    module.running_mean.normal_()
+    module.weight.data[4:] = 0  # As in a trained network, where many channels are dead.
+    module.bias.data.normal_()
+    x = torch.randn(1, 64, 32, 32).bfloat16()
+    result = lockstep.compare_backends(module.bfloat16(), x, backends=["openvino"], audit=True)
+    assert result.agrees, result
+
+
 def test_what_torch_compile_leaves_in_eager_mode_is_not_tested():
     class Skipped(nn.Module):
         def forward(self, x):

@@ -161,6 +161,10 @@ EVEN_PEAK, EVEN_FLOOR = 8, 0.25
 """Several roundings in one op err evenly: no value by more than this many times the RMS, unless it
 is under this share of what the poorest kernel does."""
 
+SHARED_FLOOR = 0.75
+"""That share where a channel's values share their error, as channels then differ widely. Honest
+batch norms of ResNet-18 in bfloat16 reach 0.53."""
+
 EVEN_RMS = 1 / 3
 """Of many values, those that pass the poorest kernel's furthest are no luck if the RMS is over this
 share of it too. Honest 16-bit softmaxes reach 0.17, and one with 3% of noise 0.44."""

@@ -311,7 +311,8 @@ class OpCase:
         )
         if rule.kind in (Kind.MOVEMENT, Kind.ARITHMETIC):
             return 0
-        if even.largest > max(limits.EVEN_PEAK * even.rms, limits.EVEN_FLOOR):
+        floor = limits.SHARED_FLOOR if rule.shares_error else limits.EVEN_FLOOR
+        if even.largest > max(limits.EVEN_PEAK * even.rms, floor):
             return 0
         if actual.size >= limits.FEW_VALUES and even.largest > 1 and even.rms > limits.EVEN_RMS:
             return 0
