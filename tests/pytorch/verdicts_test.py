@@ -232,12 +232,13 @@ def test_a_norm_whose_sum_stalls_fails_and_one_that_is_a_little_off_does_not():
 
 @pytest.mark.slow
 def test_a_batch_norm_whose_channels_round_unevenly_agrees():
-    module = nn.BatchNorm2d(64).eval()
-    module.running_var.uniform_(0.5, 2)
+    module = nn.BatchNorm2d(2048).eval()
+    module.running_var.uniform_(1e-4, 1e-3)
     module.running_mean.normal_()
-    module.weight.data[4:] = 0  # As in a trained network, where many channels are dead.
+    module.weight.data.uniform_(0.5, 2)
+    module.weight.data[256:] = 0  # As in a trained network, where many channels are dead.
     module.bias.data.normal_()
-    x = torch.randn(1, 64, 32, 32).bfloat16()
+    x = torch.randn(1, 2048, 4, 4).bfloat16() * 8
     result = lockstep.compare_backends(module.bfloat16(), x, backends=["openvino"], audit=True)
     assert result.agrees, result
 
