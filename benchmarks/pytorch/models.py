@@ -10,7 +10,9 @@ import os
 import re
 import sys
 import time
+from pathlib import Path
 
+import soundfile
 import torch
 from op_samples import BACKENDS
 
@@ -38,8 +40,11 @@ def minilm():
 
 
 def whisper():
-    model = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
-    return model, {"input_features": torch.randn(1, 80, 3000) / 2}
+    name = "openai/whisper-tiny"
+    sound, rate = soundfile.read(Path(__file__).parents[2] / "e2e/models/speech.wav")
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    features = extract(sound, sampling_rate=rate, return_tensors="pt")
+    return transformers.WhisperModel.from_pretrained(name).encoder, dict(features)
 
 
 def gpt2():

@@ -149,7 +149,7 @@ def mixture(m, x):
     return weighted.sum(1)
 
 
-HELD_OUT = {
+TUNING |= {
     "gated unit": (
         lambda: Program(
             gated_unit, gate=nn.Linear(48, 128), up=nn.Linear(48, 128), down=nn.Linear(128, 48)
@@ -186,5 +186,137 @@ HELD_OUT = {
     "mixture": (
         lambda: Program(mixture, router=nn.Linear(32, 4), experts=weight(4, 20, 32)),
         (9, 32),
+    ),
+}
+
+
+def patches(m, x):
+    tokens = m.embed(x).flatten(2).transpose(1, 2)
+    h = m.norm(tokens + m.places)
+    return m.head(h.mean(1))
+
+
+def cross_attention(m, x, memory):
+    h, _ = m.attention(x, memory, memory, need_weights=False)
+    return m.norm(x + h)
+
+
+def long_short_memory(m, x, h, c):
+    i, f, g, o = (m.new(x) + m.old(h)).chunk(4, -1)
+    c = torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g)
+    return torch.sigmoid(o) * torch.tanh(c), c
+
+
+def inverted_residual(m, x):
+    h = fn.relu6(m.widen(x))
+    h = fn.mish(m.depthwise(h))
+    return x + m.narrow(h)
+
+
+def decoder_block(m, x, skip):
+    h = m.up(x)
+    h = torch.cat([h, skip], 1)
+    h = fn.instance_norm(m.convolution(h))
+    return torch.tanh(h)
+
+
+def boxes(m, x):
+    offsets = m.head(x)
+    centres = torch.sigmoid(offsets[..., :2]) * 8
+    sizes = torch.exp(offsets[..., 2:].clamp(max=4))
+    return centres - sizes / 2, centres + sizes / 2
+
+
+def contrast(m, x, y):
+    scores = fn.cosine_similarity(m.left(x)[:, None], m.right(y)[None], -1) * 5
+    return torch.logsumexp(scores, -1) - scores.diagonal()
+
+
+def graph_layer(m, x, links):
+    shares = links.square() + 0.1
+    shares = shares / shares.sum(-1, keepdim=True)
+    h = shares @ m.dense(x)
+    return fn.prelu(h, m.slope)
+
+
+def capped_logits(m, x):
+    h = fn.rms_norm(x, (64,), eps=1e-6)
+    h = fn.gelu(m.first(h), approximate="tanh")
+    logits = 30 * torch.tanh(m.second(h) / 30)
+    return logits.softmax(-1)
+
+
+def snake(m, x):
+    h = m.dilated(fn.pad(x, (4, 0)))
+    h = h + torch.sin(2 * h).square() / 2
+    return fn.max_pool1d(h, 2)
+
+
+def low_rank(m, x):
+    update = x @ m.down.T @ m.up.T
+    h = m.dense(x) + 2 * update
+    return fn.hardsigmoid(h) * h.abs().add(1).sqrt()
+
+
+HELD_OUT = {
+    "patches": (
+        lambda: Program(
+            patches,
+            embed=nn.Conv2d(3, 32, 4, 4),
+            places=weight(16, 32),
+            norm=nn.LayerNorm(32),
+            head=nn.Linear(32, 10),
+        ),
+        (3, 3, 16, 16),
+    ),
+    "cross attention": (
+        lambda: Program(
+            cross_attention,
+            attention=nn.MultiheadAttention(24, 3, batch_first=True),
+            norm=nn.LayerNorm(24),
+        ),
+        (2, 5, 24),
+        (2, 11, 24),
+    ),
+    "long short-term memory": (
+        lambda: Program(long_short_memory, new=nn.Linear(20, 64), old=nn.Linear(16, 64)),
+        (5, 20),
+        *[(5, 16)] * 2,
+    ),
+    "inverted residual": (
+        lambda: Program(
+            inverted_residual,
+            widen=nn.Conv2d(6, 24, 1),
+            depthwise=nn.Conv2d(24, 24, 3, padding=1, groups=24),
+            narrow=nn.Conv2d(24, 6, 1),
+        ),
+        (1, 6, 9, 9),
+    ),
+    "decoder block": (
+        lambda: Program(
+            decoder_block, up=nn.ConvTranspose2d(8, 4, 2, 2), convolution=nn.Conv2d(8, 4, 3)
+        ),
+        (1, 8, 5, 5),
+        (1, 4, 10, 10),
+    ),
+    "boxes": (lambda: Program(boxes, head=nn.Linear(40, 4)), (2, 25, 40)),
+    "contrast": (
+        lambda: Program(contrast, left=nn.Linear(24, 16), right=nn.Linear(30, 16)),
+        (18, 24),
+        (18, 30),
+    ),
+    "graph layer": (
+        lambda: Program(graph_layer, dense=nn.Linear(12, 20), slope=weight(1)),
+        (30, 12),
+        (30, 30),
+    ),
+    "capped logits": (
+        lambda: Program(capped_logits, first=nn.Linear(64, 80), second=nn.Linear(80, 50)),
+        (7, 64),
+    ),
+    "snake": (lambda: Program(snake, dilated=nn.Conv1d(5, 10, 3, dilation=2)), (2, 5, 40)),
+    "low rank": (
+        lambda: Program(low_rank, dense=nn.Linear(56, 56), down=weight(4, 56), up=weight(56, 4)),
+        (8, 56),
     ),
 }

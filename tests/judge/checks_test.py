@@ -209,6 +209,19 @@ def test_a_fused_result_may_be_as_noisy_as_the_poor_kernels_that_the_audit_found
     assert answer(actual * F16(1.004), True) is FAIL
 
 
+def test_a_large_model_may_be_as_noisy_as_its_audit_if_that_is_small_beside_the_whole(monkeypatch):
+    runs, noise = OneOp(BF16), np.random.default_rng(1).standard_normal((2, X.size))
+    evidence, y = Evidence(runs, "out"), runs.use.result
+
+    def share(own, theirs):
+        return evidence.errs_like_as_a_whole(y + own * noise[0], y + theirs * noise[1])
+
+    assert not share(0.015, 0.015)
+    monkeypatch.setattr(Evidence, "is_large", True)
+    assert 0.03 < share(0.015, 0.015) <= limits.BLUNT
+    assert not share(0.015, 0.005) and not share(0.05, 0.05)
+
+
 def test_an_op_that_could_not_be_judged_does_not_count_as_clean():
     runs = OneOp(F16)
     found = ruling(runs, with_steps(runs, 1), report=OpReport(unknown="it timed out."))

@@ -85,6 +85,14 @@ def test_a_fault_is_found_inside_a_branch_or_a_loop(exporter, op, where):
     assert [own["type"] for own in found.ops] == [f"aten.{op}.default"] and where in str(found)
 
 
+def test_a_norm_of_a_few_rows_that_is_scaled_by_two_steps_fails(exporter):
+    spoiled = exporter("aten.linalg_vector_norm.default", 1.002)
+    result = lockstep.compare_backends(
+        lambda x: torch.linalg.vector_norm(x, dim=-1), torch.randn(12, 32).half(), backends=spoiled
+    )
+    assert result.failed, result
+
+
 def test_the_values_of_an_empty_tensor_are_no_fault_and_hide_none(exporter):
     def filled(x):
         (y := torch.empty(2, 8))[:] = x

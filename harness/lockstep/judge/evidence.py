@@ -309,6 +309,21 @@ class Evidence:
         is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
         return is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms <= limits.BLUNT
 
+    def errs_like_as_a_whole(self, actual: Array, honest: Array) -> float:
+        """The same for a large model, whose errors need only be small beside its whole result.
+
+        In bfloat16, Whisper's encoder is off by 5% in a typical value and by 3% as a whole, in
+        PyTorch too. Returns the share of the result that this allows, or 0 if it does not pass.
+        """
+        if not self.is_large:
+            return 0
+        own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
+        most = min(limits.LIKE_AUDITED * theirs.relative, limits.BLUNT)
+        is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
+        return most * (
+            is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms and own.relative <= most
+        )
+
     def is_visibly_off(self, actual: Array, base: Array, least: float = 0) -> bool:
         """Whether any value is off by a share that no allowance may hide, and by over `least`.
 

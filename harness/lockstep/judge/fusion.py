@@ -183,6 +183,8 @@ class Fusion:
         least = max(limits.HARMLESS, evidence.precision.eps) * self.operand_size
         if sharpness <= limits.BLUNT and evidence.errs_like(actual, audited):
             return Gap(Answer.PASS, sharpness, reason=note)
+        if sharpness <= limits.BLUNT and (share := evidence.errs_like_as_a_whole(actual, audited)):
+            return Gap(Answer.PASS, max(sharpness, share), reason=note)
         for base in (audited, evidence.exact):
             if not evidence.is_visibly_off(actual, base, least):
                 is_near = residuals.relative_error(actual, base) <= limits.BLUNT / 2

@@ -25,6 +25,9 @@ GROSS_SHARE = 0.05
 FEW_VALUES = 16
 """With fewer, the size of an error says little: by luck alone, honest sums differ tenfold."""
 
+SOME_VALUES = 8
+"""This many are enough for an op that is defined by simpler ones, such as a norm of each row."""
+
 LARGE_OUTPUT, LARGE_GRAPH = 100_000, 100
 """The values in a result, and the ops in a call, from which a simulation takes minutes."""
 

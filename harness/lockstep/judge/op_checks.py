@@ -305,6 +305,7 @@ class OpCase:
 
     def _several_roundings(self, actual: Array, residual: residuals.Residual) -> float:
         evidence, rule, own = self.evidence, self.rule, self.evidence.precision
+        is_composite = rule is rules.COMPOSITE
         worst = evidence.worst()
         even = residuals.measure(
             actual, evidence.exact, lambda at, y: worst[at] + own.eps * np.abs(y) + own.floor
@@ -314,9 +315,13 @@ class OpCase:
         floor = limits.SHARED_FLOOR if rule.shares_error else limits.EVEN_FLOOR
         if even.largest > max(limits.EVEN_PEAK * even.rms, floor):
             return 0
-        if actual.size >= limits.FEW_VALUES and even.largest > 1 and even.rms > limits.EVEN_RMS:
+        has_enough = actual.size >= (limits.SOME_VALUES if is_composite else limits.FEW_VALUES)
+        if has_enough and even.largest > 1 and even.rms > limits.EVEN_RMS:
             return 0
-        noise = evidence.slope_deviation * min(max(residual.rms, 1), limits.DEVIATIONS)
+        scatter = residual.rms
+        if is_composite and has_enough:  # A scaling must not widen its own allowance.
+            scatter = math.sqrt(max(scatter**2 - (residual.slope * residual.signal) ** 2, 0))
+        noise = evidence.slope_deviation * min(max(scatter, 1), limits.DEVIATIONS)
         sharpness = limits.BIAS_EPS * own.eps + limits.DEVIATIONS * noise
         is_unscaled = abs(residual.slope) <= sharpness
         # Values that are computed apart from each other do not all round the same way.

@@ -38,6 +38,13 @@ def _variance(x: Any, dims: Any, correction: Any = 1, **_: Any) -> Any:
     return total / max(squares.numel() // max(total.numel(), 1) - (correction or 0), 0)
 
 
+def _norm(x: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, **rest: Any) -> Any:
+    """PyTorch's own takes a power of 0.5, for which the referee would allow far more."""
+    if order == 2 and rest.get("dtype") is None and not x.is_complex():
+        return x.square().sum(dim, keepdim).sqrt()
+    return decomposition_table[aten.linalg_vector_norm.default](x, order, dim, keepdim, **rest)
+
+
 def _scaled(sign: int) -> Callable[..., Any]:
     return lambda x, y, alpha=1: x + y * (sign * alpha)
 
@@ -55,6 +62,7 @@ _OWN: dict[str, Callable[..., Any]] = {
     "aten.sub.Tensor": _scaled(-1),
     "aten.max.dim": _with_index(torch.amax, torch.argmax),
     "aten.min.dim": _with_index(torch.amin, torch.argmin),
+    "aten.linalg_vector_norm.default": _norm,
     "aten.leaky_relu.default": _leaky,
     "aten._prelu_kernel.default": _leaky,
     "aten.convolution_backward.default": _each_gradient,
