@@ -119,12 +119,12 @@ def to_onnx(module, path):
     torch.onnx.export(module, (IDS,), path, dynamo=True, verbose=False)
 
 
-def to_pte(module, path):
+def to_pte(module, path, example=IDS):
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     edge = to_edge_transform_and_lower(
-        torch.export.export(module, (IDS,)), partitioner=[XnnpackPartitioner()]
+        torch.export.export(module, (example,)), partitioner=[XnnpackPartitioner()]
     )
     path.write_bytes(edge.to_executorch().buffer)
 
@@ -153,6 +153,18 @@ def test_a_module_is_checked_against_its_file(tmp_path, suffix, convert):
     if suffix == "onnx":
         cell = result.to_json()["functions"]["forward"]["candidate"]
         assert cell["at_fault"] == ["body.2/linear_1"] and "body.2.weight is off by" in str(result)
+
+
+@pytest.mark.slow
+def test_executorch_gets_channels_last_if_it_was_exported_so(tmp_path):
+    module = nn.Conv2d(3, 2, 2)
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    to_pte(module, path := tmp_path / "last.pte", x)
+    for result in (
+        lockstep.compare_backends(module, x, backends=["executorch"]),
+        lockstep.check_model(module, candidate=path, inputs=[x.numpy()]),
+    ):
+        assert result.agrees, result
 
 
 @pytest.mark.slow

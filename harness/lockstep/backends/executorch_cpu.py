@@ -33,11 +33,13 @@ class _OfTensors(Executable):
 
     def __init__(self, function: Callable[..., Any], count: int) -> None:
         self._function, self._count = function, count
+        self.orders: dict[int, Sequence[int]] = {}
+        """How each input's axes lie in memory. The runtime would misread any other layout."""
 
     def prepare(self, inputs: Sequence[Array]) -> Callable[[], Any]:
         from lockstep.sources.pytorch import tensors
 
-        given = [*map(tensors.to_own_tensor, inputs)]
+        given = [tensors.to_own_tensor(x, self.orders.get(n, ())) for n, x in enumerate(inputs)]
         return lambda: self._function(*given)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -67,10 +69,16 @@ class PteExecutable(_OfTensors):
             raise StageError(Stage.COMPILE, summary, str(error)) from None
 
 
-def scheme_of(model: bytes, name: str) -> str:
-    """How a method is quantised, if it is: in its own kernels, or in what it gives XNNPACK."""
+def facts_of(model: bytes, name: str) -> tuple[str, dict[int, Sequence[int]]]:
+    """How a method is quantised, if it is, and its `orders`."""
     program = _part("exir._serialize._program").deserialize_pte_binary(model).program
     plan = next(own for own in program.execution_plan if own.name == name)
+    orders = (getattr(plan.values[at].val, "dim_order", ()) for at in plan.inputs)
+    return _scheme_of(program, plan), dict(enumerate(orders))
+
+
+def _scheme_of(program: Any, plan: Any) -> str:
+    """It may be quantised in its own kernels, or in what it gives XNNPACK."""
     if any(own.name.startswith("quantized") for own in plan.operators):
         return "int8"
     parts = (own.processed.index for own in plan.delegates if own.id == "XnnpackBackend")
@@ -139,6 +147,7 @@ class ExecuTorch(Backend):
             raise from_torch.refusal("ExecuTorch", error, callee) from None
         facts, _, model = made.partition(b"\n")
         executable, (parts, others) = PteExecutable(model, "forward", count), json.loads(facts)
+        executable.orders = {n: x.dim_order() for n, x in enumerate(callee.examples())}
         if self.options["xnnpack"]:
             rest = f", and the portable kernels ran {plural(others, 'op')}" * bool(others)
             executable.notes = (f"XNNPACK ran{rest}" if parts else "XNNPACK did not run",)

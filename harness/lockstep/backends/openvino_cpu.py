@@ -122,6 +122,5 @@ class OpenVino(Backend):
             return ()
         setting = "export the module to ONNX, and give OpenVINO that file"
         return [
-            Switch("OpenVINO's reader of PyTorch", {"through_onnx": True}, setting, "conversion"),
-            Switch("OpenVINO's compiler or kernels", {}, "", "runtime"),
+            Switch("OpenVINO's reader of PyTorch", {"through_onnx": True}, setting, "conversion")
         ]

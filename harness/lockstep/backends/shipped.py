@@ -384,7 +384,7 @@ class PteFile(_Shipped):
         found = executorch_cpu.PteExecutable(self.contents, name, len(program.outputs))
         if (count := found.method.metadata.num_inputs()) != len(program.inputs):
             raise refusal(f"The file takes {count} inputs, and the model {len(program.inputs)}.")
-        found.scheme = executorch_cpu.scheme_of(self.contents, name)
+        found.scheme, found.orders = executorch_cpu.facts_of(self.contents, name)
         return found
 
     def facts(self, program: Program) -> Mapping[str, Any]:
