@@ -184,6 +184,14 @@ def test_a_real_fault_of_conversion_is_blamed_on_it_and_reduced_to_a_script(cli,
     assert "lockstep" not in (bundle / "reduced/reproduce.py").read_text()
 
 
+@pytest.mark.slow
+def test_a_wrong_type_is_blamed_on_the_conversion():
+    """torch.onnx.export 2.13 leaves a float16 sum in float32."""
+    x = torch.randn(2, 3).half()
+    result = lockstep.compare_backends(lambda x: x.sum(-1), x, backends=["onnxruntime"])
+    assert "gives another type. The conversion is at fault" in str(result.locate())
+
+
 def branching(x):
     y = x.sin() * 2
     if y.sum() > 0:  # The graph breaks here.

@@ -167,6 +167,9 @@ def _by_converted_file(comparison: Judged, backend: str) -> tuple[Owner, str] | 
     if file.binding.program.borrowed or isinstance(stated := file.as_stated(comparison), Failure):
         return None
     right, own = (comparison.outcomes[name].outputs for name in (comparison.reference, backend))
+    if [x.dtype for x in own] != [x.dtype for x in right]:  # `stated` has the model's types.
+        cause = f"the converted {file.path.suffix} file gives another type"
+        return Owner.BACKEND, f"{backend}'s: {cause}. The conversion is at fault."
     start = f"computed as it is stated, the converted {file.path.suffix} file gives"
     if _alike(stated, right) and not _alike(stated, own):
         return Owner.BACKEND, f"{backend}'s: {start} the right answer. The runtime is at fault."
