@@ -78,6 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--match", default="", help="A pattern for `MiniLM, float32` and so on.")
     parser.add_argument("--backends", default=",".join(BACKENDS))
+    parser.add_argument("--locate", action="store_true", help="Also find each failure's op.")
     arguments = parser.parse_args()
     backends = arguments.backends.split(",")
     print("| Model | Type |", *(f"`{name}` |" for name in backends))
@@ -102,6 +103,8 @@ def main():
                     )
                     cells.append(f"{verdict} ({time.monotonic() - start:.0f} s) |")
                     print(f"{name}, {dtype}, {cells[-1]} {result}", file=sys.stderr, flush=True)
+                    if arguments.locate and result.failed:
+                        print(result.locate(), file=sys.stderr, flush=True)
             print(f"| {name} | {dtype} |", *cells, flush=True)
 
 
