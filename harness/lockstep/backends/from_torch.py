@@ -15,6 +15,9 @@ from lockstep.backends.interface import Context, Program, StageError
 from lockstep.errors import chained, first_line
 from lockstep.outcome import Stage
 
+TORCH_EXPORT, TORCH_OPS = "torch export", "torch ops"
+"""As in `lockstep.ir.program`, which is not sent to a device."""
+
 _CACHED_BYTES = 64 << 20
 
 

@@ -20,6 +20,7 @@ import numpy as np
 from lockstep.arrays import Array, Spec, dtype_named
 from lockstep.backends import from_torch, onnx_quantising
 from lockstep.backends.adapting import Adapted, Fit
+from lockstep.backends.from_torch import TORCH_EXPORT
 from lockstep.backends.interface import (
     Backend,
     Converted,
@@ -32,7 +33,6 @@ from lockstep.backends.interface import (
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
-from lockstep.ir.program import TORCH_EXPORT
 from lockstep.model_source import SHAPES
 from lockstep.outcome import Stage
 

@@ -21,6 +21,7 @@ from lockstep.arrays import Array, Spec
 from lockstep.backends import adapting, litert, litert_torch
 from lockstep.backends.cache import file_digest
 from lockstep.backends.delegates import Delegate
+from lockstep.backends.from_torch import TORCH_OPS
 from lockstep.backends.interface import (
     Backend,
     Converted,
@@ -33,7 +34,6 @@ from lockstep.backends.interface import (
 from lockstep.backends.remote import runner
 from lockstep.backends.xla import import_tensorflow
 from lockstep.errors import LockstepError, first_line, unknown
-from lockstep.ir.program import TORCH_OPS
 from lockstep.model_source import Source, files_of
 from lockstep.outcome import Stage
 
