@@ -320,7 +320,9 @@ def test_a_result_with_another_shape_in_float64_is_judged_by_the_audit():
 
 
 def test_a_misspelt_quirk_is_refused():
-    result = lockstep.compare_backends(tf.exp, F32([1]), backends=[spoiled("y", quirks=["narrow"])])
+    result = lockstep.compare_backends(
+        tf.exp, F32([1]), backends=[spoiled("y", quirks=["narrow_prod"])]
+    )
     assert result.failed == {"faulty": "unavailable"}
     assert "Did you mean 'narrow_products'" in str(result)
 

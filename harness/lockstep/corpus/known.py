@@ -120,7 +120,9 @@ def propose(results: Results) -> str:
     return "\n".join(filter(None, ["".join(comments), *map(to_toml, proposed)]))
 
 
-BACKENDS = [name for name in BUILT_IN if name not in (TF, "jax", "openvino")]
+BACKENDS = [
+    name for name in BUILT_IN if name not in (TF, "jax", "openvino", "inductor", "executorch")
+]
 """The corpus is of TensorFlow's ops, which `jax` and `openvino` cannot run."""
 
 _HEADER = """\
