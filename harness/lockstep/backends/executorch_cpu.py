@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 from lockstep.arrays import Array
 from lockstep.backends import from_torch
+from lockstep.backends.from_torch import TORCH_EXPORT
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.console import plural
 from lockstep.errors import first_line
-from lockstep.ir.program import TORCH_EXPORT
 from lockstep.outcome import Stage
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from lockstep.arrays import Array, dtype_named
 from lockstep.backends import from_torch
+from lockstep.backends.from_torch import TORCH_EXPORT
 from lockstep.backends.interface import Backend, Executable, Info, Program, StageError, Switch
 from lockstep.errors import first_line
-from lockstep.ir.program import TORCH_EXPORT
 from lockstep.model_source import Source
 from lockstep.outcome import Stage
 
