@@ -204,7 +204,7 @@ def test_inductor_runs_what_export_refuses():
     for x in (torch.rand(8), -torch.rand(8)):
         result = lockstep.compare_backends(branching, x, backends=["inductor", "onnxruntime"])
         assert "2 compiled graphs ran" in str(result), result
-        np.testing.assert_allclose(result.outputs["inductor"], branching(x), atol=1e-5)
+        np.testing.assert_allclose(result.outputs["inductor"], branching(x), 1e-6, 5e-7)
         assert result.failed == {"onnxruntime": "import"} and not result.undecided
         assert re.search(r"torch.export refuses it at \S*verdicts_test.py:\d+", str(result))
 

@@ -266,7 +266,7 @@ def _for_runtime(value: Array) -> Any:
     if value.dtype.name == "bfloat16":
         wrap = import_extra("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
         return wrap(np.array(value, order="C").view(np.uint16), _BFLOAT16)
-    """It takes strings as text, and would otherwise take the `repr` of each."""
+    # It takes strings as text, and would otherwise take the `repr` of each.
     return np.vectorize(bytes.decode, "O")(value) if value.dtype == object else value
 
 

@@ -123,7 +123,7 @@ def propose(results: Results) -> str:
 BACKENDS = [
     name for name in BUILT_IN if name not in (TF, "jax", "openvino", "inductor", "executorch")
 ]
-"""The corpus is of TensorFlow's ops, which `jax` and `openvino` cannot run."""
+"""The corpus is of TensorFlow's ops, which the other backends cannot run."""
 
 _HEADER = """\
 # Op scoreboard

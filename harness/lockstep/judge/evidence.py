@@ -134,6 +134,11 @@ class Fit:
         return bool(found and found.count < limits.FEW_VALUES and found.relative > limits.HARMLESS)
 
 
+def _is_like_audited(own: Residual, theirs: Residual) -> bool:
+    is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
+    return is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms
+
+
 @dataclass(frozen=True, eq=False)
 class Evidence:
     runs: Runs
@@ -306,8 +311,7 @@ class Evidence:
         In a deep 16-bit model a few values near zero are visibly off on every backend.
         """
         own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
-        is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
-        return is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms <= limits.BLUNT
+        return _is_like_audited(own, theirs) and limits.LIKE_AUDITED * theirs.rms <= limits.BLUNT
 
     def errs_like_as_a_whole(self, actual: Array, honest: Array) -> float:
         """The same for a large model, whose errors need only be small beside its whole result.
@@ -319,10 +323,7 @@ class Evidence:
             return 0
         own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
         most = min(limits.LIKE_AUDITED * theirs.relative, limits.BLUNT)
-        is_near = own.largest <= limits.PEAK_MARGIN * limits.LIKE_AUDITED * theirs.largest
-        return most * (
-            is_near and own.rms <= limits.LIKE_AUDITED * theirs.rms and own.relative <= most
-        )
+        return most * (_is_like_audited(own, theirs) and own.relative <= most)
 
     def is_visibly_off(self, actual: Array, base: Array, least: float = 0) -> bool:
         """Whether any value is off by a share that no allowance may hide, and by over `least`.

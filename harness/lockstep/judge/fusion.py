@@ -181,10 +181,11 @@ class Fusion:
         """A wide allowance proves nothing. But a result that has cancelled to almost nothing may
         differ by as much as it likes, if that is nothing beside the values that it came from."""
         least = max(limits.HARMLESS, evidence.precision.eps) * self.operand_size
-        if sharpness <= limits.BLUNT and evidence.errs_like(actual, audited):
-            return Gap(Answer.PASS, sharpness, reason=note)
-        if sharpness <= limits.BLUNT and (share := evidence.errs_like_as_a_whole(actual, audited)):
-            return Gap(Answer.PASS, max(sharpness, share), reason=note)
+        if sharpness <= limits.BLUNT:
+            if evidence.errs_like(actual, audited):
+                return Gap(Answer.PASS, sharpness, reason=note)
+            if share := evidence.errs_like_as_a_whole(actual, audited):
+                return Gap(Answer.PASS, max(sharpness, share), reason=note)
         for base in (audited, evidence.exact):
             if not evidence.is_visibly_off(actual, base, least):
                 is_near = residuals.relative_error(actual, base) <= limits.BLUNT / 2
