@@ -17,6 +17,9 @@ LARGE_WEIGHTS_BYTES = 2 << 20
 """Weights that add up to this much are never written as text, and never copied if that can be
 helped."""
 
+HUGE_WEIGHTS_BYTES = 32 << 20
+"""From this much, they also stay out of what an importer is given, and out of an ONNX graph."""
+
 _SHORT = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
 
 
@@ -101,6 +104,12 @@ class Spec:
             return f"{dtype}[...]"
         return f"{dtype}[{','.join('?' if d is None else str(d) for d in self.shape)}]"
 
+    @property
+    def nbytes(self) -> int:
+        """An open dimension counts as 1."""
+        count = math.prod(1 if size is None else size for size in self.shape or ())
+        return count * dtype_named(self.dtype).itemsize
+
     def admits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True
@@ -154,8 +163,11 @@ def from_bytes(data: Array, dtype: str, shape: Sequence[int]) -> Array:
 def same_bits(a: Array, b: Array) -> bool:
     if a is b or a.shape != b.shape or a.dtype != b.dtype:
         return a is b
-    is_shared = a.ctypes.data == b.ctypes.data and a.strides == b.strides
-    return is_shared or bool(np.array_equal(to_bytes(a), to_bytes(b)))
+    if a.ctypes.data == b.ctypes.data and a.strides == b.strides:
+        return True
+    x, y, step = to_bytes(a), to_bytes(b), 1 << 18
+    parts = (slice(start, start + step) for start in range(0, x.size, step))
+    return x.size == y.size and all((x[part] == y[part]).all() for part in parts)
 
 
 def is_uniform(array: Array) -> bool:

@@ -35,12 +35,11 @@ def table(rows: Sequence[Sequence[str]], indent: int = 0) -> list[str]:
 
 
 def size(count: int) -> str:
-    """Of a file."""
-    return (
-        f"{count / 1e6:.1f} MB"
-        if count >= 1e6
-        else f"{count / 1e3:.{0 if count >= 1e4 else 1}f} kB"
-    )
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:.1f} MB"
+    return f"{count / 1e3:.{0 if count >= 1e4 else 1}f} kB"
 
 
 def plural(count: int, noun: str) -> str:

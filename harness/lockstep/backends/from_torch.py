@@ -65,11 +65,15 @@ def refusal(
     return StageError(stage, f"{tool} cannot convert it. {cause_of(error)}", log, op=op)
 
 
+def _is_cached(callee: Any) -> bool:
+    """A file that is made from the user's own code is not: any import may change that."""
+    return not callee.is_users and sum(value.nbytes for value in callee.values) <= _CACHED_BYTES
+
+
 def cached(
     context: Context, callee: Any, key: Sequence[Any], convert: Callable[[], bytes]
 ) -> bytes:
-    """A file that is made from the user's own code is never cached: any import may change that."""
-    if callee.is_users or sum(value.nbytes for value in callee.values) > _CACHED_BYTES:
+    if not _is_cached(callee):
         return convert()
     digest = hashlib.sha256(callee.code[0].encode())
     for at, value in enumerate(callee.values):
@@ -89,7 +93,7 @@ def to_onnx(
     import_package("onnxscript", "onnxscript")
     path = Path(tempfile.mkdtemp(dir=context.scratch)) / "model.onnx"
 
-    def convert() -> bytes:
+    def convert(is_whole: bool) -> Path:
         try:
             with callee.modes():
                 made = torch.onnx.export(
@@ -103,10 +107,13 @@ def to_onnx(
                     input_names=[f"input_{at}" for at in range(len(program.inputs))],
                     output_names=[f"output_{at}" for at in range(len(program.outputs))],
                 )
-            made.save(path)
+            made.save(path, external_data=not is_whole)
         except Exception as error:  # It raises its own errors, and those of each op's translation.
             raise refusal("torch.onnx.export", error, callee) from None
-        return path.read_bytes()
+        return path
 
-    path.write_bytes(cached(context, callee, ["onnxscript", optimize, opset], convert))
+    if not _is_cached(callee):
+        return str(convert(sum(value.nbytes for value in callee.values) <= _CACHED_BYTES))
+    key = ["onnxscript", optimize, opset]
+    path.write_bytes(cached(context, callee, key, lambda: convert(True).read_bytes()))
     return str(path)

@@ -180,7 +180,7 @@ class WorkerProcess:
             with _helpers.lock:
                 _janitor().groups.add(self._process.pid)
                 _janitor().update()
-        self.channel = Channel(ours)
+        self.channel = Channel(ours, is_local=True)
         self._owner = os.getpid()
         self._killed = False
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep import store
 from lockstep.arrays import Array, dtype_name, dtype_named, from_bytes, frozen, to_bytes
 
 PROTOCOL_VERSION = 1
@@ -38,9 +39,14 @@ class Limits:
 class Channel:
     """Raises `EOFError` or `OSError` when the peer is gone, and `TimeoutError` at the deadline."""
 
-    def __init__(self, connection: Any, limits: Limits | None = None) -> None:
-        """`connection` is a socket, or has its `sendall` and `recv_into`."""
-        self.connection, self._limits = connection, limits
+    def __init__(
+        self, connection: Any, limits: Limits | None = None, is_local: bool = False
+    ) -> None:
+        """`connection` is a socket, or has its `sendall` and `recv_into`.
+
+        A peer that `is_local` is sent only the place of a stored array, which it then maps.
+        """
+        self.connection, self._limits, self._is_local = connection, limits, is_local
         self.deadline: float | None = None
 
     def _arm(self) -> None:
@@ -53,8 +59,11 @@ class Channel:
             [dtype_name(array.dtype), array.shape, buffer.size]
             for array, buffer in zip(arrays, buffers, strict=True)
         ]
+        places = [store.place_of(array) if self._is_local else None for array in arrays]
+        layout = [[*own, at] if at else own for own, at in zip(layout, places, strict=True)]
         header = json.dumps({**message, "arrays": layout}).encode()
-        for data in [memoryview(_LENGTH.pack(len(header)) + header), *(b.data for b in buffers)]:
+        sent = (buffer.data for buffer, at in zip(buffers, places, strict=True) if not at)
+        for data in [memoryview(_LENGTH.pack(len(header)) + header), *sent]:
             self._arm()
             self.connection.sendall(data)
 
@@ -69,8 +78,11 @@ class Channel:
         if self._limits:
             return self._receive_checked(length, self._limits)
         message = json.loads(self._read(length).tobytes())
-        layout = message.pop("arrays")
-        return message, [frozen(from_bytes(self._read(n), t, shape)) for t, shape, n in layout]
+        return message, [self._array(*entry) for entry in message.pop("arrays")]
+
+    def _array(self, dtype: str, shape: list[int], size: int, place: Any = None) -> Array:
+        data = store.bytes_at(store.Place(*place), size) if place else self._read(size)
+        return frozen(from_bytes(data, dtype, shape))
 
     def _receive_checked(self, length: int, limits: Limits) -> tuple[Message, list[Array]]:
         if length > limits.header_bytes:
@@ -82,7 +94,7 @@ class Channel:
                 raise InvalidMessage("an array's type, shape and size do not fit together")
             if sum(size for _, _, size in layout) > limits.array_bytes:
                 raise InvalidMessage(f"its arrays are over {limits.array_bytes >> 30} GiB")
-            return message, [frozen(from_bytes(self._read(n), t, shape)) for t, shape, n in layout]
+            return message, [self._array(t, shape, n) for t, shape, n in layout]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, MemoryError):
             raise InvalidMessage("it cannot be read") from None
 

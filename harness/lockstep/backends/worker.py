@@ -35,7 +35,7 @@ def serve(descriptor: int, make_host: "Callable[[], Host] | None" = None) -> Non
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # A compiler that inherited the socket would keep it open, and so hide this process's death.
     os.set_inheritable(descriptor, False)
-    channel, host = Channel(socket.socket(fileno=descriptor)), (make_host or Host)()
+    channel, host = Channel(socket.socket(fileno=descriptor), is_local=True), (make_host or Host)()
     try:
         while True:
             channel.send(*host.answer(*channel.receive()))

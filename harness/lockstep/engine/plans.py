@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep import store
 from lockstep.arrays import LARGE_WEIGHTS_BYTES, Array, Spec, same_bits
 from lockstep.backends import interface
 from lockstep.backends.client import Ready
@@ -233,7 +234,9 @@ def _exported(
         folder=None if made.text else folder,
     )
     if folder:
-        weakref.finalize(program, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(
+            program, _remove, folder, [v for v in values if v is not None and store.place_of(v)]
+        )
     # What a deployment has inside the program, and this one is given with each call.
     route, state = [made.route], (source.slots[index] for index in fed)
     if is_open:
@@ -245,3 +248,8 @@ def _exported(
     precomputed = bool(made.baked or source.literals) and not made.uses_inputs
     updates = tuple(spec.name for spec in made.updates)
     return ProgramPlan(program, slots, updates, precomputed, "; ".join(route))
+
+
+def _remove(folder: Path, stored: Sequence[Array]) -> None:
+    """An export may refer to the `stored` arrays, so they live for as long as its folder."""
+    shutil.rmtree(folder, ignore_errors=True)

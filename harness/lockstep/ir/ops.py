@@ -6,7 +6,7 @@ import abc
 import copy
 import enum
 import functools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -343,6 +343,32 @@ class Block:
         for name in last.keys() - set(self.results):
             found[last[name]].append(name)
         return found
+
+    def with_late_use_of(self, weights: Collection[str]) -> Block:
+        """The same, with each op that takes only these and constants moved to where its result is
+        first needed. Many files dequantise all their weights first, and so would hold them all."""
+        fixed, waiting, nodes = set(weights), dict[str, Node](), list[Node]()
+
+        def add_makers(names: Sequence[str]) -> None:
+            pending = [waiting[name] for name in reversed(names) if name in waiting]
+            while pending:
+                if earlier := [waiting[name] for name in pending[-1].inputs if name in waiting]:
+                    pending += earlier
+                elif [name for name in pending[-1].outputs if waiting.pop(name, None)]:
+                    nodes.append(pending.pop())
+                else:
+                    pending.pop()
+
+        for node in self.nodes:
+            is_pure = node.op.rule.kind is not rules.Kind.RANDOM and node.outputs
+            if is_pure and fixed.issuperset(node.inputs):
+                fixed.update(node.outputs)
+                waiting.update(dict.fromkeys(node.outputs, node))
+            else:
+                add_makers(node.inputs)
+                nodes.append(node)
+        add_makers(list(waiting))
+        return Block(self.arguments, nodes, self.results)
 
     def ops(self) -> Iterator[Op]:
         """With those inside its calls, loops and branches."""

@@ -99,6 +99,35 @@ def _merged(tensors: Sequence[Tensor]) -> dict[Cause, str]:
     return {cause: op for causes in found for cause, op in causes.items()}
 
 
+_MOVES = rules.MOVE, rules.RESHAPE, rules.TRANSPOSE
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.is_inexact and tensor.array.dtype != wide_type(tensor.array.dtype)
+
+
+def _only_moves_weights(op: Op, inputs: Sequence[Tensor]) -> bool:
+    """Such an op needs no float64. A lookup in a large table then widens only the rows it takes."""
+    floats = [tensor for tensor in inputs if tensor.is_inexact]
+    is_move = op.rule in _MOVES and op.role is Role.COMPUTE and bool(floats)
+    pairs = zip(inputs, op.input_types, strict=False)
+    return is_move and all(_is_narrow(x) and x.array.dtype == t for x, t in pairs if x.is_inexact)
+
+
+class _Widening(Interpreter):
+    """Widens a large weight for the one op that computes with it."""
+
+    def __init__(self, apply: Apply, budget: int, widen: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(apply, budget)
+        self._widen = widen
+
+    def step(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if op.role in (Role.COMPUTE, Role.COMPOSITE, Role.WRITE):
+            if any(map(_is_narrow, inputs)) and not _only_moves_weights(op, inputs):
+                inputs = [*map(self._widen, inputs)]
+        return super().step(op, inputs)
+
+
 class Evaluator:
     def __init__(self, program: Program, values: Values) -> None:
         self.program, self._values = program, values
@@ -108,7 +137,15 @@ class Evaluator:
         self._widened: dict[int, Array] = {}
         slots = enumerate(program.slots)
         self._weights = {n for n, s in slots if s.kind == "variable" and not program.writes(s)}
-        """Variables that keep their real type. Each read widens them, which saves memory."""
+        """Those that keep their real type until an op reads them, which saves memory."""
+        pairs = enumerate(zip(program.slots, values, strict=True))
+        sizes = {
+            n: v.size
+            for n, (s, v) in pairs
+            if v is not None and s.kind != "argument" and not program.writes(s)
+        }
+        self._streams = sum(sizes.values()) > limits.HELD_WEIGHTS
+        self._weights |= {n for n in sizes if self._streams and sizes[n] >= limits.LARGE_WEIGHT}
 
     @property
     def draws_whole_numbers(self) -> bool:
@@ -197,9 +234,11 @@ class Evaluator:
             return outputs
 
         interpreter, decided = Interpreter(remember, budget), {}
+        if self._streams:
+            interpreter = _Widening(remember, budget, self._cast)
         with np.errstate(all="ignore"):
             values = [given[n] if n in given else self._wide(n) for n in range(len(self._values))]
-            tensors = interpreter.run(self.program, values)
+            tensors = {p: self._cast(t) for p, t in interpreter.run(self.program, values).items()}
         for path, tensor in list(tensors.items()):
             if found := tensor.notes.get("decision"):
                 keys = tuple(f"{path}, input {index}" for index in range(len(found[1])))
@@ -221,7 +260,7 @@ class Evaluator:
             return tensor
         dtype = wide_type(tensor.array.dtype) if dtype is None else dtype
         is_same = tensor.array.dtype == dtype
-        return tensor if is_same else Tensor(self.program.cast(tensor.array, dtype))
+        return tensor if is_same else Tensor(self.program.cast(tensor.array, dtype), tensor.notes)
 
     def execute(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         """Runs an op in float64, or in its real type where it has no float64 kernel."""
@@ -236,6 +275,14 @@ class Evaluator:
         is_weight = (
             isinstance(first, Variable) and wide_type(first.array.dtype) != first.array.dtype
         )
+        if self._streams and (
+            (is_weight and op.role is Role.READ) or _only_moves_weights(op, inputs)
+        ):
+            outputs = op.execute(inputs)
+            return [
+                x if x.is_array and x.array.size >= limits.LARGE_WEIGHT else self._cast(x)
+                for x in outputs
+            ]
         wide = op if is_weight else self._wide_ops[op]
         try:
             outputs = wide.execute([*map(self._cast, inputs, wide.input_types)])

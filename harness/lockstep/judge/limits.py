@@ -37,8 +37,12 @@ SAMPLED = 4096
 MAX_STEPS = 300_000
 """The most ops that one run in float64 may take, counting each turn of a loop."""
 
-MAX_AUDIT_BYTES = 4 << 30
-"""The intermediates of an audit are all held at once, on two sides."""
+MAX_AUDIT_BYTES = 16 << 30
+"""The intermediates of an audit are kept in temporary files, on two sides."""
+
+HELD_WEIGHTS, LARGE_WEIGHT = 1 << 23, 1 << 15
+"""In a call whose weights have more values than the first, each that has the second is widened only
+for the op that takes it. Only that many values are changed for a repeated run, too."""
 
 MAX_TURNS, FIRST_TURNS = 2000, 2
 """The turns of a loop that an audit follows: at most, and in a loop whose results are right."""

@@ -4,15 +4,16 @@ In a large model a few rows of a result are often a hundred times more sensitive
 runs find those rows in a twentieth of the time that simulated ones take.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lockstep.arrays import Array
 from lockstep.compare.precision import chunks
 from lockstep.ir.interpreter import runner_for
-from lockstep.ir.program import Program, Values, variable_path
-from lockstep.judge.limits import REPEATS
+from lockstep.ir.program import Program, Slot, Values, variable_path
+from lockstep.judge.limits import HELD_WEIGHTS, REPEATS
 from lockstep.judge.residuals import errors, own_size
 
 
@@ -28,9 +29,12 @@ def rounding_shares(
     first = {path: value for path, value in first.items() if _is_wide_float(value) and value.size}
     sums = {path: np.zeros((2, value.size), np.float32) for path, value in first.items()}
     sizes = {path: own_size(value, value.dtype) for path, value in first.items()}
+    pairs = [
+        (s, value) for s, value in zip(program.slots, values, strict=True) if value is not None
+    ]
+    changed = _worth_changing(pairs)
     for _ in range(REPEATS):
-        pairs = zip(program.slots, values, strict=True)
-        given = [(slot, _nudged(value, random)) for slot, value in pairs if value is not None]
+        given = [(s, _nudged(x, random) if at in changed else x) for at, (s, x) in enumerate(pairs)]
         again = runner.run(
             [value for slot, value in given if slot.kind == "argument"],
             {slot.name: value for slot, value in given if slot.kind != "argument"},
@@ -51,6 +55,14 @@ def rounding_shares(
         rows = variance.reshape(-1, *first[path].shape[-1:])
         shares[path] = np.sqrt(np.maximum(rows, rows.mean(-1, keepdims=True))).reshape(-1)
     return shares
+
+
+def _worth_changing(pairs: Sequence[tuple[Slot, Array]]) -> set[int]:
+    """The arguments, and the smallest weights. A few in each layer change how all of it rounds."""
+    weights = sorted((x.size, at) for at, (slot, x) in enumerate(pairs) if slot.kind != "argument")
+    totals = itertools.accumulate(size for size, _ in weights)
+    left_out = {at for (_, at), total in zip(weights, totals, strict=True) if total > HELD_WEIGHTS}
+    return set(range(len(pairs))) - left_out
 
 
 def _is_wide_float(value: Array) -> bool:

@@ -1,6 +1,7 @@
 """A failed call as one folder, complete in itself. See docs/reference/formats.md for the layout."""
 
 import dataclasses
+import io
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -25,6 +26,7 @@ from lockstep.record.call import Call
 from lockstep.record.folders import versions
 from lockstep.record.overwriting import check_outputs
 from lockstep.sources import opening
+from lockstep.store import weight
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,14 @@ def write(
     with folders.writing(folder) as partial:
         (partial / "arrays").mkdir()
         arrays: dict[int, dict[str, Any]] = {}
+        files = manifest.Writer(partial)
 
         def store(array: Array) -> int:
             """Equal state is the same object on every backend, and so is stored once."""
             if id(array) not in arrays:
-                name = f"arrays/{len(arrays)}.npy"
-                arrays[id(array)] = {
-                    "index": len(arrays),
-                    **_save_array(partial / name, array),
-                }
+                files.add(f"arrays/{len(arrays)}.npy", *_as_npy(array))
+                facts = {"dtype": dtype_name(array.dtype), "shape": array.shape}
+                arrays[id(array)] = {"index": len(arrays), **facts}
             return int(arrays[id(array)]["index"])
 
         def store_all(state: State) -> dict[str, int]:
@@ -126,7 +127,7 @@ def write(
             "sources": [[*key, *dataclasses.astuple(site)] for key, site in graph.sites.items()],
             "arrays": list(arrays.values()),
         }
-        manifest.write(partial, contents, own.name)
+        files.finish(contents, own.name)
 
 
 def _write_evidence(
@@ -231,13 +232,16 @@ def _program(folder: Path, data: Mapping[str, Any]) -> Program:
         raise UsageError(f"The bundle {folder} needs {source.install}") from None
 
 
-def _save_array(path: Path, array: Array) -> dict[str, Any]:
-    """Returns the array's dtype and shape. A type that NumPy lacks is written as bytes."""
-    dtype = dtype_name(array.dtype)
-    np.save(path, array if is_native(dtype) else to_bytes(array), allow_pickle=False)
-    return {"dtype": dtype, "shape": array.shape}
+def _as_npy(array: Array) -> tuple[bytes, memoryview]:
+    """The header and the data of its file. A type that NumPy lacks is written as bytes."""
+    data = to_bytes(array)
+    own = np.asarray(array, order="C") if is_native(dtype_name(array.dtype)) else data
+    np.lib.format.write_array_header_1_0(
+        header := io.BytesIO(), np.lib.format.header_data_from_array_1_0(own)
+    )
+    return header.getvalue(), data.data
 
 
 def _load_array(path: Path, dtype: str, shape: list[int]) -> Array:
     stored = np.load(path, allow_pickle=False)
-    return frozen(stored if is_native(dtype) else from_bytes(stored, dtype, shape))
+    return weight(frozen(stored if is_native(dtype) else from_bytes(stored, dtype, shape)))

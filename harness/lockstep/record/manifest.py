@@ -1,7 +1,7 @@
 """A bundle's `bundle.json`: its version, and a checksum of every file that belongs to it."""
 
 import contextlib
-import filecmp
+import functools
 import hashlib
 import json
 import os
@@ -55,49 +55,58 @@ def _is_bundle(folder: Path) -> bool:
     return False
 
 
-def write(folder: Path, contents: dict[str, Any], program_folder: str) -> None:
-    """Checksums what replaying depends on. Logs and MLIR are the user's to edit."""
-    needed = "arrays", program_folder, "shipped"
-    files = [p for name in needed for p in sorted((folder / name).rglob("*"))]
-    checksums = {str(p.relative_to(folder)): _digest(p) for p in files if p.is_file()}
-    data = {"format_version": FORMAT_VERSION, **contents, "files": checksums}
-    (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
-    _share_arrays(folder, checksums)
+class Writer:
+    """Checksums what replaying depends on. Logs and MLIR are the user's to edit.
 
-
-def _share_arrays(folder: Path, checksums: dict[str, str]) -> None:
-    """Makes each large array or candidate a hard link to an equal one in a bundle beside it.
-
-    So the failures of one model take its weights' room once, and each can still be copied alone.
+    Each large array or candidate is a hard link to an equal one in a bundle beside it, if there is
+    one. So the failures of one model take its weights' room once, and each can be copied alone.
     """
-    own = {
-        folder / name: digest
-        for name, digest in checksums.items()
-        if name.startswith(("arrays", "shipped"))
-        and (folder / name).stat().st_size >= _SHARED_FROM_BYTES
-    }
-    with contextlib.suppress(OSError):
-        others = (p for p in folder.parent.glob(f"*/{FILE_NAME}") if own and p.parent != folder)
-        for other in sorted(others, key=os.path.getmtime, reverse=True)[:_NEIGHBOURS]:
-            with contextlib.suppress(
-                UsageError, ValueError, LookupError, TypeError, AttributeError
-            ):
-                files = json.loads(read_text(other, _MAX_BYTES))["files"].items()
-                theirs = {digest: other.parent / name for name, digest in files}
-                for path in [path for path, digest in own.items() if digest in theirs]:
-                    if _link(theirs[own[path]], path):
-                        del own[path]
-            if not own:
-                break
 
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._checksums = folder, dict[str, str]()
 
-def _link(existing: Path, path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        if not existing.is_symlink() and filecmp.cmp(existing, path, shallow=False):
-            os.link(existing, link := path.with_name(".link"))
-            link.replace(path)
-            return True
-    return False
+    @functools.cached_property
+    def _neighbours(self) -> dict[str, Path]:
+        """The files of the bundles beside it, by their checksums."""
+        found, folder = dict[str, Path](), self._folder
+        with contextlib.suppress(OSError):
+            others = (p for p in folder.parent.glob(f"*/{FILE_NAME}") if p.parent != folder)
+            for other in sorted(others, key=os.path.getmtime)[-_NEIGHBOURS:]:
+                with contextlib.suppress(
+                    UsageError, ValueError, LookupError, TypeError, AttributeError
+                ):
+                    files = json.loads(read_text(other, _MAX_BYTES))["files"].items()
+                    found.update((digest, other.parent / name) for name, digest in files)
+        return found
+
+    def _link(self, name: str, size: int) -> bool:
+        digest, path = self._checksums[name], self._folder / name
+        with contextlib.suppress(OSError):
+            if size >= _SHARED_FROM_BYTES and (equal := self._neighbours.get(digest)):
+                if equal.is_file() and not equal.is_symlink() and _digest(equal) == digest:
+                    os.link(equal, link := path.with_name(".link"))
+                    link.replace(path)
+                    return True
+        return False
+
+    def add(self, name: str, header: bytes, data: memoryview) -> None:
+        """Writes a file, unless it can be linked."""
+        (digest := hashlib.sha256(header)).update(data)
+        self._checksums[name] = digest.hexdigest()
+        if not self._link(name, len(header) + data.nbytes):
+            with (self._folder / name).open("wb") as file:
+                file.writelines([header, data])
+
+    def finish(self, contents: dict[str, Any], program_folder: str) -> None:
+        folder = self._folder
+        for path in (
+            p for own in (program_folder, "shipped") for p in sorted((folder / own).rglob("*"))
+        ):
+            if path.is_file():
+                self._checksums[name := str(path.relative_to(folder))] = _digest(path)
+                self._link(name, path.stat().st_size * name.startswith("shipped"))
+        data = {"format_version": FORMAT_VERSION, **contents, "files": self._checksums}
+        (folder / FILE_NAME).write_text(json.dumps(data, indent=1), "utf-8")
 
 
 def write_location(folder: Path, facts: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep import store
 from lockstep.arrays import Array, Spec, dtype_name, dtype_named, from_bytes, to_bytes
 from lockstep.backends.interface import Executable, Program, StageError
 from lockstep.backends.iree import parameters
@@ -71,20 +72,20 @@ class Device:
         self.instance = rt.VmInstance()
         self.module = rt.create_hal_module(self.instance, self.hal)
 
-    def upload(self, array: Array) -> Any:
+    def upload(self, array: Array) -> tuple[Any, Any]:
+        """A view, and its buffer. A stored array stays mapped only while that object lives."""
         rt = api()
         # Vulkan cannot allocate nothing, and reads whole words.
         data = to_bytes(array)
         if data.size % 4 or not data.size:
             data = np.concatenate([data, np.zeros(4 - data.size % 4, np.uint8)])
-        buffer = self.hal.allocator.allocate_buffer_copy(
-            memory_type=rt.MemoryType.DEVICE_LOCAL,
-            allowed_usage=rt.BufferUsage.DEFAULT,
-            device=self.hal,
-            buffer=data,
-        )
+        how = {"memory_type": rt.MemoryType.DEVICE_LOCAL, "allowed_usage": rt.BufferUsage.DEFAULT}
+        if self.uri.startswith("local") and store.place_of(data) and not data.ctypes.data % 64:
+            buffer = self.hal.allocator.import_host_allocation(store.writable(data), **how)
+        else:
+            buffer = self.hal.allocator.allocate_buffer_copy(device=self.hal, buffer=data, **how)
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype_name(array.dtype)])
-        return rt.HalBufferView(buffer, list(array.shape), element)
+        return rt.HalBufferView(buffer, list(array.shape), element), buffer
 
     def download(self, view: Any, spec: Spec) -> Array:
         dtype, shape = _dtype_of(view, spec), tuple(view.shape)
@@ -159,7 +160,7 @@ class Loaded:
         except (RuntimeError, ValueError, IndexError) as error:
             summary = f"The runtime cannot load the compiled program: {_status(error)}"
             raise StageError(Stage.RUN, summary, str(error)) from None
-        self._uploaded: dict[tuple[str, int], tuple[Array, Any]] = {}
+        self._uploaded: dict[tuple[str, int], tuple[Array, Any, Any]] = {}
 
     def _arguments(self, name: str, inputs: Sequence[Array]) -> Any:
         arguments = api().VmVariantList(len(inputs))
@@ -167,7 +168,7 @@ class Loaded:
             key = name, index
             if key not in self._uploaded or self._uploaded[key][0] is not value:
                 self._uploaded.pop(key, None)
-                self._uploaded[key] = value, self._device.upload(value)
+                self._uploaded[key] = value, *self._device.upload(value)
             arguments.push_ref(self._uploaded[key][1])
         return arguments
 

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
+from lockstep import store
 from lockstep.arrays import Array, Spec, dtype_name
 from lockstep.errors import UsageError, first_line
 from lockstep.ir.models import FixedFunction, pack_by_name
@@ -165,7 +166,7 @@ def _take_weights(model: ModelProto, folder: Path) -> dict[str, Array]:
         own = TensorProto.FromString(tensor.SerializeToString()) if tensor.external_data else tensor
         _load(own, folder)
         try:
-            weights[tensor.name] = nodes.to_array(own)
+            weights[tensor.name] = store.weight(nodes.to_array(own))
         except (ValueError, KeyError, TypeError):
             raise Invalid(f'The data of "{tensor.name}" does not fit its type and shape.') from None
     del graph.initializer[:]

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import mmap
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import onnx
-from onnx import ModelProto, NodeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnx.version_converter import convert_version
 
-from lockstep.arrays import DType, Spec, dtype_named
+from lockstep import store
+from lockstep.arrays import HUGE_WEIGHTS_BYTES, DType, Spec, dtype_named, to_bytes
 from lockstep.errors import first_line
 from lockstep.ir.ops import Block, Constant
 from lockstep.ir.program import (
@@ -31,11 +34,10 @@ from lockstep.sources.onnx.ops import Builder, NodeOp
 
 _SAVED = "without_weights.onnx"
 
+_IS_RAW = re.compile(r"u?int(8|16|32|64)|b?float(8_\w+|16|32|64)")
+
 _IREE_OPSET = 17
 """IREE lacks older versions of many ops, so its users import with `--opset-version 17`."""
-
-_LARGEST_FILE = 1 << 30
-"""Larger weights go into a file beside it, as a protocol buffer holds at most 2 GB."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,10 @@ class OnnxProgram(Program):
         types = {value.name: nodes.without_shape(value.type) for value in graph.input}
         builder = Builder(nodes.opsets_of(self._model), types)
         results = builder.add_graph(graph)
-        return Block([value.name for value in graph.input], builder.nodes, results)
+        block = Block([value.name for value in graph.input], builder.nodes, results)
+        pairs = zip(block.arguments, self.slots, strict=True)
+        sizes = {name: slot.spec.nbytes for name, slot in pairs if slot.kind == "constant"}
+        return block.with_late_use_of(sizes) if sum(sizes.values()) > HUGE_WEIGHTS_BYTES else block
 
     @property
     def size_names(self) -> Mapping[tuple[str, int], str]:
@@ -105,20 +110,44 @@ class OnnxProgram(Program):
             declared.type.CopyFrom(nodes.tensor_type(value.dtype, value.shape))
         return model
 
-    def _embed(self, model: ModelProto, values: Sequence[Any], fed: Sequence[int]) -> ModelProto:
-        for at in reversed(range(len(values))):
-            if at not in fed:
-                model.graph.initializer.append(
-                    nodes.to_tensor(model.graph.input[at].name, values[at])
-                )
-                del model.graph.input[at]
+    def _embed(
+        self,
+        model: ModelProto,
+        values: Sequence[Any],
+        fed: Sequence[int],
+        to_tensor: Callable[[str, Any], TensorProto] = nodes.to_tensor,
+    ) -> ModelProto:
+        for at in sorted(set(range(len(values))) - set(fed), reverse=True):
+            model.graph.initializer.append(to_tensor(model.graph.input[at].name, values[at]))
+            del model.graph.input[at]
         return model
 
     def write(self, path: Path, values: Sequence[Any], fed: Sequence[int]) -> None:
-        """As a file that takes the slots in `fed`, and holds the others."""
-        model = self._embed(self._with_shapes(values), values, fed)
-        is_large = sum(value.nbytes for value in values) > _LARGEST_FILE
-        onnx.save(model, path, save_as_external_data=is_large, location=f"{path.name}.data")
+        """As a file that takes the slots in `fed`, and holds the others. If those are large, they
+        go straight into a file beside it."""
+        held = sum(value.nbytes for value in values) - sum(values[at].nbytes for at in fed)
+        if held <= HUGE_WEIGHTS_BYTES:
+            onnx.save(self._embed(self._with_shapes(values), values, fed), path)
+            return
+        with path.with_name(location := f"{path.name}.data").open("wb") as file:
+
+            def external(name: str, value: Any) -> TensorProto:
+                # ONNX packs 4-bit values, and has its own form for strings.
+                if value.nbytes < store.LEAST_BYTES or not _IS_RAW.fullmatch(value.dtype.name):
+                    return nodes.to_tensor(name, value)
+                file.seek(offset := file.tell() + -file.tell() % mmap.ALLOCATIONGRANULARITY)
+                facts = {"location": location, "offset": offset, "length": value.nbytes}
+                file.write(to_bytes(value).data)
+                return TensorProto(
+                    name=name,
+                    dims=value.shape,
+                    data_type=nodes.element_type(value.dtype),
+                    data_location=TensorProto.EXTERNAL,
+                    external_data=[{"key": key, "value": str(own)} for key, own in facts.items()],
+                )
+
+            model = self._embed(self._with_shapes(values), values, fed, external)
+        path.write_bytes(model.SerializeToString())
 
     def export(self, request: Export) -> Exported:
         if request.form == ONNX:
@@ -128,6 +157,11 @@ class OnnxProgram(Program):
             raise ExportError(f"An ONNX model cannot become {request.form}.")
         route = "through IREE's ONNX importer, with its open dimensions set for each call"
         route += f", and upgraded to opset {_IREE_OPSET}" * self._is_old
+        sizes = [value.nbytes for value in request.values]
+        large = {at for at, size in enumerate(sizes) if size >= store.LEAST_BYTES} - {*request.fed}
+        if sum(sizes[at] for at in large) > HUGE_WEIGHTS_BYTES:
+            request = replace(request, fed=sorted({*request.fed, *large}))
+            route += "; large weights are arguments"
         return Exported(request.fed, self.output_specs, route, self._imported(request))
 
     @property

@@ -107,8 +107,8 @@ class Weight:
     requires_grad: bool
     is_parameter: bool = False
 
-    def tensor(self, array: Array) -> torch.Tensor:
-        own = tensors.to_own_tensor(array, self.order)
+    def tensor(self, array: Array, is_only_read: bool = False) -> torch.Tensor:
+        own = tensors.to_own_tensor(array, self.order, is_only_read)
         if self.is_parameter:
             return torch.nn.Parameter(own, self.requires_grad)
         return own.requires_grad_(self.requires_grad)
@@ -175,7 +175,7 @@ class Copy:
             for at, (key, own) in enumerate(found["weight"].items())
         )
         pairs = zip(weights, found["weight"].values(), strict=True)
-        arrays = [tensors.snapshot(weight.name, own) for weight, own in pairs]
+        arrays = [tensors.snapshot(weight.name, own, is_weight=True) for weight, own in pairs]
         return cls(body.getvalue(), shared, (*map(str, sys.path),), weights, here), arrays
 
     def import_classes(self) -> Sequence[Any]:
@@ -243,10 +243,11 @@ _PLAIN = torch.Tensor, int, float, str, types.NoneType
 class Flat(torch.nn.Module):  # type: ignore[misc]
     """A copy of the user's code, as a module that takes and returns only tensors."""
 
-    def __init__(self, call: UsersCall, values: Sequence[Array]) -> None:
+    def __init__(self, call: UsersCall, values: Sequence[Array], only_reads: bool = False) -> None:
         """`values` are those of its weights."""
         super().__init__()
-        weights = [own.tensor(x) for own, x in zip(call.target.weights, values, strict=True)]
+        pairs = zip(call.target.weights, values, strict=True)
+        weights = [own.tensor(x, only_reads) for own, x in pairs]
         target, roots = call.target.make(weights)
         self.roots = torch.nn.ModuleList(roots)
         held = {

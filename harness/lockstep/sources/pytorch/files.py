@@ -15,10 +15,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch._export.serde import schema, serialize
 from torch.utils import _pytree as pytree
 
+from lockstep import store
 from lockstep.errors import UsageError, first_line
 from lockstep.ir.models import Function
 from lockstep.model_source import why_unreadable
@@ -110,7 +112,8 @@ def _tensor(name: str, facts: dict[str, Any], data: bytes) -> torch.Tensor:
     sizes, strides = ([own["as_int"] for own in meta[key]] for key in ("sizes", "strides"))
     if math.prod(sizes) * dtype.itemsize > max(len(data), MAX_GRAPH_BYTES):
         raise ValueError(f"{name} is larger than its data")
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    own = store.writable(store.weight(np.frombuffer(data, np.uint8)))
+    flat = torch.frombuffer(own, dtype=dtype) if data else torch.empty(0, dtype=dtype)
     tensor = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"] * bool(data))
     return torch.nn.Parameter(tensor, False) if facts["is_param"] else tensor
 

@@ -250,7 +250,7 @@ def _program(
     for own in recording.inputs:
         if not isinstance(own, int):
             name = own[0] + f" ({len(weights)})" * (own[0] in weights)
-            weights[name] = tensors.snapshot(name, own[1])
+            weights[name] = tensors.snapshot(name, own[1], is_weight=True)
         places.append(own if isinstance(own, int) else len(specs) + len(weights) - 1)
     every = [*specs, *map(Spec.of, weights, weights.values())]
     arguments = [f"unused.{at}" for at in range(len(every))]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import pickle
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from lockstep.arrays import Array, dtype_named, same_bits
+from lockstep import store
+from lockstep.arrays import HUGE_WEIGHTS_BYTES, Array, dtype_named, same_bits
 from lockstep.errors import first_line
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Access, Block, Node, ProgramError, Role
@@ -38,8 +40,8 @@ from lockstep.sources.pytorch.scripts import Script
 
 _SAVED, _HANDED = "graph.json", "program.pickle"
 
-_LARGE_WEIGHTS = 32 << 20
-"""From this many bytes, weights stay out of the MLIR text."""
+_only_reading: weakref.WeakSet[Program] = weakref.WeakSet()
+"""The programs that a run has shown to change no tensor. Later runs need no copies or checks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +155,7 @@ class TorchProgram(Program):
             raise ExportError(self.refusal, kind="torch.export")
         values, fed = request.values, self._without_numbers(request.fed)
         is_pure = not (self.written or self.changed or (self.call and self.call.takes_gradients))
-        if request.form == TORCH_MLIR and sum(x.nbytes for x in values) > _LARGE_WEIGHTS:
+        if request.form == TORCH_MLIR and sum(x.nbytes for x in values) > HUGE_WEIGHTS_BYTES:
             fed = self._without_numbers(range(len(values)))
         takes_weights = any(self.slots[at].kind != "argument" for at in fed)
         is_users = is_pure and not takes_weights and request.form != TORCH_OPS
@@ -167,7 +169,7 @@ class TorchProgram(Program):
             route += "; weights are arguments" * (len(fed) > len(request.fed))
         else:
             with (request.folder / _HANDED).open("wb") as file:
-                pickle.dump((replace(self, find_sites=dict), values, fed, is_users), file)
+                store.pickle_into(file, (replace(self, find_sites=dict), values, fed, is_users))
         baked = code.number_arguments(self.graph)
         return Exported(fed, self.output_specs, route, text, self.written_specs, baked)
 
@@ -202,10 +204,10 @@ class Callee:
         return self._call.modes() if self._call else torch.no_grad()
 
     def module(self, values: Sequence[Array] | None = None) -> Any:
-        values = values or self.values
+        values, only_reads = values or self.values, self.program in _only_reading
         if self._call:
-            first = len(self._call.arguments)
-            return Flat(self._call, values[first : first + len(self._call.target.weights)])
+            weights = values[len(self._call.arguments) :][: len(self._call.target.weights)]
+            return Flat(self._call, weights, only_reads)
         weights = [tensors.to_own_tensor(values[at]) for at in self.code[1]]
         return code.defined(self.code[0])["Model"](weights).eval()
 
@@ -265,7 +267,7 @@ class Callee:
                 return function(*args)
 
         def read(results: Any) -> list[Array]:
-            if not self._call:
+            if not self._call or program in _only_reading:
                 return [*map(tensors.to_array, results)]
             after = [*map(tensors.to_array, (*args, *module.state().weights))]
             places = [
@@ -278,6 +280,8 @@ class Callee:
                         f"The call changes {program.slots[at].name}, and {program.exporter} leaves "
                         "that change out."
                     )
+            if not (places or program.refusal or self._call.takes_gradients):
+                _only_reading.add(program)
             return [*map(tensors.to_array, results), *(after[at] for at in places)]
 
         return (is_timed and self._call and module.bare(args)) or call, read

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep import store
 from lockstep.arrays import Array, DType, dtype_name, dtype_named, frozen, is_native
 from lockstep.errors import UsageError
 from lockstep.ir.program import key_path
@@ -42,8 +43,12 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.view(_AS_BITS[array.itemsize])).view(torch_type(array.dtype))
 
 
-def to_own_tensor(array: Array, order: Sequence[int] = ()) -> torch.Tensor:
-    """A copy, with its axes laid out in memory in this order."""
+def to_own_tensor(
+    array: Array, order: Sequence[int] = (), is_only_read: bool = False
+) -> torch.Tensor:
+    """A copy, with its axes laid out in memory in this order. A stored array is mapped instead."""
+    if not order and store.place_of(array):
+        return to_tensor(array if is_only_read else store.writable(array))
     shared = to_tensor(array)
     order = order or range(array.ndim)
     return torch.empty_permuted(array.shape, [*order], dtype=shared.dtype).copy_(shared)
@@ -63,10 +68,11 @@ def to_array(tensor: torch.Tensor) -> Array:
     return np.asarray(bits.numpy().view(dtype_named(name)))
 
 
-def snapshot(name: str, tensor: torch.Tensor) -> Array:
+def snapshot(name: str, tensor: torch.Tensor, is_weight: bool = False) -> Array:
     """A copy of one of the user's tensors."""
     try:
-        return frozen(to_array(tensor).copy())
+        array = store.weight(to_array(tensor)) if is_weight else to_array(tensor)
+        return array if store.place_of(array) else frozen(array.copy())
     except (RuntimeError, TypeError, KeyError):
         kind = f"{name_of(tensor.dtype)}, {tensor.layout} and on the device {tensor.device}"
         raise UsageError(

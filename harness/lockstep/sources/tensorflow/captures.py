@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.ops import handle_data_util
 from tensorflow.python.trackable import resource
 
+from lockstep import store
 from lockstep.arrays import Array, Spec, same_bits
 from lockstep.errors import UsageError
 from lockstep.ir.program import Slot
@@ -55,7 +56,7 @@ class Captures:
         )
         if not (name := next(same, "")):
             self._constants[hint].append(name := self._unique(hint))
-            self.initial[name] = value
+            self.initial[name] = store.weight(value)
         return Slot("constant", Spec.of(name, value))
 
     def _new_slot(self, tensor: Any, variable: Any, hint: str) -> Slot:
@@ -66,7 +67,7 @@ class Captures:
             )
         if tensor.dtype != tf.resource:
             name = self._unique("captured_tensor")
-            self.initial[name] = to_array(tensor)
+            self.initial[name] = store.weight(to_array(tensor))
             return Slot("constant", Spec.of(name, self.initial[name]))
         if variable is not None:
             dtype = variable.dtype
@@ -84,7 +85,8 @@ class Captures:
                 "hold. Assign it to an attribute of the module."
             )
         name = self._unique(hint or "variable")
-        self.initial[name] = to_array(tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype))
+        value = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)
+        self.initial[name] = store.weight(to_array(value))
         return Slot("variable", Spec.of(name, self.initial[name]))
 
     def _unique(self, hint: str) -> str:

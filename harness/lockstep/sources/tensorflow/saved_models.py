@@ -10,12 +10,13 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.saved_model import loader_impl
 
+from lockstep import store
 from lockstep.arrays import Array, same_bits
 from lockstep.errors import UsageError
 from lockstep.model_source import Source, stamp_of
 from lockstep.sources.tensorflow import session_graphs
 from lockstep.sources.tensorflow.functions import FunctionDef
-from lockstep.sources.tensorflow.runtime import to_array
+from lockstep.sources.tensorflow.runtime import to_array, to_tensor
 
 
 @dataclass
@@ -32,10 +33,14 @@ class Opened:
     _as_loaded: dict[int, Array] = field(default_factory=dict)
 
     def remember_variables(self) -> None:
-        """This copies nothing: TensorFlow leaves memory that is in use alone when it assigns."""
+        """Large ones give up their own memory for the stored copy. TensorFlow never writes to
+        memory that is in use or that it does not own, so they can still be assigned to."""
         for name in self.sources:
             for variable in self.functions[name].variables:
-                self._as_loaded[id(variable)] = to_array(variable.read_value())
+                value = store.weight(to_array(variable.read_value()))
+                if store.place_of(value):
+                    variable.assign(to_tensor(value, variable.dtype))
+                self._as_loaded[id(variable)] = value
 
     def source_of(self, name: str) -> Source | None:
         """`None` once the user has changed a variable, as the files are then another model."""
