@@ -98,6 +98,8 @@ def save_tensorflow(name, dtype, path):
 def exported(name, dtype):
     import models
     import torch
+    from transformers import masking_utils as masks
+    from transformers.integrations import executorch as export
 
     class First(torch.nn.Module):
         def __init__(self, model):
@@ -105,8 +107,11 @@ def exported(name, dtype):
             self.model = model
 
         def forward(self, x):
-            return self.model(x)[0]
+            mask = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
+            return self.model(x, **mask)[0]
 
+    # Its other way to make a mask cannot be saved.
+    masks.ALL_MASK_ATTENTION_FUNCTIONS.register("sdpa", export.sdpa_mask_without_vmap)
     torch.manual_seed(0)
     model, inputs = getattr(models, name)()
     dtype, x = getattr(torch, dtype), next(iter(inputs.values()))

@@ -2,7 +2,7 @@
 
     python benchmarks/scale/verdict_cost.py [--match="onnx minilm float32"] [--folder=DIR]
 
-Each row is one command with `--audit` and empty caches, and a clock on the referee and on the audit.
+Each row is one command with `--audit` and empty caches, and clocks on the referee and the audit.
 Less the audit, its time is that of a plain check. Less both, it is that of a stated tolerance.
 """
 

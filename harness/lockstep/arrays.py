@@ -65,8 +65,13 @@ def widen(array: Array) -> Array:
 
 
 def dot(a: Array, b: Array) -> float:
-    """Of two real vectors. `a @ b` would wake BLAS's threads, which then wait in a busy loop."""
-    return float(np.einsum("i,i", a, b))
+    """Of two real vectors. On long ones, BLAS would wake threads that then wait in a busy loop."""
+    row = 4096
+    whole = a.size - a.size % row if a.size > row else 0
+    rest = float(np.einsum("i,i", a[whole:], b[whole:])) if whole < a.size else 0.0
+    if not whole:
+        return rest
+    return rest + float(np.vecdot(a[:whole].reshape(-1, row), b[:whole].reshape(-1, row)).sum())
 
 
 def frozen(array: Array) -> Array:

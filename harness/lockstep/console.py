@@ -11,10 +11,13 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 _UNLIMITED_WIDTH = 1 << 20
+
+QUIET_SECONDS = 3.0
+"""A job that takes less shows no progress."""
 
 SILENT_SECONDS = 6.0
 """After this long with no line of progress, a log gets one that says what is going on."""
@@ -58,6 +61,14 @@ class _Progress:
         self._latest = "", 0.0
         self._reminder: tuple[threading.Thread, threading.Event] | None = None
 
+    @property
+    def is_live(self) -> bool:
+        return (self.stream or sys.stderr).isatty() and os.environ.get("TERM") != "dumb"
+
+    @property
+    def is_shown(self) -> bool:
+        return bool(self._live or self._reminder)
+
     def _log(self, text: str) -> None:
         print(f"{text}\n", end="", file=self.stream or sys.stderr, flush=True)
 
@@ -79,7 +90,7 @@ class _Progress:
         reminds: bool = True,
     ) -> None:
         """With `reminds`, a log that then stays silent gets a line on what is going on."""
-        if not (self.stream or sys.stderr).isatty() or os.environ.get("TERM") == "dumb":
+        if not self.is_live:
             if in_logs:
                 self._latest = text, time.monotonic()
                 self._log(text)
@@ -120,6 +131,44 @@ class _Progress:
 
 progress = _Progress()
 os.register_at_fork(after_in_child=progress.__init__)  # type: ignore[misc]
+
+
+class Estimate:
+    """How long a job will still take, going by its pace so far."""
+
+    def __init__(self) -> None:
+        self.start = time.monotonic()
+
+    def text(self, done: float, total: float | None) -> str:
+        """To end a line of progress with. Empty for the first seconds."""
+        spent = time.monotonic() - self.start
+        if spent < QUIET_SECONDS or not (total and 0 < done < total):
+            return ""
+        left = spent * (total - done) / done
+        return f", about {f'{left / 60:.0f} min' if left > 100 else f'{max(left, 1):.0f} s'} left"
+
+
+@contextlib.contextmanager
+def counting(doing: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Gives a function to call with each amount of work that is done. A quick job stays silent."""
+    estimate, done, had_line = Estimate(), 0.0, progress.is_shown
+    due = estimate.start + QUIET_SECONDS
+
+    def advance(amount: float) -> None:
+        nonlocal done, due
+        done += amount
+        if (now := time.monotonic()) >= due and done < total:
+            due, share = (
+                now + (0.2 if progress.is_live else SILENT_SECONDS - 1),
+                int(100 * done / total),
+            )
+            progress(f"lockstep: {doing}: {share}%{estimate.text(done, total)}", share, 100)
+
+    try:
+        yield advance
+    finally:
+        if not had_line:
+            progress.clear()
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from lockstep.errors import UsageError
 LEAST_BYTES = 256 << 10
 """A smaller array is quicker to copy."""
 
-_FILE_BYTES = 512 << 20
+_FILE_BYTES, _IN_MEMORY_BYTES = 512 << 20, 128 << 20
 _TOKEN_BYTES = 16
 
 
@@ -86,10 +86,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Store:
-    """Appends arrays to files of its own. The first `in_memory` bytes stay as they are."""
+    """Appends arrays to files of its own. The first few stay in memory, as they are."""
 
-    def __init__(self, in_memory: int = 0) -> None:
-        self._in_memory, self._tokens = in_memory, list[str]()
+    def __init__(self) -> None:
+        self._in_memory, self._tokens = _IN_MEMORY_BYTES, list[str]()
 
     def add(self, array: Array) -> Array:
         """An equal array. It is read-only if it is stored."""
@@ -100,8 +100,9 @@ class Store:
 
     def release(self) -> None:
         """Lets the system take back the memory. An array that is read again comes from its file."""
-        for file in filter(None, map(_files.get, self._tokens)):
-            file.madvise(mmap.MADV_DONTNEED)
+        for token in self._tokens:
+            if (file := _files.get(token)) is not None:
+                file.madvise(mmap.MADV_DONTNEED)
 
     def _append(self, data: Array) -> tuple[_File, Array]:
         try:
@@ -109,7 +110,10 @@ class Store:
                 file = _files.get(self._tokens[-1]) if self._tokens else None
                 if file is None or file.used + data.size > len(file):
                     file = _new_file(max(_FILE_BYTES, mmap.PAGESIZE + data.size))
-                    self._tokens = [*filter(_files.get, self._tokens), file.place.token]
+                    self._tokens = [
+                        *(own for own in self._tokens if own in _files),
+                        file.place.token,
+                    ]
                 offset, done = file.used, 0
                 file.used += data.size + -data.size % mmap.PAGESIZE
             while done < data.size:

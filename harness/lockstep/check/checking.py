@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from lockstep import console
 from lockstep.arrays import Array
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
@@ -155,12 +156,14 @@ class _FunctionCheck:
 
     def run(self, samples: Samples) -> None:
         session, function, running = self._session, self._function, list(self._row)
-        coverage = Coverage(samples.roles.indices)
+        coverage, pace = Coverage(samples.roles.indices), console.Estimate()
         for done, sample in enumerate(self._calibrate(self._readable(samples))):
             count = samples.count if done < (samples.count or 0) else None
             total = f" of {count}" * bool(count)
             text = f"{function}: {sample.label} ({done + 1}{total}) on {', '.join(running)}"
-            self._progress(text, done, count)
+            # The first sample is compiled for, so it says little about the others.
+            pace = console.Estimate() if done == 1 else pace
+            self._progress(text + pace.text(done - 1, count and count - 1), done, count)
             if not done:
                 self._find_mask(sample)
             comparison = session.advance(sample.binding, [session.reference, *running])

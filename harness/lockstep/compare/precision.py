@@ -86,32 +86,27 @@ class Scale:
     """
 
     _GAP = 8
-    _OFFSET = 1100
 
     def __init__(self, values: Array) -> None:
-        flat = values.reshape(-1)
-        counts = np.zeros(2 * self._OFFSET, np.int64)
+        flat, counts = values.reshape(-1), np.zeros(2048, np.int64)
         for part in chunks(flat.size):
-            size = np.abs(widen(flat[part]))
-            counts += np.bincount(
-                self._bins(size[np.isfinite(size) & (size > 0)]), minlength=counts.size
-            )
-        self._by_bin = np.zeros(counts.size)
-        used = np.flatnonzero(counts)
-        self._of_zero = 0.0
+            counts += np.bincount(self._bins(np.abs(widen(flat[part]))), minlength=counts.size)
+        counts[[0, -1]] = 0  # Zeros, and values that are not finite.
+        self._by_bin, used = np.zeros(counts.size), np.flatnonzero(counts)
         if used.size:
             for group in np.split(used, np.flatnonzero(np.diff(used) > self._GAP) + 1):
                 running = np.cumsum(counts[group])
                 quartile = group[np.searchsorted(running, running[-1] / 4)]
-                self._by_bin[group] = np.ldexp(0.75, quartile - self._OFFSET)
-            self._of_zero = min(self._by_bin[used[0]], 1.0)
+                self._by_bin[group] = np.ldexp(1.5, quartile - 1023)
+            self._by_bin[0] = min(self._by_bin[used[0]], 1.0)
 
     def _bins(self, size: Array) -> Array:
-        return np.asarray(np.frexp(size)[1] + self._OFFSET)
+        """The exponent's bits."""
+        return np.asarray(np.asarray(size, np.float64).view(np.int64) >> 52)
 
     def of(self, size: Array) -> Array:
         """The scale for each of the tensor's own magnitudes."""
-        return np.where(size == 0, self._of_zero, self._by_bin[self._bins(size)])
+        return np.asarray(self._by_bin.take(self._bins(size), mode="wrap"))
 
 
 def ulps_between(a: Array, b: Array) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lockstep.arrays import Array, dtype_name, is_inexact, type_of, widen
+from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, type_of, widen
 from lockstep.compare.precision import Scale, chunks, precision, ulps_between
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.verdict import Difference, Finding
@@ -67,11 +67,37 @@ def tight_bound(expected: Array) -> Bound:
     return bound
 
 
+def agrees_tightly(expected: Array, actual: Array) -> bool:
+    """What `compare_values` says with the `tight_bound`. It stops at the first difference."""
+    if not is_inexact(expected.dtype):
+        return bool(np.all(expected == actual))
+    bound, sides = tight_bound(expected), (expected.reshape(-1), actual.reshape(-1))
+    with np.errstate(all="ignore"):
+        for part in chunks(expected.size):
+            if not same_bits(sides[0][part], sides[1][part]):
+                a, b = (widen(side[part]) for side in sides)
+                if not (fits := bound(part, a, b) & np.isfinite(a) & np.isfinite(b)).all():
+                    if not _same_special(a[~fits], b[~fits]).all():
+                        return False
+    return True
+
+
+def has_misplaced(expected: Array, actual: Array) -> bool:
+    """Whether NaN or an infinity is on one side only."""
+    sides = expected.reshape(-1), actual.reshape(-1)
+    for part in chunks(expected.size if is_inexact(expected.dtype) else 0):
+        a, b = (side[part] for side in sides)
+        if not (finite := np.isfinite(a) & np.isfinite(b)).all():
+            if not _same_special(widen(a[~finite]), widen(b[~finite])).all():
+                return True
+    return False
+
+
 def zero_signs_differ(a: Array, b: Array) -> Array:
-    a, b = widen(a), widen(b)
     if a.dtype.kind == "c":
         return np.asarray(zero_signs_differ(a.real, b.real) | zero_signs_differ(a.imag, b.imag))
-    return np.asarray((a == 0) & (b == 0) & (np.signbit(a) != np.signbit(b)))
+    differ = np.asarray(np.signbit(a) != np.signbit(b))
+    return np.asarray(differ & (a == 0) & (b == 0)) if differ.any() else differ
 
 
 def stated_bound(expected: Array, tolerance: Tolerance) -> Bound:

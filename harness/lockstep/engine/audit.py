@@ -7,23 +7,28 @@ intermediate. That one is fused differently, so an audit adds to a verdict and n
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from lockstep import console
 from lockstep.arrays import Array, dtype_name, dtype_named, is_inexact, same_bits, widen
 from lockstep.compare.precision import precision
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer
-from lockstep.engine.evaluation import Budget, Evaluation, cannot_judge, plain_runner
+from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
+from lockstep.engine.intermediates import Pieces
 from lockstep.engine.runners import Runners
+from lockstep.engine.source_worker import in_background
 from lockstep.engine.sum_probe import SumProbe
 from lockstep.ir import rules, slicing
 from lockstep.ir.interpreter import OutOfSteps
 from lockstep.ir.ops import ProgramError, Role, Tensor, Trait
-from lockstep.ir.program import Program
 from lockstep.ir.rules import Kind, Use
 from lockstep.ir.trace import (
     Inside,
@@ -44,6 +49,9 @@ from lockstep.record.call import Call
 
 _NOT_OP_BY_OP = "the reference cannot run it op by op"
 
+_WORK_OF_AN_OP = 50_000
+"""For estimates of time: any op takes as long as this many of its values do."""
+
 
 class Auditor:
     def __init__(
@@ -52,13 +60,20 @@ class Auditor:
         """A `thorough` audit also looks inside a loop or a branch whose results are right."""
         self._runners, self._backend, self._budget = runners, backend, budget
         self._quirks, self._thorough = own, thorough
-        self._programs: dict[str, Program] = {}
+        self._pieces = Pieces(runners, backend, budget)
         self._exact_sums: dict[str, bool] = {}
 
-    def audit(self, call: Call, results: Mapping[str, Array], joins: bool = False) -> Audit:
+    def audit(
+        self,
+        call: Call,
+        results: Mapping[str, Array],
+        joins: bool = False,
+        as_a_whole: bool = False,
+    ) -> Audit:
         """`results` are the backend's for the plain program, which are all that one op needs.
 
-        With `joins`, the `audits.fused_pairs` stay fused.
+        With `joins`, the `audits.fused_pairs` stay fused. A large call is run in parts, unless
+        that or `as_a_whole` is set.
         """
         if self._runners.backends[self._backend].is_shipped_file:
             raise CannotAudit(
@@ -73,7 +88,10 @@ class Auditor:
         known = {value: results[path] for path, value in trace.named.items() if path in results}
         if not (joined := audits.fused_pairs(trace) if joins else {}) and joins:
             raise CannotAudit("it has no ops to leave fused")
-        return self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
+        if len(trace.steps) >= limits.LARGE_GRAPH and not (joins or as_a_whole):
+            self._pieces.share_programs(call)
+        audit = self._audit(trace, known if len(trace.steps) == 1 else {}, joined)
+        return dataclasses.replace(audit, is_in_parts=self._pieces.ran_in_parts)
 
     def _trace(self, call: Call) -> Trace:
         try:
@@ -95,22 +113,53 @@ class Auditor:
             v for step in steps if step not in hidden for v in audits.judged_results(trace, step)
         ]
         # The call's own results come first, where the plain program has them.
-        values = list(
-            dict.fromkeys([*(value for value in trace.results if value in values), *values])
-        )
+        values = list(dict.fromkeys([*filter(set(values).__contains__, trace.results), *values]))
         # A result that no op makes, such as an argument that is handed back, is the reference's.
         own = {value: known[value] for value in values if value in known}
         if any(value not in own for value in values):
-            own = self._intermediates(trace, steps, values)
+            own = self._pieces.intermediates(trace, steps, values)
         audit, rounded = Audit(trace, own, joined=joined), set[Value]()
         for step in steps:
             rule = step.op.rule
-            if step not in hidden and (results := audits.judged_results(trace, step)):
-                audit.reports[step] = self._judge_step(audit, step, results, rounded)
             if not (step.op.decides and rule.decision is not rules.Decision.RANKING):
                 if rule.kind is not Kind.MOVEMENT or not rounded.isdisjoint(step.inputs):
                     rounded.update(step.results)
+        judged = [
+            step for step in steps if step not in hidden and audits.judged_results(trace, step)
+        ]
+        audit.reports.update(self._judge_steps(audit, judged, rounded))
         return audit
+
+    def _judge_steps(
+        self, audit: Audit, steps: Sequence[Step], rounded: set[Value]
+    ) -> dict[Step, list[OpReport]]:
+        """In a large call two ops are judged at once: one here, while the other is in a worker."""
+        trace, found, pending = audit.trace, dict[Step, list[OpReport]](), iter(steps)
+        work = {
+            s: _WORK_OF_AN_OP + sum(v.array.size for v in s.results if not v.opaque) for s in steps
+        }
+        stop, doing = threading.Event(), f"the referee is judging {self._backend}'s ops"
+
+        def judge(count: Callable[[float], None]) -> None:
+            for step in itertools.takewhile(lambda _: not stop.is_set(), pending):
+                results = audits.judged_results(trace, step)
+                found[step] = self._judge_step(audit, step, results, rounded)
+                trace.store.release()
+                count(work[step])
+
+        with console.counting(doing, sum(work.values()) * (not trace.where)) as count:
+            helpers = []
+            if self._pieces.is_large and not trace.where:
+                helpers.append(
+                    in_background(functools.partial(contextvars.copy_context().run, judge, count))
+                )
+            try:
+                judge(count)
+                for helper in helpers:
+                    helper.result()
+            finally:
+                stop.set()
+        return {step: found[step] for step in steps}
 
     def _judge_step(
         self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
@@ -137,59 +186,13 @@ class Auditor:
                 break
         return found
 
-    def _intermediates(
-        self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
-    ) -> dict[Value, Array]:
-        """StableHLO's broadcasts are ops of their own, which LiteRT can only fold into their users
-        in float16. XNNPACK folds transposes. If a backend cannot return the results of such ops,
-        they are made here from its values, and a fault in one then shows in the op after it."""
-        try:
-            return self._values(trace, steps, values)
-        except CannotAudit as error:
-            spreading = [step for step in steps if audits.only_rearranges(step)]
-            made = {value for step in spreading for value in step.results} - {*trace.results}
-            if not (error.is_final and made and (rest := [v for v in values if v not in made])):
-                raise
-        own = self._values(trace, steps, rest)
-        for step in (step for step in spreading if step.results[0] in made):
-            given = own.get(step.inputs[0], step.inputs[0].array)
-            if check_type("", step.inputs[0].array, given):
-                given = step.inputs[0].array  # The op before it is at fault.
-            own[step.results[0]] = step.op.execute([Tensor(given)])[0].array
-        return own
-
-    def _values(
-        self, trace: Trace, steps: Sequence[Step], values: Sequence[Value]
-    ) -> dict[Value, Array]:
-        """As the backend gives them, from one program of these steps."""
-        results = self._run(Call.of(self._cut(trace, steps, values)))
-        return dict(zip(values, results, strict=True))
-
-    def _cut(
-        self,
-        trace: Trace,
-        steps: Sequence[Step],
-        outputs: Sequence[Value],
-        own: Mapping[Value, Array] | None = None,
-        as_weights: Sequence[Value] = (),
-    ) -> slicing.Slice:
-        piece = slicing.cut(trace, slicing.closure(steps), outputs, own, as_weights)
-        return slicing.reuse(piece, self._programs)
-
-    def _run(self, call: Call) -> Sequence[Array]:
-        self._budget.left()
-        outcome = self._runners.run_again(call, [self._backend]).outcomes[self._backend]
-        if failure := outcome.failure:
-            raise cannot_judge("a program that the audit needs fails", failure, CannotAudit)
-        return outcome.outputs
-
     def _cases(
         self, piece: slicing.Slice, step: Step, name: str, rounded: Rounded, is_fused: bool
     ) -> list[OpCase]:
         """One for each of the slice's outputs."""
         rule, call = step.op.rule, Call.of(piece)
         evaluation = Evaluation(self._runners, call, self._backend, self._budget, rounded=rounded)
-        sums = SumProbe(evaluation, rule, self._run, self._exact_sums)
+        sums = SumProbe(evaluation, rule, self._pieces.run, self._exact_sums)
 
         def case(path: str) -> OpCase:
             def use() -> Use:
@@ -199,9 +202,9 @@ class Auditor:
                 return Use(floats, evaluation.exact.results[path], attrs)
 
             facts = use, sums, self._quirks, plain_runner(self._runners), is_fused
-            return OpCase(name, rule, Evidence(evaluation, path), *facts)
+            return OpCase(name, rule, Evidence(evaluation, path), *facts, self._pieces.is_large)
 
-        return [case(value.name) for value in piece.outputs]
+        return [*map(case, piece.program.outputs)]
 
     def _judge_results(
         self, audit: Audit, step: Step, results: Sequence[Value], rounded: set[Value]
@@ -229,7 +232,7 @@ class Auditor:
             return [OpReport()]
         # The experiments on a sum replace all of its terms, even those that are literals.
         terms = [value for value in step.inputs if rule.is_sum and is_inexact(value.array.dtype)]
-        piece = self._cut(trace, unit, results, own, terms)
+        piece = self._pieces.cut(trace, unit, results, own, terms)
         sources = [value for value in piece.leaves if value.origin != "literal" or value in terms]
         slots = {index: True for index, value in enumerate(sources) if value in rounded}
         # The body of StableHLO's reduce asks for 16-bit additions. A compiler may or may not obey.
@@ -279,12 +282,12 @@ class Auditor:
         types = {dtype_name(value.array.dtype) for value in step.inputs if not value.opaque}
         if quirk not in self._quirks or rule.is_sum or types.isdisjoint(quirk.types):
             return None
-        chain = self._cut(
+        chain = self._pieces.cut(
             audit.trace, [*audits.last_steps_before(step.inputs), step], piece.outputs, audit.own
         )
         together = self._cases(chain, step, cases[0].name, {}, False)
         reports = [c.judge(audit.own[v]) for c, v in zip(together, piece.outputs, strict=True)]
-        alone = map(OpCase.judge, cases, self._run(Call.of(piece)))
+        alone = map(OpCase.judge, cases, self._pieces.run(Call.of(piece)))
         if any(r.fault or r.unknown or r.sharpness > limits.BLUNT for r in (*reports, *alone)):
             return None
         note = precision(dtype_named(min(types & {*quirk.types}))).eps, f"{step} {quirk.habit}"
@@ -295,9 +298,9 @@ class Auditor:
         steps = audits.last_steps_before([value])
         if not steps or value not in audit.own:
             return True
-        call = Call.of(self._cut(audit.trace, steps, [value], audit.own))
+        call = Call.of(self._pieces.cut(audit.trace, steps, [value], audit.own))
         run = Evaluation(self._runners, call, self._backend, self._budget, rounded={}).exact
-        exact, own = run.results[value.name], audit.own[value]
+        exact, own = run.results[call.program.outputs[0]], audit.own[value]
         return exact.shape != own.shape or np.asarray(exact != widen(own))
 
     def _judge_loop(
@@ -333,8 +336,8 @@ class Auditor:
         values = [value for value in dict.fromkeys(returned) if value in audit.own]
         if not any(is_inexact(value.array.dtype) for value in values):
             return audit.own, []
-        piece = self._cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
-        plain = dict(zip(values, self._run(Call.of(piece)), strict=True))
+        piece = self._pieces.cut(audit.trace, [s for s in audit.trace.steps if s.cuttable], values)
+        plain = dict(zip(values, self._pieces.run(Call.of(piece)), strict=True))
         is_imprecise = any(report.imprecise for report in audit.every_report)
         cases = zip(self._cases(piece, loop, audit.trace.where, {}, False), values, strict=True)
         reports = [c.against_turns(plain[v], audit.own[v], is_imprecise) for c, v in cases]

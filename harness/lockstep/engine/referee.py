@@ -18,7 +18,7 @@ from lockstep.errors import UnavailableError, first_line
 from lockstep.ir.program import IMPORTED_MLIR
 from lockstep.judge import checks, float64, limits, quirks, residuals, suspects
 from lockstep.judge.audits import Audit
-from lockstep.judge.case import Case, drew_others
+from lockstep.judge.case import Audited, Case, drew_others
 from lockstep.judge.evidence import CannotJudge, Evidence
 from lockstep.judge.outputs import compare_tightly, without_referee
 from lockstep.judge.quirks import Quirk
@@ -56,7 +56,7 @@ class Referee:
         self.budget = Budget(self._runners.settings.referee_timeout)
         self._evaluations: dict[str, Evaluation] = {}
         self._of_files: dict[str, Referee] = {}
-        self._audits: dict[tuple[str, bool], Audit | CannotJudge] = {}
+        self._audits: dict[tuple[str, bool, bool], Audit | CannotJudge] = {}
 
     @functools.cached_property
     def likely_causes(self) -> list[str]:
@@ -110,8 +110,16 @@ class Referee:
             )
         return self._evaluations[backend]
 
-    def _audit(self, backend: str, joins: bool) -> Audit:
-        if (key := (backend, joins)) not in self._audits:
+    def _audited(self, backend: str, path: str, joins: bool, as_a_whole: bool = False) -> Audited:
+        audit = self.audit(backend, joins, as_a_whole)
+        again = functools.partial(self._audited, backend, path, False, True)
+        return dataclasses.replace(
+            audit.leading_to(path), as_a_whole=again if audit.is_in_parts else None
+        )
+
+    def audit(self, backend: str, joins: bool = False, as_a_whole: bool = False) -> Audit:
+        """Raises `CannotJudge` if there is none to be had."""
+        if (key := (backend, joins, as_a_whole)) not in self._audits:
             # The values are those that the backend is judged from.
             source = self.evaluation(backend).backend
             own = {
@@ -123,7 +131,9 @@ class Referee:
                 self._runners, backend, self.budget, self.quirks_of(backend), self.run.audits
             )
             try:
-                self._audits[key] = auditor.audit(call, self.run.results(backend), joins)
+                self._audits[key] = auditor.audit(
+                    call, self.run.results(backend), joins, as_a_whole
+                )
             except CannotJudge as error:
                 self._audits[key] = error
         if isinstance(found := self._audits[key], CannotJudge):
@@ -294,7 +304,7 @@ class Referee:
                 Evidence(self.evaluation(backend), path),
                 self.run.results(backend)[path] if actual is None else actual,
                 plain_runner(self._runners),
-                lambda joins: self._audit(backend, joins).leading_to(path),
+                functools.partial(self._audited, backend, path),
                 self.quirks_of(backend),
                 self._runners.backends[backend].is_shipped_file,
             )
@@ -307,7 +317,7 @@ class Referee:
 
         def by_audit() -> Ruling:
             self.budget.begin(f"--audit of {self._call.title}")
-            reports = self._audit(backend, False).every_report
+            reports = self.audit(backend).every_report
             if faults := list(dict.fromkeys(report.fault for report in reports if report.fault)):
                 return Ruling(Answer.FAIL, "\n".join(faults), check="audit")
             unknown = next((report.unknown for report in reports if report.unknown), "")

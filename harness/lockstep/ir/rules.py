@@ -306,6 +306,11 @@ class Rule:
     def is_sum(self) -> bool:
         return self.kind in (Kind.SUM, Kind.MATRIX_PRODUCT)
 
+    @property
+    def errs_relatively(self) -> bool:
+        """Whether its error is a few roundings of the result's own size, whatever the inputs."""
+        return self.error in (_relative, _twice, _power, _softmax)
+
     def __reduce__(self) -> str:
         """Rules are compared by identity, so one goes to another process as its global's name."""
         return next(name for name, value in globals().items() if value is self)

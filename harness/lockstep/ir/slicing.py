@@ -57,13 +57,17 @@ def cut(
     outputs: Sequence[Value],
     replaced: Mapping[Value, Array] | None = None,
     as_weights: Collection[Value] = (),
+    as_literals: Collection[Value] = (),
+    is_anonymous: bool = False,
 ) -> Slice:
     """`steps` must be a `closure`. `replaced` gives other arrays for some of the leaves.
 
     The literals in `as_weights` are kept out of the program, so that a call can replace them.
+    A slice that `is_anonymous` has numbers for names and no source lines, so the same ops of two
+    layers give the same program.
     Raises `ProgramError` if an op does not take the shapes in `replaced`.
     """
-    builder = _Builder(replaced or {}, as_weights)
+    builder = _Builder(replaced or {}, as_weights, as_literals, is_anonymous)
     for step in steps:
         builder.add(step)
     slots = tuple(slot for slot, _ in builder.slots)
@@ -71,7 +75,7 @@ def cut(
         Block(builder.arguments, builder.nodes, [builder.names[value] for value in outputs]),
         name=trace.program.name,
         slots=slots,
-        outputs=tuple(value.name for value in outputs),
+        outputs=tuple(f"out{n}" if is_anonymous else v.name for n, v in enumerate(outputs)),
         written=tuple(slot.name for slot in slots if slot.kind == "variable"),
     )
     return Slice(
@@ -91,7 +95,14 @@ def reuse(piece: Slice, known: dict[str, Program]) -> Slice:
 
 
 class _Builder:
-    def __init__(self, replaced: Mapping[Value, Array], as_weights: Collection[Value]) -> None:
+    def __init__(
+        self,
+        replaced: Mapping[Value, Array],
+        as_weights: Collection[Value],
+        as_literals: Collection[Value],
+        is_anonymous: bool,
+    ) -> None:
+        self._as_literals, self._is_anonymous = as_literals, is_anonymous
         self.arguments: list[str] = []
         self.nodes: list[Node] = []
         self.slots: list[tuple[Slot, Array]] = []
@@ -105,6 +116,7 @@ class _Builder:
     def _slot(self, kind: Literal["argument", "variable", "constant"], value: Value) -> str:
         number, array = len(self.slots), self.array(value)
         name = f"{value.name}#{number}" if value.name in self._taken else value.name
+        name = f"in{number}" if self._is_anonymous else name
         self._taken.add(name)
         self.slots.append((Slot(kind, Spec.of(name, array)), array))
         self.arguments.append(f"lockstep_in{number}")
@@ -113,7 +125,8 @@ class _Builder:
     def _operand(self, value: Value) -> str:
         if value not in self.names:
             self.leaves[value] = None
-            if value.origin == "literal" and value not in self._as_weights:
+            is_literal = value.origin == "literal" or value in self._as_literals
+            if is_literal and value not in self._as_weights:
                 name = self.names[value] = f"lockstep_literal{len(self.names)}"
                 self.nodes.append(Node(Constant(name, self.array(value)), (), [name]))
             else:
@@ -134,8 +147,11 @@ class _Builder:
                 self.nodes.append(Node(write, [inputs[-1], self.names[value]], ()))
             else:
                 self.leaves[value] = None
-        outputs = [f"{step.name}:{index}" for index in range(len(step.op.output_types))]
-        self.nodes.append(Node(step.op.renamed(step.name, step.site), inputs, outputs))
+        name, site = (
+            (f"op{len(self.nodes)}", None) if self._is_anonymous else (step.name, step.site)
+        )
+        outputs = [f"{name}:{index}" for index in range(len(step.op.output_types))]
+        self.nodes.append(Node(step.op.renamed(name, site), inputs, outputs))
         self.names.update((value, outputs[index]) for index, value in step.outputs.items())
         for index, result in step.variables.items():
             if result:

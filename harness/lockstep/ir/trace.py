@@ -21,6 +21,7 @@ from lockstep.arrays import Array, is_uniform
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values, variable_path
+from lockstep.store import Store
 
 MAX_STEPS = 2_000_000
 
@@ -85,6 +86,8 @@ class Trace:
     results: list[Value] = field(default_factory=list)
     named: dict[str, Value] = field(default_factory=dict)
     """For the function itself: its outputs and the variables that it may write, by path."""
+    store: Store = field(default_factory=Store)
+    """It has the large values, once they take more memory than a little."""
 
     @functools.cached_property
     def live(self) -> set[Value]:
@@ -176,10 +179,13 @@ class _Recorder(Interpreter):
         step = Step(len(self._trace.steps), op, name, site, values, dict.fromkeys(held))
         step.cuttable = all(v.producer and v.producer.cuttable for v in values if v.opaque)
         self._trace.steps.append(step)
-        new = (tensor for tensor in outputs if tensor.is_array and tensor not in self._values)
+        new = [tensor for tensor in outputs if tensor.is_array and tensor not in self._values]
         self._bytes_left -= sum(tensor.array.nbytes for tensor in new)
         if self._bytes_left < 0:
             raise TooLarge
+        for tensor in new:
+            tensor.value = self._trace.store.add(tensor.array)
+        self._trace.store.release()
         takes_literals = all(value.origin == "literal" for value in values)
         outputs = list(outputs)
         for index, tensor in enumerate(outputs):

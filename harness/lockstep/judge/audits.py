@@ -27,6 +27,8 @@ class Audit:
     reports: dict[Step, list[OpReport]] = field(default_factory=dict)
     joined: Mapping[Step, Sequence[Step]] = field(default_factory=dict)
     """For an op that is judged together with some before it, those ops."""
+    is_in_parts: bool = False
+    """Whether its values come from several programs, each fed by those before it."""
 
     @property
     def every_report(self) -> list[OpReport]:

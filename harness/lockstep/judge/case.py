@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact, widen
-from lockstep.compare.values import index_of
+from lockstep.compare.values import has_misplaced, index_of
 from lockstep.compare.verdict import Answer, Ruling
 from lockstep.console import plural
 from lockstep.judge import limits, residuals
@@ -22,7 +22,6 @@ from lockstep.judge.evidence import (
     Fit,
 )
 from lockstep.judge.op_checks import OpReport
-from lockstep.judge.outputs import compare_tightly
 from lockstep.judge.quirks import Quirk
 
 
@@ -38,6 +37,8 @@ class Audited:
     """The index of the last report whose op may make more of a zero's sign than another zero."""
     operand_size: Callable[[], float]
     """See `Fusion.operand_size`."""
+    as_a_whole: Callable[[], Audited] | None = None
+    """If the backend ran the call in parts: the audit again, from one program."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Case:
     @functools.cached_property
     def misplaced(self) -> bool:
         """Whether NaN or an infinity is on one side only."""
-        return bool(compare_tightly(self.evidence.expected, self.actual).misplaced)
+        return has_misplaced(self.evidence.expected, self.actual)
 
     @property
     def has_float64_shape(self) -> bool:
@@ -81,9 +82,9 @@ class Case:
     @functools.cached_property
     def errors(self) -> tuple[float, float]:
         """The relative errors against float64, of the reference and of this backend."""
-        sides = self.evidence.expected, self.actual
-        theirs, own = (residuals.relative_error(side, self.evidence.exact) for side in sides)
-        return theirs, own
+        sides, unit = (self.evidence.expected, self.actual), np.ones(1)
+        theirs, own = residuals.measure_each(sides, self.evidence.exact, lambda *_: unit)
+        return theirs.relative, own.relative
 
     @property
     def is_worth_simulating(self) -> bool:

@@ -6,12 +6,14 @@ passes by default: when no check knows, or one cannot get its evidence, the answ
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from lockstep.arrays import Array, is_inexact, same_bits, widen
+from lockstep.compare.values import agrees_tightly
 from lockstep.compare.verdict import Answer, Ruling
 from lockstep.ir import rules
 from lockstep.judge import limits, quirks, residuals
@@ -32,7 +34,7 @@ from lockstep.judge.evidence import (
     Fit,
 )
 from lockstep.judge.fusion import Fusion
-from lockstep.judge.outputs import compare_tightly, tight_sharpness, without_referee
+from lockstep.judge.outputs import tight_sharpness, without_referee
 
 FAULTS_SHOWN = 3
 _NO_ANSWER = Ruling(Answer.UNKNOWN)
@@ -43,7 +45,7 @@ def equal(case: Case) -> Ruling:
     evidence, actual = case.evidence, case.actual
     if evidence.expected.shape != actual.shape:
         raise CannotJudge(f"{case.reference} gives another shape from this backend's own variables")
-    if compare_tightly(evidence.expected, actual).agrees:
+    if agrees_tightly(evidence.expected, actual):
         return Ruling(Answer.PASS, sharpness=tight_sharpness(actual))
     if table := evidence.causes.get(Cause.CHANGED_TABLE):
         op = evidence.runs.describe(table)
@@ -134,6 +136,10 @@ def audit(case: Case) -> Ruling:
     if isinstance(case.audited, CannotAudit):
         return _NO_ANSWER
     ruling, is_of_fusion = _by_audit(case, case.audited)
+    is_clean = not any(report.fault or report.unknown for _, report in case.audited.reports)
+    if ruling.answer is not Answer.PASS and is_clean and case.audited.as_a_whole:
+        with contextlib.suppress(CannotAudit):  # The fault may need the ops around it.
+            ruling, is_of_fusion = _by_audit(case, case.audited.as_a_whole())
     quirk, ops = quirks.NARROW_WHEN_FUSED, case.evidence.runs.exact.ops
     may_be_narrow = quirk in case.quirks and any(quirk.covers(*op) for op in ops)
     if not (is_of_fusion and (may_be_narrow or ruling.answer is Answer.UNKNOWN)):
@@ -255,7 +261,7 @@ def _of_quantised(case: Case, audited: Audited, sharpness: float) -> Ruling:
     reference is, whose kernels also round in their own way."""
     actual, sides = case.actual, (case.actual, case.evidence.expected)
     note = "each quantised op is within a rounding of what its scales give"
-    if compare_tightly(audited.result, actual).agrees:
+    if agrees_tightly(audited.result, actual):
         return Ruling(Answer.PASS, notes=(note,), sharpness=sharpness)
     if is_inexact(actual.dtype) and audited.result.shape == actual.shape and not case.misplaced:
         own, theirs = (residuals.relative_error(x, widen(audited.result)) for x in sides)

@@ -226,7 +226,7 @@ class Evidence:
 
         The other must itself look like rounding: small, and spread over its values.
         """
-        own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, yardstick))
+        own, theirs = residuals.measure_each([actual, yardstick], self.exact, self.size)
         if not factor:
             factor = limits.LIKE_LARGE_REFERENCE if self.is_large else limits.LIKE_EXACT_REFERENCE
             factor = limits.LIKE_REFERENCE if theirs.rms >= limits.HARMLESS else factor
@@ -310,7 +310,7 @@ class Evidence:
 
         In a deep 16-bit model a few values near zero are visibly off on every backend.
         """
-        own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
+        own, theirs = residuals.measure_each([actual, honest], self.exact, self.size)
         return _is_like_audited(own, theirs) and limits.LIKE_AUDITED * theirs.rms <= limits.BLUNT
 
     def errs_like_as_a_whole(self, actual: Array, honest: Array) -> float:
@@ -321,7 +321,7 @@ class Evidence:
         """
         if not self.is_large:
             return 0
-        own, theirs = (residuals.measure(v, self.exact, self.size) for v in (actual, honest))
+        own, theirs = residuals.measure_each([actual, honest], self.exact, self.size)
         most = min(limits.LIKE_AUDITED * theirs.relative, limits.BLUNT)
         return most * (_is_like_audited(own, theirs) and own.relative <= most)
 

@@ -40,6 +40,9 @@ MAX_STEPS = 300_000
 MAX_AUDIT_BYTES = 16 << 30
 """The intermediates of an audit are kept in temporary files, on two sides."""
 
+PART_BYTES = 384 << 20
+"""An audit cuts a call into programs that each return at most this much."""
+
 HELD_WEIGHTS, LARGE_WEIGHT = 1 << 23, 1 << 15
 """In a call whose weights have more values than the first, each that has the second is widened only
 for the op that takes it. Only that many values are changed for a repeated run, too."""

@@ -10,14 +10,20 @@ from typing import Protocol
 import numpy as np
 
 from lockstep.arrays import Array, dtype_name, is_inexact, same_bits, widen
-from lockstep.compare.values import check_type, index_of, zero_signs_differ
+from lockstep.compare.values import (
+    agrees_tightly,
+    check_type,
+    has_misplaced,
+    index_of,
+    zero_signs_differ,
+)
 from lockstep.compare.verdict import Answer, show_value
 from lockstep.ir import rules
 from lockstep.ir.rules import Kind, Rule, Use
 from lockstep.judge import choices, limits, quirks, residuals
 from lockstep.judge.evidence import STATE_A_TOLERANCE, Cause, Evidence, Fit
 from lockstep.judge.fusion import TOO_MANY_TIES, Fusion
-from lockstep.judge.outputs import compare_tightly, without_referee
+from lockstep.judge.outputs import without_referee
 from lockstep.judge.quirks import Quirk
 
 
@@ -68,6 +74,8 @@ class OpCase:
     reference: str
     is_fused: bool = False
     """It is a sum that was left fused with the op after it, or that a compiler may have fused."""
+    is_one_of_many: bool = False
+    """It is an op of a large graph, where a simulation of each would take most of the time."""
 
     def fault(self, actual: Array, wrong: Array | None = None, remark: str = "") -> OpReport:
         right = self.evidence.expected
@@ -92,10 +100,10 @@ class OpCase:
         evidence, right = self.evidence, self.evidence.expected
         if wrong := check_type("", right, actual):
             return OpReport(f"{self.name} {wrong.problem}")
-        finding, inexact = compare_tightly(right, actual), is_inexact(right.dtype)
-        if finding.agrees:
+        inexact = is_inexact(right.dtype)
+        if agrees_tightly(right, actual):
             return self._zero_signs(actual) if inexact else OpReport()
-        if finding.misplaced:
+        if has_misplaced(right, actual):
             return self.fault(actual, residuals.special_values_differ(actual, right))
         if right.dtype.kind in "OSU" or evidence.exact.shape != right.shape:
             return self.fault(actual)
@@ -201,7 +209,8 @@ class OpCase:
         evidence, right = self.evidence, self.evidence.expected
         like_reference = evidence.against_yardstick(actual, right)
         is_like = like_reference.passes and like_reference.sharpness <= limits.BLUNT
-        if is_like and actual.size >= limits.LARGE_OUTPUT:  # That needed no simulation.
+        enough = limits.SAMPLED if self.is_one_of_many else limits.LARGE_OUTPUT
+        if is_like and actual.size >= enough:  # That needed no simulation.
             return OpReport(sharpness=like_reference.sharpness)
         fit = self._against_good_kernel(actual)
         if fit.passes and evidence.reference_is_off:
@@ -369,7 +378,7 @@ class OpCase:
 
     def is_hidden_by_allowance(self, actual: Array) -> bool:
         """For a loop, whose many roundings can make a simulation allow almost anything."""
-        if not is_inexact(actual.dtype) or compare_tightly(self.evidence.expected, actual).agrees:
+        if not is_inexact(actual.dtype) or agrees_tightly(self.evidence.expected, actual):
             return False
         return self.evidence.is_visibly_off(actual, self.evidence.exact)
 

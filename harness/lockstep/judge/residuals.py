@@ -1,7 +1,7 @@
 """Measures a whole tensor's error against its float64 value, in bounded memory."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,26 +47,55 @@ def components(values: Array) -> Array:
 
 def errors(actual: Array, base: Array, part: slice) -> tuple[Array, Array]:
     """The errors in a range of two flat tensors, and the base's values. Not finite counts as 0."""
-    b, y = widen(actual[part]), widen(base[part])
-    finite = np.isfinite(b) & np.isfinite(y)
+    return _errors(widen(actual[part]), widen(base[part]))
+
+
+def _errors(b: Array, y: Array) -> tuple[Array, Array]:
+    if (finite := np.isfinite(b) & np.isfinite(y)).all():
+        return b - y, y
     y = np.where(finite, y, 0)
     return np.where(finite, b, 0) - y, y
 
 
 def measure(actual: Array, base: Array, unit: Unit) -> Residual:
-    actual, base = components(actual), components(base)
-    sums, largest, index = np.zeros(6), 0.0, 0
-    size = max(_largest_finite(base), 1e-300)  # Squares of huge or tiny values must not overflow.
+    return measure_each([actual], base, unit)[0]
+
+
+def measure_each(results: Sequence[Array], base: Array, unit: Unit) -> list[Residual]:
+    """In one pass, as the units cost as much as the errors."""
+    results, base = [*map(components, results)], components(base)
+    sums, largest = np.zeros((len(results), 6)), [(0.0, 0)] * len(results)
+    size = max(_largest_finite(base), 1e-300)
+    is_extreme = not 1e-60 < size < 1e60  # Squares of huge or tiny values must not overflow.
     with np.errstate(all="ignore"):
         for part in chunks(base.size):
-            e, y = errors(actual, base, part)
-            units = unit(part, y)
-            z, signal, e, y = e / units, y / units, e / size, y / size
-            sums += [*map(dot, (z, signal, e, e, y, z), (z, signal, e, y, y, signal))]
-            z = np.abs(z)
-            if z[at := int(z.argmax())] > largest:
-                largest, index = float(z[at]), part.start + at
-    count, power = max(base.size, 1), float(sums[4])
+            wide, last = widen(base[part]), None
+            for number, actual in enumerate(results):
+                e, y = _errors(widen(actual[part]), wide)
+                if y is not last:
+                    units = unit(part, y)
+                    signal, scaled = y / units, y / size if is_extreme else y
+                    powers = dot(signal, signal), dot(scaled, scaled)
+                    last = y
+                z, e = e / units, e / size if is_extreme else e
+                sums[number] += (
+                    dot(z, z),
+                    powers[0],
+                    dot(e, e),
+                    dot(e, scaled),
+                    powers[1],
+                    dot(z, signal),
+                )
+                np.abs(z, out=z)
+                if z[at := int(z.argmax())] > largest[number][0]:
+                    largest[number] = float(z[at]), part.start + at
+    return [
+        _residual(own, max(base.size, 1), *peak) for own, peak in zip(sums, largest, strict=True)
+    ]
+
+
+def _residual(sums: Array, count: int, largest: float, index: int) -> Residual:
+    power = float(sums[4])
     relative = math.sqrt(sums[2] / power) if power else math.inf if sums[2] else 0.0
     rms, signal_rms = (math.sqrt(total / count) for total in sums[:2])
     slope = float(sums[3] / power) if power else 0.0
@@ -75,6 +104,12 @@ def measure(actual: Array, base: Array, unit: Unit) -> Residual:
 
 
 def _largest_finite(flat: Array) -> float:
+    if (
+        flat.dtype == np.float64
+        and flat.size
+        and np.isfinite(ends := [flat.max(), -flat.min()]).all()
+    ):
+        return float(max(ends))
     parts = (np.abs(widen(flat[part])) for part in chunks(flat.size))
     return max((float(v[np.isfinite(v)].max(initial=0)) for v in parts), default=0.0)
 
@@ -82,7 +117,14 @@ def _largest_finite(flat: Array) -> float:
 def own_size(exact: Array, dtype: np.dtype) -> Unit:
     """Each value's size, plus that of the values that it belongs with."""
     scale, own = Scale(components(exact)), precision(dtype)
-    return lambda _, y: np.abs(y) + scale.of(np.abs(y)) + own.floor / own.eps
+
+    def unit(_: slice, y: Array) -> Array:
+        size = np.abs(y)
+        size += scale.of(size)
+        size += own.floor / own.eps
+        return np.asarray(size)
+
+    return unit
 
 
 def relative_error(actual: Array, base: Array) -> float:
@@ -121,7 +163,8 @@ class Deviation:
 
 def rounding_deviation(values: Array, eps: float) -> Array:
     """The standard deviation of one rounding to the nearest value of a type."""
-    return np.where(values == 0, 0, np.ldexp(eps / math.sqrt(48), np.frexp(values)[1]))
+    power_of_two = (np.asarray(values, np.float64).view(np.int64) & 2047 << 52).view(np.float64)
+    return np.asarray(power_of_two * (2 * eps / math.sqrt(48)))
 
 
 def special_values_differ(a: Array, b: Array) -> Array:

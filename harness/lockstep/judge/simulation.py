@@ -345,6 +345,8 @@ class _Simulator(Evaluator):
                 self._sum_errors[op] = error
         elif rule.kind is Kind.ARITHMETIC and not (noise.worst or dtype.kind == "c"):
             return np.zeros(())
+        elif rule.errs_relatively and dtype.itemsize == 2 and not noise.worst:
+            return np.zeros(())  # What a good kernel loses in float32 is nothing in 16 bits.
         else:
             error = rule.error(use) * (1 if noise.worst else limits.TYPICAL_SHARE)
         if not noise.worst:

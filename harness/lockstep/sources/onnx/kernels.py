@@ -88,9 +88,10 @@ def _softmax(facts: Facts, x: Array) -> Any:
     if not (axes := tuple(range(x.ndim)[softmax_axes(facts)])):
         raise ValueError(f"It has no axis {facts.attrs['axis']}.")
     shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
-    powers = np.exp(shifted)
     if facts.type == "Softmax":
-        return powers / _sum(powers, axes, True).astype(x.dtype)
+        powers = np.exp(shifted, out=shifted)
+        return np.divide(powers, _sum(powers, axes, True).astype(x.dtype), out=powers)
+    powers = np.exp(shifted)
     # The largest term is 1, beside which the others would lose their digits.
     others = _sum(np.where(shifted == 0, 0, powers), axes, True)
     return shifted - np.log1p(others + (np.sum(shifted == 0, axes, keepdims=True) - 1))
