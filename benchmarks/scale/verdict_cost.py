@@ -2,8 +2,8 @@
 
     python benchmarks/scale/verdict_cost.py [--match="onnx minilm float32"] [--folder=DIR]
 
-Each row is one command with `--audit` and empty caches, and clocks on the referee and the audit.
-Less the audit, its time is that of a plain check. Less both, it is that of a stated tolerance.
+Each model is checked with a loose tolerance, and then with none and `--audit`, with empty caches.
+The audit comes last and has a clock of its own. Less that, the second run is a plain check.
 """
 
 import argparse
@@ -30,19 +30,18 @@ def check_with_clocks(words):
     from lockstep.cli.main import main
     from lockstep.engine.referee import Referee
 
-    seconds = {"rule": 0.0, "rule_on_every_op": 0.0}
-    for name in seconds:
+    seconds, audit = [], Referee.rule_on_every_op
 
-        def timed(*args, name=name, method=getattr(Referee, name)):  # noqa: B008
-            start = time.monotonic()
-            ruling = method(*args)
-            seconds[name] += time.monotonic() - start
-            return ruling
+    def timed(*args):
+        start = time.monotonic()
+        ruling = audit(*args)
+        seconds.append(time.monotonic() - start)
+        return ruling
 
-        setattr(Referee, name, timed)
+    Referee.rule_on_every_op = timed
     sys.argv[1:] = words
     status = main()
-    print(json.dumps([*seconds.values()]))
+    print(json.dumps(seconds))
     return status
 
 
@@ -58,14 +57,17 @@ def main(scratch):
             n for n in published.NAMES if re.search(options.match, f"{source} {n} {dtype}")
         ):
             model = published.saved(options.folder, source, name, dtype)
-            flags = f"--inputs={model}.npz", f"--target_backends={backend}", "--audit"
-            run = measure(Path(__file__).absolute(), "check", model, *flags, watches_memory=False)
-            print(run.output * bool(run.status), end="", file=sys.stderr)
-            referee, audit = json.loads(re.findall(r"^\[.*\]$", run.output, re.MULTILINE)[-1])
-            plain = run.seconds - audit
+            words = Path(__file__).absolute(), "check", model, f"--inputs={model}.npz"
+            stated, run = (
+                measure(*words, f"--target_backends={backend}", flag, watches_memory=False)
+                for flag in ("--atol=1e9", "--audit")
+            )
+            print(*(own.output for own in (stated, run) if own.status), end="", file=sys.stderr)
+            audits = json.loads(re.findall(r"^\[.*\]$", run.output, re.MULTILINE)[-1])
+            plain = run.seconds - sum(audits)
             print(
-                f"| {source} | {name} | {dtype} | {run.status} | {plain - referee:.1f} | "
-                f"{plain / (plain - referee):.2f}x | {run.seconds / plain:.1f}x |",
+                f"| {source} | {name} | {dtype} | {run.status} | {stated.seconds:.1f} | "
+                f"{plain / stated.seconds:.2f}x | {run.seconds / plain:.1f}x |",
                 flush=True,
             )
 

@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from lockstep.api import (
         CheckResult,
         Comparison,
+        Generation,
         Session,
         Tolerance,
         check_model,
         compare_backends,
+        compare_generation,
         load_model,
     )
     from lockstep.errors import (
@@ -31,6 +33,7 @@ __all__ = [
     "BackendError",
     "CheckResult",
     "Comparison",
+    "Generation",
     "LockstepError",
     "MismatchError",
     "Session",
@@ -40,6 +43,7 @@ __all__ = [
     "VerdictError",
     "check_model",
     "compare_backends",
+    "compare_generation",
     "load_model",
 ]
 

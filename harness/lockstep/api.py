@@ -6,10 +6,11 @@ from typing import Any
 
 from lockstep import console
 from lockstep.check import checking
+from lockstep.check.generated_text import Generation, Generator
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
-from lockstep.comparison import Comparison
+from lockstep.comparison import Comparison, stated_tolerances
 from lockstep.engine import source_worker
 from lockstep.ir.sites import calling_file
 from lockstep.run_state import run_state
@@ -21,10 +22,12 @@ from lockstep.sources.opening import load_model
 __all__ = [
     "CheckResult",
     "Comparison",
+    "Generation",
     "Session",
     "Tolerance",
     "check_model",
     "compare_backends",
+    "compare_generation",
     "load_model",
 ]
 
@@ -58,6 +61,43 @@ def compare_backends(
     kwargs = {key: settings.pop(key) for key in own}
     with Session(model, backends, tolerances=tolerances, rtol=rtol, atol=atol, **settings) as one:
         return one.call(name, *args, **kwargs)
+
+
+def compare_generation(
+    model: Any,
+    prompt: Any,
+    steps: int = 64,
+    *,
+    backends: Iterable[str] | None = None,
+    candidate: Any = None,
+    min_top_k: float | None = None,
+    max_kl: float | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **settings: Any,
+) -> Generation:
+    """Generates from a prompt on each backend, with the cache, and judges every step.
+
+    The reference takes the likeliest token at each step, and all backends are fed that one.
+
+    Args:
+        model: A PyTorch language model, or the path of an `.onnx` one.
+        prompt: The numbers of its tokens.
+        backends: Those to compare with the reference. The default is the source's usual one, or
+            none if there is a `candidate`.
+        candidate: A quantised copy of the model, as a module or an `.onnx` file.
+        min_top_k, max_kl: The least top-1 agreement and the largest KL divergence that it may have.
+        rtol, atol: Limits to judge the backends by, in place of the referee.
+        **settings: Any setting of docs/reference/settings.md, by its name.
+    """
+    own = run_state.settings_for(
+        calling_file(), settings, ["candidate", "min_top_k", "max_kl", "steps"]
+    )
+    source_worker.start_servers()
+    tolerances = stated_tolerances(rtol=rtol, atol=atol)
+    return Generator(
+        model, prompt, steps, own, backends, tolerances, candidate, min_top_k, max_kl
+    ).run()
 
 
 def check_model(

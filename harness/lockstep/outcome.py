@@ -70,6 +70,8 @@ class Failure:
     """`None` where the stage says all that is known."""
     error: BaseException | None = field(default=None, compare=False, repr=False)
     """The exception of the model's own source, if that does not take the inputs."""
+    lacks_memory: bool = False
+    """Lockstep stopped the worker before the system would have."""
 
 
 @dataclass(frozen=True)

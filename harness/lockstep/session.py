@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.compare.tolerance import Tolerance
 from lockstep.comparison import Comparison, stated_tolerances
-from lockstep.engine import dumping, source_worker
+from lockstep.engine import dumping, evaluation, source_worker
 from lockstep.engine.runners import Run, Runners
 from lockstep.errors import UsageError
 from lockstep.ir.models import Binding, Model
@@ -112,7 +112,7 @@ class Session:
         if not isinstance(function, str):
             raise UsageError('call takes the name of a function first, as in call("predict", x).')
         binding = self.model.bind(function, args, kwargs)
-        run = self.advance(binding, self.backends_for(binding.program))
+        run = self.advance(binding, self.backends_for(binding.program), is_refereed=True)
         self.dump(run)
         return Comparison.of(run, is_counted=self._is_users_own)
 
@@ -129,8 +129,13 @@ class Session:
         binding: Binding,
         backends: Collection[str] | None = None,
         explain: Collection[str] | None = None,
+        own_args: Mapping[str, tuple[Array, ...]] | None = None,
+        is_refereed: bool = False,
     ) -> Run:
-        """Runs a call from each backend's current variables, and then updates them."""
+        """Runs a call from each backend's current variables, and then updates them.
+
+        With `is_refereed`, it will be judged next, by the session's tolerances if it has any.
+        """
         program, initial = binding.program, binding.initial
         names = [name for name in self.backends if backends is None or name in backends]
         for name in (name for name in names if self._cannot_jit(program, name)):
@@ -152,12 +157,21 @@ class Session:
                 states[names[0]],
                 initial,
                 states,
+                own_args or {},
                 writers={name: [writer for _, writer in last[name].values()] for name in names},
                 calibration=self.calibration.get(program, ()),
             )
             if not (program.written or program.resources):
                 locked.close()  # A call that changes nothing may overlap with others.
-            run = self.runners.run(call, names, names if explain is None else explain)
+
+            def start_referee() -> None:
+                specs = (self.backends[name] for name in names)
+                by_quality = any(s.is_shipped_file or s.options.get("quantize") for s in specs)
+                if is_refereed and names[1:] and not (self.runners.rules or by_quality):
+                    evaluation.start_early(self.runners, call)
+
+            explain = names if explain is None else explain
+            run = self.runners.run(call, names, explain, start_referee)
             self._store_updates(run)
         return dataclasses.replace(run, pack=binding.pack)
 

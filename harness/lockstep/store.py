@@ -161,6 +161,11 @@ def weight(array: Array) -> Array:
     return _like(array, added)
 
 
+def weight_bytes() -> int:
+    """Of all the weights that this process has stored, and still holds."""
+    return sum(file.used for file in list(_files.values()) if file.contents)
+
+
 def place_of(array: Array) -> Place | None:
     """It goes by the address, so it also knows a view, and an array that a framework hands back."""
     if _is_storable(array) and array.flags.c_contiguous:

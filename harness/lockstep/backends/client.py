@@ -11,10 +11,11 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lockstep import console
 from lockstep.arrays import Array
+from lockstep.backends import memory
 from lockstep.backends.interface import Info, Program
 from lockstep.backends.process import OWN_SERVER, WorkerProcess, describe_exit, signal_name
 from lockstep.backends.registry import (
@@ -40,6 +41,10 @@ MAX_WORKERS = 16
 """Beyond this many, the idle worker that was used longest ago is stopped."""
 
 
+_WATCH_SECONDS = 0.1
+"""How often the memory is looked at while a worker is busy."""
+
+
 class WorkerFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
@@ -57,6 +62,8 @@ class Connection(abc.ABC):
     """What lines of progress call it."""
     module = "lockstep.backends.worker"
     """The module whose `serve` the process runs."""
+    memory_limit: ClassVar[float | None] = None
+    """For this process and all its workers together. The latest run sets it."""
 
     def __init__(self, python: str | None, imports: Sequence[str]) -> None:
         self.lock = threading.RLock()
@@ -67,6 +74,7 @@ class Connection(abc.ABC):
         self._forget: list[int] = []
         """The keys of what the worker may drop. They go out with the next request."""
         self._keys = itertools.count()
+        _connections.add(self)
 
     @abc.abstractmethod
     def _first_request(self) -> Message: ...
@@ -99,6 +107,44 @@ class Connection(abc.ABC):
         if self.busy and (process := self._process):
             process.kill()
 
+    @property
+    def pid(self) -> int:
+        """0 if no worker is running."""
+        return process.pid if (process := self._process) and process.alive else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return memory.held_by(pid) if (pid := self.pid) else 0
+
+    def stop_if_idle(self) -> None:
+        if self.lock.acquire(blocking=False):
+            try:
+                if not self.busy:
+                    self.stop()
+            finally:
+                self.lock.release()
+
+    def _watch_memory(self, process: WorkerProcess, doing: str) -> None:
+        """Until the answer starts. Past the limit, idle workers go, and then the largest one."""
+        deadline = process.channel.deadline or 0
+        while not process.channel.is_readable(_WATCH_SECONDS) and time.monotonic() < deadline:
+            if not (short := _shortage()) or (held := self.held_bytes) < memory.SPARE_BYTES * (
+                not short.is_stated
+            ):
+                continue
+            others = [own for own in list(_connections) if own is not self and own.pid]
+            for other in others:
+                other.stop_if_idle()
+            if (short := _shortage()) and all(own.held_bytes <= held for own in others):
+                limit = (
+                    "--memory_limit" if short.is_stated else "the memory that this machine has free"
+                )
+                summary = (
+                    f"It was stopped while {doing}, as the run went past {limit}, with "
+                    f"{console.size(short.used)} in use. Use smaller inputs, or allow more memory."
+                )
+                raise WorkerFailed(Failure(Stage.UNAVAILABLE, summary, lacks_memory=True))
+
     def _greet(self, timeout: float) -> Message:
         """The worker's answer to its first request. Waits for it to start."""
         self.start()
@@ -129,6 +175,7 @@ class Connection(abc.ABC):
             if request:
                 forget = [self._forget.pop() for _ in range(len(self._forget))]
                 process.channel.send({**request, "forget": forget}, arrays)
+                self._watch_memory(process, doing)
             reply, results = process.channel.receive()
         except TimeoutError:
             process.abort()
@@ -159,6 +206,21 @@ class Connection(abc.ABC):
             console.progress.waiting_for.pop(self, None)
         self.stop()
         raise WorkerFailed(failure)
+
+
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_connections.clear)
+
+
+def room(limit: float | None) -> memory.Room:
+    return memory.room(limit, filter(None, [own.pid for own in list(_connections)]))
+
+
+def _shortage() -> memory.Room | None:
+    if memory.free_on_machine() < 0:
+        return room(None)
+    found = room(Connection.memory_limit) if Connection.memory_limit else None
+    return found if found and found.free < 0 else None
 
 
 def _failure_from(fields: Message, printed: str) -> Failure:

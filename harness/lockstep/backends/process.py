@@ -188,6 +188,10 @@ class WorkerProcess:
     def alive(self) -> bool:
         return self._owner == os.getpid() and not self._killed and self._process.poll() is None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def set_paused(self, paused: bool) -> None:
         with contextlib.suppress(OSError):
             self._process.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)

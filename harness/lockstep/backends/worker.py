@@ -1,5 +1,6 @@
 """The worker's side of the protocol: it hosts one backend and answers one request at a time."""
 
+import contextlib
 import faulthandler
 import gc
 import hashlib
@@ -33,6 +34,8 @@ Reply = tuple[Message, Sequence[Array]]
 def serve(descriptor: int, make_host: "Callable[[], Host] | None" = None) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    with contextlib.suppress(OSError):  # If memory runs out, the system should end a worker first.
+        Path("/proc/self/oom_score_adj").write_text("500")
     # A compiler that inherited the socket would keep it open, and so hide this process's death.
     os.set_inheritable(descriptor, False)
     channel, host = Channel(socket.socket(fileno=descriptor), is_local=True), (make_host or Host)()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from lockstep import console
-from lockstep.arrays import Array
+from lockstep.arrays import HUGE_WEIGHTS_BYTES, Array
 from lockstep.backends import registry
 from lockstep.backends.registry import BackendSpec
 from lockstep.check import candidates, input_files, remedy, written_test
@@ -28,10 +28,11 @@ from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import ANY_FINITE, Tolerance
 from lockstep.comparison import Comparison
 from lockstep.diagnose import switches
-from lockstep.engine import quantised
+from lockstep.engine import quantised, turns
 from lockstep.engine.runners import Run, Runners
 from lockstep.engine.views import NO_MASK
 from lockstep.errors import UsageError, unknown
+from lockstep.model_source import files_of
 from lockstep.outcome import Stage
 from lockstep.record import shipped_files
 from lockstep.run_state import run_state
@@ -61,6 +62,8 @@ def check(
     seed = secrets.randbelow(10**6) if request.seed is None else request.seed
     tolerance = Tolerance(rtol=request.rtol, atol=request.atol)
     progress(f"loading {request.model if request.is_on_disk else 'the model'}")
+    if request.is_on_disk and (path := Path(request.model)).exists():
+        turns.check_room_to_open(path, _bytes_to_open(path), settings)
     model, functions = sampling.open_model(request)
     settings = settings_for(settings, [model], functions)
     selected = () if request.has_candidate else registry.selected_names(settings)
@@ -95,6 +98,14 @@ def check(
         written_test.write_test(request, kept, session, tolerance, run.labels_taken, untested)
     run_state.count_check(result)
     return result
+
+
+def _bytes_to_open(model: Path) -> int:
+    """Most formats are parsed whole, and so are held twice. Only a small file has external data."""
+    own = sum(file.stat().st_size for file in files_of(model))
+    if own < HUGE_WEIGHTS_BYTES:
+        return shipped_files.size_of(model)
+    return own if model.is_dir() or model.suffix.lower() == ".pt2" else 2 * own
 
 
 def _keeping(samples: Iterator[Sample], kept: list[Sample]) -> Iterator[Sample]:
@@ -166,7 +177,9 @@ class _FunctionCheck:
             self._progress(text + pace.text(done - 1, count and count - 1), done, count)
             if not done:
                 self._find_mask(sample)
-            comparison = session.advance(sample.binding, [session.reference, *running])
+            comparison = session.advance(
+                sample.binding, [session.reference, *running], is_refereed=True
+            )
             self._refuse_bad_input(comparison, sample)
             outputs = comparison.outcomes[session.reference].outputs
             coverage.add(comparison.call, outputs)

@@ -35,6 +35,7 @@ BACKEND_OPTIONS = (
     "vulkan_device",
     "backend_timeout",
     "referee_timeout",
+    "memory_limit",
     "cache_dir",
 )
 

@@ -163,7 +163,7 @@ class Quality:
             values[TOP_K] = 1 - ranks.differing / ranks.total
         if width > 1:
             cosines = _cosines(rows, theirs)
-            values[COSINE], values[KL] = float(cosines.mean()), _divergence(rows, theirs)
+            values[COSINE], values[KL] = float(cosines.mean()), divergence(rows, theirs)
             scores[WORST_COSINE] = self._note_worst(WORST_COSINE, path, -float(cosines.min()))
             is_named = _SCORES.search(path) or not (_FEATURES.search(path) or expected.ndim > 2)
             is_named = is_named and self.thresholds.stated.isdisjoint({OVERLAP, WORST_COSINE})
@@ -443,13 +443,14 @@ def _are_probabilities(rows: Array) -> bool:
     return within and (rows.shape[1] == 1 or bool(np.allclose(rows.sum(1), 1, atol=0.02)))
 
 
-def _divergence(a: Array, b: Array) -> float:
+def divergence(a: Array, b: Array) -> float:
     """The mean over rows, in nats. Rows that are not probabilities are taken for logits."""
     if _are_probabilities(a):
         # A quantised softmax gives zero below half a step, which is 1/512 in int8.
         a, b = np.log(np.maximum(a, 1e-30)), np.log(np.maximum(b, np.clip(a, 1e-30, 1 / 512)))
     a, b = (np.nan_to_num(side, posinf=1e30, neginf=-1e30) for side in (a, b))
-    p, q = (side - np.logaddexp.reduce(side, 1, keepdims=True) for side in (a, b))
+    p, q = (side - side.max(1, keepdims=True) for side in (a, b))
+    p, q = (side - np.log(np.exp(side).sum(1, keepdims=True)) for side in (p, q))
     return max(float(np.sum(np.exp(p) * (p - q), 1).mean()), 0.0)
 
 

@@ -50,6 +50,8 @@ class Ruling:
     """For a mismatch: a flat mask of the values at fault. `None` means every value that differs."""
     check: str = ""
     """The name of the check that gave the answer."""
+    at_fault: tuple[str, ...] = field(default=(), compare=False)
+    """The ops that an audit found wrong."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ slice is judged by the referee.
 """
 
 import copy
+import functools
 import itertools
 import math
 from collections import deque
@@ -18,13 +19,15 @@ from lockstep.diagnose import layers
 from lockstep.diagnose.layers import LayerReport
 from lockstep.diagnose.probes import Probe, Prober, Progress
 from lockstep.engine.judged import Judged
-from lockstep.engine.referee import EXPORT
+from lockstep.engine.referee import EXPORT, Referee
 from lockstep.engine.runners import Run
 from lockstep.errors import UnavailableError
 from lockstep.ir import slicing
 from lockstep.ir.interpreter import OutOfSteps
 from lockstep.ir.ops import Site
 from lockstep.ir.trace import Inside, Step, Trace, trace_call
+from lockstep.judge import limits
+from lockstep.judge.evidence import CannotJudge
 from lockstep.outcome import Stage
 
 REPEATS = 3
@@ -105,9 +108,29 @@ def locate(failed: Run, backend: str, progress: Progress = lambda _: None) -> Lo
         report = layers.analyse([again], backend, True, max(bars, default=0) if scheme else None)
         return Location(backend, True, report.why_not, layers=None if report.why_not else report)
     try:
-        return search(again, backend, progress, tries)
+        return search(
+            again, backend, progress, tries, functools.partial(_blamed_by_audit, again, backend)
+        )
     except UnavailableError as error:
         return Location(backend, False, str(error), unavailable=True)
+
+
+def _blamed_by_audit(again: Judged, backend: str, trace: Trace) -> list[list[Step]]:
+    """In a large call, an audit finds the first wrong op far sooner than a search does."""
+    if len(trace.steps) < limits.LARGE_GRAPH or again.stage(backend) is not Stage.MISMATCH:
+        return []
+    rulings = [own.ruling for own in again.verdicts[backend].findings if own.ruling]
+    blamed = {op for ruling in rulings for op in ruling.at_fault}
+    if not any(ruling.check == "audit" for ruling in rulings) or again.audits:
+        (referee := Referee(again)).budget.begin(f"looking for the op at fault on {backend}")
+        try:
+            reports = referee.audit(backend).reports.items()
+            blamed = {str(step) for step, own in reports if any(report.fault for report in own)}
+        except CannotJudge:
+            return []
+        finally:
+            referee.budget.end()
+    return [[step] for step in trace.steps if str(step) in blamed][:1]
 
 
 def search(

@@ -7,7 +7,6 @@ intermediate. That one is fused differently, so an audit adds to a verdict and n
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 import itertools
@@ -21,10 +20,10 @@ from lockstep.arrays import Array, dtype_name, dtype_named, is_inexact, same_bit
 from lockstep.compare.precision import precision
 from lockstep.compare.values import check_type
 from lockstep.compare.verdict import Answer
+from lockstep.engine import source_worker
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.engine.intermediates import Pieces
 from lockstep.engine.runners import Runners
-from lockstep.engine.source_worker import in_background
 from lockstep.engine.sum_probe import SumProbe
 from lockstep.ir import rules, slicing
 from lockstep.ir.interpreter import OutOfSteps
@@ -133,7 +132,7 @@ class Auditor:
     def _judge_steps(
         self, audit: Audit, steps: Sequence[Step], rounded: set[Value]
     ) -> dict[Step, list[OpReport]]:
-        """In a large call two ops are judged at once: one here, while the other is in a worker."""
+        """In a large call two ops are judged at once, each with a worker of its own."""
         trace, found, pending = audit.trace, dict[Step, list[OpReport]](), iter(steps)
         work = {
             s: _WORK_OF_AN_OP + sum(v.array.size for v in s.results if not v.opaque) for s in steps
@@ -150,9 +149,7 @@ class Auditor:
         with console.counting(doing, sum(work.values()) * (not trace.where)) as count:
             helpers = []
             if self._pieces.is_large and not trace.where:
-                helpers.append(
-                    in_background(functools.partial(contextvars.copy_context().run, judge, count))
-                )
+                helpers.append(source_worker.on_second_worker(functools.partial(judge, count)))
             try:
                 judge(count)
                 for helper in helpers:

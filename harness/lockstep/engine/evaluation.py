@@ -6,21 +6,24 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
+
+import numpy as np
 
 from lockstep import console
 from lockstep.arrays import Array
-from lockstep.engine import source_worker
+from lockstep.engine import source_worker, turns
 from lockstep.engine.runners import Runners
 from lockstep.ir import rules
+from lockstep.ir.program import Program
 from lockstep.judge import float64, limits, repeats, simulation, ties
 from lockstep.judge.evidence import CannotJudge, Exact
 from lockstep.judge.noise import Kernels
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
-
-SILENT_SECONDS = 3.0
 
 TRY_AGAIN = "Run it again. If that does not help, report it, and state a tolerance."
 
@@ -39,7 +42,7 @@ class Budget:
         self._lines = [subject]
         if not self._timer:
             self._deadline = time.monotonic() + self._seconds
-            self._timer = threading.Timer(SILENT_SECONDS, self._speak)
+            self._timer = threading.Timer(console.QUIET_SECONDS, self._speak)
             self._timer.name, self._timer.daemon = "lockstep", True
             self._timer.start()
 
@@ -79,11 +82,32 @@ def plain_runner(runners: Runners) -> str:
 def cannot_judge(what: str, failure: Failure, kind: type[CannotJudge] = CannotJudge) -> CannotJudge:
     """A crash, a timeout or an error in Lockstep's own code says nothing about the program."""
     reason = f"{what} ({failure.stage}: {failure.summary.rstrip('.')})"
+    if failure.lacks_memory:
+        return kind(reason, "Or state a tolerance.", is_final=False)
     if failure.stage is Stage.TIMEOUT:
         return kind(reason, "Raise that timeout, or state a tolerance.", is_final=False)
     if failure.stage is Stage.CRASH or (kind is CannotJudge and not failure.error):
         return kind(reason, TRY_AGAIN, is_final=False)
     return kind(reason)
+
+
+_early: weakref.WeakKeyDictionary[Program, tuple[list[Any], Future[Any]]] = (
+    weakref.WeakKeyDictionary()
+)
+"""For a program: the values of its latest call, and that call's run in float64."""
+
+
+def start_early(runners: Runners, call: Call) -> None:
+    """Starts a large call's run in float64 while its backends run, as the referee will need it."""
+    program, source = call.program, runners.source(runners.reference)
+    if program.needs_users_process or not program.has_ops or program.written:
+        return
+    if turns.is_large(call) or len(program.main.nodes) >= limits.LARGE_GRAPH:
+        if program in _early and not _early[program][1].done():
+            return
+        seconds = runners.settings.referee_timeout
+        task = functools.partial(source.on_values, float64.exact, call, seconds=seconds)
+        _early[program] = call.values(runners.reference), source_worker.on_second_worker(task)
 
 
 class Evaluation:
@@ -119,11 +143,11 @@ class Evaluation:
             raise CannotJudge(result)
         return result
 
-    def _once(self, key: object, doing: str, task: Callable[..., Any], *args: Any) -> Any:
+    def _once(self, key: object, find: Callable[..., Any], *args: Any) -> Any:
         """Other outputs need the same evidence, and should not wait for it to fail again."""
         if key not in self._known:
             try:
-                self._known[key] = self._perform(doing, task, *args)
+                self._known[key] = find(*args)
             except CannotJudge as error:
                 self._known[key] = error
         if isinstance(found := self._known[key], CannotJudge):
@@ -143,11 +167,21 @@ class Evaluation:
     def op_by_op(self) -> Mapping[str, Array]:
         """The results of the program's ops, in their own types."""
         task = source_worker.run_op_by_op
-        return self._once(task, "running the call op by op", task)  # type: ignore[no-any-return]
+        return self._once(task, self._perform, "running the call op by op", task)  # type: ignore[no-any-return]
 
     @property
     def exact(self) -> Exact:
-        run: Exact = self._once(float64.exact, "running the call in float64", float64.exact)
+        values, early = _early.get(self.call.program, ((), None))
+        if early and all(
+            a is b for a, b in zip(values, self.call.values(self.backend), strict=True)
+        ):
+            del _early[self.call.program]
+            self.budget.left("running the call in float64")
+            if isinstance(found := early.result(), Exact):
+                self._known[float64.exact] = found
+        run: Exact = self._once(
+            float64.exact, self._perform, "running the call in float64", float64.exact
+        )
         return run
 
     def typical(self, kernels: Kernels) -> tuple[Mapping[str, Array], Mapping[str, float]]:
@@ -159,18 +193,60 @@ class Evaluation:
         # Only the poorest kernels have the losses of a quirk.
         own = tuple(quirk for quirk in kernels.quirks if not quirk.loss)
         kernels = Kernels(False, kernels.fused, own, kernels.runs)
-        task = simulation.typical_errors, run, self._rounded, kernels, kernels.runs or runs
-        return self._once(kernels, "simulating a good kernel", *task)  # type: ignore[no-any-return]
+        numbers = range(kernels.runs or runs)
+        return self._once(kernels, self._typical, kernels, numbers)  # type: ignore[no-any-return]
+
+    def _typical(
+        self, kernels: Kernels, numbers: range
+    ) -> tuple[dict[str, Array], dict[str, float]]:
+        shares = self._simulate("a good kernel", simulation.typical_errors, kernels, numbers)
+        squares, slopes = shares[0]
+        for more_squares, more_slopes in shares[1:]:
+            squares = {path: own + more_squares[path] for path, own in squares.items()}
+            slopes = {path: own + more_slopes[path] for path, own in slopes.items()}
+        count = len(numbers)
+        deviations = {path: np.sqrt(own / count) for path, own in squares.items()}
+        return deviations, {path: math.sqrt(own / count) for path, own in slopes.items()}
+
+    def _simulate(
+        self, what: str, task: Callable[..., Any], kernels: Kernels, numbers: range
+    ) -> list[Any]:
+        """The results of the runs with these numbers. Those of a large call go to two workers."""
+        work = functools.partial(
+            self._perform, f"simulating {what}", task, self.exact, self._rounded, kernels
+        )
+        if (
+            self._quiet
+            or self.exact.steps < limits.LARGE_GRAPH
+            or self.call.program.needs_users_process
+        ):
+            return [work(numbers)]
+        second = source_worker.on_second_worker(functools.partial(work, numbers[1::2]))
+        try:
+            return [work(numbers[::2]), second.result()]
+        finally:
+            if not second.done():
+                source_worker.interrupt_second_worker(self.call.program.format)
 
     def worst(self, kernels: Kernels, runs: int) -> Mapping[str, Array]:
-        task = simulation.worst_errors, self.exact, self._rounded, kernels, runs
-        return self._once((kernels, runs), "simulating the poorest kernels", *task)  # type: ignore[no-any-return]
+        def furthest() -> dict[str, Array]:
+            shares = self._simulate(
+                "the poorest kernels", simulation.worst_errors, kernels, range(runs)
+            )
+            return {
+                path: functools.reduce(np.maximum, (own[path] for own in shares))
+                for path in shares[0]
+            }
+
+        return self._once((kernels, runs), furthest)  # type: ignore[no-any-return]
 
     def repeated(self) -> Mapping[str, Array]:
         if self.call.program.writes_a_table:
             return {}
         task = repeats.rounding_shares
-        return self._once(task, "measuring the reference's own rounding", task, self.expected)  # type: ignore[no-any-return]
+        return self._once(
+            task, self._perform, "measuring the reference's own rounding", task, self.expected
+        )  # type: ignore[no-any-return]
 
     def follow_ties(
         self, kernels: Kernels, path: str, actual: Array, allowed: Array, share: float

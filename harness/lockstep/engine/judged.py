@@ -51,6 +51,14 @@ class Judged(Run):
         vars(other := copy.copy(self)).update(expected=expected, uncounted=uncounted)
         return other
 
+    def of_one(self, backend: str) -> Self:
+        """The same verdict, with every other backend left out."""
+        other, kept = copy.copy(self), (self.reference, backend)
+        vars(other).pop("verdicts", None)
+        vars(other)["outcomes"] = {name: self.outcomes[name] for name in kept}
+        vars(other)["_verdicts"] = {n: own for n, own in self._verdicts.items() if n == backend}
+        return other
+
     def stage(self, backend: str) -> Stage | None:
         """Where the backend failed, or `None` if it did not."""
         if backend not in self.outcomes:

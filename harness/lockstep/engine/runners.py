@@ -9,16 +9,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from lockstep.arrays import Array
+from lockstep.arrays import HUGE_WEIGHTS_BYTES, Array
 from lockstep.backends import adapting, registry
 from lockstep.backends.cache import Cache
-from lockstep.backends.client import Client, Ready, client_for, start_workers
+from lockstep.backends.client import Client, Connection, Ready, client_for, start_workers
 from lockstep.backends.interface import Converted, Switch
 from lockstep.backends.registry import BackendSpec
 from lockstep.backends.wire import Message
 from lockstep.compare.quality import Thresholds
 from lockstep.compare.tolerance import Rules, Tolerance
-from lockstep.engine import source_worker
+from lockstep.engine import source_worker, turns
 from lockstep.engine.plans import ProgramPlan, plan_for
 from lockstep.errors import UnavailableError, UsageError, unknown
 from lockstep.ir.program import Program
@@ -344,17 +344,45 @@ class Runners:
         return [[*map(named, level)] for level in rules if any(r != Tolerance() for r in level)]
 
     def run(
-        self, call: Call, backends: Iterable[str] | None = None, explain: Collection[str] = ()
+        self,
+        call: Call,
+        backends: Iterable[str] | None = None,
+        explain: Collection[str] = (),
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> Run:
-        """Runs a call on these backends, side by side.
+        """Runs a call on these backends: side by side, or in turns if memory is short.
 
         A compile error gets a reproducer, which takes time, only on the backends in `explain`.
+        `meanwhile` starts work that is worth doing only if there is memory to spare.
         """
         names = list(dict.fromkeys(self.backends if backends is None else backends))
         explain = explain if self.settings.capture_crash_reproducer else ()
+        Connection.memory_limit = self.settings.memory_limit
+        start_workers({name: self.backends[name] for name in names})
+        running = {n: self.backend(n).client for n in names if not self.backends[n].is_source}
+        found: dict[str, Outcome] = {}
+        if not turns.must_take_turns(call, running, self.settings):
+            meanwhile()
+            found = self._side_by_side(call, names, explain)
+        for name in names:
+            failure = found[name].failure if name in found else None
+            if name not in found or (failure and failure.lacks_memory and names[1:]):
+                for other in running.keys() - {name}:
+                    running[other].stop_if_idle()
+                found |= self._side_by_side(call, [name], explain)
+            found[name] = self._blaming_a_leak(call, found[name])
+        for name in running if self.reference in found else ():
+            self.backend(name).note_variables(call, found[name], found[self.reference])
+        outcomes = {
+            name: self.fitted(name, call, found[name], found.get(self.reference)) for name in names
+        }
+        return Run(self, call, outcomes, self.rules, self.settings.audit, self.quality)
+
+    def _side_by_side(
+        self, call: Call, names: Sequence[str], explain: Collection[str]
+    ) -> dict[str, Outcome]:
         running, found = dict[str, Future[Outcome]](), dict[str, Outcome]()
         failed_exports: dict[object, Failure] = {}
-        start_workers({name: self.backends[name] for name in names})
         try:
             # The source goes last and on this thread, as its worker first exports for the others.
             for name in sorted(names, key=lambda name: self.backends[name].is_source):
@@ -363,17 +391,23 @@ class Runners:
                     found[name] = job()
                 else:
                     running[name] = source_worker.in_background(job)
-            found.update((name, future.result()) for name, future in running.items())
+            return found | {name: future.result() for name, future in running.items()}
         except BaseException:
             for name in (name for name, future in running.items() if not future.done()):
                 self[name].interrupt()
             raise
-        for name in running if self.reference in found else ():
-            self.backend(name).note_variables(call, found[name], found[self.reference])
-        outcomes = {
-            name: self.fitted(name, call, found[name], found.get(self.reference)) for name in names
-        }
-        return Run(self, call, outcomes, self.rules, self.settings.audit, self.quality)
+
+    def _blaming_a_leak(self, call: Call, outcome: Outcome) -> Outcome:
+        """A small call that fills the whole machine is a crash, as it would be without a watch."""
+        if (
+            not ((failure := outcome.failure) and failure.lacks_memory)
+            or self.settings.memory_limit
+        ):
+            return outcome
+        is_large = turns.is_large(call) or sum(x.nbytes for x in call.args) > HUGE_WEIGHTS_BYTES
+        return (
+            outcome if is_large else replace(outcome, failure=replace(failure, stage=Stage.CRASH))
+        )
 
     def fitted(self, name: str, call: Call, own: Outcome, reference: Outcome | None) -> Outcome:
         """A shipped file's outputs as the reference gives them: see `adapting`."""
@@ -391,7 +425,8 @@ class Runners:
         a program, so it gets a second try, and then raises `UnavailableError`."""
         for _ in range(2):
             run = self.run(call, backends)
-            if not (lost := [p for p in run.failures.items() if p[1].stage is Stage.UNAVAILABLE]):
+            failures = ((name, own) for name, own in run.failures.items() if not own.lacks_memory)
+            if not (lost := [pair for pair in failures if pair[1].stage is Stage.UNAVAILABLE]):
                 return run
         raise UnavailableError.of(*lost[0])
 

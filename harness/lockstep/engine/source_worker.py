@@ -1,5 +1,5 @@
 """Runs and exports programs in a worker process, so that a crash or a hang of their framework is a
-failure of one call. Each source has one such worker.
+failure of one call. Each source has one such worker, and a second for a large call.
 
 A task is a module-level function whose first argument is a `Program`. The task, its arguments and
 its result cross a private socket as a pickle, with arrays beside it as raw bytes. The worker keeps
@@ -7,6 +7,7 @@ each program and each variable's value until this process drops it, so they are 
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import io
@@ -140,14 +141,25 @@ class SourceWorker(Connection):
         self._forget.append(key)
 
 
-_workers: dict[str, SourceWorker] = {}
+_workers: dict[tuple[str, bool], SourceWorker] = {}
 os.register_at_fork(after_in_child=_workers.clear)
+_is_second = contextvars.ContextVar("is_second", default=False)
 
 
 def worker_for(source: str) -> SourceWorker:
-    return _workers.get(source) or _workers.setdefault(
-        source, SourceWorker(opening.formats()[source])
-    )
+    key = source, _is_second.get()
+    return _workers.get(key) or _workers.setdefault(key, SourceWorker(opening.formats()[source]))
+
+
+def on_second_worker(function: Callable[[], Result]) -> Future[Result]:
+    """Runs it on a new thread, whose tasks do not wait for those of this one."""
+    (context := contextvars.copy_context()).run(_is_second.set, True)
+    return in_background(functools.partial(context.run, function))
+
+
+def interrupt_second_worker(source: str) -> None:
+    if own := _workers.get((source, True)):
+        own.interrupt()
 
 
 def _current_folder() -> str:

@@ -131,6 +131,26 @@ def _as_argument(value: Any, spec: Spec) -> Array:
     return frozen(array)
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """A language model, as a function that takes some tokens and a cache of those before them."""
+
+    function: Function
+    arguments: Callable[[Array, Array, Array, Sequence[Array]], Sequence[Any]]
+    """Its arguments, from the tokens, their positions, a mask and the cache. The first three have
+    one row, and the mask covers the cache too. The cache is empty for a prompt."""
+    cache_of: Callable[[Program], Mapping[int, int]] = lambda _: {}
+    """The outputs that are the next cache, each with its axis of positions."""
+    logits: int = 0
+    """The output with the scores of the next token. It has a row for each of the last tokens."""
+    holds_cache: bool = False
+    """Whether it keeps its cache in its own variables."""
+    may_pad: bool = False
+    """Whether it heeds the mask and the positions, so that all steps can have the same shapes."""
+    must_pad: bool = False
+    """Whether each new shape would take a new export."""
+
+
 class Functions(types.SimpleNamespace):
     """The functions of a file, as attributes."""
 
@@ -206,6 +226,11 @@ class Format(abc.ABC):
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any]) -> Function | None:
         """For a Python function that no format has taken as its own, and its arguments."""
+        return None
+
+    def decoder(self, model: Any, steps: int) -> Decoder | None:
+        """For a language model of this source. Raises `UsageError` if it cannot tell how to call
+        it. Only the logits of the last `steps` tokens are needed."""
         return None
 
     def adopt(self, program: Program, values: Values) -> Program:

@@ -32,37 +32,36 @@ _DIVISIONS = Decision.QUOTIENT, Decision.REMAINDER
 
 
 def typical_errors(
-    program: Program, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, count: int
+    program: Program, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, numbers: range
 ) -> tuple[dict[str, Array], dict[str, float]]:
-    """What a good kernel's rounding does, over this many simulated runs.
+    """What a good kernel's rounding does, in the simulated runs with these numbers.
 
-    Returns the standard deviation of each float value, and of each tensor's slope.
+    Returns the sums of the squares of each float value's errors, and of each tensor's slopes.
     """
     floats = {p: residuals.components(v) for p, v in run.results.items() if is_inexact(v.dtype)}
     squares = {path: np.zeros(value.size) for path, value in floats.items()}
     slopes, simulator = dict.fromkeys(floats, 0.0), _Simulator(program, values, run, rounded)
     with np.errstate(all="ignore"):
-        for number in range(count):
+        for number in numbers:
             results = simulator.with_rounding(Noise(number, kernels))
             for path in results.keys() & floats.keys():
                 moved, along, power = residuals.components(results.pop(path)), 0.0, 0.0
                 for part in chunks(moved.size):
                     e, y = residuals.errors(moved, floats[path], part)
-                    squares[path][part] += e * e / count
+                    squares[path][part] += e * e
                     along, power = along + dot(e, y), power + dot(y, y)
-                slopes[path] += (along / power) ** 2 / count if 0 < power < math.inf else 0
-    deviations = {path: np.sqrt(total, out=total) for path, total in squares.items()}
-    return deviations, {path: math.sqrt(total) for path, total in slopes.items()}
+                slopes[path] += (along / power) ** 2 if 0 < power < math.inf else 0
+    return squares, slopes
 
 
 def worst_errors(
-    program: Program, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, count: int
+    program: Program, values: Values, run: Exact, rounded: Rounded, kernels: Kernels, numbers: range
 ) -> dict[str, Array]:
     """For each value, the furthest that the poorest honest kernels move it in these runs."""
     simulator = _Simulator(program, values, run, rounded)
     furthest = {p: np.zeros(v.shape) for p, v in run.results.items() if v.dtype.kind != "O"}
     with np.errstate(all="ignore"):
-        for number in range(count):
+        for number in numbers:
             results = simulator.with_rounding(Noise(number, kernels))
             for path in results.keys() & furthest.keys():
                 sides = results.pop(path).reshape(-1), run.results[path].reshape(-1)

@@ -32,6 +32,8 @@ class Settings:
     """What the user selected, or `None` where nothing is selected."""
     reference_backend: str = "tf"
     backend_timeout: float = 600.0
+    memory_limit: float | None = None
+    """In bytes. Without one, a run may use what the machine or its container has free."""
     cache_megabytes: float = 4096.0
     iree_compile: str | None = None
     iree_compile_flags: tuple[str, ...] = ()

@@ -113,6 +113,17 @@ def positive(value: Any, base: Path) -> float:
     return number
 
 
+_UNITS = {"m": 1e6, "g": 1e9, "t": 1e12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def memory_size(value: Any, base: Path) -> float:
+    """In bytes. A bare number could be in any unit, so it is refused."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([mgt]i?)b?", str(value).strip().lower())
+    if not (found and float(found[1])):
+        raise UsageError(f"Expected a size with its unit, such as 16GB or 500MB, not {value!r}.")
+    return float(found[1]) * _UNITS[found[2]]
+
+
 def boolean(value: Any, base: Path) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
@@ -158,6 +169,7 @@ OPTIONS = {
         Option("target_backends", names, "Backends to run, separated by commas."),
         Option("reference_backend", name, "The backend that the others are compared with."),
         Option("backend_timeout", positive, "Seconds that one compile or one run may take."),
+        Option("memory_limit", memory_size, "The memory that a run may use, such as 16GB."),
         Option("artifacts_dir", path, "The folder that receives failures/."),
         Option("cache_dir", path, "The folder that holds compiled programs."),
         Option("cache_megabytes", positive, "The size that the compile cache is kept within."),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lockstep.ir.models import Format, OpenOptions
+from lockstep.ir.models import Decoder, Format, OpenOptions
 from lockstep.ir.program import Program
 
 
@@ -29,3 +29,9 @@ class Onnx(Format):
         from lockstep.sources.onnx.program import OnnxProgram
 
         return OnnxProgram.load(folder, **fields)
+
+    def decoder(self, model: Any, steps: int) -> Decoder | None:
+        from lockstep.sources.onnx import decoders
+
+        function = self.as_function(model)
+        return function and decoders.decoder_of(function)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import UsageError
-from lockstep.ir.models import Format, Function, OpenOptions
+from lockstep.ir.models import Decoder, Format, Function, OpenOptions
 from lockstep.ir.program import Program
 
 _PICKLE = """{} is a pickle, which can run any code as it is opened. Export the module instead:
@@ -67,6 +67,13 @@ class PyTorch(Format):
         from lockstep.sources.pytorch import functions
 
         return functions.if_it_uses_torch(function, args)
+
+    def decoder(self, model: Any, steps: int) -> Decoder | None:
+        if not _is_torchs(model):
+            return None
+        from lockstep.sources.pytorch import decoders
+
+        return decoders.decoder_of(model, steps)
 
     @contextlib.contextmanager
     def building(self, seed: int | None) -> Iterator[None]:
