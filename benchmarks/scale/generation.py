@@ -114,9 +114,10 @@ def main(scratch):
         own = in_own_process("judged", model)
         total = own["generating"] + own["judging"]
         floor = source == "torch" and in_own_process("alone", name)["alone"]
+        against = f"{floor:.1f} | {total / floor:.2f}x" if floor else "|"
         print(
             f"| {name} | {source} | {own['agrees']} | {own['generating']:.1f} | "
-            f"{total / own['generating']:.2f}x | {f'{floor:.1f} | {total / floor:.2f}x' if floor else '|'} |",
+            f"{total / own['generating']:.2f}x | {against} |",
             flush=True,
         )
 

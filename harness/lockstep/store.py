@@ -13,18 +13,21 @@ import pickle
 import tempfile
 import threading
 import weakref
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lockstep.arrays import Array, dtype_name, from_bytes, same_bits, to_bytes
 from lockstep.errors import UsageError
 
+Key = TypeVar("Key")
+
 LEAST_BYTES = 256 << 10
 """A smaller array is quicker to copy."""
 
 _FILE_BYTES, _IN_MEMORY_BYTES = 512 << 20, 128 << 20
-_TOKEN_BYTES = 16
+_TOKEN_BYTES, _OF_WEIGHTS = 16, b"w"
 
 
 class Place(NamedTuple):
@@ -41,6 +44,8 @@ class _File(mmap.mmap):
 
     descriptor: int
     place: Place
+    origin: str
+    """The path that it was opened by, which is that of the process that made it."""
     address: int
     used: int
     contents: dict[bytes, list[int]]
@@ -48,12 +53,13 @@ class _File(mmap.mmap):
     private: weakref.ref[_Private] | None = None
 
     @classmethod
-    def of(cls, descriptor: int, path: str) -> _File:
+    def of(cls, descriptor: int, origin: str = "") -> _File:
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
         file = cls(descriptor, 0, access=mmap.ACCESS_READ)
         weakref.finalize(file, _close, descriptor, os.getpid()).atexit = False
         file.descriptor, file.place = descriptor, Place(path, file[:_TOKEN_BYTES].hex(), 0)
         file.address, file.used, file.contents = file.part(0, 1).ctypes.data, mmap.PAGESIZE, {}
-        _files[file.place.token] = file
+        file.origin, _files[file.place.token] = origin or path, file
         return file
 
     def part(self, offset: int, size: int) -> Array:
@@ -89,7 +95,7 @@ class Store:
     """Appends arrays to files of its own. The first few stay in memory, as they are."""
 
     def __init__(self) -> None:
-        self._in_memory, self._tokens = _IN_MEMORY_BYTES, list[str]()
+        self._in_memory, self._token = _IN_MEMORY_BYTES, ""
 
     def add(self, array: Array) -> Array:
         """An equal array. It is read-only if it is stored."""
@@ -98,22 +104,14 @@ class Store:
         self._in_memory -= array.nbytes
         return array if self._in_memory >= 0 else _like(array, self._append(to_bytes(array))[1])
 
-    def release(self) -> None:
-        """Lets the system take back the memory. An array that is read again comes from its file."""
-        for token in self._tokens:
-            if (file := _files.get(token)) is not None:
-                file.madvise(mmap.MADV_DONTNEED)
-
     def _append(self, data: Array) -> tuple[_File, Array]:
         try:
             with _lock:
-                file = _files.get(self._tokens[-1]) if self._tokens else None
+                file = _files.get(self._token)
                 if file is None or file.used + data.size > len(file):
-                    file = _new_file(max(_FILE_BYTES, mmap.PAGESIZE + data.size))
-                    self._tokens = [
-                        *(own for own in self._tokens if own in _files),
-                        file.place.token,
-                    ]
+                    kind = _OF_WEIGHTS if self is _weights else b"v"
+                    file = _new_file(kind, max(_FILE_BYTES, mmap.PAGESIZE + data.size))
+                    self._token = file.place.token
                 offset, done = file.used, 0
                 file.used += data.size + -data.size % mmap.PAGESIZE
             while done < data.size:
@@ -126,12 +124,40 @@ class Store:
         return file, file.part(offset, data.size)
 
 
-def _new_file(size: int) -> _File:
+def release() -> None:
+    """Lets the system take back the memory of all but weights. It is read again from its file."""
+    with _lock:
+        for file in list(_files.values()):
+            if not file.place.token.startswith(_OF_WEIGHTS.hex()):
+                file.madvise(mmap.MADV_DONTNEED)
+
+
+class Arrays(dict[Key, Array]):
+    """A table of arrays that holds only a few in memory, beside those that are being read."""
+
+    def __init__(self, items: Iterable[tuple[Key, Array]] = ()) -> None:
+        self._store = Store()
+        self.update(items)
+
+    def __setitem__(self, key: Key, array: Array) -> None:
+        super().__setitem__(key, self._store.add(array))
+
+    def __getitem__(self, key: Key) -> Array:
+        if (array := super().__getitem__(key)).nbytes >= LEAST_BYTES:
+            release()
+        return array
+
+    def update(self, items: Iterable[tuple[Key, Array]]) -> None:  # type: ignore[override]
+        for key, array in items:
+            self[key] = array
+
+
+def _new_file(kind: bytes, size: int) -> _File:
     with tempfile.TemporaryFile(prefix="lockstep-", buffering=0) as opened:
-        opened.write(os.urandom(_TOKEN_BYTES))
+        opened.write(kind + os.urandom(_TOKEN_BYTES))
         opened.truncate(size)
         descriptor = os.dup(opened.fileno())
-    return _File.of(descriptor, f"/proc/{os.getpid()}/fd/{descriptor}")
+    return _File.of(descriptor)
 
 
 def _is_storable(array: Array) -> bool:
@@ -208,11 +234,12 @@ def _array_at(place: Place, size: int, dtype: str, shape: tuple[int, ...]) -> Ar
 
 
 def pickle_into(file: IO[bytes], value: object) -> None:
-    """For another process of this run. The stored arrays must live until it has been loaded."""
+    """For another process of this run. The stored arrays must live until it is loaded."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
             if type(item) is np.ndarray and (place := place_of(item)):
+                place = place._replace(path=_files[place.token].origin)
                 return _array_at, (place, item.nbytes, dtype_name(item.dtype), item.shape)
             return NotImplemented
 

@@ -102,7 +102,13 @@ class ExecuTorch(Backend):
 
     def probe(self) -> Info:
         device = "CPU" + " (XNNPACK)" * self.options["xnnpack"]
-        return Info(version(), device, True, through={TORCH_EXPORT: "to_edge_transform_and_lower"})
+        return Info(
+            version(),
+            device,
+            True,
+            through={TORCH_EXPORT: "to_edge_transform_and_lower"},
+            weight_copies={TORCH_EXPORT: 3},
+        )
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         return [{"xnnpack": not self.options["xnnpack"]}]

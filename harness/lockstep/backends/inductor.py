@@ -69,7 +69,11 @@ class Inductor(Backend):
         torch._inductor.config.compile_threads = 1
         self.compiler, self._current = _Compiler(torch, self.options), object()
         return Info(
-            f"PyTorch {torch.__version__}", "CPU", True, through={TORCH_MODULE: "torch.compile"}
+            f"PyTorch {torch.__version__}",
+            "CPU",
+            True,
+            through={TORCH_MODULE: "torch.compile"},
+            weight_copies={TORCH_MODULE: 0},
         )
 
     def compile(self, program: Program) -> Executable:

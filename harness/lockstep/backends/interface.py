@@ -70,8 +70,9 @@ class Info:
     quirks: Sequence[str] = ()
     """The names of known habits that it has, from the table in docs/reference/referee.md, beyond
     those of the built-in backend that its class derives from."""
-    weight_copies: float = 1.0
-    """How many copies of a large model's weights it makes at its peak, beside the mapped one."""
+    weight_copies: Mapping[str, float] = field(default_factory=dict)
+    """For a form, how many copies of a large model's weights it makes at its peak, if not one. The
+    copy that all processes map does not count."""
 
 
 @dataclass(frozen=True)

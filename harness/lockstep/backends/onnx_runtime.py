@@ -297,6 +297,7 @@ class OnnxRuntime(Backend):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             runtime += f", tf2onnx {importlib.metadata.version('tf2onnx')}"
         how: dict[str, Any] = {"opens": ["onnx"], "through": {TORCH_EXPORT: "torch.onnx.export"}}
+        how["weight_copies"] = {"saved_model": 20, TORCH_EXPORT: 2}
         return self.runner.placed(Info(runtime, "CPU", True, calibrates=scheme == "int8", **how))
 
     def switches(self, program: Program) -> Sequence[Switch]:

@@ -94,6 +94,7 @@ class TfLite(Backend):
             litert.device_name(self.options["xnnpack"], delegate),
             embeds_weights=True,
             converts_files=True,
+            weight_copies={"saved_model": 4, TORCH_OPS: 4},
             opens=["tflite"],
             through={TORCH_OPS: "litert_torch.convert"},
             calibrates=scheme in _CALIBRATED,

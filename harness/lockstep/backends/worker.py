@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep import store
 from lockstep.arrays import Array, Spec
 from lockstep.backends.cache import Cache
 from lockstep.backends.interface import Backend, Context, Executable, Program, StageError
@@ -39,9 +40,16 @@ def serve(descriptor: int, make_host: "Callable[[], Host] | None" = None) -> Non
     # A compiler that inherited the socket would keep it open, and so hide this process's death.
     os.set_inheritable(descriptor, False)
     channel, host = Channel(socket.socket(fileno=descriptor), is_local=True), (make_host or Host)()
+    mapped: list[Array] = []
     try:
         while True:
-            channel.send(*host.answer(*channel.receive()))
+            request = channel.receive()
+            # Until now, the other side may have had to open the last reply's stored arrays.
+            mapped.clear()
+            reply, arrays = host.answer(*request)
+            channel.send(reply, arrays)
+            mapped += filter(store.place_of, arrays)
+            del request, arrays
     except (EOFError, ConnectionError):
         os._exit(0)
 

@@ -28,7 +28,9 @@ class Xla(Backend):
 
     def probe(self) -> Info:
         self._tf = import_tensorflow()
-        return Info(f"TensorFlow {self._tf.__version__}", "CPU (XLA)")
+        return Info(
+            f"TensorFlow {self._tf.__version__}", "CPU (XLA)", weight_copies={"saved_model": 3}
+        )
 
     def compile(self, program: Program) -> Executable:
         return _XlaExecutable(self._tf, program)

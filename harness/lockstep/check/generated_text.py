@@ -213,7 +213,7 @@ class Generator:
         return Generation(self._reference, tokens, self._found, self._own.route, seconds)
 
     def _generate(self, names: Sequence[str], judges_each: bool) -> None:
-        """The first time, the reference chooses the tokens. A backend stops at its first failure."""
+        """The first time, the reference chooses the tokens. A backend stops once it fails."""
         decoding, reference, running = self._own, self._reference, list(names)
         self._logits |= {name: [] for name in (reference, *names)}
         doing = "judging each step" if len(self._tokens) > self._first else "generating"

@@ -229,7 +229,8 @@ def ruling_lines(ruling: Ruling, reference: str) -> list[str]:
             *ruling.notes,
         ]
     else:
-        lines = [f"Not rounding: {errors} (allowed: {ruling.allowance:.1e})."] if errors else []
+        allowed = "" if ruling.allowance is None else f" (allowed: {ruling.allowance:.1e})"
+        lines = [f"Not rounding: {errors}{allowed}."] if errors else []
         lines += ruling.reason.splitlines()
     if ruling.reference_is_off:
         lines.append(f"The reference, {reference}, is the side that is off.")

@@ -45,6 +45,7 @@ from lockstep.judge.outputs import without_referee
 from lockstep.judge.quirks import Quirk
 from lockstep.judge.simulation import Rounded
 from lockstep.record.call import Call
+from lockstep.store import release
 
 _NOT_OP_BY_OP = "the reference cannot run it op by op"
 
@@ -143,7 +144,7 @@ class Auditor:
             for step in itertools.takewhile(lambda _: not stop.is_set(), pending):
                 results = audits.judged_results(trace, step)
                 found[step] = self._judge_step(audit, step, results, rounded)
-                trace.store.release()
+                release()
                 count(work[step])
 
         with console.counting(doing, sum(work.values()) * (not trace.where)) as count:

@@ -22,6 +22,7 @@ from lockstep.ir.trace import Step, Trace, Value
 from lockstep.judge import audits, limits
 from lockstep.judge.evidence import CannotAudit
 from lockstep.record.call import Call
+from lockstep.store import release
 
 _SAME_KERNELS = STABLEHLO, *IMPORTED_MLIR, TORCH_MODULE
 """In these forms, large weights are no constants to the compiler, so its kernels stay the same if
@@ -136,7 +137,7 @@ class Pieces:
                         raise _NeedsOneProgram
                     own.update(zip(outputs, map(trace.store.add, results), strict=True))
                     del results
-                    trace.store.release()
+                    release()
                 count(1)
         return {value: array for value, array in own.items() if value in asked}
 

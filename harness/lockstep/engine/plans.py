@@ -105,7 +105,7 @@ def plan_for(
     it becomes an input, so that training does not compile at every step. With no `timeout`, only a
     plan that is already made is returned. With `from_file`, the backend converts the model on disk.
     """
-    if not (form := _form_for(source, ready)):
+    if not (form := form_for(source, ready)):
         title = opening.formats()[source.format].title
         summary = f"It takes {' or '.join(ready.forms)}, which a model of {title} cannot become."
         if set(IMPORTED_MLIR) & set(ready.forms) & set(source.forms):
@@ -151,7 +151,7 @@ def plan_for(
         return plan
 
 
-def _form_for(source: Program, ready: Ready) -> str:
+def form_for(source: Program, ready: Ready) -> str:
     """The first that the backend takes and the program has, or that another source can give."""
     is_open = ready.info.shapes == "dynamic"
     forms = [OPEN_STABLEHLO if is_open and form == STABLEHLO else form for form in ready.forms]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from lockstep.arrays import HUGE_WEIGHTS_BYTES
 from lockstep.backends import client
 from lockstep.backends.client import Client
+from lockstep.engine.plans import form_for
 from lockstep.errors import UsageError
 from lockstep.outcome import Failure
 from lockstep.record.call import Call
@@ -26,7 +27,8 @@ def must_take_turns(call: Call, clients: Mapping[str, Client], settings: Setting
     needs, held = dict[str, float](), dict[str, int]()
     for name, own in clients.items():
         if not isinstance(ready := own.status(settings.backend_timeout, peek=True), Failure):
-            needs[name], held[name] = ready.info.weight_copies * _weight_bytes(call), own.held_bytes
+            copies = ready.info.weight_copies.get(form_for(call.program, ready), 1)
+            needs[name], held[name] = copies * _weight_bytes(call), own.held_bytes
     room = client.room(settings.memory_limit)
     # What a worker holds already is either these weights, or gone once it has been stopped.
     for name, need in needs.items():

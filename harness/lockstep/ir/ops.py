@@ -131,7 +131,10 @@ class Tensor:
 
     def __post_init__(self) -> None:
         if isinstance(self.value, np.ndarray | np.generic):
-            self.value = np.asarray(self.value, order="C")
+            # To copy a large transposed matrix takes far longer than a product with it.
+            is_large = self.value.ndim == 2 and self.value.size >= 1 << 20
+            order = "F" if is_large and self.value.flags.f_contiguous else "C"
+            self.value = np.asarray(self.value, order=order)  # type: ignore[call-overload]
 
     @property
     def is_array(self) -> bool:

@@ -21,7 +21,7 @@ from lockstep.arrays import Array, is_uniform
 from lockstep.ir.interpreter import Interpreter
 from lockstep.ir.ops import Block, Op, Role, Site, Tensor, Trait, Variable
 from lockstep.ir.program import Program, Values, variable_path
-from lockstep.store import Store
+from lockstep.store import Store, release
 
 MAX_STEPS = 2_000_000
 
@@ -185,7 +185,7 @@ class _Recorder(Interpreter):
             raise TooLarge
         for tensor in new:
             tensor.value = self._trace.store.add(tensor.array)
-        self._trace.store.release()
+        release()
         takes_literals = all(value.origin == "literal" for value in values)
         outputs = list(outputs)
         for index, tensor in enumerate(outputs):

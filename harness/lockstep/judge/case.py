@@ -133,13 +133,20 @@ def agreement(case: Case, fit: Fit, cause: str = "", always_note: bool = False) 
     )
 
 
-def mismatch(case: Case, reason: str = "", wrong: Array | None = None) -> Ruling:
-    """A failure, with the figures that show it. It stands even if those cannot be had."""
+def mismatch(
+    case: Case, reason: str = "", wrong: Array | None = None, is_settled: bool = False
+) -> Ruling:
+    """A failure, with the figures that show it. It stands even if those cannot be had.
+
+    If the `reason` has settled it, a large call gets no simulation only for the sake of those.
+    """
     if case.misplaced:
         wrong = residuals.special_values_differ(case.actual, case.evidence.expected)
     is_open = case.evidence.random_op or Cause.QUANTISED in case.evidence.causes
     if case.misplaced or is_open or not case.has_float64_shape:
         return Ruling(Answer.FAIL, reason, wrong=wrong)
+    if is_settled and case.evidence.is_large and not case.is_discrete:
+        return Ruling(Answer.FAIL, reason, *case.errors)
     try:
         return (_not_a_tie if case.is_discrete else _not_rounding)(case, reason, wrong)
     except CannotJudge:

@@ -220,7 +220,8 @@ def _by_audit(case: Case, audited: Audited) -> tuple[Ruling, bool]:
     if faults := list(dict.fromkeys(filter(None, found))):
         lines = [f"On its own inputs, {text}" for text in faults[:FAULTS_SHOWN]]
         at_fault = tuple(op for op, report in audited.reports if report.fault)
-        return replace(mismatch(case, "\n".join(lines)), at_fault=at_fault), False
+        ruling = mismatch(case, "\n".join(lines), is_settled=True)
+        return replace(ruling, at_fault=at_fault), False
     drew = next((report.drew for report in reports if report.drew), "")
     if case.evidence.random_op and (drew or Cause.FRESH_DRAW in case.evidence.causes):
         return drew_others(drew or case.evidence.random_op), False

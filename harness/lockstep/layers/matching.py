@@ -21,6 +21,7 @@ from lockstep.ir.ops import ProgramError, Trait
 from lockstep.ir.trace import TURN, Value
 from lockstep.layers.network import Network
 from lockstep.layers.reference_values import ReferenceValue
+from lockstep.store import Arrays
 
 EXACT_DB = 200.0
 """The signal-to-noise ratio that is reported where there is no error at all."""
@@ -104,7 +105,7 @@ class Matcher:
         self._file, self._references, self._given = file, references, given
         self._outputs = outputs
         self.matches: dict[Value, Match] = {}
-        self.known = dict(given)
+        self.known = Arrays(given.items())
         """The right value of each input and each matched tensor, as the file lays it out."""
         self._options: dict[Value, list[Match]] = {}
         self._by_size: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
@@ -156,7 +157,7 @@ class Matcher:
         return bool(4 * likest[1] < named[1])
 
     def _propose(self) -> dict[Value, Array]:
-        values = dict(self._given)
+        values = Arrays(self._given.items())
         for step in self._file.steps:
             for key, value in self._file.results(step, values).items():
                 if key in self._outputs:
@@ -176,10 +177,12 @@ class Matcher:
     def _drop_steps_within_ops(self, built_up: dict[Value, Array]) -> None:
         """A converter may split one op into many, and name each after it. Only the last of them
         has its result, so an earlier one that holds other numbers is no match."""
-        last: dict[int, Array] = {}
+        last = Arrays[int]()
         for key in (key for key in reversed(self._file.producers) if key in self.matches):
             own = np.sort(built_up[key], None)
-            later = last.setdefault(self.matches[key].index, own)
+            if (index := self.matches[key].index) not in last:
+                last[index] = own
+            later = last[index]
             is_same = later.shape == own.shape and decibels(*powers(later, own)) > _SAME_DB
             if not is_same and key not in self._outputs:
                 self._choose(key, None, own)

@@ -15,6 +15,7 @@ from lockstep.layers.causes import Cause, Kind
 from lockstep.layers.matching import Match, Matcher, plain_name, powers
 from lockstep.layers.network import Network, Weight, held
 from lockstep.layers.reference_values import ReferenceValue
+from lockstep.store import Arrays
 
 EFFECT_SECONDS = 30.0
 """Each layer's effect takes a run of the rest of the file. The likeliest layers go first."""
@@ -102,7 +103,9 @@ class _Measurer:
         matcher.match(stated.run_all(inputs) if file.on_runtime else self._built_up, is_quick)
         self._matches, self._known = matcher.matches, matcher.known
         self._taken = {match.index for match in self._matches.values()}
-        self._rounded = {key: file.ranges[key].rounded(v) for key, v in self._known.items()}
+        self._rounded = Arrays(
+            (key, file.ranges[key].rounded(self._known[key])) for key in self._known
+        )
 
     def _has_matrix(self, step: Step) -> bool:
         return any(own.value.squeeze().ndim > 1 for own in self._file.weights_of(step))
@@ -131,7 +134,7 @@ class _Measurer:
         keys = [key for key in file.producers if key in self._matches]
         keys = [key for key in keys if built_up[key].shape == self._known[key].shape]
         keys = [key for key in keys if built_up[key].dtype.kind in "fiub"]
-        errors = {key: self._own_error(key, file) for key in keys}
+        errors = Arrays((key, self._own_error(key, file)) for key in keys)
         rows = {key: self._row(key, errors[key]) for key in keys}
         of_weights = {key: self._weight_causes(key, rows[key].ratio) for key in keys}
         suspects = {key for key in keys if any(cause.is_far_off for cause in of_weights[key])}
@@ -202,12 +205,12 @@ class _Measurer:
             # The file's value may hold the error already, and then only taking it out shows.
             ways = (np.maximum(start + sign * errors[key], least) for sign in (1, -1))
             moved = max(ways, key=lambda way: float(np.nansum(np.abs(way - start))))
-            changed = {key: np.asarray(moved, start.dtype)}
+            changed = Arrays([(key, np.asarray(moved, start.dtype))])
             try:
                 for step in exact.steps if errors[key].any() else ():
                     if not changed.keys().isdisjoint(taken := exact.takes[step]):
                         given = {name: changed.get(name, base[name]) for name in taken}
-                        changed.update(exact.results(step, given))
+                        changed.update(exact.results(step, given).items())
                 rows[key].effects = [*map(_noise, right, self._view(base | changed))]
             except ProgramError:
                 continue

@@ -20,8 +20,11 @@ from lockstep.ir.program import Program, Values
 from lockstep.ir.rules import Kind
 from lockstep.ir.trace import MAX_STEPS as MAX_OPS
 from lockstep.ir.trace import Step, TooLarge, Trace, Value, trace_call
+from lockstep.store import Arrays
 
-MAX_BYTES = 4 << 30
+MAX_BYTES = 8 << 30
+"""Of one run's values. Several runs are kept at once, in temporary files."""
+
 MAX_STEPS = 5000
 """A run that has more steps with its loops opened is traced with each loop as one step."""
 
@@ -105,7 +108,7 @@ class Network:
         self._rounds, self._seed, self._corrected = True, -1, frozenset[str]()
         self._ops: dict[Op, Op] = {}
         self._wide: dict[Op, Op] = {}
-        self._constants: dict[Value, Array] = {}
+        self._constants = Arrays[Value]()
 
     def _add(self, step: Step) -> None:
         for at, grid in step.op.input_grids.items():
@@ -133,7 +136,7 @@ class Network:
         other = copy.copy(self)
         other._rounds, other._seed, other._corrected = rounds, seed, frozenset(corrected)
         other._ops, other.on_runtime = {}, {}
-        other._constants = self._constants if seed < 0 else {}
+        other._constants = self._constants if seed < 0 else Arrays()
         return other
 
     def as_stated(self) -> Network:
@@ -176,7 +179,7 @@ class Network:
             if self._seed < 0:
                 self._constants[value] = held(value.tensor.value)
             elif value.producer:
-                self._constants.update(self.results(value.producer, {}))
+                self._constants.update(self.results(value.producer, {}).items())
             else:
                 self._constants[value] = self._moved(value)
         return self._constants[value]
@@ -235,9 +238,9 @@ class Network:
         return sum(value.array.size for value in taken if not value.opaque)
 
     def run_all(self, inputs: Iterable[Array]) -> dict[Value, Array]:
-        values = dict(zip(self.inputs, map(held, inputs), strict=True))
+        values = Arrays(zip(self.inputs, map(held, inputs), strict=True))
         for step in self.steps:
-            values.update(self.results(step, values))
+            values.update(self.results(step, values).items())
         return values
 
     def outputs_in(self, values: Mapping[Value, Array]) -> list[Array]:

@@ -43,7 +43,8 @@ def reference_values(
     def add(name: str, step: Step | None, parents: list[int], is_weight: bool, array: Array) -> int:
         origin = ((step.op.function, step.op.name), step.site) if step else ()
         kind = step.op.type if step else "input"
-        found.append(ReferenceValue(name, kind, parents, is_weight, network.held(array), *origin))
+        kept = trace.store.add(network.held(array))
+        found.append(ReferenceValue(name, kind, parents, is_weight, kept, *origin))
         return len(found) - 1
 
     def place(value: Value) -> int:

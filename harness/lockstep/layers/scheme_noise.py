@@ -17,6 +17,7 @@ from lockstep.ir.trace import Value
 from lockstep.layers import pieces
 from lockstep.layers.matching import without_turn
 from lockstep.layers.network import Network, Range, held
+from lockstep.store import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +83,8 @@ class Simulation:
     ) -> dict[Value, Array]:
         """Also notes the range that each tensor needs. The sample stands for `share` samples."""
         values = file.in_float().run_all(inputs)
-        for key, value in values.items():
-            if (tensor := file.ranges[key]).step and value.size:
+        for key in values:
+            if (tensor := file.ranges[key]).step and (value := values[key]).size:
                 clipped = np.sum(
                     (value < tensor.low - tensor.step) | (value > tensor.high + tensor.step)
                 )
@@ -106,9 +107,10 @@ class Simulation:
         )
 
         def run(inputs: Sequence[Array]) -> dict[Value, Array]:
-            values = _rounded(dict(zip(file.inputs, map(held, inputs), strict=True)), ranges)
+            given = dict(zip(file.inputs, map(held, inputs), strict=True))
+            values = Arrays(_rounded(given, ranges).items())
             for step in file.steps:
-                values.update(_rounded(noisy.results(step, values), ranges))
+                values.update(_rounded(noisy.results(step, values), ranges).items())
             return values
 
         return run

@@ -53,9 +53,17 @@ _ADVICE = {
 
 
 @functools.cache
+def entry_points_in(folder: str) -> list[importlib.metadata.EntryPoint]:
+    """For each folder of the path, so that a forked process searches only those that it adds."""
+    packages = importlib.metadata.distributions(path=[folder])
+    return [entry for own in packages for entry in own.entry_points.select(group=ENTRY_POINTS)]
+
+
+@functools.cache
 def formats() -> Mapping[str, Format]:
     """In the order in which they are asked. TensorFlow comes last, as it traces any function."""
-    plugins = [entry.load()() for entry in importlib.metadata.entry_points(group=ENTRY_POINTS)]
+    entries = {own.name: own for folder in sys.path[::-1] for own in entry_points_in(str(folder))}
+    plugins = [entry.load()() for entry in entries.values()]
     return {
         own.name: own
         for own in (StableHlo(), Onnx(), LiteRt(), PyTorch(), *plugins, Converted(), TensorFlow())

@@ -1,7 +1,9 @@
 """What importing `tf_test_utils` does: it defines the absl flags, and starts the workers early."""
 
 import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,20 @@ def settings_at_import(test_file: Path) -> Settings:
     return resolve({**run_state.flags, **peek(sys.argv[1:])}, test_file.parent)
 
 
+@contextlib.contextmanager
+def _importing(is_script: bool) -> Iterator[None]:
+    """Keeps a test script's collector away from TensorFlow's modules, now and at exit. Going
+    through them takes over a second in all."""
+    if pauses := is_script and gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.freeze()
+            gc.enable()
+
+
 def start_workers_early() -> None:
     """Lets the workers start while TensorFlow is imported and the model is built.
 
@@ -50,7 +66,8 @@ def start_workers_early() -> None:
             selected = run_state.in_this_job(registry.selected_names(settings))
             specs = registry.specs_of(settings, selected)
     start_workers({name: spec for name, spec in specs.items() if not spec.needs_tensorflow})
-    with contextlib.suppress(ImportError):  # Other sources' models need no TensorFlow.
+    # Other sources' models need no TensorFlow.
+    with contextlib.suppress(ImportError), _importing(bool(specs)):
         source_worker.start_servers([opening.formats()["tensorflow"]])
         if specs:
             source_worker.worker_for("tensorflow").start()

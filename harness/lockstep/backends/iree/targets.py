@@ -74,7 +74,12 @@ class IreeBackend(Backend):
             self.spins_when_idle = self.compiler.pauses_worker = self.runner.spins
         version = f"compiler {self.compiler.version}, runtime {found}"
         embeds_weights = self.options["iree_weights"] == "constant"
-        return self.runner.placed(Info(version, name, embeds_weights, self.options["iree_shapes"]))
+        maps = self.uri.startswith("local") and not self.runner.machine
+        copies = dict.fromkeys(IreeBackend.form, 0 if maps else 1)
+        info = Info(
+            version, name, embeds_weights, self.options["iree_shapes"], weight_copies=copies
+        )
+        return self.runner.placed(info)
 
     def variations(self) -> Sequence[Mapping[str, Any]]:
         own = list(self.options["iree_compile_flags"])

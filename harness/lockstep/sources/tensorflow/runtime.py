@@ -50,6 +50,16 @@ def register_kernels() -> None:
     kernels.get_registered_kernels_for_op("NoOp")
 
 
+def _sample(x: Any) -> Any:
+    return abs(x) + 1 if x else x
+
+
+def warm_up_autograph() -> None:
+    """Its first conversion in a process fills several caches. It starts no runtime either."""
+    with contextlib.suppress(Exception):  # It cannot read the source in a zipped package.
+        tf.autograph.to_code(_sample)
+
+
 def has_started() -> bool:
     """Whether TensorFlow has made devices or threads, which would not survive a fork."""
     eager = context.context_safe()
