@@ -45,6 +45,10 @@ def size(count: int) -> str:
     return f"{count / 1e3:.{0 if count >= 1e4 else 1}f} kB"
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds > 100 else f"{max(seconds, 1):.0f} s"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
@@ -77,7 +81,7 @@ class _Progress:
         while not stop.wait(0.5):
             (text, start), now = self._latest, time.monotonic()
             if now - max(start, said) >= SILENT_SECONDS:
-                said, doing = now, ", ".join(list(self.waiting_for.values())) or text
+                said, doing = now, ", ".join(dict.fromkeys(list(self.waiting_for.values()))) or text
                 with contextlib.suppress(OSError, ValueError):
                     self._log(f"  {now - start:.0f} s: {doing}")
 
@@ -144,8 +148,7 @@ class Estimate:
         spent = time.monotonic() - self.start
         if spent < QUIET_SECONDS or not (total and 0 < done < total):
             return ""
-        left = spent * (total - done) / done
-        return f", about {f'{left / 60:.0f} min' if left > 100 else f'{max(left, 1):.0f} s'} left"
+        return f", about {duration(spent * (total - done) / done)} left"
 
 
 @contextlib.contextmanager

@@ -219,7 +219,7 @@ def writable(array: Array) -> Array:
     wanted = range(place.offset, place.offset + array.nbytes)
     with _lock:
         file = _files[place.token]
-        private = file.private and file.private()
+        private = file.private() if file.private else None
         if private is None or any(
             own.start < wanted.stop and wanted.start < own.stop for own in private.given
         ):

@@ -217,7 +217,7 @@ def room(limit: float | None) -> memory.Room:
 
 
 def _shortage() -> memory.Room | None:
-    if memory.free_on_machine() < 0:
+    if memory.is_running_out():
         return room(None)
     found = room(Connection.memory_limit) if Connection.memory_limit else None
     return found if found and found.free < 0 else None

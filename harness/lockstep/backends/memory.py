@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,8 +72,16 @@ class Room:
         )
 
 
-def free_on_machine() -> int:
-    return min([psutil.virtual_memory().available, *free_in_containers()]) - SPARE_BYTES
+def free_on_machine(swap: int = 0) -> int:
+    return int(min([psutil.virtual_memory().available + swap, *free_in_containers()])) - SPARE_BYTES
+
+
+def is_running_out() -> bool:
+    """Swap makes a run slow, and so is not planned with. But it keeps the run alive."""
+    if free_on_machine() >= 0:
+        return False
+    with warnings.catch_warnings(action="ignore"):  # Of statistics that are not needed here.
+        return free_on_machine(psutil.swap_memory().free) < 0
 
 
 def room(limit: float | None, workers: Iterable[int]) -> Room:

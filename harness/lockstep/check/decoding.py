@@ -86,7 +86,7 @@ class Decoding:
 
     def all_at_once(self, tokens: Sequence[int]) -> Binding:
         """The call that takes all these tokens, and no cache."""
-        padded = [*tokens, *tokens[-1:] * (self._length - len(tokens)) * self._pads]
+        padded = [*tokens, *[tokens[-1]] * (self._length - len(tokens)) * self._pads]
         return self._bind(padded, 0, np.ones(len(padded), np.int64), ())
 
     def _next_call(self, tokens: Sequence[int], last: Outcome | None) -> Binding:

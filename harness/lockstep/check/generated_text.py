@@ -31,7 +31,7 @@ from lockstep.errors import BackendError, MismatchError, UndecidedError, UsageEr
 from lockstep.judge import limits
 from lockstep.judge.evidence import CannotJudge
 from lockstep.judge.outputs import without_referee
-from lockstep.outcome import Stage
+from lockstep.outcome import Outcome, Stage
 from lockstep.run_state import run_state
 from lockstep.settings import Settings
 
@@ -67,7 +67,7 @@ class Steps:
 
 @dataclass(frozen=True, repr=False)
 class Generation:
-    """The result of `compare_generation`. See docs/guides/language-models.md."""
+    """The result of `compare_generation`. See docs/guides/generation.md."""
 
     reference: str
     tokens: Sequence[int]
@@ -113,7 +113,8 @@ class Generation:
         return f"step {step}: {own.token} for {self.tokens[step - 1]}, {tie}"
 
     def __repr__(self) -> str:
-        rows, details = [("backend", "verdict", "first other token", "top-1", "KL")], []
+        rows: list[Sequence[str]] = [("backend", "verdict", "first other token", "top-1", "KL")]
+        details = []
         for name, own in self.backends.items():
             where = f" at step {own.step}" * bool(own.step)
             verdict = (
@@ -307,7 +308,7 @@ class Generator:
         if not names or self.settings.audit or (run := self._all_at_once()).failures:
             return list(names)
         reference, whole = self._reference, run.outcomes[self._reference]
-        near = {}
+        near: dict[str, Outcome] = {}
         for name in (reference, *names):
             if own := self._own.as_one_call(name, whole):
                 answers = map(without_referee, whole.outputs, own.outputs)

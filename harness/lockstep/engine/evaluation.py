@@ -25,6 +25,9 @@ from lockstep.judge.noise import Kernels
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
 
+_SIMULATED_RUN = 2
+"""For estimates: it takes about this many times as long as the run in float64."""
+
 TRY_AGAIN = "Run it again. If that does not help, report it, and state a tolerance."
 
 
@@ -35,11 +38,11 @@ class Budget:
         self._seconds, self._deadline = seconds, math.inf
         self._timer: threading.Timer | None = None
         self._lines: list[str] = []
-        self._speaking = False
+        self._speaking, self._doing = False, ""
 
     def begin(self, subject: str) -> None:
         """`subject` says how far off a result is, which is the first thing to print."""
-        self._lines = [subject]
+        self._lines, self._doing = [subject], ""
         if not self._timer:
             self._deadline = time.monotonic() + self._seconds
             self._timer = threading.Timer(console.QUIET_SECONDS, self._speak)
@@ -59,7 +62,8 @@ class Budget:
                 "Raise that, or state a tolerance.",
                 is_final=False,
             )
-        if doing:
+        if doing and doing != self._doing:
+            self._doing = doing
             self._lines = [*self._lines[:1], f"the referee is {doing}"]
             if self._speaking:
                 self._speak()
@@ -175,7 +179,7 @@ class Evaluation:
         if early and all(
             a is b for a, b in zip(values, self.call.values(self.backend), strict=True)
         ):
-            del _early[self.call.program]
+            _early.pop(self.call.program, None)
             self.budget.left("running the call in float64")
             if isinstance(found := early.result(), Exact):
                 self._known[float64.exact] = found
@@ -212,6 +216,10 @@ class Evaluation:
         self, what: str, task: Callable[..., Any], kernels: Kernels, numbers: range
     ) -> list[Any]:
         """The results of the runs with these numbers. Those of a large call go to two workers."""
+        seconds = self.exact.seconds * _SIMULATED_RUN * len(numbers) / 2
+        what += f", which takes about {console.duration(seconds)}" * (
+            seconds > console.SILENT_SECONDS
+        )
         work = functools.partial(
             self._perform, f"simulating {what}", task, self.exact, self._rounded, kernels
         )

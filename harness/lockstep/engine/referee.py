@@ -14,7 +14,7 @@ from lockstep.engine.audit import Auditor
 from lockstep.engine.evaluation import Budget, Evaluation, plain_runner
 from lockstep.engine.own_file import own_file
 from lockstep.engine.runners import Run
-from lockstep.errors import UnavailableError, first_line
+from lockstep.errors import UnavailableError, UsageError, first_line
 from lockstep.ir.program import IMPORTED_MLIR
 from lockstep.judge import checks, float64, limits, quirks, residuals, suspects
 from lockstep.judge.audits import Audit
@@ -333,6 +333,8 @@ def _unknown_on_error(rule: Callable[[], Ruling]) -> Ruling:
         return Ruling(Answer.UNKNOWN, f"{error}. {error.remedy}")
     except UnavailableError:
         raise
+    except UsageError as error:  # There is no room for what it needs.
+        return Ruling(Answer.UNKNOWN, str(error))
     except Exception as error:
         return Ruling(
             Answer.UNKNOWN,

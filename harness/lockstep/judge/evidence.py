@@ -76,6 +76,7 @@ class Exact:
     steps: int
     ops: frozenset[tuple[Rule, str]]
     """The rule and the type of each op that ran."""
+    seconds: float = 0.0
 
     @property
     def has_sums(self) -> bool:

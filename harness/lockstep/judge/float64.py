@@ -5,6 +5,7 @@ It uses the source's own kernels, op by op, and so shares no fault with an expor
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -174,6 +175,7 @@ class Evaluator:
                     tensor.notes["causes"] = causes
             return outputs
 
+        start = time.monotonic()
         interpreter, tensors, decided = self._run(watch, limits.MAX_STEPS, {})
         causes = {
             path: _merged([interpreter.written.get(path, tensor), *interpreter.selectors])
@@ -186,7 +188,7 @@ class Evaluator:
             if is_inexact(dtype)
         )
         results = {path: tensor.array for path, tensor in tensors.items()}
-        return Exact(results, causes, decided, interpreter.steps, ops)
+        return Exact(results, causes, decided, interpreter.steps, ops, time.monotonic() - start)
 
     def watch(self, look: Callable[[Op, list[Tensor]], None]) -> None:
         """Shows each op and its results in float64 to `look`."""

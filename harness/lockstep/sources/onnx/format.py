@@ -34,4 +34,4 @@ class Onnx(Format):
         from lockstep.sources.onnx import decoders
 
         function = self.as_function(model)
-        return function and decoders.decoder_of(function)
+        return decoders.decoder_of(function) if function else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lockstep import store
 from lockstep.arrays import Array, Spec, dtype_name, dtype_named, same_bits
 from lockstep.errors import UsageError, first_line
 from lockstep.ir.models import FixedFunction, Functions, pack_by_name
@@ -172,7 +173,7 @@ def _function(
         alike = known.setdefault((storage.name, array.size), [])
         same = (own for own in alike if own[0] not in state and same_bits(own[1], array))
         if not (found := next(same, None)):
-            alike.append(found := (file.unique(storage.name or "weight"), array))
+            alike.append(found := (file.unique(storage.name or "weight"), store.weight(array)))
         state[found[0]] = found[1]
         slots.append(Slot("constant", Spec.of(*found)))
     program = LiteRtProgram(
