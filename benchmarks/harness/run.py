@@ -17,7 +17,7 @@ import files
 
 BACKENDS = "--target_backends=tf,iree_llvmcpu"
 CORES = 2
-REPEATS, SUITE_REPEATS = 5, 3
+REPEATS = 3
 LOCKSTEP = [sys.executable, "-m", "lockstep", "test", BACKENDS, f"--jobs={CORES}"]
 
 
@@ -64,6 +64,7 @@ def main(folder):
         "theirs": [sys.executable, folder / "theirs" / files.SMALL, BACKENDS],
         "ours": [sys.executable, folder / "ours" / files.SMALL, BACKENDS],
     }
+    commands["runner"] = [*LOCKSTEP, folder / "ours" / files.SMALL]
     seconds(commands["import"])  # So that neither tool pays for reading TensorFlow from disk.
 
     def suite_round():
@@ -73,8 +74,16 @@ def main(folder):
             times += [seconds([*LOCKSTEP, name]) for _ in ("empty cache", "warm cache")]
         return times
 
-    suite, *own_suites = medians(suite_round() for _ in range(SUITE_REPEATS))
-    bare, their_file, our_file = medians(map(seconds, commands.values()) for _ in range(REPEATS))
+    suite, *own_suites = medians(suite_round() for _ in range(REPEATS))
+
+    def file_round():
+        times = [seconds(commands["import"]), seconds(commands["theirs"])]
+        for name in ("ours", "runner"):
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+            times += [seconds(commands[name]) for _ in ("empty cache", "warm cache")]
+        return times
+
+    bare, their_file, *own_files = medians(file_round() for _ in range(REPEATS))
     rerun = statistics.median(list(watched(folder / "ours" / files.SMALL))[1:])
     names = [
         f"The suite, {tolerances}, {cache} cache"
@@ -84,7 +93,15 @@ def main(folder):
     rows = [(name, own, suite) for name, own in zip(names, own_suites, strict=True)]
     # IREE's harness has no watch mode. After a save, its user runs that one file again.
     rows.append(("One small file after a save, with `--watch`", rerun, their_file))
-    rows.append(("One small file after a save, run again by hand", our_file, their_file))
+    ways = (
+        f"{how}, {cache} cache"
+        for how in ("python", "lockstep test")
+        for cache in ("empty", "warm")
+    )
+    rows += [
+        (f"One small file, {way}", own, their_file)
+        for way, own in zip(ways, own_files, strict=True)
+    ]
     print(
         f"{len(ours)} files\n\n| Measure | Lockstep | IREE's harness | Ratio |\n|---|---|---|---|"
     )

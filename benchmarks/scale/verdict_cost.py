@@ -65,9 +65,13 @@ def main(scratch):
             print(*(own.output for own in (stated, run) if own.status), end="", file=sys.stderr)
             audits = json.loads(re.findall(r"^\[.*\]$", run.output, re.MULTILINE)[-1])
             plain = run.seconds - sum(audits)
+            if run.status == 1:  # It has also written a bundle, and looked for the cause.
+                plain = measure(
+                    *words, f"--target_backends={backend}", watches_memory=False
+                ).seconds
             print(
                 f"| {source} | {name} | {dtype} | {run.status} | {stated.seconds:.1f} | "
-                f"{plain / stated.seconds:.2f}x | {run.seconds / plain:.1f}x |",
+                f"{plain / stated.seconds:.2f}x | {1 + sum(audits) / plain:.1f}x |",
                 flush=True,
             )
 

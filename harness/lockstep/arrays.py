@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -59,8 +60,16 @@ def wide_type(dtype: DType) -> DType:
     return np.dtype(complex if dtype.kind == "c" else float) if is_inexact(dtype) else dtype
 
 
+@functools.cache
+def _every_float16() -> Array:
+    with np.errstate(all="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
+
+
 def widen(array: Array) -> Array:
     """The same values as float64, or as complex128."""
+    if array.dtype == np.float16 and array.size > 4096:  # NumPy's cast of subnormals is slow.
+        return np.asarray(_every_float16()[array.view(np.uint16)])
     return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False)
 
 

@@ -251,10 +251,8 @@ class Evaluation:
     def repeated(self) -> Mapping[str, Array]:
         if self.call.program.writes_a_table:
             return {}
-        task = repeats.rounding_shares
-        return self._once(
-            task, self._perform, "measuring the reference's own rounding", task, self.expected
-        )  # type: ignore[no-any-return]
+        task, doing = repeats.rounding_shares, "measuring the reference's own rounding"
+        return self._once(task, self._perform, doing, task, self.expected)  # type: ignore[no-any-return]
 
     def follow_ties(
         self, kernels: Kernels, path: str, actual: Array, allowed: Array, share: float

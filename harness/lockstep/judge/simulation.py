@@ -108,6 +108,7 @@ class _Simulator(Evaluator):
     def __init__(self, program: Program, values: Values, run: Exact, rounded: Rounded) -> None:
         super().__init__(program, values)
         self._exact, self._rounded = run, rounded
+        self._widened_inputs: dict[int, Array] = {}
         self._counts: dict[Op, tuple[list[Any], Array]] = {}
         self._sum_errors: dict[Op, Array] = {}
         """For each sum with a large operand that runs once. Noise hardly changes its error."""
@@ -202,11 +203,13 @@ class _Simulator(Evaluator):
                 return self._round(op, fixed, noise, may_nudge=False)
             return self._round(op, fixed, noise)
 
-        given = {
-            n: np.where(where, noise.round(widen(value), value.dtype), widen(value))
-            for n, where in self._rounded.items()
-            if (value := self._values[n]) is not None and is_inexact(value.dtype)
-        }
+        given = {}
+        for n, where in self._rounded.items():
+            if (value := self._values[n]) is not None and is_inexact(value.dtype):
+                wide = self._widened_inputs.get(n)
+                wide = self._widened_inputs[n] = widen(value) if wide is None else wide
+                noisy = noise.round(wide, value.dtype)
+                given[n] = noisy if where is True else np.where(where, noisy, wide)
         return self.results(apply, self._exact, given)
 
     def rooms(self, kernels: Kernels) -> tuple[dict[int, Array], float]:

@@ -156,6 +156,8 @@ def _is_half(dtype: DType) -> bool:
 def _typed(value: Any, dtype: DType) -> Any:
     if dtype == HANDLE:
         return value
+    if dtype == np.float16 and getattr(value, "dtype", None) == np.float32 and value.size > 4096:
+        value = grids.rounded_to_float16(value)  # NumPy is very slow to round to subnormals.
     return (
         nodes.encoded(np.asarray(value))
         if dtype.kind == "O"
