@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
 import time
@@ -106,7 +107,7 @@ def start_early(runners: Runners, call: Call) -> None:
     program, source = call.program, runners.source(runners.reference)
     if program.needs_users_process or not program.has_ops or program.written:
         return
-    if turns.is_large(call) or len(program.main.nodes) >= limits.LARGE_GRAPH:
+    if turns.is_large(call) or any(itertools.islice(program.ops(), limits.LARGE_GRAPH, None)):
         if program in _early and not _early[program][1].done():
             return
         seconds = runners.settings.referee_timeout
