@@ -6,12 +6,13 @@ from typing import Any
 
 from lockstep import console
 from lockstep.check import checking
-from lockstep.check.generated_text import Generation, Generator
 from lockstep.check.request import CheckRequest
 from lockstep.check.result import CheckResult
 from lockstep.compare.tolerance import Tolerance
 from lockstep.comparison import Comparison, stated_tolerances
 from lockstep.engine import source_worker
+from lockstep.generation.judging import Generator
+from lockstep.generation.result import Generation
 from lockstep.ir.sites import calling_file
 from lockstep.run_state import run_state
 from lockstep.session import Session

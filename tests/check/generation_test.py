@@ -1,246 +1,213 @@
-from pathlib import Path
+"""Inputs that can show a fault."""
+
+import functools
+import re
 
 import numpy as np
-import onnx
 import pytest
-import torch
-from onnx import numpy_helper, parser
+import tensorflow as tf
 
 import lockstep
-from lockstep.backends.registry import BackendSpec, Options
-from lockstep.errors import MismatchError, UndecidedError, UsageError
-from lockstep.settings import resolve
 
-PROMPT, STEPS, WORDS, WIDTH = [3, 14, 15, 9], 10, 50, 16
-
-DECODER = """
-<ir_version: 10, opset_import: ["" : 18]>
-main (int64[1, n] input_ids, int64[1, all] attention_mask, int64[1, n] position_ids,
-      float[1, 1, past, 16] past_key, float[1, 1, past, 16] past_value)
-  => (float[1, n, 50] logits, float[1, 1, all, 16] present_key, float[1, 1, all, 16] present_value)
-<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64 step = {1}, float low = {-1e4}>
-{
-  word = Gather(words, input_ids)
-  place = Gather(places, position_ids)
-  x = Add(word, place)
-  rows = Unsqueeze(x, one)
-  key = MatMul(rows, to_key)
-  present_key = Concat<axis = 2>(past_key, key)
-  present_value = Concat<axis = 2>(past_value, rows)
-  turned = Transpose<perm = [0, 1, 3, 2]>(present_key)
-  scores = MatMul(rows, turned)
-  count = CumSum(attention_mask, step)
-  column = Unsqueeze(position_ids, two)
-  own = Add(column, step)
-  is_before = LessOrEqual(count, own)
-  is_real = Cast<to = 9>(attention_mask)
-  is_seen = And(is_before, is_real)
-  masked = Where(is_seen, scores, low)
-  shares = Softmax(masked)
-  mixed = MatMul(shares, present_value)
-  flat = Squeeze(mixed, one)
-  y = Add(flat, x)
-  logits = MatMul(y, head)
-}
-"""
+ROWS = 30_000
 
 
-def weights():
-    random = np.random.default_rng(0)
-    shapes = {
-        "words": [WORDS, WIDTH],
-        "places": [32, WIDTH],
-        "to_key": [WIDTH, WIDTH],
-        "head": [WIDTH, WORDS],
-    }
-    return {name: random.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+def encoder(zeroed_from=ROWS):
+    draw, module = np.random.default_rng(0), tf.Module()
+    words = draw.standard_normal([ROWS, 4], np.float32) * (np.arange(ROWS) < zeroed_from)[:, None]
+    module.words, module.kinds = tf.Variable(words), tf.Variable(words[:2])
 
+    def encode(ids, token_type_ids, keep):
+        x = tf.gather(module.words, ids) + tf.one_hot(token_type_ids, 2) @ module.kinds
+        return x - tf.expand_dims(1 - tf.cast(keep, tf.float32), -1)
 
-def greedy_tokens(held):
-    """With no cache, in plain NumPy."""
-    tokens = list(PROMPT)
-    for _ in range(STEPS):
-        x = held["words"][tokens].astype(float) + held["places"][: len(tokens)]
-        shares = np.exp(x @ held["to_key"] @ x[-1])
-        tokens.append(int(((shares @ x / shares.sum() + x[-1]) @ held["head"]).argmax()))
-    return tokens[len(PROMPT) :]
-
-
-@pytest.fixture
-def save(tmp_path):
-    def run(name="model", text=DECODER, **changed):
-        model = parser.parse_model(text)
-        model.graph.initializer.extend(
-            numpy_helper.from_array(x, n) for n, x in (weights() | changed).items()
-        )
-        onnx.save(model, path := tmp_path / f"{name}.onnx")
-        return path
-
-    return run
-
-
-def plugin(file, **options):
-    factory = f"{Path(__file__).parents[1]}/{file}"
-    return BackendSpec("bad", factory, options=Options(options)).with_settings(resolve())
-
-
-def at_step(step, fault):
-    return plugin("check/stepping.py:Stepping", fault=fault, length=len(PROMPT) + step - 1)
-
-
-def generate(model, *backends, **options):
-    return lockstep.compare_generation(model, PROMPT, STEPS, backends=backends or None, **options)
-
-
-@pytest.mark.parametrize("backend", ["onnxruntime", "iree_llvmcpu"])
-def test_an_onnx_decoder_generates_the_greedy_tokens(save, backend):
-    result = generate(save(), backend).assert_all_close()
-    own = result.backends[backend]
-    assert result.tokens == greedy_tokens(weights()) and len(set(result.tokens)) > 2
-    assert (own.first_difference, own.top_1_agreement) == (None, 1) and own.kl_divergence < 1e-9
-    assert ("padded to 13 tokens" in result.route) == (backend == "iree_llvmcpu")
-    assert own.comparison.call.args[0].shape == (1, 13), "All steps are judged in one call."
-
-
-@pytest.mark.parametrize("step", [1, 6, STEPS])
-@pytest.mark.parametrize("fault", ["slight", "cache", "flip", "shape", "nan"])
-def test_a_fault_in_one_step_fails_that_step_and_no_other_backend(save, step, fault):
-    result = generate(save(), "onnxruntime", at_step(step, fault))
-    assert (result.failed, result.undecided) == ({"bad": "mismatch"}, {})
-    assert result.backends["bad"].step == step and result.backends["onnxruntime"].comparison.agrees
-    assert result.tokens == greedy_tokens(weights())
-    with pytest.raises(MismatchError, match=f"FAILS at step {step}: mismatch"):
-        result.assert_all_close()
-
-
-def test_a_wrong_token_is_no_tie(save):
-    own = (result := generate(save(), at_step(6, "flip"))).backends["bad"]
-    assert (own.first_difference, own.is_tie, own.top_1_agreement) == (6, False, 0.9)
-    assert f"step 6: {own.token} for {result.tokens[5]}, not a tie" in str(result)
-
-
-def test_a_crash_names_its_step(save):
-    result = generate(save(), at_step(4, "crash"))
-    assert result.failed == {"bad": "crash"} and result.backends["bad"].step == 4
-
-
-def test_a_fault_that_does_not_come_again_is_no_pass(save):
-    result = generate(save(), at_step(5, "once"))
-    assert not result and "other logits when they were run again" in result.undecided["bad"]
-
-
-def test_a_stated_tolerance_judges_every_step(save):
-    assert generate(save(), at_step(7, "slight"), rtol=0.01, atol=1e-4).agrees
-    assert generate(save(), at_step(7, "slight"), rtol=1e-4, atol=1e-4).backends["bad"].step == 7
-
-
-def test_the_op_at_fault_is_located(save):
-    result = generate(save(), plugin("onnx/spoiled_onnx.py:Scaling", op="Softmax"))
-    assert 'this op is at fault\n\n  Softmax "shares"' in str(result.locate())
-
-
-def test_a_candidate_is_measured_and_judged_by_stated_limits(save):
-    coarse = save("coarse", head=np.round(weights()["head"] * 1.5) / np.float32(1.5))
-    result = generate(model := save(), candidate=coarse)
-    own = result.backends["candidate"]
-    assert 0.3 < own.top_1_agreement < 1 and 0.01 < own.kl_divergence < 1 and not own.is_tie
-    with pytest.raises(UndecidedError, match="State min_top_k or max_kl"):
-        result.assert_all_close()
-    assert generate(model, candidate=coarse, min_top_k=0.3, max_kl=1).agrees
-    for limits in ({"min_top_k": 0.99}, {"max_kl": 0.01}):
-        assert generate(model, candidate=coarse, **limits).failed == {"candidate": "mismatch"}
-    broken = save("broken", head=weights()["head"] * np.nan)
-    assert "NaN" in str(generate(model, candidate=broken, max_kl=1e6))
-
-
-def test_two_tokens_with_nearly_one_score_are_a_tie(save):
-    head, first = weights()["head"], greedy_tokens(weights())[0]
-    twin = (first + 1) % WORDS
-    head[:, twin] = head[:, first] * np.float32(1 - 2e-7)
-    swapped = head.copy()
-    swapped[:, twin] = head[:, first] * np.float32(1.001)
-    own = generate(save(head=head), candidate=save("other", head=swapped), max_kl=1).backends[
-        "candidate"
-    ]
-    assert own.first_difference and own.is_tie
-
-
-@pytest.mark.parametrize("prompt", ["A text", [], [[1], [2]], [1.5], [-1], None, [[1], [2, 3]]])
-def test_a_prompt_is_one_row_of_tokens(save, prompt):
-    with pytest.raises(UsageError, match="The prompt is one row"):
-        lockstep.compare_generation(save(), prompt)
-
-
-def test_what_cannot_generate_is_refused(save):
-    for text, message in (
-        (DECODER.replace("position_ids", "where"), "It takes: input_ids, attention_mask, where"),
-        (DECODER.replace("present_key", "keys"), "no output present_key"),
-    ):
-        with pytest.raises(UsageError, match=message):
-            generate(save(text=text))
-    with pytest.raises(UsageError, match="A decoder is a PyTorch module or an"):
-        generate(object())
-    with pytest.raises(UsageError, match="steps is a number"):
-        lockstep.compare_generation(save(), PROMPT, 0)
-    with pytest.raises(UsageError, match=r"numpy fails at step 30\..*Gather"):
-        lockstep.compare_generation(save(), PROMPT, 40)
-
-
-class Plain(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name, value in weights().items():
-            self.register_buffer(name, torch.from_numpy(value))
-
-    def attend(self, x, positions, values):
-        is_seen = torch.arange(len(values)) <= positions[:, None]
-        scores = torch.where(is_seen, x @ (values @ self.to_key).T, -1e4)
-        return ((scores.softmax(-1) @ values + x) @ self.head)[None]
-
-    def forward(self, tokens):
-        x = self.words[tokens[0]] + self.places[: tokens.shape[1]]
-        return self.attend(x, torch.arange(len(x)), x)
-
-
-class Caching(Plain):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("cache", torch.zeros(32, WIDTH))
-
-    def forward(self, tokens, input_pos):
-        self.cache[input_pos] = x = self.words[tokens[0]] + self.places[input_pos]
-        return self.attend(x, input_pos, self.cache)
-
-
-@pytest.mark.parametrize(("kind", "route"), [(Plain, "no cache"), (Caching, "own buffers")])
-def test_a_module_generates_the_greedy_tokens(kind, route):
-    result = generate(kind().eval(), plugin("pytorch/spoiled_torch.py:Scaling")).assert_all_close()
-    assert result.tokens == greedy_tokens(weights()) and route in result.route
-    wrong = generate(
-        kind().eval(), plugin("pytorch/spoiled_torch.py:Scaling", op="aten.softmax.int")
+    module.encode = tf.function(
+        encode, [tf.TensorSpec([None, None], tf.int32)] * 3, autograph=False
     )
-    assert wrong.failed == {"bad": "mismatch"} and wrong.backends["bad"].step == 1
+    return module
 
 
-def test_a_module_is_a_candidate_for_a_file(save):
-    result = generate(save(), candidate=Plain().eval(), min_top_k=1).assert_all_close()
-    assert result.backends["candidate"].kl_divergence < 1e-9
+def test_ids_cover_their_table_and_masks_look_like_masks(tmp_path, check_json):
+    for name, module in (("right", encoder()), ("wrong", encoder(zeroed_from=1000))):
+        tf.saved_model.save(module, str(tmp_path / name), module.encode)
+    file = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "wrong")).convert()
+    (tmp_path / "wrong.tflite").write_bytes(file)
+    flags = tmp_path / "right", f"--candidate={tmp_path}/wrong.tflite"
+    code, result = check_json(*flags)
+    inputs = result["inputs"]["encode"]
+    assert code == 1
+    assert [inputs[name]["high"] for name in ("ids", "token_type_ids")] == [ROWS - 1, 1]
+    code, result = check_json(*flags, "--range=ids=0,999")
+    *_, warning = result["functions"]["encode"]["candidate"]["warnings"]
+    assert code == 0 and "ids leaves most of" in warning
+    code, result = check_json(
+        flags[0], "--target_backends=tf_xla", f"--write_test={tmp_path}/a_test.py"
+    )
+    assert not result["functions"]["encode"]["tf_xla"]["warnings"]
+    ids, _, mask = list(np.load(tmp_path / "a_test_inputs.npz").values())[:3]
+    assert len(np.unique(ids // (ROWS // 8))) == 8
+    assert mask[0].all() and 0 < mask[1].sum() < 8 and (np.diff(mask) <= 0).all()
 
 
-@pytest.mark.slow
-def test_a_transformers_model_generates_what_its_own_generate_does(python):
-    pytest.importorskip("transformers")
-    code = f"""
-import lockstep, torch, transformers
-torch.manual_seed(0)
-sizes = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4)
-config = transformers.MistralConfig(
-    50, **sizes, num_key_value_heads=2, sliding_window=6, initializer_range=0.3, eos_token_id=None
+TABLE = np.arange(70, dtype=np.float32).reshape(7, 10)
+IDS = tf.TensorSpec([6], tf.int32)
+
+
+@pytest.mark.parametrize(
+    "function, spec, ends",
+    [
+        (lambda i: tf.gather(TABLE, i, axis=1), IDS, (0, 9)),
+        (lambda i: tf.gather(TABLE, i - 1), IDS, (1, 7)),
+        (lambda i: tf.gather(TABLE, tf.reshape(i, [2, 3]) + 2), IDS, (0, 4)),
+        (lambda i: tf.gather_nd(TABLE, i[:, None]), IDS, (0, 6)),
+        (
+            lambda i: tf.map_fn(lambda n: tf.gather(TABLE, n), i, fn_output_signature="float32"),
+            IDS,
+            (0, 6),
+        ),
+        (lambda i: tf.math.unsorted_segment_sum(TABLE[:6], i, 4), IDS, (0, 3)),
+        (tf.keras.layers.Embedding(5000, 2), tf.TensorSpec([1, 6]), (0, 4999)),
+    ],
 )
-model, prompt = transformers.MistralForCausalLM(config).eval(), torch.tensor([{PROMPT}])
-result = lockstep.compare_generation(model, prompt, 12, backends=["onnxruntime"])
-assert result.tokens == model.generate(prompt, max_new_tokens=12)[0, 4:].tolist(), result.tokens
-assert result.assert_all_close().backends["onnxruntime"].comparison.call.args[0].size == 15
-"""
-    status, output = python("-c", code, USE_TF=0)
-    assert status == 0, output
+def test_an_index_gets_the_range_of_what_it_indexes(function, spec, ends):
+    module = tf.Module()
+    module.f = tf.function(lambda x: function(x), [spec], autograph=False)
+    found = lockstep.check_model(module, backends=["tf_again"]).to_json()["inputs"]["f"]["x"]
+    assert (found["low"], found["high"]) == ends
+
+
+@pytest.mark.parametrize("edge", [tf.int8, tf.float32])
+def test_a_quantised_candidate_states_its_range(tmp_path, check_json, edge):
+    tf.keras.utils.set_random_seed(0)
+    layers = tf.keras.Input([16], name="x"), tf.keras.layers.Dense(8, use_bias=False)
+    (model := tf.keras.Sequential(layers)).save(tmp_path / "m.keras")
+    converter = tf.lite.TFLiteConverter.from_keras_model(model)
+    converter.optimizations, converter.inference_input_type = [tf.lite.Optimize.DEFAULT], edge
+    pixels = np.random.default_rng(0).integers(0, 256, [200, 1, 16]).astype(np.float32)
+    converter.representative_dataset = lambda: ([x] for x in pixels)
+    (tmp_path / "m.tflite").write_bytes(converter.convert())
+    code, result = check_json(tmp_path / "m.keras", f"--candidate={tmp_path}/m.tflite")
+    assert (code, result["inputs"]["predict"]["x"]["high"]) == (0, 255)
+
+
+def test_an_output_that_hardly_moves_gets_other_ranges_or_a_warning():
+    module, bias = tf.Module(), np.float32([0] + [-9] * 7)
+    module.f = tf.function(lambda x: tf.nn.relu(x + bias), [tf.TensorSpec([8, 8])], autograph=False)
+    run = functools.partial(lockstep.check_model, module, backends=["tf_again"], seed=0)
+    result = run()
+    assert result.table["f"]["tf_again"].compared > 2 and "places" not in str(result)
+    assert "7 of the 8 places" in str(run(range=(-1, 1)))
+
+
+def test_a_single_index_gets_enough_samples_to_cover_its_table():
+    result = checked(lambda i: tf.gather(TABLE.reshape(-1), i), tf.TensorSpec([1], tf.int32))
+    assert result.table["f"]["tf_again"].compared == 16 and "untouched" not in str(result)
+
+
+def test_a_generator_is_read_one_sample_at_a_time(cli, root, tmp_path):
+    (tmp_path / "data.py").write_text(
+        "import itertools, numpy\n"
+        "def endless():\n"
+        "    yield from ([numpy.full([1, 16], n / 9)] for n in itertools.count())\n"
+        "def broken():\n"
+        "    yield numpy.ones([1, 16])\n"
+        "    raise KeyError('photo')\n"
+    )
+    model = root / "examples" / "first_test.py:Dense"
+    code, _, errors = cli("check", model, f"--inputs={tmp_path}/data.py:endless", "--samples=5")
+    assert code == 0 and "sample 5" in errors and "sample 6" not in errors
+    code, _, errors = cli("check", model, f"--inputs={tmp_path}/data.py:broken")
+    assert code == 2 and "raised KeyError at" in errors and "data.py:6" in errors
+
+
+def test_each_column_covers_its_own_table():
+    def score(x):
+        ids = tf.cast(x, tf.int32)
+        return tf.gather(TABLE.reshape(-1), ids[:, 0]) * tf.gather(TABLE[0], ids[:, 1]) + x[:, 2]
+
+    module = tf.Module()
+    module.f = tf.function(score, [tf.TensorSpec([32, 3])], autograph=False)
+    text = str(lockstep.check_model(module, backends=["tf_xla"]))
+    assert re.search("-1 to 1; in column 0, 0 to 69, .*; in column 1, 0 to 9, ", text)
+    text = str(lockstep.check_model(module, backends=["tf_xla"], range=(0, 9)))
+    assert "column 0 of x leaves most" in text and "column 1 of x leaves" not in text
+
+
+def checked(function, *specs, **options):
+    module = tf.Module()
+    module.f = tf.function(function, specs, autograph=False)
+    return lockstep.check_model(module, **{"backends": ["tf_again"], "seed": 0, **options})
+
+
+def converted(path, function, *specs):
+    traced = tf.function(function, specs, autograph=False)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [traced.get_concrete_function()], traced
+    )
+    path.write_bytes(converter.convert())
+    return {"candidate": path, "backends": None}
+
+
+ROW = tf.TensorSpec([1, 6], name="x")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, k: tf.nn.relu(x - 3) * k, lambda x, k: tf.reduce_sum(tf.math.log(x - 1)) * k],
+    ids=["constant", "NaN"],
+)
+def test_other_ranges_are_tried_until_an_output_changes(tmp_path, function):
+    wrong = converted(tmp_path / "m.tflite", lambda x: function(x, 2.0), ROW)
+    result = checked(lambda x: function(x, 3.0), ROW, **wrong)
+    assert result.failed and "a further sample with x from" in str(result)
+    assert checked(lambda x: function(x, 2.0), ROW, **wrong).agrees
+
+
+def test_an_output_that_no_range_changes_is_undecided(tmp_path, cli):
+    (tmp_path / "m.py").write_text(
+        "import tensorflow as tf\n"
+        "class M(tf.Module):\n"
+        "    @tf.function(input_signature=[tf.TensorSpec([4])], autograph=False)\n"
+        "    def f(self, x): return {'a': x + 1, 'b': tf.sqrt(-1 - x * x)}\n"
+    )
+    flags = "check", f"{tmp_path}/m.py:M", "--target_backends=tf_xla"
+    code, output, errors = cli(*flags, "--write_test", tmp_path / "a_test.py")
+    assert code == 3 and 'leave out["b"] NaN or infinite' in output, errors
+    assert "raise lockstep.UndecidedError(" in (tmp_path / "a_test.py").read_text()
+    np.save(tmp_path / "x.npy", np.ones(4, np.float32))
+    assert cli(*flags, "--inputs", tmp_path / "x.npy")[0] == 0
+
+
+def test_an_output_that_does_not_depend_on_the_inputs_may_be_constant():
+    assert checked(lambda x: (x * 2, tf.shape(x), tf.zeros_like(x), tf.range(3)), ROW).agrees
+
+
+def test_a_length_is_drawn_within_its_sequence(tmp_path):
+    def pool(x, length, extra):
+        mask = tf.sequence_mask((length + extra) // 2, 6, tf.float32)
+        return tf.reduce_sum(x[:, ::2] * mask[..., None], 1)
+
+    specs = tf.TensorSpec([1, 12, 3], name="x"), tf.TensorSpec([1], tf.int32, name="length")
+    wrong = converted(tmp_path / "m.tflite", lambda x, length: pool(x, length, 0), *specs)
+    run = functools.partial(checked, lambda x, length: pool(x, length, 1), *specs, **wrong)
+    assert all(run(seed=seed).failed for seed in range(3))
+    assert "no generated value of length" in run(range="length=500,999").undecided["candidate"]
+    assert checked(lambda x, length: pool(x, length, 0), *specs, **wrong).agrees
+
+
+def test_a_mask_that_comes_from_zeros_gets_a_padded_sample(tmp_path):
+    def masked(x):
+        return (x + 1) * tf.cast(tf.reduce_any(x != 0, -1, keepdims=True), tf.float32)
+
+    spec = tf.TensorSpec([1, 6, 3], name="x")
+    assert checked(masked, spec, **converted(tmp_path / "m.tflite", lambda x: x + 1, spec)).failed
+
+
+def test_a_function_that_was_not_checked_is_undecided():
+    module = tf.Module()
+    module.f = tf.function(lambda x: x + 1, [ROW], autograph=False)
+    module.g = tf.function(tf.strings.length, [tf.TensorSpec([1], tf.string)], autograph=False)
+    result = lockstep.check_model(module, backends=["tf_again"])
+    assert not result.agrees and "g was not checked" in result.undecided["tf_again"]
+    assert [cell.status for cell in result.to_cells("m", "")] == ["passed", "undecided"]
+    assert lockstep.check_model(module, backends=["tf_again"], functions="f").agrees

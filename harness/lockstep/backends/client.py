@@ -110,7 +110,7 @@ class Connection(abc.ABC):
     @property
     def pid(self) -> int:
         """0 if no worker is running."""
-        return process.pid if (process := self._process) and process.alive else 0
+        return process.pid if (process := self._process) else 0
 
     @property
     def held_bytes(self) -> int:
@@ -128,10 +128,10 @@ class Connection(abc.ABC):
         """Until the answer starts. Past the limit, idle workers go, and then the largest one."""
         deadline = process.channel.deadline or 0
         while not process.channel.is_readable(_WATCH_SECONDS) and time.monotonic() < deadline:
-            if not (short := _shortage()) or (held := self.held_bytes) < memory.SPARE_BYTES * (
-                not short.is_stated
-            ):
+            if not (short := _shortage()):
                 continue
+            if (held := self.held_bytes) < memory.SPARE_BYTES and not short.is_stated:
+                continue  # Other programs have taken the memory.
             others = [own for own in list(_connections) if own is not self and own.pid]
             for other in others:
                 other.stop_if_idle()

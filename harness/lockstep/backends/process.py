@@ -190,7 +190,8 @@ class WorkerProcess:
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        """0 once it has been killed. Any thread may ask."""
+        return 0 if self._killed or self._owner != os.getpid() else self._process.pid
 
     def set_paused(self, paused: bool) -> None:
         with contextlib.suppress(OSError):

@@ -210,7 +210,7 @@ class Evaluation:
             squares = {path: own + more_squares[path] for path, own in squares.items()}
             slopes = {path: own + more_slopes[path] for path, own in slopes.items()}
         count = len(numbers)
-        deviations = {path: np.sqrt(own / count) for path, own in squares.items()}
+        deviations = {path: np.sqrt(mean := own / count, out=mean) for path, own in squares.items()}
         return deviations, {path: math.sqrt(own / count) for path, own in slopes.items()}
 
     def _simulate(
@@ -218,17 +218,13 @@ class Evaluation:
     ) -> list[Any]:
         """The results of the runs with these numbers. Those of a large call go to two workers."""
         seconds = self.exact.seconds * _SIMULATED_RUN * len(numbers) / 2
-        what += f", which takes about {console.duration(seconds)}" * (
-            seconds > console.SILENT_SECONDS
-        )
+        if seconds > console.SILENT_SECONDS:
+            what += f", which takes about {console.duration(seconds)}"
         work = functools.partial(
             self._perform, f"simulating {what}", task, self.exact, self._rounded, kernels
         )
-        if (
-            self._quiet
-            or self.exact.steps < limits.LARGE_GRAPH
-            or self.call.program.needs_users_process
-        ):
+        is_small = self._quiet or self.exact.steps < limits.LARGE_GRAPH
+        if is_small or self.call.program.needs_users_process:
             return [work(numbers)]
         second = source_worker.on_second_worker(functools.partial(work, numbers[1::2]))
         try:

@@ -8,26 +8,28 @@ not pass that way is run again, and each step is then judged as a call of its ow
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lockstep import console
 from lockstep.arrays import Array, same_bits, type_of, widen
+from lockstep.backends.registry import TF
 from lockstep.check.candidates import CANDIDATE
-from lockstep.check.decoding import Decoding, open_decoder
 from lockstep.compare.precision import precision
 from lockstep.compare.quality import divergence
 from lockstep.compare.tolerance import Tolerance
 from lockstep.compare.verdict import Answer
 from lockstep.comparison import Comparison
-from lockstep.diagnose.explanation import Locations
 from lockstep.engine.evaluation import Budget, Evaluation
 from lockstep.engine.runners import Run
-from lockstep.errors import BackendError, MismatchError, UndecidedError, UsageError
+from lockstep.errors import UsageError
+from lockstep.generation.decoding import Decoding, open_decoder
+from lockstep.generation.result import Generation, Steps
 from lockstep.judge import limits
 from lockstep.judge.evidence import CannotJudge
 from lockstep.judge.outputs import without_referee
@@ -39,112 +41,6 @@ MAX_STEPS, MAX_PROMPT = 4096, 1 << 17
 
 _NO_LIMIT = "no limit says what is good enough. State min_top_k or max_kl."
 _FLAKY = "its steps gave other logits when they were run again, and only those could be judged."
-
-
-@dataclass
-class Steps:
-    """How one backend generated. Steps are counted from 1, which is the one after the prompt."""
-
-    first_difference: int | None = None
-    """The first step at which it would have chosen another token than the reference."""
-    token: int | None = None
-    """That other token."""
-    is_tie: bool = False
-    """Whether the two tokens' scores are so near that rounding explains the choice."""
-    top_1_agreement: float = 0.0
-    kl_divergence: float = 0.0
-    """The mean over the steps that it ran, in nats."""
-    failed: str = ""
-    """The stage, as in `Comparison.failed`."""
-    undecided: str = ""
-    step: int | None = None
-    """The step that failed, or that could not be judged."""
-    comparison: Comparison | None = field(default=None, repr=False)
-    """Of that step, or of all the steps together if they agree. A candidate has none."""
-    shortfall: str = ""
-    """The limit on its quality that it misses."""
-
-
-@dataclass(frozen=True, repr=False)
-class Generation:
-    """The result of `compare_generation`. See docs/guides/generation.md."""
-
-    reference: str
-    tokens: Sequence[int]
-    """Those that the reference chose, which every backend was then fed."""
-    backends: Mapping[str, Steps]
-    route: str
-    seconds: Mapping[str, float]
-    """Spent on `generating`, compiling included, and on `judging`."""
-
-    @property
-    def failed(self) -> dict[str, str]:
-        return {name: own.failed for name, own in self.backends.items() if own.failed}
-
-    @property
-    def undecided(self) -> dict[str, str]:
-        return {name: own.undecided for name, own in self.backends.items() if own.undecided}
-
-    @property
-    def agrees(self) -> bool:
-        judged = (own.comparison for own in self.backends.values() if own.comparison is not None)
-        return bool(self.backends) and not (self.failed or self.undecided) and all(judged)
-
-    def __bool__(self) -> bool:
-        return self.agrees
-
-    def assert_all_close(self) -> Self:
-        __tracebackhide__ = True
-        if self.agrees:
-            return self
-        kind = MismatchError if self.failed else UndecidedError
-        is_broken = set(self.failed.values()) - {Stage.MISMATCH}
-        raise run_state.raising((BackendError if is_broken else kind)(str(self)))
-
-    def locate(self) -> Locations:
-        """Finds the op at fault in each backend's failing step."""
-        failing = ((n, own.comparison) for n, own in self.backends.items() if own.failed)
-        return Locations({n: one.locate(n).by_backend[n] for n, one in failing if one is not None})
-
-    def _choice(self, own: Steps) -> str:
-        if (step := own.first_difference) is None:
-            return "none"
-        tie = "a tie" if own.is_tie else "not a tie"
-        return f"step {step}: {own.token} for {self.tokens[step - 1]}, {tie}"
-
-    def __repr__(self) -> str:
-        rows: list[Sequence[str]] = [("backend", "verdict", "first other token", "top-1", "KL")]
-        details = []
-        for name, own in self.backends.items():
-            where = f" at step {own.step}" * bool(own.step)
-            verdict = (
-                f"FAILS{where}: {own.failed}"
-                if own.failed
-                else "agrees"
-                if own.comparison is not None
-                else "passes"
-            )
-            verdict = f"undecided{where}" if own.undecided else verdict
-            figures = self._choice(own), f"{own.top_1_agreement:.1%}", f"{own.kl_divergence:.1e}"
-            rows.append(
-                (
-                    name,
-                    verdict,
-                    *(
-                        ["-"] * 3
-                        if own.failed and own.step == 1 and own.failed != Stage.MISMATCH
-                        else figures
-                    ),
-                )
-            )
-            if own.comparison is not None and not own.comparison.agrees:
-                details += ["", f"Step {own.step}: " * bool(own.step) + own.comparison.message()]
-            elif own.shortfall or own.undecided:
-                details += ["", f"{name}: {own.shortfall or own.undecided}"]
-        title = f"{console.plural(len(self.tokens), 'generated token')}, against {self.reference}"
-        return "\n".join(
-            [title, "", *console.table(rows, 2), *details, "", f"Route: {self.route}."]
-        )
 
 
 def _tokens_of(prompt: Any) -> list[int]:
@@ -204,8 +100,8 @@ class Generator:
         self._found = {name: Steps() for name in names}
         self._generate(names, judges_each=bool(self._own.session.runners.rules))
         if other:
-            settings = replace(self.settings, target_backends=None, reference_backend="tf")
-            own = ["tf"] if other.must_pad or other.holds_cache else None
+            settings = replace(self.settings, target_backends=None, reference_backend=TF)
+            own = None if isinstance(self.candidate, str | os.PathLike) else [TF]
             self._feed_candidate(Decoding(other, prompt, self.steps, settings, own))
         generated = time.monotonic()
         self._judge()

@@ -1,0 +1,1 @@
+"""Judges a language model as it generates, one token after another."""
