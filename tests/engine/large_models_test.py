@@ -162,6 +162,11 @@ def test_backends_that_outgrow_the_limit_run_again_alone_or_are_stopped(deep):
     assert "stopped while compiling, as the run went past --memory_limit" in str(result)
 
 
+def test_memory_that_other_programs_have_taken_is_no_crash(deep, monkeypatch):
+    monkeypatch.setattr(memory, "free_in_containers", lambda: [0])
+    assert call(deep, 160, [greedy(megabytes=300)], rtol=1).failed == {"greedy": "unavailable"}
+
+
 @pytest.mark.parametrize(
     ("line", "folder", "names", "prefix"),
     [

@@ -165,6 +165,24 @@ def test_two_tokens_with_nearly_one_score_are_a_tie(save):
     assert own.first_difference and own.is_tie
 
 
+def test_a_reference_that_gives_nan_passes_nothing(save):
+    broken = save(head=weights()["head"] * np.nan)
+    with pytest.raises(UsageError, match="gives NaN or an infinity at step 1"):
+        generate(broken, candidate=broken, min_top_k=1)
+
+
+def test_a_limit_that_would_judge_nothing_is_refused(save):
+    with pytest.raises(UsageError, match="A candidate takes min_top_k"):
+        generate(save(), candidate=save(), min_top_k=np.float64(0.5), rtol=1e-9)
+    with pytest.raises(UsageError, match="are for a candidate"):
+        generate(save(), max_kl=0.1)
+
+
+def test_a_model_that_sees_later_tokens_is_judged_step_by_step(save):
+    result = generate(save(text=DECODER.replace("Where(is_seen,", "Where(is_real,")))
+    assert result.agrees and "far from one call on all the tokens" in result.route
+
+
 @pytest.mark.parametrize("prompt", ["A text", [], [[1], [2]], [1.5], [-1], None, [[1], [2, 3]]])
 def test_a_prompt_is_one_row_of_tokens(save, prompt):
     with pytest.raises(UsageError, match="The prompt is one row"):
@@ -241,6 +259,12 @@ model, prompt = transformers.MistralForCausalLM(config).eval(), torch.tensor([{P
 result = lockstep.compare_generation(model, prompt, 12, backends=["onnxruntime"])
 assert result.tokens == model.generate(prompt, max_new_tokens=12)[0, 4:].tolist(), result.tokens
 assert result.assert_all_close().backends["onnxruntime"].comparison.call.args[0].size == 15
+config = transformers.BartConfig(50, d_model=16, decoder_layers=1, init_std=0.5, eos_token_id=None)
+config.forced_eos_token_id = None
+model = transformers.BartForCausalLM(config).eval()
+result = lockstep.compare_generation(model, prompt, 4, candidate=model, min_top_k=1)
+assert result.tokens == model.generate(prompt, max_new_tokens=4)[0, 4:].tolist(), result.tokens
+assert "padded" not in result.route and "far from" not in result.route
 """
     status, output = python("-c", code, USE_TF=0)
     assert status == 0, output

@@ -143,7 +143,9 @@ class Connection(abc.ABC):
                     f"It was stopped while {doing}, as the run went past {limit}, with "
                     f"{console.size(short.used)} in use. Use smaller inputs, or allow more memory."
                 )
-                raise WorkerFailed(Failure(Stage.UNAVAILABLE, summary, lacks_memory=True))
+                is_crash = not short.is_stated and held > memory.installed() / 2
+                stage = Stage.CRASH if is_crash else Stage.UNAVAILABLE
+                raise WorkerFailed(Failure(stage, summary, lacks_memory=True))
 
     def _greet(self, timeout: float) -> Message:
         """The worker's answer to its first request. Waits for it to start."""

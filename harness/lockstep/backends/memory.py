@@ -42,7 +42,7 @@ def free_in_containers(
 
 
 def held_by(pid: int, with_children: bool = True) -> int:
-    """The memory that no file backs."""
+    """The memory that no file backs. What a worker shares with its fork server counts too."""
     total = 0
     with contextlib.suppress(psutil.Error):
         first = psutil.Process(pid)
@@ -70,6 +70,10 @@ class Room:
             f"{what} needs about {console.size(int(self.used + more))} of memory, and {limit} "
             f"{console.size(self.used + self.free)}. {advice}."
         )
+
+
+def installed() -> int:
+    return int(psutil.virtual_memory().total)
 
 
 def free_on_machine(swap: int = 0) -> int:

@@ -118,7 +118,10 @@ class Pieces:
         own, sizes = dict[Value, Array](), parts.sizes_in([s for part in divided for s in part])
         number = {step: at for at, part in enumerate(divided) for step in part}
         handed = (
-            v for s in number for v in s.inputs if v.producer and number[v.producer] < number[s]
+            v
+            for s in number
+            for v in s.inputs
+            if v.producer in number and number[v.producer] < number[s]
         )
         asked, wanted = set(values), {*values, *handed}
         with console.counting(

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from lockstep.arrays import HUGE_WEIGHTS_BYTES, Array
+from lockstep.arrays import Array
 from lockstep.backends import adapting, registry
 from lockstep.backends.cache import Cache
 from lockstep.backends.client import Client, Connection, Ready, client_for, start_workers
@@ -370,7 +370,7 @@ class Runners:
                 for other in running.keys() - {name}:
                     running[other].stop_if_idle()
                 found |= self._side_by_side(call, [name], explain)
-            found[name] = self._blaming_a_leak(call, found[name])
+            found[name] = turns.without_blame(call, found[name])
         for name in running if self.reference in found else ():
             self.backend(name).note_variables(call, found[name], found[self.reference])
         outcomes = {
@@ -396,18 +396,6 @@ class Runners:
             for name in (name for name, future in running.items() if not future.done()):
                 self[name].interrupt()
             raise
-
-    def _blaming_a_leak(self, call: Call, outcome: Outcome) -> Outcome:
-        """A small call that fills the whole machine is a crash, as it would be without a watch."""
-        if (
-            not ((failure := outcome.failure) and failure.lacks_memory)
-            or self.settings.memory_limit
-        ):
-            return outcome
-        is_large = turns.is_large(call) or sum(x.nbytes for x in call.args) > HUGE_WEIGHTS_BYTES
-        return (
-            outcome if is_large else replace(outcome, failure=replace(failure, stage=Stage.CRASH))
-        )
 
     def fitted(self, name: str, call: Call, own: Outcome, reference: Outcome | None) -> Outcome:
         """A shipped file's outputs as the reference gives them: see `adapting`."""

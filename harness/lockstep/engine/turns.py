@@ -1,13 +1,14 @@
 """Decides whether a call's backends fit in memory side by side, one at a time, or not at all."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from lockstep.arrays import HUGE_WEIGHTS_BYTES
 from lockstep.backends import client
 from lockstep.backends.client import Client
 from lockstep.engine.plans import form_for
 from lockstep.errors import UsageError
-from lockstep.outcome import Failure
+from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call
 from lockstep.settings import Settings
 
@@ -35,6 +36,14 @@ def must_take_turns(call: Call, clients: Mapping[str, Client], settings: Setting
         if (more := max(need, held[name]) - sum(held.values())) > room.free:
             raise UsageError(room.refusal(f"{call.program.name} on {name}", more))
     return sum(max(needs[name] - held[name], 0) for name in needs) > room.free
+
+
+def without_blame(call: Call, outcome: Outcome) -> Outcome:
+    """A worker that takes half of the machine has crashed only if the call is a small one."""
+    if (failure := outcome.failure) and failure.lacks_memory:
+        if _weight_bytes(call) + sum(value.nbytes for value in call.args) > HUGE_WEIGHTS_BYTES:
+            return replace(outcome, failure=replace(failure, stage=Stage.UNAVAILABLE))
+    return outcome
 
 
 def check_room_to_open(what: object, size: int, settings: Settings) -> None:

@@ -8,6 +8,7 @@ not pass that way is run again, and each step is then judged as a call of its ow
 from __future__ import annotations
 
 import contextlib
+import numbers
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,10 @@ from lockstep.settings import Settings
 MAX_STEPS, MAX_PROMPT = 4096, 1 << 17
 
 _NO_LIMIT = "no limit says what is good enough. State min_top_k or max_kl."
+_NOT_CAUSAL = (
+    ". The reference's own steps are far from one call on all the tokens, so this may not be the "
+    "text that the model gives elsewhere"
+)
 _FLAKY = "its steps gave other logits when they were run again, and only those could be judged."
 
 
@@ -58,6 +63,15 @@ def _tokens_of(prompt: Any) -> list[int]:
         f"The prompt is one row of 1 to {MAX_PROMPT:,} token numbers, such as "
         f"tokenizer(text).input_ids, not {prompt!r:.60}."
     )
+
+
+def _choose(logits: Array, reference: str, step: int) -> int:
+    if not np.isfinite((scores := widen(logits)).max()):
+        raise UsageError(
+            f"{reference} gives NaN or an infinity at step {step + 1}, so it chooses no token. "
+            "The model may overflow its type: try it in float32."
+        )
+    return int(scores.argmax())
 
 
 @dataclass
@@ -79,7 +93,9 @@ class Generator:
             raise UsageError(f"steps is a number from 1 to {MAX_STEPS}, not {self.steps!r}.")
         for name, most in (("min_top_k", 1), ("max_kl", 1e9)):
             value = getattr(self, name)
-            if value is not None and not (type(value) in (int, float) and 0 <= value <= most):
+            if value is not None and not (
+                isinstance(value, numbers.Real) and 0 <= float(value) <= most
+            ):
                 raise UsageError(f"{name} is a number from 0 to {most:g}, not {value!r}.")
         self._tokens = _tokens_of(self.prompt)
         self._first = len(self._tokens)
@@ -96,6 +112,19 @@ class Generator:
         self._reference, *names = self._own.session.backends
         if not (names or self.candidate is not None):
             raise UsageError(f"{self._reference} is the reference. Select a backend to compare.")
+        if not names and any(t != Tolerance() for t in self.tolerances):
+            raise UsageError(
+                "rtol and atol are for backends. A candidate takes min_top_k or max_kl."
+            )
+        quantises = any(s.options.get("quantize") for s in self._own.session.backends.values())
+        if (
+            (self.min_top_k, self.max_kl) != (None, None)
+            and self.candidate is None
+            and not quantises
+        ):
+            raise UsageError(
+                "min_top_k and max_kl are for a candidate, or a backend that quantises."
+            )
         other = self.candidate is not None and open_decoder(self.candidate, self.steps)
         self._found = {name: Steps() for name in names}
         self._generate(names, judges_each=bool(self._own.session.runners.rules))
@@ -107,7 +136,8 @@ class Generator:
         self._judge()
         seconds = {"generating": generated - start, "judging": time.monotonic() - generated}
         tokens = self._tokens[self._first :]
-        return Generation(self._reference, tokens, self._found, self._own.route, seconds)
+        route = self._own.route + _NOT_CAUSAL * self._steps_differ
+        return Generation(self._reference, tokens, self._found, route, seconds)
 
     def _generate(self, names: Sequence[str], judges_each: bool) -> None:
         """The first time, the reference chooses the tokens. A backend stops once it fails."""
@@ -126,7 +156,7 @@ class Generator:
                 for name in fitting:
                     self._logits[name].append(decoding.keep(run, name, tokens))
                 if len(self._tokens) == len(tokens):
-                    self._tokens.append(int(widen(self._logits[reference][-1]).argmax()))
+                    self._tokens.append(_choose(self._logits[reference][-1], reference, step))
                 judged = [
                     n
                     for n in running
@@ -175,6 +205,9 @@ class Generator:
             if not (n in self._by_quality or own.comparison is not None)
         ]
         self._whole: Run | None = None
+        whole = self._all_at_once().outcomes[self._reference]
+        steps = not whole.failure and self._own.as_one_call(self._reference, whole)
+        self._steps_differ = bool(steps and _is_far(whole, steps))
         if again := self._not_cleared_together(open_):
             before = dict(self._logits)
             self._own.restart()
@@ -201,16 +234,12 @@ class Generator:
         return self._whole
 
     def _not_cleared_together(self, names: Sequence[str]) -> list[str]:
-        if not names or self.settings.audit or (run := self._all_at_once()).failures:
+        run, reference = self._all_at_once(), self._reference
+        if self.settings.audit or run.failures or self._steps_differ:
             return list(names)
-        reference, whole = self._reference, run.outcomes[self._reference]
-        near: dict[str, Outcome] = {}
-        for name in (reference, *names):
-            if own := self._own.as_one_call(name, whole):
-                answers = map(without_referee, whole.outputs, own.outputs)
-                near |= {name: own} if Answer.FAIL not in answers else {}
-        # If the reference's own steps are far from that call, the model is no causal decoder.
-        if near.pop(reference, None) and near:
+        whole = run.outcomes[reference]
+        joined = ((name, self._own.as_one_call(name, whole)) for name in names)
+        if near := {name: own for name, own in joined if own and not _is_far(whole, own)}:
             call = replace(run.call, own_states={}, writers={})
             together = Comparison.of(run, call=call, outcomes={reference: whole, **near})
             for name in (name for name, own in together.verdicts.items() if own.agrees):
@@ -276,3 +305,7 @@ class Generator:
 
 def _only(run: Run, name: str) -> Comparison:
     return Comparison.of(run, outcomes={key: run.outcomes[key] for key in (run.reference, name)})
+
+
+def _is_far(first: Outcome, second: Outcome) -> bool:
+    return Answer.FAIL in map(without_referee, first.outputs, second.outputs)

@@ -73,5 +73,8 @@ def decoder_of(model: Any, steps: int) -> Decoder:
     def cache_of(program: Any) -> dict[int, int]:
         return dict.fromkeys(range(1, len(program.outputs)) if kind is WithCache else (), 2)
 
-    pads = kind is not WithOwnCache
-    return Decoder(function, arguments, cache_of, 0, not pads, may_pad=pads, must_pad=pads)
+    # A model that takes no positions may count them from the length of its cache.
+    pads = "position_ids" in taken if kind is WithCache else kind is WithoutCache
+    return Decoder(
+        function, arguments, cache_of, 0, kind is WithOwnCache, may_pad=pads, must_pad=pads
+    )

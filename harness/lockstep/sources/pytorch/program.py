@@ -41,7 +41,7 @@ from lockstep.sources.pytorch.scripts import Script
 _SAVED, _HANDED = "graph.json", "program.pickle"
 
 _only_reading: weakref.WeakSet[Program] = weakref.WeakSet()
-"""The programs that a run has shown to change no tensor. Later runs need no copies or checks."""
+"""The programs that a run has shown to change no tensor. Later runs share its stored weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,7 +267,7 @@ class Callee:
                 return function(*args)
 
         def read(results: Any) -> list[Array]:
-            if not self._call or program in _only_reading:
+            if not self._call:
                 return [*map(tensors.to_array, results)]
             after = [*map(tensors.to_array, (*args, *module.state().weights))]
             places = [
