@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lockstep.ir import rules
-from lockstep.ir.ops import Tensor, Trait
+from lockstep.ir.ops import Block, Role, Tensor, Trait
 from lockstep.ir.program import Program, Values
 from lockstep.ir.trace import Inside, Step, Trace, Value, trace_call
 
@@ -41,7 +41,7 @@ class Roles:
 
 def find_roles(program: Program, values: Values) -> Roles:
     """Follows each argument through one run on these values, which the program must accept."""
-    trace = trace_call(program, values)
+    trace = trace_call(program, values, block=_up_to_last_use(program))
     search, specs = _Search(), {spec.name: spec for spec in program.arguments}
     given = (v for s in trace.steps for v in s.inputs if not v.producer and v.origin == "computed")
     for value in (value for value in given if value.name in specs):
@@ -57,6 +57,28 @@ def find_roles(program: Program, values: Values) -> Roles:
                 del search.roles.indices[part]
             search.roles.indices[name, None] = min(own.values(), key=lambda found: found.high)
     return search.roles
+
+
+def _up_to_last_use(program: Program) -> Block:
+    """The ops up to the last that may take an argument's own values. Most models are done with
+    those in their first layer, and the rest would cost as much as the reference's run."""
+    main = program.main
+    if program.written:
+        return main
+    slots = zip(main.arguments, program.slots, strict=True)
+    held, end = {name for name, slot in slots if slot.kind == "argument"}, 0
+    for at, node in enumerate(main.nodes):
+        if not (held.isdisjoint(node.inputs) or Trait.IGNORES_VALUES in (op := node.op).traits):
+            end, is_first = at + 1, node.inputs[0] in held
+            if (
+                op.role not in (Role.COMPUTE, Role.COMPOSITE)
+                or Trait.PASSES_ALL in op.traits
+                or (Trait.PASSES_FIRST in op.traits and is_first and op.output_types[0].kind != "b")
+                or op.rule in (rules.ADD, rules.MULTIPLY)
+                or (op.rule.adds and op.output_types[0].kind in "iu")
+            ):
+                held.update(node.outputs)
+    return Block(main.arguments, main.nodes[:end], ())
 
 
 def find_dependence(program: Program, values: Values) -> list[list[int]]:

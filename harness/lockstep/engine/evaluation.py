@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from lockstep.engine.runners import Runners
 from lockstep.ir import rules
 from lockstep.ir.program import Program
 from lockstep.judge import float64, limits, repeats, simulation, ties
-from lockstep.judge.evidence import CannotJudge, Exact
+from lockstep.judge.evidence import CannotJudge, Exact, found_once
 from lockstep.judge.noise import Kernels
 from lockstep.outcome import Failure, Outcome, Stage
 from lockstep.record.call import Call, results_by_path
@@ -159,7 +160,7 @@ class Evaluation:
             raise found
         return found
 
-    @functools.cached_property
+    @found_once
     def expected(self) -> Mapping[str, Array]:
         if not self._outcome and self.call.program.writes_a_table:
             raise CannotJudge("running the call again would change its lookup table")
@@ -197,19 +198,22 @@ class Evaluation:
             runs = limits.FEW_RUNS if is_huge else runs
         # Only the poorest kernels have the losses of a quirk.
         own = tuple(quirk for quirk in kernels.quirks if not quirk.loss)
-        kernels = Kernels(False, kernels.fused, own, kernels.runs)
-        numbers = range(kernels.runs or runs)
-        return self._once(kernels, self._typical, kernels, numbers)  # type: ignore[no-any-return]
+        key = Kernels(False, kernels.fused, own, kernels.runs or runs)
+        return self._once(key, self._typical, key)  # type: ignore[no-any-return]
 
-    def _typical(
-        self, kernels: Kernels, numbers: range
-    ) -> tuple[dict[str, Array], dict[str, float]]:
-        shares = self._simulate("a good kernel", simulation.typical_errors, kernels, numbers)
+    def _typical(self, kernels: Kernels) -> tuple[dict[str, Array], dict[str, float]]:
+        """A closer look goes on from the runs of the one before it."""
+        count = kernels.runs
+        looks = ((n, self._known.get(replace(kernels, runs=n))) for n in range(count - 1, 0, -1))
+        done, before = next(((n, own) for n, own in looks if isinstance(own, tuple)), (0, None))
+        task = simulation.typical_errors
+        shares = self._simulate("a good kernel", task, kernels, range(done, count))
+        if before:
+            shares.append([{path: done * x**2 for path, x in side.items()} for side in before])
         squares, slopes = shares[0]
         for more_squares, more_slopes in shares[1:]:
             squares = {path: own + more_squares[path] for path, own in squares.items()}
             slopes = {path: own + more_slopes[path] for path, own in slopes.items()}
-        count = len(numbers)
         deviations = {path: np.sqrt(mean := own / count, out=mean) for path, own in squares.items()}
         return deviations, {path: math.sqrt(own / count) for path, own in slopes.items()}
 

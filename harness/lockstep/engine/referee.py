@@ -228,11 +228,9 @@ class Referee:
 
         is_narrow = suspects.computes_in_float16(self._call.program)
         is_far = is_narrow and without_referee(expected, actual) is Answer.FAIL
-        return (
-            _unknown_on_error(by_float64)
-            if is_far and self.out_of_range
-            else Ruling(Answer.UNKNOWN)
-        )
+        if is_far and (ruling := _unknown_on_error(by_float64)).answer is Answer.FAIL:
+            return ruling if self.out_of_range else Ruling(Answer.UNKNOWN)
+        return Ruling(Answer.UNKNOWN)
 
     def _with_own_referee(self, backend: str, path: str, first: Ruling) -> Ruling:
         """For a shipped file that the model's referee has not passed. Two questions replace that

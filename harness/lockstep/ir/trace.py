@@ -223,7 +223,7 @@ def trace_call(
     """It stops as soon as it holds `max_bytes`.
 
     An op with regions whose role is in `opens` is no step: the ops that ran inside it are. `block`
-    takes the place of the program's own.
+    takes the place of the program's own, and may leave out its results.
     """
     trace = Trace(program)
     recorder, inputs = _Recorder(trace, max_bytes, opens), []
@@ -233,7 +233,7 @@ def trace_call(
         value = Value(tensor, slot.name, origin="weight" if fixed else "computed")
         trace.arguments += [value] * (slot.kind == "argument")
         inputs.append(recorder.give(value, slot.kind == "variable", not fixed))
-    outputs = zip(program.outputs, recorder.record(block or program.main, inputs), strict=True)
+    outputs = zip(program.outputs, recorder.record(block or program.main, inputs), strict=False)
     handles = zip(program.slots, inputs, strict=True)
     written = [(variable_path(s.name), handle) for s, handle in handles if program.writes(s)]
     trace.named = {path: recorder.value_of(tensor) for path, tensor in (*outputs, *written)}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,16 @@ from lockstep.judge.quirks import NARROW, Quirk
 from lockstep.judge.residuals import Deviation, Residual, components
 
 STATE_A_TOLERANCE = "State a tolerance, such as rtol=1e-3, to judge it without the referee."
+
+Found = TypeVar("Found")
+
+
+def found_once(find: Callable[[Any], Found]) -> functools.cached_property[Found]:
+    """A cached property. Python 3.11's has one lock for all objects, so two threads that each
+    judge an op of their own would take turns."""
+    unlocked = functools.cached_property(find)
+    vars(unlocked)["lock"] = contextlib.nullcontext()
+    return unlocked
 
 
 class CannotJudge(Exception):
@@ -189,7 +200,7 @@ class Evidence:
     def _kernels(self, poorest: bool) -> Kernels:
         return Kernels(poorest, self.fused, self.quirks, self.simulations)
 
-    @functools.cached_property
+    @found_once
     def size(self) -> residuals.Unit:
         return residuals.own_size(self.exact, self.expected.dtype)
 
@@ -206,7 +217,7 @@ class Evidence:
             least = share * self.size(slice(None), np.nan_to_num(after))
         return np.where(before == after, errors, np.maximum(errors, least))
 
-    @functools.cached_property
+    @found_once
     def deviation(self) -> Deviation:
         simulated = self.runs.typical(self._kernels(False))[0][self.path]
         return Deviation(self.exact, self._where_tipped(simulated), self.expected.dtype)
@@ -382,7 +393,7 @@ class Evidence:
         gaps = np.abs(widen(actual.reshape(-1)[beyond]) - self.exact.reshape(-1)[beyond])
         return bool((gaps > limits.FAR_OFF * np.median(residuals.sampled(worst))).any())
 
-    @functools.cached_property
+    @found_once
     def reference_is_off(self) -> bool:
         """Whether its result is further from float64 than even the poorest kernel's could be."""
         plain, own = self.replace(tipped=None, quirks=()), self.precision

@@ -88,9 +88,9 @@ TYPICAL_RUNS, FEW_RUNS = 6, 2
 """Simulated runs of a good kernel: as a rule, and for one sum of a huge tensor. Most of that error
 is added to the op's result, in draws of nearly one size, so more runs add little."""
 
-CLOSER_RUNS = 32
+CLOSER_RUNS = 8, 16, 32
 """Among many values, a few runs are bound to be lucky on some. So an op of an audit that is right
-but for such values is simulated this many times."""
+but for such values is simulated again: this many times in all, until it passes."""
 
 HUGE_OPERAND, LARGE_OPERAND = 1_000_000, 1 << 18
 """From these sizes a sum gets `FEW_RUNS`, and its error is worked out only once."""

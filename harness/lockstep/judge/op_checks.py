@@ -239,10 +239,11 @@ class OpCase:
         """In 16 bits, most of an op's error can be that of inputs which it took unrounded."""
         fit = self.evidence.against_good_kernel(actual, slack=limits.OP_SLACK)
         is_typical = fit.residual and fit.residual.rms <= limits.rms_expected(actual.size)
-        if fit.passes or actual.itemsize > 2 or not is_typical:
-            return fit
-        closer = self.evidence.replace(simulations=limits.CLOSER_RUNS)
-        return closer.against_good_kernel(actual, slack=limits.OP_SLACK)
+        for runs in limits.CLOSER_RUNS if is_typical and actual.itemsize <= 2 else ():
+            if not fit.passes:
+                closer = self.evidence.replace(simulations=runs)
+                fit = closer.against_good_kernel(actual, slack=limits.OP_SLACK)
+        return fit
 
     def _beyond_any_kernel(self, actual: Array) -> Array:
         """A flat mask of the values that no honest kernel could give."""
