@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from pathlib import Path
@@ -19,10 +20,14 @@ import lockstep
 from lockstep import store
 from lockstep.backends import client, memory
 from lockstep.backends.registry import BackendSpec, Options
+from lockstep.check import input_roles
+from lockstep.engine import source_worker
+from lockstep.engine.evaluation import Budget, Evaluation
 from lockstep.errors import UsageError
 from lockstep.ir import parts
 from lockstep.ir.trace import trace_call
-from lockstep.judge import float64, limits
+from lockstep.judge import evidence, float64, limits
+from lockstep.judge.noise import Kernels
 from lockstep.settings import resolve
 from lockstep.settings.options import OPTIONS
 
@@ -208,6 +213,43 @@ def test_repeated_layers_are_found_and_hand_on_one_value(deep):
     ] * 30
     assert parts.by_layer(steps[:7]) == [steps[:7]]
     assert [*map(len, parts.by_size(steps[:7], 3 * 32 * 160 * 4))] == [3, 3, 1]
+
+
+def test_the_search_for_indices_ends_at_their_last_use(tmp_path):
+    """The last op would fail, if it were run."""
+    text = """<ir_version: 10, opset_import: ["" : 18]> main (int64[2] ids) => (float[1, 2] y)
+        <float[5, 2] table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}, int64 one = {1}, float[1] ten = {10}> {
+        next = Add(ids, one) rows = Gather(table, next) most = ReduceMax<keepdims = 0>(rows)
+        far = Add(most, ten) beyond = Cast<to = 7>(far) y = Gather(rows, beyond) }"""
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "lookup.onnx")
+    binding = lockstep.load_model(path).signature("predict")
+    values = binding.program.values([np.int64([0, 1])], binding.initial)
+    (found,) = input_roles.find_roles(binding.program, values).indices.values()
+    assert (found.low, found.high) == (0, 3)
+
+
+def test_two_threads_find_evidence_at_once():
+    class Meeting:
+        both = threading.Barrier(2, timeout=60)
+
+        @evidence.found_once
+        def place(self):
+            return self.both.wait()
+
+    other = source_worker.in_background(lambda: Meeting().place)
+    assert {Meeting().place, other.result()} == {0, 1}
+
+
+def test_more_simulated_runs_go_on_from_the_earlier_ones(deep):
+    run = lockstep.compare_backends(lockstep.load_model(deep), inputs(160))
+    found = []
+    for counts in ((2, 6), (6,)):
+        (budget := Budget(600)).begin("a test")
+        evaluation = Evaluation(run.runners, run.call, run.reference, budget)
+        found.append([evaluation.typical(Kernels(runs=count)) for count in counts][-1])
+        budget.end()
+    for in_steps, at_once in zip(*found, strict=True):
+        np.testing.assert_allclose(*in_steps.values(), *at_once.values(), rtol=1e-6)
 
 
 def test_an_audit_compiles_a_repeated_layer_once(deep):

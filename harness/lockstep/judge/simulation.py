@@ -404,7 +404,7 @@ class _Simulator(Evaluator):
             return np.abs(self.execute(op, changed)[0].array)
 
         rule: Rule = op.rule
-        squares, terms = on(lambda x: x * np.conj(x)), rule.averages and rule.averages(use)
+        squares, terms = on(lambda x: x * x.conj()), rule.averages and rule.averages(use)
         if terms:
             squares, count = squares / terms, np.asarray(terms)
         elif rule is rules.MATMUL:
