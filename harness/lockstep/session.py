@@ -112,7 +112,8 @@ class Session:
         if not isinstance(function, str):
             raise UsageError('call takes the name of a function first, as in call("predict", x).')
         binding = self.model.bind(function, args, kwargs)
-        run = self.advance(binding, self.backends_for(binding.program), is_refereed=True)
+        names = self.backends_for(binding.program)
+        run = self.advance(binding, names, is_refereed=len(names) > 1)
         self.dump(run)
         return Comparison.of(run, is_counted=self._is_users_own)
 
@@ -167,7 +168,7 @@ class Session:
             def start_referee() -> None:
                 specs = (self.backends[name] for name in names)
                 by_quality = any(s.is_shipped_file or s.options.get("quantize") for s in specs)
-                if is_refereed and names[1:] and not (self.runners.rules or by_quality):
+                if is_refereed and not (self.runners.rules or by_quality):
                     evaluation.start_early(self.runners, call)
 
             explain = names if explain is None else explain

@@ -178,7 +178,7 @@ class _FunctionCheck:
             if not done:
                 self._find_mask(sample)
             comparison = session.advance(
-                sample.binding, [session.reference, *running], is_refereed=True
+                sample.binding, [session.reference, *running], is_refereed=bool(running)
             )
             self._refuse_bad_input(comparison, sample)
             outputs = comparison.outcomes[session.reference].outputs

@@ -205,7 +205,7 @@ class Generator:
             if not (n in self._by_quality or own.comparison is not None)
         ]
         self._whole: Run | None = None
-        whole = self._all_at_once().outcomes[self._reference]
+        whole = self._all_at_once(bool(open_) and not self.settings.audit).outcomes[self._reference]
         steps = not whole.failure and self._own.as_one_call(self._reference, whole)
         self._steps_differ = bool(steps and _is_far(whole, steps))
         if again := self._not_cleared_together(open_):
@@ -225,11 +225,11 @@ class Generator:
             if own.comparison is not None:
                 run_state.count_plain_call(own.comparison, own.comparison.verdicts)
 
-    def _all_at_once(self) -> Run:
+    def _all_at_once(self, is_refereed: bool = False) -> Run:
         if self._whole is None:
             self._own.session.reset()
             self._whole = self._own.session.advance(
-                self._own.all_at_once(self._tokens[:-1]), [self._reference]
+                self._own.all_at_once(self._tokens[:-1]), [self._reference], is_refereed=is_refereed
             )
         return self._whole
 

@@ -38,7 +38,7 @@ def _draws(random: np.random.Generator, size: int, worst: bool) -> Array:
     return np.asarray(np.copysign(np.float32(0.5), uniform) + (uniform if worst else 2 * uniform))
 
 
-_KEPT_DRAWS, _MANY_VALUES = 1 << 20, 1 << 17
+_KEPT_DRAWS, _MANY_VALUES = 1 << 20, 1 << 15
 
 
 @functools.cache
@@ -81,7 +81,7 @@ class Noise:
         if dtype.kind == "c" and error.dtype.kind != "c":
             error = error * (1 + 1j)
         bounds = components(np.broadcast_to(error, value.shape)) if error.any() else None
-        noisy, given = _aligned_like(value), components(value)
+        noisy, given = aligned_like(value), components(value)
         flat = components(noisy)
         for part in chunks(flat.size):
             x, bound = given[part], 0.0 if bounds is None else bounds[part]
@@ -110,7 +110,7 @@ def _may_be_narrower(x: Array) -> bool:
     return not (x.view(np.int64) & (1 << 29) - 1).all()
 
 
-def _aligned_like(value: Array) -> Array:
+def aligned_like(value: Array) -> Array:
     """Frameworks use memory that is aligned to 64 bytes without copying it again."""
     block = np.empty(value.nbytes + 64, np.uint8)
     start = -block.ctypes.data % 64

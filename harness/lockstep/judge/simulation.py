@@ -23,7 +23,7 @@ from lockstep.ir.rules import BETWEEN_TWO, Decision, Kind, Rule, Use
 from lockstep.judge import limits, quirks, residuals, ties
 from lockstep.judge.evidence import Cause, Exact
 from lockstep.judge.float64 import Evaluator
-from lockstep.judge.noise import Kernels, Noise, roundoff_of
+from lockstep.judge.noise import Kernels, Noise, aligned_like, roundoff_of
 
 Rounded = Mapping[int, Array | bool]
 """For some slots, which of their values were rounded. A fused kernel may use those unrounded."""
@@ -404,7 +404,8 @@ class _Simulator(Evaluator):
             return np.abs(self.execute(op, changed)[0].array)
 
         rule: Rule = op.rule
-        squares, terms = on(lambda x: x * x.conj()), rule.averages and rule.averages(use)
+        squares = on(lambda x: np.multiply(x, x.conj(), out=aligned_like(x)))
+        terms = rule.averages and rule.averages(use)
         if terms:
             squares, count = squares / terms, np.asarray(terms)
         elif rule is rules.MATMUL:
