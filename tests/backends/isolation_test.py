@@ -55,26 +55,24 @@ def test_a_segfault_fails_one_test(run_case):
 
 
 def test_a_hang_fails_one_test(run_case, tmp_path, monkeypatch):
-    marker, receive = tmp_path / "pid", Channel.receive
+    marker, is_readable = tmp_path / "pid", Channel.is_readable
     monkeypatch.setenv("HANG_MARKER", str(marker))
 
-    def receive_until_it_hangs(channel):
+    def wait_until_it_hangs(channel, seconds):
         """The time is up once the backend hangs, however slow the steps before that are."""
-        wait_for(lambda: channel.is_readable(0.05) or hangs(channel))
-        return receive(channel)
-
-    def hangs(channel):
-        if is_hung := marker.exists() and threading.current_thread().name == "lockstep":
+        is_ready = is_readable(channel, seconds)
+        if not is_ready and marker.exists() and threading.current_thread().name == "lockstep":
             marker.unlink()
             channel.deadline = 0
-        return is_hung
+        return is_ready
 
-    monkeypatch.setattr(Channel, "receive", receive_until_it_hangs)
+    monkeypatch.setattr(Channel, "is_readable", wait_until_it_hangs)
     # Another setting gives another worker, which sees the variable.
     report = run_case(bad_then_good(), "hangs", backend_timeout=500, cache_megabytes=4001)
     assert list(report.problems) == ["test_1"]
     assert "timeout: No answer within 500 s while running" in report.text
     assert "planted.py" in report.text
+    assert not marker.exists()
 
 
 def test_a_worker_killed_in_a_call_fails_one_test(run_case, tmp_path, monkeypatch):

@@ -126,8 +126,8 @@ class Connection(abc.ABC):
 
     def _watch_memory(self, process: WorkerProcess, doing: str) -> None:
         """Until the answer starts. Past the limit, idle workers go, and then the largest one."""
-        deadline = process.channel.deadline or 0
-        while not process.channel.is_readable(_WATCH_SECONDS) and time.monotonic() < deadline:
+        link = process.channel
+        while not link.is_readable(_WATCH_SECONDS) and time.monotonic() < (link.deadline or 0):
             if not (short := _shortage()):
                 continue
             if (held := self.held_bytes) < memory.SPARE_BYTES and not short.is_stated:
